@@ -1,0 +1,92 @@
+// ragtile._native: the C interface on PyTorch tensors. _native.pyi has the signatures.
+#include <ragtile/ragtile.hpp>
+
+#include "tensors.hpp"
+
+namespace nb = nanobind;
+
+namespace ragtile::binding {
+namespace {
+
+// `parts` is the tuple that _native.pyi calls Parts.
+Quantized to_quantized(const nb::tuple& parts, const char* name) {
+  return {.format = static_cast<ragtile_format>(nb::cast<int>(parts[0])),
+          .data = to_tensor(parts[1], name, ".data"),
+          .scales = to_tensor(parts[2], name, ".scales"),
+          .global_scale = to_tensor(parts[3], name, ".global_scale"),
+          .scale_layout = static_cast<ragtile_scale_layout>(nb::cast<bool>(parts[4])),
+          .nibble_order = static_cast<ragtile_nibble_order>(nb::cast<bool>(parts[5])),
+          .columns = nb::cast<int64_t>(parts[6])};
+}
+
+void quantize_into(nb::handle x, const nb::tuple& out, bool pow2_scales, bool find_global_scale,
+                   bool zero_extend) {
+  const Tensor input = to_tensor(x, "x");
+  const Quantized output = to_quantized(out, "out");
+  void* stream = current_stream(input.device);
+  const nb::gil_scoped_release released;
+  quantize(input, output, {pow2_scales, find_global_scale, zero_extend}, stream);
+}
+
+void dequantize_into(const nb::tuple& q, nb::handle out) {
+  const Quantized input = to_quantized(q, "q");
+  const Tensor output = to_tensor(out, "out");
+  void* stream = current_stream(output.device);
+  const nb::gil_scoped_release released;
+  dequantize(input, output, stream);
+}
+
+void gemm_into(nb::handle out, nb::handle a_data, nb::handle a_scales, nb::handle b_data,
+               nb::handle b_scales, nb::handle offs, nb::handle counts, nb::handle bias,
+               bool zero_tail, bool validate, int32_t max_sms) {
+  const Quantized a{RAGTILE_FORMAT_FP8_1X128, to_tensor(a_data, "a.data"),
+                    to_tensor(a_scales, "a.scales")};
+  const Quantized b{RAGTILE_FORMAT_FP8_128X128, to_tensor(b_data, "b.data"),
+                    to_tensor(b_scales, "b.scales")};
+  const Tensor ends = to_tensor(offs, "offs");
+  const Tensor live_rows = to_tensor(counts, "counts");
+  const Tensor output = to_tensor(out, "out");
+  const GemmOptions options{to_tensor(bias, "bias"), !zero_tail, validate, max_sms};
+  void* stream = current_stream(output.device);
+  const nb::gil_scoped_release released;
+  if (ends.dtype != RAGTILE_DTYPE_NONE) {
+    grouped_gemm(a, b, ends, output, options, stream);
+  } else if (live_rows.dtype != RAGTILE_DTYPE_NONE) {
+    masked_grouped_gemm(a, b, live_rows, output, options, stream);
+  } else {
+    gemm(a, b, output, options, stream);
+  }
+}
+
+void raise_as_python(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyObject* type = PyExc_RuntimeError;
+    if (error.status() == RAGTILE_INVALID_VALUE) type = PyExc_ValueError;
+    if (error.status() == RAGTILE_INVALID_DTYPE) type = PyExc_TypeError;
+    PyErr_SetString(type, error.what());
+  }
+}
+
+}  // namespace
+}  // namespace ragtile::binding
+
+NB_MODULE(_native, module) {
+  using namespace ragtile::binding;
+  load_exchange_table(nb::module_::import_("torch").attr("Tensor"));
+  nb::register_exception_translator(raise_as_python);
+
+  const auto any = nb::arg();
+  const auto optional = nb::arg().none();
+  module.def("quantize", quantize_into);
+  module.def("dequantize", dequantize_into);
+  module.def("gemm", gemm_into, any, any, any, any, any, optional, optional, optional, any, any, any);
+  module.attr("VERSION") = ragtile_version();
+  module.attr("CPU_INSTRUCTION_SET") = ragtile_cpu_instruction_set();
+  module.attr("CUDA_ARCHITECTURES") = ragtile_cuda_architectures();
+  module.attr("MAX_GROUPS") = RAGTILE_MAX_GROUPS;
+  module.attr("MAX_ROWS") = RAGTILE_MAX_ROWS;
+  module.attr("MAX_COLUMNS") = RAGTILE_MAX_COLUMNS;
+  module.attr("MAX_ELEMENTS") = RAGTILE_MAX_ELEMENTS;
+}

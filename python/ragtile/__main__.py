@@ -1,0 +1,3 @@
+from ragtile._cli import app
+
+app(prog_name="ragtile")

@@ -1,0 +1,1 @@
+"""The benchmarks behind `ragtile bench`. docs/performance.md has the method."""

@@ -1,0 +1,43 @@
+"""What the device can do at best, measured with PyTorch's kernels."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ragtile._bench.timing import measure
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    read_bytes_per_second: float
+    flops: float
+
+    def floor_microseconds(self, flops: int, least_bytes: int) -> float:
+        return max(flops / self.flops, least_bytes / self.read_bytes_per_second) * 1e6
+
+
+def _read_rate(device: torch.device) -> float:
+    values = torch.randn(2**30 if device.type == "cuda" else 2**26, device=device)
+    rows = values.view(-1, 2**14)
+    timings = measure({"whole": [values.sum], "rows": [lambda: rows.sum(1)]}, device)
+    return values.nbytes / min(timing.median for timing in timings.values()) * 1e6
+
+
+def _matmul_rate(device: torch.device) -> float:
+    """Dense FP8 with one scale and fast accumulation on a GPU; FP32 on a CPU."""
+    size = 8192 if device.type == "cuda" else 2048
+    a, b = (torch.randn(size, size, device=device) for _ in range(2))
+    if device.type == "cuda":
+        a, b = ((x * (448 / x.abs().max())).to(torch.float8_e4m3fn) for x in (a, b))
+    one = torch.ones((), device=device)
+
+    def multiply() -> torch.Tensor:
+        if device.type == "cpu":
+            return a @ b.T
+        return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+    return 2 * size**3 / measure({"matmul": [multiply]}, device)["matmul"].median * 1e6
+
+
+def measure_ceilings(device: torch.device) -> Ceilings:
+    return Ceilings(_read_rate(device), _matmul_rate(device))

@@ -1,0 +1,75 @@
+"""DeepGEMM in each of its layouts, where it can be imported."""
+
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+
+from ragtile._bench.candidate import Candidate, Unavailable
+from ragtile._bench.padding import Padding
+from ragtile._bench.problems import Operands
+from ragtile._formats import ceil_div, round_up
+
+_MOST_MASKED_ROWS = 300
+
+
+def _module(operands: Operands) -> ModuleType:
+    try:
+        import deep_gemm
+    except ImportError as error:
+        raise Unavailable(str(error)) from error
+    if operands.problem.k % 16 or operands.problem.n % 8:
+        raise Unavailable("it needs rows that are multiples of 16 bytes")
+    deep_gemm.set_pdl(True)  # as ragtile's launches are
+    module: ModuleType = deep_gemm
+    return module
+
+
+def _contiguous(
+    operands: Operands, multiple: int
+) -> tuple[Padding, Callable[[tuple[torch.Tensor, torch.Tensor]], torch.Tensor]]:
+    deep_gemm = _module(operands)
+    padding = Padding.to_multiple(operands, multiple)
+    weights = (operands.b.data, operands.b.scales)
+
+    def multiply(rows: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        out = operands.x.new_empty(len(padding.groups), operands.problem.n)
+        deep_gemm.set_mk_alignment_for_contiguous_layout(multiple)
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(rows, weights, out, padding.groups)
+        return out
+
+    return padding, multiply
+
+
+def contiguous(operands: Operands, multiple: int) -> Candidate:
+    """The kernel alone, on input padded beforehand."""
+    padding, multiply = _contiguous(operands, multiple)
+    rows = padding.pad()
+    return Candidate(lambda: multiply(rows), lambda result: result[padding.targets])
+
+
+def pad_then_contiguous(operands: Operands) -> Candidate:
+    padding, multiply = _contiguous(operands, 128)
+    return Candidate(lambda: multiply(padding.pad()), lambda result: result[padding.targets])
+
+
+def masked(operands: Operands) -> Candidate:
+    """The kernel alone, on input laid out beforehand."""
+    deep_gemm = _module(operands)
+    sizes = operands.problem.sizes
+    if max(sizes) > _MOST_MASKED_ROWS:
+        raise Unavailable(f"its masked layout is tried up to {_MOST_MASKED_ROWS} rows a group")
+    groups, capacity = len(sizes), round_up(max(sizes), 128)
+    padding = Padding(operands, [capacity] * groups)
+    data, scales = (part.unflatten(0, (groups, capacity)) for part in padding.pad())
+    rows = (data, scales.mT.contiguous().mT)
+    weights = (operands.b.data, operands.b.scales)
+    counts = torch.tensor(sizes, dtype=torch.int32, device=data.device)
+
+    def run() -> torch.Tensor:
+        out = operands.x.new_empty(groups, capacity, operands.problem.n)
+        expected_rows = ceil_div(sum(sizes), groups)
+        deep_gemm.m_grouped_fp8_gemm_nt_masked(rows, weights, out, counts, expected_rows)
+        return out
+
+    return Candidate(run, lambda result: result.flatten(0, 1)[padding.targets])

@@ -1,0 +1,87 @@
+"""The grouped GEMM problems, and random operands for them."""
+
+import itertools
+import json
+import random
+from dataclasses import dataclass
+from importlib import resources
+
+import torch
+
+import ragtile
+from ragtile._formats import ceil_div
+
+
+@dataclass(frozen=True)
+class Problem:
+    suite: str
+    name: str
+    n: int
+    k: int
+    sizes: list[int]
+
+    @property
+    def m(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def spans(self) -> list[slice]:
+        ends = itertools.accumulate(self.sizes)
+        return [slice(end - size, end) for size, end in zip(self.sizes, ends, strict=True)]
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    @property
+    def least_bytes(self) -> int:
+        """The rows, the weights of the groups that have any, their scales, and a BF16 output."""
+        slices = ceil_div(self.k, 128)
+        weight = self.n * self.k + 4 * ceil_div(self.n, 128) * slices
+        return self.m * (self.k + 4 * slices + 2 * self.n) + weight * sum(map(bool, self.sizes))
+
+
+def uniform_sizes(rows: int, groups: int) -> list[int]:
+    """Sizes drawn uniformly up to twice the mean, then scaled to add up to `rows`."""
+    generator = random.Random(rows * 10_000 + groups)
+    ends = list(itertools.accumulate(generator.random() for _ in range(groups)))
+    edges = [0, *(round(rows * end / ends[-1]) for end in ends)]
+    return [end - begin for begin, end in itertools.pairwise(edges)]
+
+
+def workloads(device: torch.device) -> list[Problem]:
+    if device.type == "cpu":
+        return [
+            Problem("prefill", "large-groups", 2048, 2048, [700, 310, 1024, 526]),
+            Problem("batch", "mid-groups", 1536, 2048, uniform_sizes(1024, 16)),
+            Problem("decode", "four-rows", 1536, 2048, [4] * 16),
+        ]
+    text = (resources.files(__package__) / "workloads.json").read_text()
+    return [Problem(**entry) for entry in json.loads(text)]
+
+
+class Operands:
+    """Normal random values, which quantizing scales to fill the FP8 range."""
+
+    def __init__(self, problem: Problem, device: torch.device) -> None:
+        self.problem = problem
+        groups = len(problem.sizes)
+        self.x = torch.randn(problem.m, problem.k, dtype=torch.bfloat16, device=device)
+        self.w = torch.randn(groups, problem.n, problem.k, dtype=torch.bfloat16, device=device)
+        self.a = ragtile.quantize(self.x, "fp8_1x128")
+        self.b = ragtile.quantize(self.w, "fp8_128x128")
+        ends = [span.stop for span in problem.spans]
+        self.offs = torch.tensor(ends, dtype=torch.int32, device=device)
+
+    def reference(self) -> torch.Tensor:
+        """Float64 on the dequantized operands, by PyTorch alone."""
+        n, k = self.problem.n, self.problem.k
+        result = self.x.new_empty(self.problem.m, n, dtype=torch.float32)
+        for group, span in enumerate(self.problem.spans):
+            if span.start == span.stop:
+                continue
+            row_scales = self.a.scales[span].repeat_interleave(128, 1)[:, :k]
+            scales = self.b.scales[group].repeat_interleave(128, 0).repeat_interleave(128, 1)
+            rows = self.a.data[span].double() * row_scales
+            result[span] = rows @ (self.b.data[group].double() * scales[:n, :k]).T
+        return result

@@ -1,0 +1,75 @@
+"""A benchmark's results, as data and as a table."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from rich import box
+from rich.console import Group
+from rich.markup import escape
+from rich.table import Table
+
+from ragtile._bench.timing import Timing
+
+OURS = "ragtile"
+
+
+@dataclass
+class Row:
+    name: str
+    microseconds: dict[str, Timing]
+    # Further numbers, by the heading that the table gives them.
+    figures: dict[str, float] = field(default_factory=dict)
+    # Whether a peer's result has exactly our bits.
+    same_bits: dict[str, bool] = field(default_factory=dict)
+    unavailable: dict[str, str] = field(default_factory=dict)
+    problem: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass
+class Report:
+    suite: str
+    machine: dict[str, object]
+    rows: list[Row]
+    summary: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for peer in self._candidates():
+            if peer != OURS:
+                ratios = [
+                    row.microseconds[peer].median / row.microseconds[OURS].median
+                    for row in self.rows
+                    if peer in row.microseconds
+                ]
+                self.summary[f"speed-up over {peer}, geometric mean"] = statistics.geometric_mean(
+                    ratios
+                )
+                self.summary[f"speed-up over {peer}, least"] = min(ratios)
+
+    def _candidates(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name in row.microseconds))
+
+    def __rich__(self) -> Group:
+        candidates = self._candidates()
+        figures = list(dict.fromkeys(name for row in self.rows for name in row.figures))
+        table = Table(title=f"{self.suite} on {self.machine['device']}", box=box.SIMPLE_HEAD)
+        table.add_column("problem", overflow="fold")
+        for heading in [f"{name} (us)" for name in candidates] + figures:
+            table.add_column(heading, justify="right", overflow="fold")
+        for row in self.rows:
+            times = {name: timing.median for name, timing in row.microseconds.items()}
+            numbers = [*map(times.get, candidates), *map(row.figures.get, figures)]
+            table.add_row(row.name, *map(_number, numbers))
+
+        notes = [f"{name}: {_number(value)}" for name, value in self.summary.items()]
+        for peer in candidates:
+            if verdicts := [row.same_bits[peer] for row in self.rows if peer in row.same_bits]:
+                notes.append(f"same bits as {peer}: {sum(verdicts)} of {len(verdicts)}")
+        reasons = dict.fromkeys(item for row in self.rows for item in row.unavailable.items())
+        notes += [f"{peer} left out: {reason}" for peer, reason in reasons]
+        return Group(table, *map(escape, notes))
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"

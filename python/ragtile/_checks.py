@@ -1,0 +1,58 @@
+"""The checks that need Python objects. Shapes, strides and devices are checked in C++."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import torch
+
+from ragtile._library import native
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def check_dtype(name: str, dtype: object, allowed: Collection[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name} is {dtype!r}; it must be {' or '.join(map(str, allowed))}")
+
+
+def check_tensor(name: str, tensor: object, dtypes: Collection[torch.dtype]) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} is of type {type(tensor).__name__}; it must be a torch.Tensor")
+    check_dtype(name, tensor.dtype, dtypes)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is sparse or nested; it must be a dense tensor")
+
+
+def check_no_gradient(name: str, tensor: torch.Tensor | None) -> None:
+    if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires a gradient, which this function cannot give it; "
+            "detach it or call under torch.no_grad()"
+        )
+
+
+def check_input(name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype]) -> None:
+    check_tensor(name, tensor, dtypes)
+    check_no_gradient(name, tensor)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
+
+
+def check_limits(name: str, shape: Sequence[int]) -> None:
+    """Refuses a tensor before memory is allocated for its result."""
+    rows = max(math.prod(shape[:-2]), *shape[-2:-1], 1)
+    for what, size, limit in (
+        ("rows or matrices", rows, native.MAX_ROWS),
+        ("columns", shape[-1], native.MAX_COLUMNS),
+        ("elements", math.prod(shape), native.MAX_ELEMENTS),
+    ):
+        if size > limit:
+            raise ValueError(f"{name} has shape {list(shape)}; the limit is {limit} {what}")

@@ -1,0 +1,39 @@
+"""The compiled module, and the registration of its functions as PyTorch operators."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch  # first, so that the compiled module shares its OpenMP runtime
+
+try:
+    import ragtile._native as native
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"ragtile's compiled library, {Path(__file__).with_name('_native.*.so')}, is missing; "
+        "install ragtile again"
+    ) from error
+
+__all__ = ["define", "native"]
+
+# A fraction of the cost per call of torch.library.custom_op.
+_LIBRARY = torch.library.Library("ragtile", "DEF")
+
+
+def define(
+    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Registers `ragtile::name`. `fake` returns what `run` does, without its values."""
+
+    def checked_fake(*arguments: Any) -> Any:
+        # One meta tensor sends the call here, and real inputs would get an unwritten result.
+        devices = {str(item.device) for item in arguments if isinstance(item, torch.Tensor)}
+        if len(devices) > 1:
+            raise ValueError(f"the tensors are on {sorted(devices)}; all must be on one device")
+        return fake(*arguments)
+
+    _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ragtile::{name}", checked_fake, lib=_LIBRARY)
+    operator: Callable[..., Any] = getattr(torch.ops.ragtile, name).default
+    return operator

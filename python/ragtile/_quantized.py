@@ -1,0 +1,126 @@
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ragtile._checks import check_tensor
+from ragtile._formats import aligned_copy, check_rank, checked_format
+
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+def checked_global_scale(
+    global_scale: torch.Tensor | float | None, format: str, like: torch.Tensor
+) -> torch.Tensor | None:
+    """`like` has the leading dimensions and the device that the scale must fit."""
+    if global_scale is None:
+        return None
+    if format != "nvfp4":
+        raise ValueError(f"global_scale is given, but {format} has none")
+    if isinstance(global_scale, int | float):
+        if not _FLOAT32.tiny * _FLOAT32.eps <= global_scale <= _FLOAT32.max:
+            raise ValueError(f"global_scale is {global_scale}; it must be a positive float32")
+        return torch.full((), global_scale, dtype=torch.float32, device=like.device)
+    check_tensor("global_scale", global_scale, (torch.float32,))
+    leading = tuple(like.shape[:-2])
+    if global_scale.numel() != 1 and global_scale.shape not in (leading, (*leading, 1, 1)):
+        raise ValueError(
+            f"global_scale has shape {list(global_scale.shape)}; it must be one value, or "
+            f"{list(leading)} for one in each of the {math.prod(leading)} matrices"
+        )
+    _check_device("global_scale", global_scale, like.device)
+    return global_scale
+
+
+def _check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}; it must be on the data's device, {device}")
+
+
+class Quantized:
+    """Low-precision data with its scales. The tensors are wrapped, not copied.
+
+    Args:
+        data: `float8_e4m3fn`, or `uint8` with two FP4 codes in each byte.
+        scales: one for each block.
+        format: `fp8_1x128`, `fp8_128x128`, `mxfp8`, `mxfp4` or `nvfp4`.
+        global_scale: for `nvfp4`, one value or one for each matrix.
+        scale_layout: `row_major` or `swizzled`.
+        nibble_order: `low_first` or `high_first`.
+        shape: the logical shape, needed only for FP4 with an odd last dimension.
+    """
+
+    def __init__(
+        self,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        format: str,
+        *,
+        global_scale: torch.Tensor | float | None = None,
+        scale_layout: str = "row_major",
+        nibble_order: str = "low_first",
+        shape: Sequence[int] | None = None,
+    ) -> None:
+        spec = checked_format(format, scale_layout, nibble_order)
+        check_tensor("data", data, (spec.data_dtype,))
+        check_tensor("scales", scales, (spec.scale_dtype,))
+        check_rank("data", data, format, scale_layout)
+        _check_device("scales", scales, data.device)
+        if shape is None:
+            shape = (*data.shape[:-1], data.shape[-1] * spec.per_byte)
+        elif len(shape) == 0 or shape[-1] < 0 or spec.data_shape(shape) != data.shape:
+            raise ValueError(
+                f"shape is {list(shape)}, which does not fit {format} data of shape "
+                f"{list(data.shape)}"
+            )
+        expected = spec.scale_shape(shape, scale_layout == "swizzled")
+        if scales.shape != expected:
+            raise ValueError(
+                f"scales has shape {list(scales.shape)}; {format} of shape {list(shape)} with "
+                f"{scale_layout} scales needs {list(expected)}"
+            )
+        if global_scale is None and format == "nvfp4":
+            raise ValueError("global_scale is None; nvfp4 needs one")
+
+        self.data = data
+        self.scales = scales
+        self.format = format
+        self.global_scale = checked_global_scale(global_scale, format, data)
+        self.scale_layout = scale_layout
+        self.nibble_order = nibble_order
+        self.shape = torch.Size(shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    def to(self, device: torch.device | str | int) -> "Quantized":
+        """The same values on `device`, laid out so that a GEMM need not copy them."""
+        if not isinstance(device, torch.device | str | int):
+            raise TypeError(f"device is {device!r}; to change the dtype, call ragtile.dequantize")
+        scales = self.scales.to(device)
+        if scales is self.scales:
+            return self
+        return Quantized(
+            aligned_copy(self.data, scales.device),
+            scales,
+            self.format,
+            global_scale=None if self.global_scale is None else self.global_scale.to(device),
+            scale_layout=self.scale_layout,
+            nibble_order=self.nibble_order,
+            shape=self.shape,
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Quantized(format={self.format!r}, shape={list(self.shape)}, device='{self.device}', "
+            f"scale_layout={self.scale_layout!r}, nibble_order={self.nibble_order!r})"
+        )
+
+
+def check_quantized(name: str, value: object) -> None:
+    if not isinstance(value, Quantized):
+        raise TypeError(
+            f"{name} is of type {type(value).__name__}; it must be a Quantized, "
+            "as ragtile.quantize returns"
+        )

@@ -1,0 +1,127 @@
+"""A comfy-kitchen backend for its NVFP4 and MXFP8 quantizers. Call `register()` once."""
+
+import sys
+
+import torch
+from comfy_kitchen.constraints import ExactDims, FunctionConstraints, ParamConstraint
+from comfy_kitchen.registry import registry
+from torch import Tensor
+
+import ragtile
+from ragtile._checks import FLOATS, check_tensor
+from ragtile._formats import FORMATS, round_up
+from ragtile._library import native
+from ragtile._machine import runs_on_gpu
+from ragtile._quantize import native_parts
+from ragtile._quantized import checked_global_scale
+
+__all__ = ["dequantize_mxfp8", "dequantize_nvfp4", "quantize_mxfp8", "quantize_nvfp4", "register"]
+
+_NAME = "ragtile"
+
+
+def _quantize(
+    x: Tensor, format: str, global_scale: Tensor | None, pad: bool, high_first: bool
+) -> tuple[Tensor, Tensor]:
+    """Unlike `ragtile.quantize`, this returns contiguous data and can pad in the same launch."""
+    spec = FORMATS[format]
+    block = spec.block_columns
+    check_tensor("x", x, FLOATS)
+    if x.dim() != 2 or (x.shape[1] % block and not pad):
+        raise ValueError(
+            f"x has shape {list(x.shape)}; it must be a matrix, and unless pad_{block}x is set "
+            f"its columns must be a multiple of {block}"
+        )
+    shape = [round_up(size, block) if pad else size for size in x.shape]
+    data = x.new_empty(spec.data_shape(shape), dtype=spec.data_dtype)
+    scales = x.new_empty(spec.scale_shape(shape, swizzled=True), dtype=spec.scale_dtype)
+    global_scale = checked_global_scale(global_scale, format, x)
+    out = native_parts(data, scales, global_scale, format, True, high_first, shape[1])
+    native.quantize(x, out, False, False, pad)
+    return data, scales
+
+
+def _dequantize(
+    qx: Tensor,
+    block_scales: Tensor,
+    format: str,
+    global_scale: Tensor | None,
+    high_first: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    spec = FORMATS[format]
+    # comfy-kitchen also takes these scales flattened, and E8M0 as plain bytes.
+    if block_scales.dtype == torch.uint8:
+        block_scales = block_scales.view(spec.scale_dtype)
+    rows, columns = spec.scale_shape((len(qx), qx.shape[-1] * spec.per_byte), swizzled=True)
+    if block_scales.numel() == rows * columns:
+        block_scales = block_scales.reshape(rows, columns)
+    q = ragtile.Quantized(
+        qx,
+        block_scales,
+        format,
+        global_scale=global_scale,
+        scale_layout="swizzled",
+        nibble_order="high_first" if high_first else "low_first",
+    )
+    with torch.no_grad():  # comfy-kitchen's own operator stands between this and autograd
+        return ragtile.dequantize(q, dtype)
+
+
+def quantize_nvfp4(
+    x: Tensor,
+    per_tensor_scale: Tensor,
+    epsilon: float = 0.0,
+    pad_16x: bool = False,
+    hi_first: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """`epsilon` is unused, as in comfy-kitchen."""
+    return _quantize(x, "nvfp4", per_tensor_scale, pad_16x, hi_first)
+
+
+def dequantize_nvfp4(
+    qx: Tensor,
+    per_tensor_scale: Tensor,
+    block_scales: Tensor,
+    output_type: torch.dtype = torch.bfloat16,
+    hi_first: bool = True,
+) -> Tensor:
+    return _dequantize(qx, block_scales, "nvfp4", per_tensor_scale, hi_first, output_type)
+
+
+def quantize_mxfp8(x: Tensor, pad_32x: bool = False) -> tuple[Tensor, Tensor]:
+    return _quantize(x, "mxfp8", None, pad_32x, False)
+
+
+def dequantize_mxfp8(
+    qx: Tensor, block_scales: Tensor, output_type: torch.dtype = torch.bfloat16
+) -> Tensor:
+    return _dequantize(qx, block_scales, "mxfp8", None, False, output_type)
+
+
+def register() -> None:
+    """Makes ragtile comfy-kitchen's first choice for these four functions."""
+    devices = frozenset({"cpu", "cuda"} if runs_on_gpu(needs_gemm=False) else {"cpu"})
+    floats = ParamConstraint(dtypes=frozenset(FLOATS))
+    scale = ParamConstraint(dtypes=frozenset({torch.float32}))
+
+    def matrix(*dtypes: torch.dtype) -> ParamConstraint:
+        return ParamConstraint(dtypes=frozenset(dtypes), shape_rules=(ExactDims(2),))
+
+    parameters = {
+        "quantize_nvfp4": {"x": matrix(*FLOATS), "per_tensor_scale": scale},
+        "dequantize_nvfp4": {
+            "qx": matrix(torch.uint8),
+            "per_tensor_scale": scale,
+            "output_type": floats,
+        },
+        "quantize_mxfp8": {"x": matrix(*FLOATS)},
+        "dequantize_mxfp8": {"qx": matrix(torch.float8_e4m3fn), "output_type": floats},
+    }
+    capabilities = {
+        name: FunctionConstraints(params=params, default_devices=devices)
+        for name, params in parameters.items()
+    }
+    registry.register(_NAME, sys.modules[__name__], capabilities)
+    # The order has a setter but no getter.
+    registry.set_priority([_NAME, *(name for name in registry._priority if name != _NAME)])

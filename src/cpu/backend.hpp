@@ -1,0 +1,16 @@
+// The CPU backend, as the API sees it. Every instruction set gives the same bits.
+#pragma once
+
+#include "plan/problems.hpp"
+
+namespace ragtile::cpu {
+
+enum class InstructionSet { kBaseline, kAvx2, kAvx512 };
+
+InstructionSet best_instruction_set();
+
+void run(const plan::QuantizeProblem& problem, InstructionSet set = best_instruction_set());
+void run(const plan::DequantizeProblem& problem, InstructionSet set = best_instruction_set());
+void run(const plan::GemmProblem& problem, InstructionSet set = best_instruction_set());
+
+}  // namespace ragtile::cpu

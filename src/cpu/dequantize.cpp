@@ -1,0 +1,56 @@
+#include <array>
+
+#include "cpu/parallel.hpp"
+#include "cpu/rows.hpp"
+#include "plan/dispatch.hpp"
+
+namespace ragtile::cpu {
+namespace {
+
+template <class Format, class Output>
+void dequantize_chunk(const plan::DequantizeProblem& problem, Place start) {
+  using Element = typename Format::Element;
+  constexpr int kWidth = Format::kBlockColumns;
+  const plan::QuantizedView& q = problem.q;
+  const int blocks = ceil_div(count_inside(problem.out, start, kChunkColumns), kWidth);
+
+  alignas(64) std::array<float, kChunkColumns> buffer;
+  float* const values = buffer.data();
+  const int even_shift = q.high_first ? 4 : 0;
+  const Place first_byte{start.matrix, start.row, start.column / Element::kPerByte};
+  const int bytes = visit_row<uint8_t>(
+      q.data, first_byte, kChunkColumns / Element::kPerByte, [=](int i, uint32_t byte) {
+        if constexpr (Element::kPerByte == 1) {
+          values[i] = Element::decode(byte);
+        } else {
+          values[2 * i] = Element::decode(byte >> even_shift);
+          values[2 * i + 1] = Element::decode(byte >> (4 - even_shift));
+        }
+      });
+  std::fill(values + bytes * Element::kPerByte, values + blocks * kWidth, 0.0F);
+
+  const auto context = q.context<Format>(start.matrix);
+  for (int block = 0; block < blocks; ++block) {
+    const auto scale = *q.scale_at<Format>(start.matrix, start.row / Format::kBlockRows,
+                                           start.column / kWidth + block);
+    const float step = Format::step(scale, context);
+#pragma omp simd
+    for (int i = 0; i < kWidth; ++i) values[block * kWidth + i] *= step;
+  }
+  write_floats<Output>(problem.out, start, kChunkColumns, values);
+}
+
+}  // namespace
+
+void run(const plan::DequantizeProblem& problem, InstructionSet set) {
+  const plan::View& out = problem.out;
+  const Chunks chunks{out.matrices, out.rows, ceil_div(out.columns, kChunkColumns)};
+  plan::visit_format_and_float(
+      problem.q.format, out.dtype, [&]<class Format, class Output>(Format, Output) {
+        parallel_for(set, chunks.count(), kChunksPerTurn, [&](auto, int64_t index) {
+          dequantize_chunk<Format, Output>(problem, chunks[index]);
+        });
+      });
+}
+
+}  // namespace ragtile::cpu

@@ -1,0 +1,160 @@
+// Multiplies one block of one group. Operands are decoded to FP32 a slice at a time, in cache.
+// Products of E4M3 values are exact, and each output adds them in K order in a lane of its own, so
+// neither the block's shape nor the vector width changes a bit.
+#pragma once
+
+#include <cstring>
+
+#include "cpu/rows.hpp"
+#include "plan/dispatch.hpp"
+#include "plan/problems.hpp"
+
+namespace ragtile::cpu {
+
+constexpr int kBlockRows = 240;
+constexpr int kBlockColumns = 256;
+constexpr int kMostStripColumns = 32;
+
+struct Block {
+  int32_t group;
+  int32_t row;
+  int32_t rows;
+  int32_t column = 0;
+  int32_t columns = 0;
+};
+
+// One thread's working memory.
+struct alignas(64) Scratch {
+  float rows[kBlockRows][plan::kSliceDepth];
+  float row_scales[kBlockRows];
+  alignas(64) float strip[plan::kSliceDepth * kMostStripColumns];
+  float sums[kBlockRows][kBlockColumns + 16];  // padded, or its rows would share cache sets
+};
+
+template <class Simd>
+class BlockMultiplier {
+  // A patch of products fills three quarters of the registers.
+  static constexpr int kStripVectors = 2;
+  static constexpr int kStripColumns = kStripVectors * Simd::kLanes;
+  static constexpr int kPatchRows = Simd::kRegisters * 3 / 4 / kStripVectors;
+  static constexpr int kDepth = plan::kSliceDepth;
+  static_assert(kStripColumns <= kMostStripColumns);
+
+  using Vector = typename Simd::Vector;
+
+ public:
+  BlockMultiplier(const plan::GemmProblem& problem, const Block& block, Scratch& scratch)
+      : problem_(problem), block_(block), scratch_(scratch) {}
+
+  void run() {
+    for (int row = 0; row < block_.rows; ++row) std::fill_n(scratch_.sums[row], kBlockColumns, 0.0F);
+    for (int slice = 0; slice < problem_.slices(); ++slice) {
+      decode_rows(slice);
+      for (int column = 0; column < block_.columns; column += kStripColumns) {
+        decode_strip(slice, column);
+        const float weight_scale = *problem_.b_scales.at<float>(
+            block_.group, (block_.column + column) / formats::Fp8Squares::kBlockRows, slice);
+        for (int row = 0; row < block_.rows; row += kPatchRows) {
+          add_patch<kPatchRows>(row, column, weight_scale);
+        }
+      }
+    }
+    store();
+  }
+
+ private:
+  void decode_rows(int slice) {
+    for (int row = 0; row < block_.rows; ++row) {
+      read_floats<formats::E4M3>(problem_.a, {0, block_.row + row, slice * kDepth}, kDepth,
+                                 scratch_.rows[row]);
+      scratch_.row_scales[row] = *problem_.a_scales.at<float>(0, block_.row + row, slice);
+    }
+  }
+
+  // Lanes run along N but the weights along K. Transposing four codes at a time, and only then
+  // decoding, takes a quarter of the moves.
+  void decode_strip(int slice, int first_column) {
+    constexpr int kWords = kDepth / 4;
+    alignas(64) uint32_t words[kWords][kStripColumns];
+    for (int column = 0; column < kStripColumns; ++column) {
+      const Place place{block_.group, block_.column + first_column + column, slice * kDepth};
+      const int count = count_inside(problem_.b, place, kDepth);
+      const auto* codes = problem_.b.at<uint8_t>(place.matrix, place.row, place.column);
+      uint8_t padded[kDepth];
+      if (count < kDepth) {
+        std::fill(std::copy_n(codes, count, padded), padded + kDepth, 0);
+        codes = padded;
+      } else {
+        __builtin_prefetch(codes + kDepth, 0, 2);
+        __builtin_prefetch(codes + kDepth + 64, 0, 2);
+      }
+#pragma GCC unroll 32
+      for (int word = 0; word < kWords; ++word) std::memcpy(&words[word][column], codes + 4 * word, 4);
+    }
+    for (int word = 0; word < kWords; ++word) {
+#pragma GCC unroll 4
+      for (int byte = 0; byte < 4; ++byte) {
+        float* const decoded = &scratch_.strip[(4 * word + byte) * kStripColumns];
+#pragma omp simd
+        for (int column = 0; column < kStripColumns; ++column) {
+          decoded[column] = formats::E4M3::decode(words[word][column] >> 8 * byte);
+        }
+      }
+    }
+  }
+
+  template <int kRows>
+  void add_patch(int first_row, int column, float weight_scale) {
+    if constexpr (kRows > 1) {
+      if (block_.rows - first_row < kRows) return add_patch<kRows - 1>(first_row, column, weight_scale);
+    }
+    const Vector* const strip = reinterpret_cast<const Vector*>(scratch_.strip);
+    const auto* const rows = &scratch_.rows[first_row];
+    Vector products[kRows][kStripVectors] = {};
+#pragma GCC unroll 4
+    for (int k = 0; k < kDepth; ++k) {
+#pragma GCC unroll 12
+      for (int row = 0; row < kRows; ++row) {
+        for (int v = 0; v < kStripVectors; ++v) {
+          products[row][v] += rows[row][k] * strip[k * kStripVectors + v];
+        }
+      }
+    }
+#pragma GCC unroll 12
+    for (int row = 0; row < kRows; ++row) {
+      const float scale = scratch_.row_scales[first_row + row] * weight_scale;
+      for (int v = 0; v < kStripVectors; ++v) {
+        const Vector product = products[row][v];
+        float* const sums = &scratch_.sums[first_row + row][column + v * Simd::kLanes];
+#pragma omp simd
+        for (int lane = 0; lane < Simd::kLanes; ++lane) {
+          sums[lane] = fmaf(scale, product[lane], sums[lane]);
+        }
+      }
+    }
+  }
+
+  void store() {
+    if (problem_.bias.present()) {
+      float bias[kBlockColumns];
+      plan::visit_float(problem_.bias.dtype, [&]<class Number>(Number) {
+        read_floats<Number>(problem_.bias, {0, block_.group, block_.column}, kBlockColumns, bias);
+      });
+      for (int row = 0; row < block_.rows; ++row) {
+        for (int i = 0; i < kBlockColumns; ++i) scratch_.sums[row][i] += bias[i];
+      }
+    }
+    plan::visit_float(problem_.out.dtype, [&]<class Out>(Out) {
+      for (int row = 0; row < block_.rows; ++row) {
+        write_floats<Out>(problem_.out, {0, block_.row + row, block_.column}, block_.columns,
+                          scratch_.sums[row]);
+      }
+    });
+  }
+
+  const plan::GemmProblem& problem_;
+  Block block_;
+  Scratch& scratch_;
+};
+
+}  // namespace ragtile::cpu

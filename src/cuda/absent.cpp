@@ -1,0 +1,19 @@
+#include "cuda/backend.hpp"
+#include "plan/error.hpp"
+
+namespace ragtile::gpu {
+namespace {
+
+[[noreturn]] void refuse(Queue queue) {
+  plan::fail(RAGTILE_UNSUPPORTED, "the tensors are on cuda:", queue.device,
+             ", but this ragtile was built without CUDA; build it again with nvcc on the PATH");
+}
+
+}  // namespace
+
+void run(const plan::QuantizeProblem&, Queue queue) { refuse(queue); }
+void run(const plan::DequantizeProblem&, Queue queue) { refuse(queue); }
+void run(const plan::GemmProblem&, Queue queue) { refuse(queue); }
+void check_groups(const plan::Groups&, Queue queue) { refuse(queue); }
+
+}  // namespace ragtile::gpu

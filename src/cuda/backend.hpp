@@ -1,0 +1,20 @@
+// The CUDA backend, as the API sees it. A build without nvcc links absent.cpp in its place.
+#pragma once
+
+#include "plan/problems.hpp"
+
+namespace ragtile::gpu {
+
+struct Queue {
+  int device;
+  void* stream;
+};
+
+void run(const plan::QuantizeProblem& problem, Queue queue);
+void run(const plan::DequantizeProblem& problem, Queue queue);
+void run(const plan::GemmProblem& problem, Queue queue);
+
+// Waits for the stream and checks the groups on the host.
+void check_groups(const plan::Groups& groups, Queue queue);
+
+}  // namespace ragtile::gpu

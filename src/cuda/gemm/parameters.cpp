@@ -1,0 +1,59 @@
+#include "cuda/gemm/parameters.hpp"
+
+#include <array>
+
+#include "cuda/runtime/driver.hpp"
+#include "plan/kernel_choice.hpp"
+
+namespace ragtile::gpu {
+namespace {
+
+// Boxes are `box_rows` by one shared row. Reads past an edge give zeros, and writes there are
+// dropped, which is all that partial blocks of N and K need.
+CUtensorMap describe(const plan::View& view, int box_rows) {
+  const int element_bytes = plan::size_of(view.dtype);
+  const CUtensorMapDataType type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                        : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto bytes = [&](int64_t stride) {  // 0 is the stride of an axis with one element
+    return static_cast<cuuint64_t>(stride == 0 ? plan::kAlignment : stride * element_bytes);
+  };
+  const auto sizes = std::to_array<cuuint64_t>({static_cast<cuuint64_t>(view.columns),
+                                                static_cast<cuuint64_t>(view.rows),
+                                                static_cast<cuuint64_t>(view.matrices)});
+  const std::array strides = {bytes(view.row_stride), bytes(view.matrix_stride)};
+  const std::array box = {static_cast<cuuint32_t>(plan::kSharedRowBytes / element_bytes),
+                          static_cast<cuuint32_t>(box_rows), 1U};
+  constexpr std::array kDense = {1U, 1U, 1U};
+
+  CUtensorMap map;
+  check(driver().encode_tensor_map(&map, type, sizes.size(), view.data, sizes.data(),
+                                   strides.data(), box.data(), kDense.data(),
+                                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describe a tensor to the copy engine");
+  return map;
+}
+
+template <class Pool>
+void describe_pool(const plan::View& view, CUtensorMap (&pool)[Pool::kSize]) {
+  for (int entry = 0; entry < Pool::kSize; ++entry) pool[entry] = describe(view, Pool::height(entry));
+}
+
+}  // namespace
+
+GemmParameters make_parameters(const plan::GemmProblem& problem, uint32_t* ticket_counter) {
+  GemmParameters parameters{};
+  parameters.problem = problem;
+  parameters.ticket_counter = ticket_counter;
+  if (!problem.b.empty()) {  // with K = 0 or G = 0 nothing is loaded
+    describe_pool<plan::LoadPool>(problem.a, parameters.row_pool);
+    parameters.weights = describe(problem.b, plan::kPanelColumns);
+  }
+  parameters.has_store_pool = plan::can_store_by_pool(problem.out);
+  if (parameters.has_store_pool) describe_pool<plan::StorePool>(problem.out, parameters.store_pool);
+  return parameters;
+}
+
+}  // namespace ragtile::gpu

@@ -1,0 +1,42 @@
+#include <vector>
+
+#include "cuda/gemm/parameters.hpp"
+#include "cuda/runtime/context.hpp"
+#include "plan/error.hpp"
+#include "plan/kernel_choice.hpp"
+
+namespace ragtile::gpu {
+
+void run(const plan::GemmProblem& problem, Queue queue) {
+  const DeviceScope scope(queue);
+  Context& context = scope.context();
+  const cudaDeviceProp& device = context.properties;
+  if (device.major != 9) {
+    plan::fail(RAGTILE_UNSUPPORTED, "the FP8 GEMM needs a Hopper GPU (sm_90), but cuda:",
+               queue.device, " is ", device.name, " (sm_", device.major, device.minor, ")");
+  }
+  const auto [blocks, workers] = plan::choose_kernel(problem, device.multiProcessorCount);
+  const GemmParameters parameters =
+      make_parameters(problem, context.counters.for_stream(scope.stream()));
+  (blocks == 2 ? launch_gemm<2> : launch_gemm<1>)(scope, parameters, workers);
+}
+
+void check_groups(const plan::Groups& groups, Queue queue) {
+  if (groups.kind == plan::Groups::Kind::kWhole || groups.count == 0) return;
+  const DeviceScope scope(queue);
+  cudaStreamCaptureStatus capture{};
+  check(cudaStreamIsCapturing(scope.stream(), &capture), "inspect the stream");
+  plan::require(capture == cudaStreamCaptureStatusNone,
+                "validate is set, but it waits for the stream, which a CUDA graph cannot capture");
+
+  std::vector<int32_t> numbers((groups.count - 1) * groups.stride + 1);
+  check(cudaMemcpyAsync(numbers.data(), groups.numbers, numbers.size() * sizeof(int32_t),
+                        cudaMemcpyDeviceToHost, scope.stream()),
+        "copy the groups to the host");
+  check(cudaStreamSynchronize(scope.stream()), "copy the groups to the host");
+  plan::Groups on_host = groups;
+  on_host.numbers = numbers.data();
+  plan::check_groups(on_host);
+}
+
+}  // namespace ragtile::gpu

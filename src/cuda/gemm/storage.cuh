@@ -1,0 +1,78 @@
+// The warps of a block, and the shared memory through which they talk.
+#pragma once
+
+#include "cuda/gemm/parameters.hpp"
+#include "cuda/gemm/pipeline.cuh"
+
+namespace ragtile::gpu {
+
+// The consumers come first; the last warpgroup holds the three kinds of producer.
+constexpr int kConsumerWarps = plan::kConsumers * kWarpgroupWarps;
+constexpr int kSchedulerWarp = kConsumerWarps;
+constexpr int kOperandWarp = kSchedulerWarp + 1;
+constexpr int kFirstScaleWarp = kOperandWarp + 1;
+constexpr int kScaleWarps = plan::kSlabs;
+constexpr int kWarps = kFirstScaleWarp + kScaleWarps;
+constexpr int kGemmThreads = kWarps * kWarpThreads;
+
+constexpr int kStages = 4;
+constexpr int kTileSlots = 2;
+constexpr int kStagingBoxes = 2;
+
+template <int kRows>
+struct alignas(8 * plan::kSharedRowBytes) Box {  // the swizzle repeats every 8 rows
+  uint8_t bytes[kRows * plan::kSharedRowBytes];
+};
+
+// One slice of K.
+struct Stage {
+  Box<plan::kPanelColumns> panels[plan::kPanels];
+  Box<plan::kSlabRows> slabs[plan::kSlabs];
+};
+
+struct alignas(16) StageScales {
+  float rows[plan::kTileRows];
+  float panels[plan::kPanels];
+};
+
+using Staging = Box<plan::kWarpRows>[kStagingBoxes];
+
+struct Storage {
+  Stage stages[kStages];
+  Staging staging[kConsumerWarps];
+  alignas(plan::kSharedRowBytes) uint32_t zero_row[plan::kSharedRowBytes / sizeof(uint32_t)];
+  StageScales scales[kStages];
+  plan::Tile tiles[kTileSlots];
+  RingBarriers<kStages> stage_ring;
+  RingBarriers<kTileSlots> tile_ring;
+  ptx::Barrier tile_wanted;
+  uint32_t row_tiles_by_warp[kWarps];
+
+  // A stage is free once both blocks have finished with it, since either may load into both.
+  template <int kBlocks>
+  __device__ void init_barriers() {
+    stage_ring.init(1 + kScaleWarps, kBlocks * kConsumerWarps);
+    tile_ring.init(1, kBlocks * (kWarps - 1));
+    tile_wanted.init(1);
+    ptx::publish_barriers();
+  }
+};
+
+using StageCursor = RingCursor<kStages>;
+
+// Calls `work` with each tile that the scheduler sends to this block. For a whole warp.
+template <int kBlocks, class Work>
+__device__ __forceinline__ void for_each_tile(Storage& storage, Work work) {
+  for (RingCursor cursor(storage.tile_ring);; cursor.advance()) {
+    cursor.wait_until_full();
+    const auto words = __builtin_bit_cast(uint4, storage.tiles[cursor.slot()]);
+    const uint4 uniform_words = {ptx::uniform(words.x), ptx::uniform(words.y),
+                                 ptx::uniform(words.z), ptx::uniform(words.w)};
+    const auto tile = __builtin_bit_cast(plan::Tile, uniform_words);
+    if (tile.is_end()) return;
+    if (ptx::lane() == 0) arrive_in<kBlocks>(0, cursor.empty());
+    work(tile);
+  }
+}
+
+}  // namespace ragtile::gpu

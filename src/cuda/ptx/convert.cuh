@@ -1,0 +1,98 @@
+// The conversions of formats/numbers.hpp on packed words, with the hardware's instructions where it
+// has them.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "formats/numbers.hpp"
+
+namespace ragtile::gpu::ptx {
+
+// Rounds to BFloat16 or Float16; `low` goes in the low half.
+template <class Half>
+__device__ __forceinline__ uint32_t pack_halves(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<Half, formats::BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class Half>
+__device__ __forceinline__ float2 unpack_halves(uint32_t pair) {
+  if constexpr (std::is_same_v<Half, formats::BFloat16>) {
+    return {float_of(pair << 16), float_of(pair & 0xFFFF'0000)};
+  } else {
+    return __half22float2(__halves2half2(__ushort_as_half(static_cast<uint16_t>(pair)),
+                                         __ushort_as_half(static_cast<uint16_t>(pair >> 16))));
+  }
+}
+
+// One word of codes, the first element lowest.
+__device__ __forceinline__ uint32_t encode_word(formats::E4M3, const float* x) {
+#if __CUDA_ARCH__ >= 890
+  uint32_t word;
+  asm("{\n .reg .b16 low, high;\n"
+      " cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      " mov.b32 %0, {low, high};\n}"
+      : "=r"(word)
+      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  return word;
+#else
+  using formats::E4M3;
+  return E4M3::encode(x[0]) | E4M3::encode(x[1]) << 8 | E4M3::encode(x[2]) << 16 |
+         E4M3::encode(x[3]) << 24;
+#endif
+}
+
+__device__ __forceinline__ uint32_t encode_word(formats::E2M1, const float* x) {
+  uint32_t magnitudes = 0;
+  uint32_t top_nibbles = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; --i) {
+    magnitudes = magnitudes * 16 + formats::E2M1::encode_magnitude(x[i]);
+    top_nibbles = __funnelshift_l(bits_of(x[i]), top_nibbles, 4);
+  }
+  return magnitudes | (top_nibbles & 0x8888'8888);
+}
+
+__device__ __forceinline__ void decode_word(formats::E4M3, uint32_t word, float* values) {
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+#if __CUDA_ARCH__ >= 890
+    uint32_t halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(word >> 8 * i)));
+    const float2 pair = unpack_halves<formats::Float16>(halves);
+#else
+    const float2 pair = {formats::E4M3::decode(word >> 8 * i),
+                         formats::E4M3::decode(word >> 8 * (i + 1))};
+#endif
+    values[i] = pair.x;
+    values[i + 1] = pair.y;
+  }
+}
+
+// A permute looks up the top byte of each magnitude as a Float16, four at a time.
+__device__ __forceinline__ void decode_word(formats::E2M1, uint32_t word, float* values) {
+  constexpr uint32_t kLowTable = 0x3E3C'3800;   // 0, 0.5, 1, 1.5
+  constexpr uint32_t kHighTable = 0x4644'4240;  // 2, 3, 4, 6
+#pragma unroll
+  for (int i = 0; i < 8; i += 4) {
+    const uint32_t codes = word >> 4 * i;
+    const uint32_t signs = __byte_perm(codes << 4, codes, 0x5140) & 0x8080'8080;
+    const uint32_t tops = __byte_perm(kLowTable, kHighTable, codes & 0x7777) | signs;
+    const float2 first = unpack_halves<formats::Float16>(__byte_perm(tops, 0, 0x1404));
+    const float2 second = unpack_halves<formats::Float16>(__byte_perm(tops, 0, 0x3424));
+    values[i] = first.x;
+    values[i + 1] = first.y;
+    values[i + 2] = second.x;
+    values[i + 3] = second.y;
+  }
+}
+
+}  // namespace ragtile::gpu::ptx

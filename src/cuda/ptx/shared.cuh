@@ -1,0 +1,125 @@
+// Shared memory: barriers, bulk copies and matrix loads and stores.
+#pragma once
+
+#include <cuda.h>
+
+#include <cuda/ptx>
+
+namespace ragtile::gpu::ptx {
+
+namespace isa = ::cuda::ptx;
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The same place in the shared memory of another block of the cluster.
+__device__ __forceinline__ uint32_t address_in_block(const void* pointer, int block) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(block));
+  return address;
+}
+
+struct Barrier {
+  uint64_t state;
+
+  __device__ void init(uint32_t arrivals) { isa::mbarrier_init(&state, arrivals); }
+
+  __device__ void arrive() { isa::mbarrier_arrive(&state); }
+
+  __device__ void arrive_in_block(int block) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, block))
+                 : "memory");
+  }
+
+  __device__ void arrive_expecting(uint32_t bytes) {
+    isa::mbarrier_arrive_expect_tx(isa::sem_release, isa::scope_cta, isa::space_shared, &state,
+                                   bytes);
+  }
+
+  // Writes 16 bytes to `destination` in another block, and arrives there once they have landed.
+  __device__ void send_to_block(int block, void* destination, uint4 value) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], 16;\n"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%1], {%2, %3, %4, %5}, [%0];"
+        :
+        : "r"(address_in_block(this, block)), "r"(address_in_block(destination, block)),
+          "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+        : "memory");
+  }
+
+  __device__ void wait(uint32_t parity) {
+    while (!isa::mbarrier_try_wait_parity(&state, parity)) {
+    }
+  }
+};
+
+// Makes initialized barriers visible to the cluster and to the copy engine.
+__device__ __forceinline__ void publish_barriers() {
+  isa::fence_mbarrier_init(isa::sem_release, isa::scope_cluster);
+}
+
+__device__ __forceinline__ void prefetch(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+struct BoxStart {
+  int32_t column;
+  int32_t row;
+  int32_t matrix = 0;
+};
+
+__device__ __forceinline__ void load_box(void* destination, const CUtensorMap& map, BoxStart start,
+                                         Barrier& full) {
+  isa::cp_async_bulk_tensor(isa::space_cluster, isa::space_global, destination, &map,
+                            {start.column, start.row, start.matrix}, &full.state);
+}
+
+// Loads to the same place, and signals the same barrier, in both blocks of a pair.
+__device__ __forceinline__ void load_box_for_pair(void* destination, const CUtensorMap& map,
+                                                  BoxStart start, Barrier& full) {
+  isa::cp_async_bulk_tensor(isa::space_cluster, isa::space_global, destination, &map,
+                            {start.column, start.row, start.matrix}, &full.state, uint16_t{0b11});
+}
+
+__device__ __forceinline__ void store_box(const CUtensorMap& map, BoxStart start,
+                                          const void* source) {
+  isa::cp_async_bulk_tensor(isa::space_global, isa::space_shared, &map,
+                            {start.column, start.row, start.matrix}, source);
+}
+
+__device__ __forceinline__ void commit_stores() { isa::cp_async_bulk_commit_group(); }
+
+__device__ __forceinline__ void wait_until_stores_have_read() {
+  isa::cp_async_bulk_wait_group_read(isa::n32_t<0>{});
+}
+
+// Lets the copy engine see this thread's writes to shared memory.
+__device__ __forceinline__ void fence_before_store_box() {
+  isa::fence_proxy_async(isa::space_shared);
+}
+
+// Where the 128-byte swizzle puts a 16-byte chunk of a row.
+__device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t chunk) {
+  return row * 128 + (chunk ^ row % 8) * 16;
+}
+
+// Four 8 x 16-byte matrices; lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
+__device__ __forceinline__ uint4 load_matrices(uint32_t address) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
+__device__ __forceinline__ void store_matrices(uint32_t address, uint4 words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
+}  // namespace ragtile::gpu::ptx

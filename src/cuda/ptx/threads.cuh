@@ -1,0 +1,69 @@
+// Warps, clusters and grids.
+#pragma once
+
+#include <cstdint>
+
+namespace ragtile::gpu {
+
+constexpr int kWarpThreads = 32;
+constexpr int kWarpgroupWarps = 4;
+constexpr uint32_t kAllLanes = 0xFFFF'FFFF;
+
+namespace ptx {
+
+__device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
+
+// What is derived from this is worked out where it is used, and holds no register across a loop.
+__device__ __forceinline__ int fresh_lane() {
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return static_cast<int>(lane % kWarpThreads);
+}
+
+// Tells the compiler that all lanes agree, so that it can keep the value in a uniform register.
+template <class Value>
+__device__ __forceinline__ Value uniform(Value value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+// Stops the compiler from working a value out again inside a loop.
+__device__ __forceinline__ void keep_in_register(uint32_t& value) {
+  asm volatile("" : "+r"(value));
+}
+
+// The second half of programmatic dependent launch; see launch.hpp. It also lets the next kernel
+// start as soon as there is room, since that one waits in its turn.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// True in one lane, and in the same one each time.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{\n .reg .pred p;\n elect.sync _|p, 0xFFFFFFFF;\n selp.u32 %0, 1, 0, p;\n}"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void lower_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void raise_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Orders nothing but arrival: data between blocks travels by mbarriers.
+template <int kBlocks>
+__device__ __forceinline__ void meet_cluster() {
+  if constexpr (kBlocks > 1) {
+    asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+  }
+}
+
+}  // namespace ptx
+}  // namespace ragtile::gpu

@@ -1,0 +1,32 @@
+#include "cuda/runtime/launch.hpp"
+
+#include <array>
+
+namespace ragtile::gpu {
+
+void launch(const DeviceScope& scope, const void* kernel, const LaunchShape& shape,
+            const void* parameters) {
+  Context& context = scope.context();
+  if (shape.shared_bytes > 0) context.allow_shared_memory(kernel, shape.shared_bytes);
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (context.properties.major >= 9) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+  }
+  const cudaLaunchConfig_t config{shape.grid,
+                                  dim3(shape.threads),
+                                  static_cast<size_t>(shape.shared_bytes),
+                                  scope.stream(),
+                                  attributes.data(),
+                                  count};
+  void* argument = const_cast<void*>(parameters);
+  check(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
+}
+
+}  // namespace ragtile::gpu

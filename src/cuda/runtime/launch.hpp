@@ -1,0 +1,25 @@
+#pragma once
+
+#include "cuda/runtime/context.hpp"
+
+namespace ragtile::gpu {
+
+struct LaunchShape {
+  dim3 grid;
+  int threads;
+  int shared_bytes = 0;
+  int cluster_blocks = 1;
+};
+
+// On Hopper and later the kernel may start while the one before it drains, so it must call
+// ptx::wait_for_previous_kernel before it touches global memory.
+void launch(const DeviceScope& scope, const void* kernel, const LaunchShape& shape,
+            const void* parameters);
+
+template <class Parameters>
+void launch(const DeviceScope& scope, void (*kernel)(Parameters), const LaunchShape& shape,
+            const Parameters& parameters) {
+  launch(scope, reinterpret_cast<const void*>(kernel), shape, &parameters);
+}
+
+}  // namespace ragtile::gpu

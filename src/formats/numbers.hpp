@@ -1,0 +1,145 @@
+// The number types. Each has `from(float)` and `value()`. Conversions round to nearest, ties to
+// even, unless they say otherwise; they have no branches, so that loops over them vectorize.
+#pragma once
+
+#include "formats/arithmetic.hpp"
+
+namespace ragtile::formats {
+
+// The magnitudes of a small float type, leaving out its sign and its special codes.
+template <int kMantissaBits, int kBias>
+struct Minifloat {
+  static constexpr int kDroppedBits = kFloatMantissaBits - kMantissaBits;
+
+  static RAGTILE_SHARED uint32_t encode(float magnitude) {
+    const uint32_t least_normal = bits_of(power_of_two(1 - kBias));
+    const uint32_t binade = greater(bits_of(magnitude) & kFloatInfinity, least_normal);
+    // Adding a number whose last place is this binade's step makes the adder do the rounding.
+    const uint32_t rounder = binade + (kDroppedBits << kFloatMantissaBits);
+    const uint32_t steps = bits_of(magnitude + float_of(rounder)) - rounder;
+    return steps + ((binade - least_normal) >> kDroppedBits);
+  }
+
+  static RAGTILE_SHARED float decode(uint32_t code) {
+    const float if_normal = float_of((code << kDroppedBits) + bits_of(power_of_two(-kBias)));
+    // The second reading is the smaller one exactly when the exponent field is zero.
+    return lesser(if_normal, if_normal + (if_normal - power_of_two(1 - kBias)));
+  }
+};
+
+template <int kSignBit>
+RAGTILE_SHARED uint32_t sign_code(float value) {
+  return bits_of(value) >> 31 << kSignBit;
+}
+
+template <int kSignBit>
+RAGTILE_SHARED float with_sign(float magnitude, uint32_t code) {
+  return float_of(bits_of(magnitude) | (code >> kSignBit << 31));
+}
+
+struct Float32 {
+  float number;
+
+  static RAGTILE_SHARED Float32 from(float x) { return {x}; }
+  [[nodiscard]] RAGTILE_SHARED float value() const { return number; }
+};
+
+struct BFloat16 {
+  uint16_t code;
+
+  static RAGTILE_SHARED BFloat16 from(float x) {
+    const uint32_t rounded = (bits_of(x) + 0x7FFF + (bits_of(x) >> 16 & 1)) >> 16;
+    return {static_cast<uint16_t>(is_nan(x) ? 0x7FFF : rounded)};
+  }
+  [[nodiscard]] RAGTILE_SHARED float value() const { return float_of(uint32_t{code} << 16); }
+};
+
+struct Float16 {
+  using Magnitude = Minifloat<10, 15>;
+  static constexpr uint32_t kInfinity = 0x7C00;
+
+  uint16_t code;
+
+  static RAGTILE_SHARED Float16 from(float x) {
+    const uint32_t rounded = Magnitude::encode(lesser(fabsf(x), 0x1p16F)) | sign_code<15>(x);
+    return {static_cast<uint16_t>(is_nan(x) ? 0x7FFF : rounded)};
+  }
+  [[nodiscard]] RAGTILE_SHARED float value() const {
+    const uint32_t magnitude = code & 0x7FFF;
+    const float special = float_of(magnitude << Magnitude::kDroppedBits | kFloatInfinity);
+    return with_sign<15>(magnitude >= kInfinity ? special : Magnitude::decode(magnitude), code);
+  }
+};
+
+struct E4M3 {
+  using Magnitude = Minifloat<3, 7>;
+  static constexpr int kPerByte = 1;
+  static constexpr float kLargest = 448;
+  static constexpr uint8_t kNan = 0x7F;
+
+  uint8_t code;
+
+  // Saturates. `x` is not NaN.
+  static RAGTILE_SHARED uint32_t encode(float x) {
+    return Magnitude::encode(lesser(fabsf(x), kLargest)) | sign_code<7>(x);
+  }
+  // Reads the low byte.
+  static RAGTILE_SHARED float decode(uint32_t code) {
+    const uint32_t magnitude = code & 0x7F;
+    const uint32_t nan = magnitude == kNan ? kFloatNan : 0;
+    return with_sign<7>(float_of(bits_of(Magnitude::decode(magnitude)) | nan), code);
+  }
+
+  static RAGTILE_SHARED E4M3 from(float x) {
+    return {static_cast<uint8_t>(is_nan(x) ? kNan : encode(x))};
+  }
+  [[nodiscard]] RAGTILE_SHARED float value() const { return decode(code); }
+};
+
+// Never stored alone, so it has codes but no object.
+struct E2M1 {
+  static constexpr int kPerByte = 2;
+  static constexpr float kLargest = 6;
+
+  // As a function of |x| the code is the lowest of four lines, with slopes 2, 1, 1/2 and 0.
+  // Adding 2^23 rounds each to an integer.
+  static RAGTILE_SHARED uint32_t encode_magnitude(float x) {
+    constexpr float kRounder = 0x1p23F;
+    const float fine = lesser(fabsf(x) * 2 + kRounder, fabsf(x) + (kRounder + 2));
+    const float coarse = lesser(fabsf(x) * 0.5F + (kRounder + 4), kRounder + 7);
+    return bits_of(lesser(fine, coarse)) - bits_of(kRounder);
+  }
+  // Saturates. `x` is not NaN.
+  static RAGTILE_SHARED uint32_t encode(float x) { return encode_magnitude(x) | sign_code<3>(x); }
+  // Reads the low nibble.
+  static RAGTILE_SHARED float decode(uint32_t code) {
+    return with_sign<3>(Minifloat<1, 1>::decode(code & 7), code);
+  }
+};
+
+// Turns bytes of two E2M1 codes from one nibble order to the other.
+RAGTILE_SHARED uint32_t swap_nibbles(uint32_t bytes) {
+  return (bytes & 0x0F0F'0F0F) << 4 | (bytes >> 4 & 0x0F0F'0F0F);
+}
+
+// The powers of two from 2^-127 (code 0) to 2^127.
+struct E8M0 {
+  static constexpr uint8_t kNan = 0xFF;
+  static constexpr uint32_t kSmallestBits = 0x0040'0000;  // 2^-127, a subnormal float
+
+  uint8_t code;
+
+  // Rounds the magnitude up, and saturates.
+  static RAGTILE_SHARED E8M0 from(float x) {
+    const uint32_t bits = magnitude_bits(x);
+    const uint32_t exponent = (bits + 0x007F'FFFF) >> kFloatMantissaBits;
+    const uint32_t finite = bits <= kSmallestBits ? 0 : lesser(exponent, 254U);
+    return {static_cast<uint8_t>(is_nan(x) ? kNan : finite)};
+  }
+  [[nodiscard]] RAGTILE_SHARED float value() const {
+    const uint32_t bits = greater(uint32_t{code} << kFloatMantissaBits, kSmallestBits);
+    return float_of(code == kNan ? kFloatNan : bits);
+  }
+};
+
+}  // namespace ragtile::formats

@@ -1,0 +1,129 @@
+#include "plan/arguments.hpp"
+#include "plan/problems.hpp"
+#include "plan/schedule.hpp"
+
+namespace ragtile::plan {
+namespace {
+
+using Kind = Groups::Kind;
+
+const char* name_of(Kind kind) { return kind == Kind::kCounts ? "counts" : "offs"; }
+
+// The rule is the bulk copy engine's. The CPU keeps it too, so that what runs here runs there.
+void require_aligned_rows(const Argument& data) {
+  const View& view = data.view();
+  const bool distinct = (view.rows == 1 || view.row_stride >= view.columns) &&
+                        (view.matrices == 1 || view.matrix_stride > 0);
+  require(view.empty() || (view.has_aligned_rows() && distinct), data, " is at ", view.data,
+          " with strides ",
+          Shape::of(data.rank(), view.matrix_stride, view.row_stride, view.column_stride),
+          "; its rows must be contiguous, must not overlap and must start on multiples of ",
+          kAlignment, " bytes");
+}
+
+// A stack [G, capacity, columns] as the one matrix [G * capacity, columns].
+View as_one_matrix(const Argument& argument) {
+  const View& view = argument.view();
+  if (const std::optional<View> merged = view.as_one_matrix()) return *merged;
+  const int64_t rows = int64_t{view.matrices} * view.rows;
+  require(rows <= RAGTILE_MAX_ROWS, argument, " has ", rows, " rows; the limit is ",
+          RAGTILE_MAX_ROWS);
+  fail(RAGTILE_INVALID_VALUE, argument, " has its groups ", view.matrix_stride,
+       " elements apart; they must be ", view.rows * view.row_stride,
+       " apart, so that all rows are evenly spaced");
+}
+
+void check_operands(const QuantizedArgument& a, const QuantizedArgument& b, Kind kind) {
+  a.require_format(RAGTILE_FORMAT_FP8_1X128);
+  b.require_format(RAGTILE_FORMAT_FP8_128X128);
+  b.data.require_same_device(a.data);
+  const int32_t groups = b.view.data.matrices;
+  if (kind == Kind::kWhole) {
+    require(groups == 1, "b has shape ", b.shape(), "; it must be one matrix, [N, K]");
+  } else {
+    b.data.require_rank(3, 3, "[G, N, K]");
+    require(groups <= RAGTILE_MAX_GROUPS, "b has ", groups, " groups; the limit is ",
+            RAGTILE_MAX_GROUPS);
+  }
+  if (kind == Kind::kCounts) {
+    require(a.data.rank() == 3 && a.view.data.matrices == groups, "a has shape ", a.shape(),
+            "; it must be [G, capacity, K], and b has G = ", groups);
+  } else {
+    a.data.require_rank(2, 2, "[M, K]");
+  }
+  require(a.view.columns == b.view.columns, "a has shape ", a.shape(), " and b has shape ",
+          b.shape(), "; their last dimensions, K, must be equal");
+  require_aligned_rows(a.data);
+  require_aligned_rows(b.data);
+}
+
+}  // namespace
+
+GemmProblem check_gemm(const ragtile_quantized& a_tensors, const ragtile_quantized& b_tensors,
+                       Kind kind, const ragtile_tensor& numbers_tensor,
+                       const ragtile_tensor& out_tensor, const ragtile_gemm_options& options) {
+  const QuantizedArgument a(a_tensors, "a");
+  const QuantizedArgument b(b_tensors, "b");
+  check_operands(a, b, kind);
+  const View& rows = a.view.data;
+  const View& weights = b.view.data;
+
+  const Argument numbers(numbers_tensor, name_of(kind));
+  if (kind != Kind::kWhole) {
+    numbers.require_dtype({RAGTILE_DTYPE_INT32});
+    numbers.require_same_device(a.data);
+    numbers.require_shape({1, {weights.matrices}}, "one entry for each group of b");
+  }
+
+  const Argument bias(options.bias, "bias");
+  if (bias.view().present()) {
+    bias.require_float();
+    bias.require_same_device(a.data);
+    const int32_t rank = kind == Kind::kWhole && bias.rank() != 2 ? 1 : 2;
+    bias.require_shape(Shape::of(rank, 1, weights.matrices, weights.rows),
+                       "one value for each row of b");
+  }
+
+  const Argument out(out_tensor, "out");
+  out.require_float();
+  out.require_same_device(a.data);
+  out.require_shape(Shape::of(a.data.rank(), rows.matrices, rows.rows, weights.rows),
+                    "the rows of a by the rows of b");
+  out.require_contiguous_matrices();
+  out.require_writable({&a.data, &a.scales, &b.data, &b.scales, &numbers, &bias});
+  require(options.max_sms >= 0, "max_sms is ", options.max_sms, "; it must not be negative");
+
+  GemmProblem problem{.a = as_one_matrix(a.data),
+                      .a_scales = as_one_matrix(a.scales),
+                      .b = weights,
+                      .b_scales = b.view.scales,
+                      .bias = bias.view(),
+                      .out = as_one_matrix(out),
+                      .groups = {},
+                      .zero_tail = !options.keep_tail,
+                      .max_sms = options.max_sms};
+  problem.groups = {.kind = kind,
+                    .count = weights.matrices,
+                    .total_rows = problem.a.rows,
+                    .capacity = rows.rows,
+                    .numbers = static_cast<const int32_t*>(numbers.view().data),
+                    .stride = numbers.view().column_stride};
+  const int64_t tiles = most_row_tiles(problem.groups) * ceil_div(weights.rows, kTileColumns);
+  require(tiles <= kMaxTiles, "out has shape ", out.shape(), ", which in ", weights.matrices,
+          " groups can take ", tiles, " tiles; the limit is ", kMaxTiles);
+  return problem;
+}
+
+void check_groups(const Groups& groups) {
+  for (int32_t group = 0; group < groups.count; ++group) {
+    if (groups.is_valid(group)) continue;
+    const bool counts = groups.kind == Kind::kCounts;
+    fail(RAGTILE_INVALID_VALUE, name_of(groups.kind), "[", group, "] is ", groups.number(group),
+         "; group ", group, counts ? " must have from " : " must end at a row from ",
+         counts ? 0 : groups.rows(group).begin, " to ",
+         counts ? groups.capacity : groups.total_rows,
+         counts ? " rows, the capacity of a" : ", between its start and the end of a");
+  }
+}
+
+}  // namespace ragtile::plan

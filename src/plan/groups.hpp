@@ -1,0 +1,57 @@
+#pragma once
+
+#include "formats/arithmetic.hpp"
+
+namespace ragtile::plan {
+
+struct RowRange {
+  int32_t begin;
+  int32_t end;
+
+  [[nodiscard]] RAGTILE_SHARED int32_t size() const { return end - begin; }
+};
+
+// Which rows belong to which group. The numbers stay on the tensors' device.
+struct Groups {
+  enum class Kind : int32_t {
+    kWhole,   // one group has every row
+    kEnds,    // groups lie back to back; each number is an end row
+    kCounts,  // group g starts at g * capacity; each number is a row count
+  };
+
+  Kind kind = Kind::kWhole;
+  int32_t count = 1;
+  int32_t total_rows = 0;
+  int32_t capacity = 0;
+  const int32_t* numbers = nullptr;
+  int64_t stride = 1;
+
+  [[nodiscard]] RAGTILE_SHARED int32_t number(int32_t group) const {
+    return numbers[group * stride];
+  }
+
+  [[nodiscard]] RAGTILE_SHARED RowRange rows(int32_t group) const {
+    if (kind == Kind::kWhole) return {0, total_rows};
+    if (kind == Kind::kEnds) return {group == 0 ? 0 : number(group - 1), number(group)};
+    const uint32_t begin = group * capacity;  // unsigned, so that a bad count wraps harmlessly
+    return {static_cast<int32_t>(begin), static_cast<int32_t>(begin + number(group))};
+  }
+
+  // Only this and `rows` may be asked before every group is known to be valid.
+  [[nodiscard]] RAGTILE_SHARED bool is_valid(int32_t group) const {
+    const auto [begin, end] = rows(group);
+    const int32_t limit = kind == Kind::kCounts ? begin + capacity : total_rows;
+    return 0 <= begin && begin <= end && end <= limit;
+  }
+
+  // A spare row belongs to no group. None comes before this one.
+  [[nodiscard]] RAGTILE_SHARED int32_t first_spare_candidate() const {
+    return count == 0 || kind == Kind::kCounts ? 0 : rows(count - 1).end;
+  }
+
+  [[nodiscard]] RAGTILE_SHARED bool is_spare(int32_t candidate) const {
+    return kind != Kind::kCounts || candidate % capacity >= number(candidate / capacity);
+  }
+};
+
+}  // namespace ragtile::plan

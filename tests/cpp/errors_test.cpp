@@ -1,0 +1,93 @@
+// What only a C or C++ caller can get wrong.
+#include <gmock/gmock.h>
+
+#include "buffer.hpp"
+
+namespace ragtile {
+namespace {
+
+using testing::HasSubstr;
+
+class Errors : public testing::Test {
+ protected:
+  void expect_failure(ragtile_status actual, ragtile_status expected, const char* message) {
+    EXPECT_EQ(actual, expected);
+    EXPECT_THAT(ragtile_last_error(), HasSubstr(message));
+  }
+
+  void expect_gemm_refused(const char* message, ragtile_status status = RAGTILE_INVALID_VALUE) {
+    expect_failure(ragtile_gemm(&a, &b, &out, nullptr, nullptr), status, message);
+  }
+
+  Buffer codes{{}, RAGTILE_DTYPE_FLOAT8_E4M3, {4, 32}};
+  Buffer row_scales{{}, RAGTILE_DTYPE_FLOAT32, {4, 1}};
+  Buffer block_scale{{}, RAGTILE_DTYPE_FLOAT32, {1, 1}};
+  Buffer values{{}, RAGTILE_DTYPE_FLOAT32, {4, 32}};
+  Buffer result{{}, RAGTILE_DTYPE_FLOAT32, {4, 4}};
+  Quantized a{RAGTILE_FORMAT_FP8_1X128, codes.view, row_scales.view};
+  Quantized b{RAGTILE_FORMAT_FP8_128X128, codes.view, block_scale.view};
+  Tensor out = result.view;
+};
+
+TEST_F(Errors, NoneWithNullOptions) {
+  EXPECT_EQ(ragtile_quantize(&values.view, &a, nullptr, nullptr), RAGTILE_OK);
+  EXPECT_EQ(ragtile_gemm(&a, &b, &out, nullptr, nullptr), RAGTILE_OK);
+}
+
+TEST_F(Errors, NullArgument) {
+  expect_failure(ragtile_gemm(&a, nullptr, &out, nullptr, nullptr), RAGTILE_INVALID_VALUE, "b is null");
+}
+
+TEST_F(Errors, NullData) {
+  a.scales.data = nullptr;
+  expect_gemm_refused("a.scales has elements but its data is null");
+}
+
+TEST_F(Errors, StructLeftZero) {
+  b = {};
+  expect_gemm_refused("b.data is absent");
+}
+
+TEST_F(Errors, RowsThatBreakThe16ByteRule) {
+  a.data.shape[1] = b.data.shape[1] = 24;
+  b.data.strides[0] = 24;
+  expect_gemm_refused("b.data is at");
+  expect_gemm_refused("with strides [24, 1]; its rows must be contiguous");
+}
+
+TEST_F(Errors, WrongDtype) {
+  out.dtype = RAGTILE_DTYPE_INT32;
+  expect_gemm_refused("out is int32; it must be bfloat16 or float16 or float32", RAGTILE_INVALID_DTYPE);
+}
+
+TEST_F(Errors, TooManyRows) {
+  a.data.shape[0] = int64_t{1} << 31;
+  expect_gemm_refused("a.data has size 2147483648 in dimension 0; the limit is 2147483647");
+}
+
+TEST_F(Errors, MixedDevices) {
+  out.device = {RAGTILE_DEVICE_CUDA, 1};
+  expect_gemm_refused("out is on cuda:1 but a.data is on cpu");
+}
+
+TEST_F(Errors, DeviceThatDoesNotExist) {
+  for (Tensor* part : {&a.data, &a.scales, &b.data, &b.scales, &out}) {
+    part->device = {RAGTILE_DEVICE_CUDA, 99};
+  }
+  EXPECT_NE(ragtile_gemm(&a, &b, &out, nullptr, nullptr), RAGTILE_OK);
+  EXPECT_THAT(ragtile_last_error(), HasSubstr("CUDA"));
+}
+
+TEST_F(Errors, OutputThatOverlapsItself) {
+  values.view.strides[0] = 16;
+  expect_failure(ragtile_dequantize(&a, &values.view, nullptr), RAGTILE_INVALID_VALUE,
+                 "out has a stride of 16, which makes its elements overlap");
+}
+
+TEST_F(Errors, OptionThatTheFormatLacksIsAnException) {
+  EXPECT_THAT([&] { quantize(values.view, a, {.find_global_scale = true}); },
+              testing::ThrowsMessage<Error>(HasSubstr("find_global_scale is set, but fp8_1x128")));
+}
+
+}  // namespace
+}  // namespace ragtile

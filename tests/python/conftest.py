@@ -1,0 +1,31 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from ragtile._machine import runs_on_gpu
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    needs_gemm = item.get_closest_marker("gemm") is not None
+    if item.get_closest_marker("gpu") and not runs_on_gpu(needs_gemm):
+        pytest.skip("needs a Hopper GPU" if needs_gemm else "needs a GPU")

@@ -1,0 +1,74 @@
+import pytest
+import torch
+from operands import normal, offsets
+from reference import FORMATS, raw
+
+import ragtile
+
+pytestmark = pytest.mark.gemm
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def _allclose_for_fp8(monkeypatch):
+    """opcheck looks for changed inputs with torch.allclose, which has no FP8 kernel."""
+    allclose = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **kw: allclose(a.float(), b.float(), **kw))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_opcheck_quantizers(device, format):
+    x = torch.randn(2, 5, 100, device=device)
+    torch.library.opcheck(torch.ops.ragtile.quantize, (x, format, None, False, False, False))
+    q = ragtile.quantize(x, format)
+    arguments = (q.data, 100, torch.bfloat16, q.scales, q.global_scale, format, False, False)
+    torch.library.opcheck(torch.ops.ragtile.dequantize, arguments)
+
+
+@pytest.mark.parametrize("name", ["grouped_gemm", "masked_grouped_gemm", "gemm"])
+def test_opcheck_gemms(device, name):
+    a, b, offs = normal([4] if name == "gemm" else [4, 4], 24, 100, device)
+    data, scales, counts = a.data, a.scales, None
+    if name == "masked_grouped_gemm":
+        data, scales, counts = data.unflatten(0, (2, 4)), scales.unflatten(0, (2, 4)), offs // 2
+    bias = torch.randn(len(offs), 24, device=device)
+    offs = offs if name == "grouped_gemm" else None
+    arguments = (data, scales, b.data, b.scales, offs, counts, bias, True, False, 0)
+    torch.library.opcheck(getattr(torch.ops.ragtile, name), (torch.bfloat16, *arguments))
+    out = torch.zeros(*data.shape[:-1], 24, device=device)
+    torch.library.opcheck(getattr(torch.ops.ragtile, f"{name}_into"), (out, *arguments))
+
+
+def test_a_whole_graph_with_dynamic_rows_equals_eager(device):
+    _, b, _ = normal([0, 0], 136, 200, device)
+
+    def layer(x, b, offs):
+        a = ragtile.quantize(x * 2, "fp8_1x128")
+        out = torch.empty(len(x), 136, device=x.device)
+        ragtile.grouped_gemm(a, b, offs, out=out)
+        return ragtile.grouped_gemm(a, b, offs), out * 2
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for m in (8, 0, 1, 129):
+        arguments = (torch.randn(m, 200, device=device), b, offsets([m // 2, m - m // 2], device))
+        assert list(map(raw, compiled(*arguments))) == list(map(raw, layer(*arguments)))
+
+
+def test_quantizers_compile(device):
+    def round_trips(x):
+        quantized = [
+            *(ragtile.quantize(x, format) for format in FORMATS),
+            ragtile.quantize(x, "nvfp4", global_scale=0.01, scale_layout="swizzled"),
+        ]
+        return quantized[2], [ragtile.dequantize(q) for q in quantized]
+
+    compiled = torch.compile(round_trips, fullgraph=True)
+    for rows in (5, 130):
+        x = torch.randn(rows, 101, device=device)
+        (q, values), (eager_q, eager_values) = compiled(x), round_trips(x)
+        assert (raw(q.scales), q.shape) == (raw(eager_q.scales), eager_q.shape)
+        assert list(map(raw, values)) == list(map(raw, eager_values))
