@@ -25,8 +25,9 @@ typedef enum ragtile_status {
   RAGTILE_OK = 0,
   RAGTILE_INVALID_VALUE = 1, /* a shape, stride, device, option or offset breaks a rule */
   RAGTILE_INVALID_DTYPE = 2,
-  RAGTILE_UNSUPPORTED = 3,   /* this build or this GPU cannot run the call */
-  RAGTILE_RUNTIME_ERROR = 4, /* CUDA or the host failed */
+  RAGTILE_INVALID_LAYOUT = 3, /* a GEMM's operand is fine but for where its rows lie; copy it */
+  RAGTILE_UNSUPPORTED = 4,   /* this build or this GPU cannot run the call */
+  RAGTILE_RUNTIME_ERROR = 5, /* CUDA or the host failed */
 } ragtile_status;
 
 typedef enum ragtile_dtype {

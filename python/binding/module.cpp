@@ -58,13 +58,14 @@ void gemm_into(nb::handle out, nb::handle a_data, nb::handle a_scales, nb::handl
   }
 }
 
-void raise_as_python(const std::exception_ptr& thrown, void*) {
+void raise_as_python(const std::exception_ptr& thrown, void* layout_error) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     PyObject* type = PyExc_RuntimeError;
     if (error.status() == RAGTILE_INVALID_VALUE) type = PyExc_ValueError;
     if (error.status() == RAGTILE_INVALID_DTYPE) type = PyExc_TypeError;
+    if (error.status() == RAGTILE_INVALID_LAYOUT) type = static_cast<PyObject*>(layout_error);
     PyErr_SetString(type, error.what());
   }
 }
@@ -75,7 +76,9 @@ void raise_as_python(const std::exception_ptr& thrown, void*) {
 NB_MODULE(_native, module) {
   using namespace ragtile::binding;
   load_exchange_table(nb::module_::import_("torch").attr("Tensor"));
-  nb::register_exception_translator(raise_as_python);
+  PyObject* layout_error = PyErr_NewException("ragtile._native.LayoutError", PyExc_ValueError, nullptr);
+  module.attr("LayoutError") = nb::handle(layout_error);
+  nb::register_exception_translator(raise_as_python, layout_error);
 
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
@@ -85,7 +88,6 @@ NB_MODULE(_native, module) {
   module.attr("VERSION") = ragtile_version();
   module.attr("CPU_INSTRUCTION_SET") = ragtile_cpu_instruction_set();
   module.attr("CUDA_ARCHITECTURES") = ragtile_cuda_architectures();
-  module.attr("MAX_GROUPS") = RAGTILE_MAX_GROUPS;
   module.attr("MAX_ROWS") = RAGTILE_MAX_ROWS;
   module.attr("MAX_COLUMNS") = RAGTILE_MAX_COLUMNS;
   module.attr("MAX_ELEMENTS") = RAGTILE_MAX_ELEMENTS;

@@ -19,7 +19,7 @@ def check_tensor(name: str, tensor: object, dtypes: Collection[torch.dtype]) -> 
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} is of type {type(tensor).__name__}; it must be a torch.Tensor")
     check_dtype(name, tensor.dtype, dtypes)
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is sparse or nested; it must be a dense tensor")
 
 

@@ -33,27 +33,21 @@ def _has_even_rows(tensor: Tensor) -> bool:
 def _run_into(
     out: Tensor, a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, *rest: Any
 ) -> None:
+    try:
+        return native.gemm(out, a, a_scales, b, b_scales, *rest)
+    except native.LayoutError:
+        pass  # asking first would cost every call a tenth of its host time
     if not (_has_aligned_rows(a) and _has_even_rows(a)):
         a = aligned_copy(a, a.device)
     if not _has_aligned_rows(b):
         b = aligned_copy(b, b.device)
     if not _has_even_rows(a_scales):
         a_scales = a_scales.contiguous()
-    native.gemm(out, a, a_scales, b, b_scales, *rest)
+    return native.gemm(out, a, a_scales, b, b_scales, *rest)
 
 
-def _refuse_oversized(a: Tensor, b: Tensor) -> None:
-    """C++ checks these too, but only after the copies and the output have been allocated."""
-    if a.numel() > native.MAX_COLUMNS or b.numel() > native.MAX_COLUMNS:
-        check_limits("a", a.shape)
-        check_limits("b", b.shape)
-        if b.dim() == 3 and len(b) > native.MAX_GROUPS:
-            raise ValueError(f"b has {len(b)} groups; the limit is {native.MAX_GROUPS}")
-
-
-def _run_in_place(out: Tensor, a: Tensor, a_scales: Tensor, b: Tensor, *rest: Any) -> None:
-    _refuse_oversized(a, b)
-    _run_into(out, a, a_scales, b, *rest)
+def _run_in_place(out: Tensor, *arguments: Any) -> None:
+    _run_into(out, *arguments)
     torch.autograd.graph.increment_version(out)
 
 
@@ -62,7 +56,8 @@ def _empty_result(dtype: torch.dtype, a: Tensor, _: Tensor, b: Tensor, *rest: An
 
 
 def _run(dtype: torch.dtype, a: Tensor, a_scales: Tensor, b: Tensor, *rest: Any) -> Tensor:
-    _refuse_oversized(a, b)
+    if a.numel() > native.MAX_ROWS:
+        check_limits("a", a.shape)
     out = _empty_result(dtype, a, a_scales, b)
     _run_into(out, a, a_scales, b, *rest)
     return out

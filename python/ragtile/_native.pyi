@@ -8,10 +8,11 @@ Parts: TypeAlias = tuple[int, Tensor, Tensor, Tensor | None, bool, bool, int]
 VERSION: str
 CPU_INSTRUCTION_SET: str
 CUDA_ARCHITECTURES: str
-MAX_GROUPS: int
 MAX_ROWS: int
 MAX_COLUMNS: int
 MAX_ELEMENTS: int
+
+class LayoutError(ValueError): ...
 
 def quantize(
     x: Tensor, out: Parts, pow2_scales: bool, find_global_scale: bool, zero_extend: bool, /

@@ -11,7 +11,7 @@ template <class Format, class Output>
 void dequantize_chunk(const plan::DequantizeProblem& problem, Place start) {
   using Element = typename Format::Element;
   constexpr int kWidth = Format::kBlockColumns;
-  const plan::QuantizedView& q = problem.q;
+  const plan::QuantizedView q = problem.q;  // a copy, which no store below can change
   const int blocks = ceil_div(count_inside(problem.out, start, kChunkColumns), kWidth);
 
   alignas(64) std::array<float, kChunkColumns> buffer;
@@ -29,13 +29,17 @@ void dequantize_chunk(const plan::DequantizeProblem& problem, Place start) {
       });
   std::fill(values + bytes * Element::kPerByte, values + blocks * kWidth, 0.0F);
 
-  const auto context = q.context<Format>(start.matrix);
+  std::array<typename Format::Scale, kChunkColumns / kWidth> scales;
   for (int block = 0; block < blocks; ++block) {
-    const auto scale = *q.scale_at<Format>(start.matrix, start.row / Format::kBlockRows,
-                                           start.column / kWidth + block);
-    const float step = Format::step(scale, context);
+    scales[block] = *q.scale_at<Format>(start.matrix, start.row / Format::kBlockRows,
+                                        start.column / kWidth + block);
+  }
+  const auto context = q.context<Format>(start.matrix);
+  std::array<float, kChunkColumns / kWidth> steps;
+  for (int block = 0; block < blocks; ++block) steps[block] = Format::step(scales[block], context);
+  for (int block = 0; block < blocks; ++block) {
 #pragma omp simd
-    for (int i = 0; i < kWidth; ++i) values[block * kWidth + i] *= step;
+    for (int i = 0; i < kWidth; ++i) values[block * kWidth + i] *= steps[block];
   }
   write_floats<Output>(problem.out, start, kChunkColumns, values);
 }

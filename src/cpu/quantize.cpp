@@ -55,7 +55,7 @@ class ChunkQuantizer {
   }
 
   void write_scales() {
-    const plan::QuantizedView& out = problem_.out;
+    const plan::QuantizedView out = problem_.out;  // a copy, which no store below can change
     const auto context = out.context<Format>(start_.matrix, problem_.pow2_scales);
     const int blocks = blocks_;
     for (int block = 0; block < blocks; ++block) {

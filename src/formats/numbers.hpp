@@ -4,6 +4,10 @@
 
 #include "formats/arithmetic.hpp"
 
+#ifdef __CUDACC__
+#include <cuda_fp8.h>
+#endif
+
 namespace ragtile::formats {
 
 // The magnitudes of a small float type, leaving out its sign and its special codes.
@@ -75,6 +79,7 @@ struct E4M3 {
   using Magnitude = Minifloat<3, 7>;
   static constexpr int kPerByte = 1;
   static constexpr float kLargest = 448;
+  static constexpr float kQuotientLimit = 512;  // see Divider
   static constexpr uint8_t kNan = 0x7F;
 
   uint8_t code;
@@ -91,26 +96,40 @@ struct E4M3 {
   }
 
   static RAGTILE_SHARED E4M3 from(float x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    return {__nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E4M3)};
+#else
     return {static_cast<uint8_t>(is_nan(x) ? kNan : encode(x))};
+#endif
   }
-  [[nodiscard]] RAGTILE_SHARED float value() const { return decode(code); }
+  [[nodiscard]] RAGTILE_SHARED float value() const {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    return __half2float(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3));
+#else
+    return decode(code);
+#endif
+  }
 };
 
 // Never stored alone, so it has codes but no object.
 struct E2M1 {
   static constexpr int kPerByte = 2;
   static constexpr float kLargest = 6;
+  static constexpr float kQuotientLimit = 6.5F;
+  static constexpr float kRounder = 0x1p23F;  // adding this rounds to an integer
 
-  // As a function of |x| the code is the lowest of four lines, with slopes 2, 1, 1/2 and 0.
-  // Adding 2^23 rounds each to an integer.
-  static RAGTILE_SHARED uint32_t encode_magnitude(float x) {
-    constexpr float kRounder = 0x1p23F;
-    const float fine = lesser(fabsf(x) * 2 + kRounder, fabsf(x) + (kRounder + 2));
-    const float coarse = lesser(fabsf(x) * 0.5F + (kRounder + 4), kRounder + 7);
-    return bits_of(lesser(fine, coarse)) - bits_of(kRounder);
+  // For |x| below 7, the magnitude's code plus the bits of kRounder. As a function of |x| the code
+  // is the lowest of three lines, with slopes 2, 1 and 1/2.
+  static RAGTILE_SHARED uint32_t biased_code(float x) {
+    const uint32_t halves = bits_of(fabsf(x) * 2 + kRounder);
+    const uint32_t ones = bits_of(fabsf(x) + (kRounder + 2));
+    const uint32_t twos = bits_of(fabsf(x) * 0.5F + (kRounder + 4));
+    return lesser(lesser(halves, ones), twos);
   }
   // Saturates. `x` is not NaN.
-  static RAGTILE_SHARED uint32_t encode(float x) { return encode_magnitude(x) | sign_code<3>(x); }
+  static RAGTILE_SHARED uint32_t encode(float x) {
+    return lesser(biased_code(x) - bits_of(kRounder), 7U) | sign_code<3>(x);
+  }
   // Reads the low nibble.
   static RAGTILE_SHARED float decode(uint32_t code) {
     return with_sign<3>(Minifloat<1, 1>::decode(code & 7), code);

@@ -14,21 +14,18 @@ void require_aligned_rows(const Argument& data) {
   const View& view = data.view();
   const bool distinct = (view.rows == 1 || view.row_stride >= view.columns) &&
                         (view.matrices == 1 || view.matrix_stride > 0);
-  require(view.empty() || (view.has_aligned_rows() && distinct), data, " is at ", view.data,
-          " with strides ",
-          Shape::of(data.rank(), view.matrix_stride, view.row_stride, view.column_stride),
-          "; its rows must be contiguous, must not overlap and must start on multiples of ",
-          kAlignment, " bytes");
+  if (view.empty() || (view.has_aligned_rows() && distinct)) return;
+  fail(RAGTILE_INVALID_LAYOUT, data, " is at ", view.data, " with strides ",
+       Shape::of(data.rank(), view.matrix_stride, view.row_stride, view.column_stride),
+       "; its rows must be contiguous, must not overlap and must start on multiples of ", kAlignment,
+       " bytes");
 }
 
 // A stack [G, capacity, columns] as the one matrix [G * capacity, columns].
 View as_one_matrix(const Argument& argument) {
   const View& view = argument.view();
   if (const std::optional<View> merged = view.as_one_matrix()) return *merged;
-  const int64_t rows = int64_t{view.matrices} * view.rows;
-  require(rows <= RAGTILE_MAX_ROWS, argument, " has ", rows, " rows; the limit is ",
-          RAGTILE_MAX_ROWS);
-  fail(RAGTILE_INVALID_VALUE, argument, " has its groups ", view.matrix_stride,
+  fail(RAGTILE_INVALID_LAYOUT, argument, " has its groups ", view.matrix_stride,
        " elements apart; they must be ", view.rows * view.row_stride,
        " apart, so that all rows are evenly spaced");
 }
@@ -53,8 +50,8 @@ void check_operands(const QuantizedArgument& a, const QuantizedArgument& b, Kind
   }
   require(a.view.columns == b.view.columns, "a has shape ", a.shape(), " and b has shape ",
           b.shape(), "; their last dimensions, K, must be equal");
-  require_aligned_rows(a.data);
-  require_aligned_rows(b.data);
+  require(int64_t{a.view.data.matrices} * a.view.data.rows <= RAGTILE_MAX_ROWS, "a has shape ",
+          a.shape(), "; the limit is ", RAGTILE_MAX_ROWS, " rows");
 }
 
 }  // namespace
@@ -93,25 +90,28 @@ GemmProblem check_gemm(const ragtile_quantized& a_tensors, const ragtile_quantiz
   out.require_writable({&a.data, &a.scales, &b.data, &b.scales, &numbers, &bias});
   require(options.max_sms >= 0, "max_sms is ", options.max_sms, "; it must not be negative");
 
-  GemmProblem problem{.a = as_one_matrix(a.data),
-                      .a_scales = as_one_matrix(a.scales),
-                      .b = weights,
-                      .b_scales = b.view.scales,
-                      .bias = bias.view(),
-                      .out = as_one_matrix(out),
-                      .groups = {},
-                      .zero_tail = !options.keep_tail,
-                      .max_sms = options.max_sms};
-  problem.groups = {.kind = kind,
-                    .count = weights.matrices,
-                    .total_rows = problem.a.rows,
-                    .capacity = rows.rows,
-                    .numbers = static_cast<const int32_t*>(numbers.view().data),
-                    .stride = numbers.view().column_stride};
-  const int64_t tiles = most_row_tiles(problem.groups) * ceil_div(weights.rows, kTileColumns);
-  require(tiles <= kMaxTiles, "out has shape ", out.shape(), ", which in ", weights.matrices,
+  const Groups groups{.kind = kind,
+                      .count = weights.matrices,
+                      .total_rows = rows.matrices * rows.rows,
+                      .capacity = rows.rows,
+                      .numbers = static_cast<const int32_t*>(numbers.view().data),
+                      .stride = numbers.view().column_stride};
+  const int64_t tiles = most_tiles(groups, weights.rows);
+  require(tiles <= kMaxTiles, "out has shape ", out.shape(), ", which in ", groups.count,
           " groups can take ", tiles, " tiles; the limit is ", kMaxTiles);
-  return problem;
+
+  // Layouts come last, so that a caller who copies an operand does not do so in vain.
+  require_aligned_rows(a.data);
+  require_aligned_rows(b.data);
+  return {.a = as_one_matrix(a.data),
+          .a_scales = as_one_matrix(a.scales),
+          .b = weights,
+          .b_scales = b.view.scales,
+          .bias = bias.view(),
+          .out = as_one_matrix(out),
+          .groups = groups,
+          .zero_tail = !options.keep_tail,
+          .max_sms = options.max_sms};
 }
 
 void check_groups(const Groups& groups) {

@@ -30,11 +30,13 @@ struct Groups {
     return numbers[group * stride];
   }
 
+  // Without branches, so that the loads for several groups can be in flight together.
   [[nodiscard]] RAGTILE_SHARED RowRange rows(int32_t group) const {
-    if (kind == Kind::kWhole) return {0, total_rows};
-    if (kind == Kind::kEnds) return {group == 0 ? 0 : number(group - 1), number(group)};
-    const uint32_t begin = group * capacity;  // unsigned, so that a bad count wraps harmlessly
-    return {static_cast<int32_t>(begin), static_cast<int32_t>(begin + number(group))};
+    const uint32_t own = kind == Kind::kWhole ? total_rows : number(group);
+    const uint32_t previous = kind == Kind::kEnds && group > 0 ? number(group - 1) : 0;
+    const uint32_t base = kind == Kind::kCounts ? group * capacity : 0;
+    // Unsigned, so that a bad count wraps harmlessly.
+    return {static_cast<int32_t>(base + previous), static_cast<int32_t>(base + own)};
   }
 
   // Only this and `rows` may be asked before every group is known to be valid.

@@ -13,9 +13,9 @@ struct KernelChoice {
 
 inline KernelChoice choose_kernel(const GemmProblem& problem, int device_sms) {
   const int sms = problem.max_sms > 0 ? lesser(problem.max_sms, device_sms) : device_sms;
-  // Pairs save a third of the loads on tall groups, and cost a little on the others.
-  const bool tall = problem.a.rows >= int64_t{problem.groups.count} * kTileRows;
-  const int blocks = tall && sms >= 2 && problem.out.columns > kTileColumns ? 2 : 1;
+  // Pairs load less and read memory in a better order, but are slower to start and coarser to deal.
+  const int64_t tiles = most_tiles(problem.groups, problem.out.columns);
+  const int blocks = tiles > sms && sms >= 2 && problem.out.columns > kTileColumns ? 2 : 1;
   return {blocks, sms / blocks};
 }
 

@@ -19,9 +19,9 @@ RAGTILE_SHARED uint32_t row_tiles(const Groups& groups, int32_t group) {
 }
 
 // The most that any valid group sizes can give.
-inline int64_t most_row_tiles(const Groups& groups) {
+inline int64_t most_tiles(const Groups& groups, int32_t columns) {
   const int64_t filled = lesser(groups.count, groups.total_rows);
-  return filled + (groups.total_rows - filled) / kTileRows;
+  return (filled + (groups.total_rows - filled) / kTileRows) * ceil_div(columns, kTileColumns);
 }
 
 // How many of the next kGroupsPerScan groups lie wholly before a row tile, and their row tiles.
@@ -85,10 +85,12 @@ class Schedule {
     const auto turn = static_cast<int>(band_start + unit_in_band % band_height);
     const auto strip = static_cast<int>(unit_in_band / band_height);
 
-    // Two blocks would take the same rows in neighbouring columns. Where two row tiles both have
-    // two slabs, their 2 x 2 square is dealt the other way, and the blocks load the weights once.
+    // Two blocks would take the same rows in neighbouring columns. Where two row tiles are about
+    // equally tall, their 2 x 2 square is dealt the other way, and the blocks load the weights once.
+    // A group of just those two is bound by its weights, so it shares however uneven they are.
     const int pair = turn - turn % kBlocks;
-    const bool shares = kBlocks == 2 && rows.size() - pair * kTileRows > kTileRows + kSlabRows;
+    const int second_rows = rows.size() - pair * kTileRows - kTileRows;
+    const bool shares = kBlocks == 2 && second_rows > (pair == 0 ? 0 : kSlabRows);
     const int row = rows.begin + (shares ? pair + block : turn) * kTileRows;
     const int column = (strip * kBlocks + (shares ? turn - pair : block)) * kTileColumns;
     const auto height = static_cast<int16_t>(lesser(rows.end - row, kTileRows));

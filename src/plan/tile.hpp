@@ -27,7 +27,10 @@ struct alignas(16) Tile {
   int8_t panels;        // 0 when a block only keeps step with its partner
   bool shares_weights;  // the partner block has the same group and columns
 
-  static RAGTILE_SHARED Tile end() { return {-1, 0, 0, 0, 0, false}; }
+  // The last tile that a block is sent has one of these for its group.
+  static constexpr int32_t kDone = -1;
+  static constexpr int32_t kBadGroups = -2;
+
   [[nodiscard]] RAGTILE_SHARED bool is_end() const { return group < 0; }
 
   // How many of the tile's rows lie in [first, first + span).

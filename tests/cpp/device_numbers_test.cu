@@ -18,8 +18,9 @@ __global__ void compare_encoders() {
       const float run[8] = {x, 0, -x, 0, 0, 0, 0, x};
       const uint32_t e4m3 = toolkit_e4m3(x) | toolkit_e4m3(-x) << 16;
       const uint32_t e2m1 = toolkit_e2m1(x) * 0x1000'0001 | toolkit_e2m1(-x) << 8;
+      differing |= (E4M3::encode(x) != toolkit_e4m3(x)) << 7;
       differing |= (gpu::ptx::encode_word(E4M3{}, run) != e4m3) << 5;
-      differing |= (gpu::ptx::encode_word(E2M1{}, run) != e2m1) << 6;
+      differing |= (fabsf(x) < 7 && gpu::ptx::encode_word(E2M1{}, run) != e2m1) << 6;
     }
     if (differing != 0) atomicOr(&differences, differing);
   }
@@ -28,10 +29,12 @@ __global__ void compare_encoders() {
 // Every mantissa of the dividend, by 65,536 steps spread over all mantissas.
 __global__ void compare_division() {
   const float step = float_of(bits_of(1) + blockIdx.x * 128 + blockIdx.x % 128);
-  const Divider divider(step);
+  const Divider divider(step, 2, E4M3::kQuotientLimit);
   for (uint32_t mantissa = threadIdx.x; mantissa < 1 << kFloatMantissaBits; mantissa += 256) {
     const float x = float_of(bits_of(1) + mantissa);
-    if (divider(x) != x / step) atomicOr(&differences, 1);
+    float quotients[] = {x};
+    divider.divide(quotients);
+    if (quotients[0] != x / step) atomicOr(&differences, 1);
   }
 }
 

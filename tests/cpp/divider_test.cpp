@@ -10,7 +10,14 @@
 namespace ragtile::formats {
 namespace {
 
-// Scaling by a power of two changes nothing within the range that the divider serves, so mantissas
+template <class Element = E4M3>
+float divide(float x, float step) {
+  float values[] = {x};
+  Divider(step, std::abs(x), Element::kQuotientLimit).divide(values);
+  return values[0];
+}
+
+// Scaling by a power of two changes nothing within FP32's normal range, so mantissas
 // are all there is to try. A code can only change if a quotient is next to a rounding boundary, and
 // those of E4M3 and E2M1 are all multiples of 1/16 times a power of two.
 TEST(Divider, EqualsDivisionNextToEveryBoundaryForEveryStep) {
@@ -24,7 +31,7 @@ TEST(Divider, EqualsDivisionNextToEveryBoundaryForEveryStep) {
         for (int i = 0; i < kStepsPerTask; ++i) {
           const float step = float_of(bits_of(1) + static_cast<int>(task) * kStepsPerTask + i);
           const float x = float_of(bits_of(step * static_cast<float>(sixteenths) / 16) + places);
-          count += Divider(step)(x) != x / step ? 1 : 0;
+          count += divide(x, step) != x / step ? 1 : 0;
         }
       }
     }
@@ -33,26 +40,23 @@ TEST(Divider, EqualsDivisionNextToEveryBoundaryForEveryStep) {
   EXPECT_EQ(mismatches, std::vector<int>(kTasks));
 }
 
-TEST(Divider, GivesTheCodesOfDivisionAcrossItsRange) {
+TEST(Divider, GivesTheCodesOfDivisionAtAnyMagnitude) {
   std::mt19937 random(4);
-  int served = 0;
   for (int trial = 0; trial < 4'000'000; ++trial) {
     const float step = float_of(random() % kFloatInfinity);
     const float near = step * float_of(bits_of(0x1p-12F) + random() % (22 << kFloatMantissaBits));
     const float x = trial % 2 == 0 ? near : float_of(random());
-    if (!Divider::serves(step, std::abs(x))) continue;
-    ++served;
-    ASSERT_EQ(E4M3::encode(Divider(step)(x)), E4M3::encode(x / step)) << x << " / " << step;
-    ASSERT_EQ(E2M1::encode(Divider(step)(x)), E2M1::encode(x / step)) << x << " / " << step;
+    if (step == 0 || !is_finite(x)) continue;
+    ASSERT_EQ(E4M3::encode(divide(x, step)), E4M3::encode(x / step)) << x << " / " << step;
+    ASSERT_LT(std::abs(divide<E2M1>(x, step)), 7);
+    ASSERT_EQ(E2M1::encode(divide<E2M1>(x, step)), E2M1::encode(x / step)) << x << " / " << step;
   }
-  EXPECT_GT(served, 1'000'000);
 }
 
 TEST(Divider, KeepsTheSignOfZero) {
-  for (const float step : {0x1p-126F, 0x1p-60F, 3.0F, 0x1p60F}) {
-    ASSERT_TRUE(Divider::serves(step, 0));
-    EXPECT_EQ(bits_of(Divider(step)(0.0F)), 0);
-    EXPECT_EQ(bits_of(Divider(step)(-0.0F)), kFloatSign);
+  for (const float step : {0x1p-149F, 0x1p-126F, 0x1p-60F, 3.0F, 0x1p127F}) {
+    EXPECT_EQ(bits_of(divide(0.0F, step)), 0);
+    EXPECT_EQ(bits_of(divide(-0.0F, step)), kFloatSign);
   }
 }
 

@@ -51,8 +51,8 @@ TEST_F(Errors, StructLeftZero) {
 TEST_F(Errors, RowsThatBreakThe16ByteRule) {
   a.data.shape[1] = b.data.shape[1] = 24;
   b.data.strides[0] = 24;
-  expect_gemm_refused("b.data is at");
-  expect_gemm_refused("with strides [24, 1]; its rows must be contiguous");
+  expect_gemm_refused("b.data is at", RAGTILE_INVALID_LAYOUT);
+  expect_gemm_refused("with strides [24, 1]; its rows must be contiguous", RAGTILE_INVALID_LAYOUT);
 }
 
 TEST_F(Errors, WrongDtype) {

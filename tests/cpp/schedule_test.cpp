@@ -101,7 +101,7 @@ uint32_t total_row_tiles(const Groups& groups) {
 // Any worker may be the one to draw the next ticket.
 template <int kBlocks>
 void run_workers(const Groups& groups, int columns, uint32_t workers, std::mt19937& random) {
-  ASSERT_LE(total_row_tiles(groups), most_row_tiles(groups));
+  ASSERT_LE(total_row_tiles(groups), most_tiles(groups, 1));
   Output output(groups, columns, random() % 2 ? RAGTILE_DTYPE_BFLOAT16 : RAGTILE_DTYPE_FLOAT32);
   std::vector schedules(workers, Schedule<kBlocks>(groups, total_row_tiles(groups), columns, workers));
   for (uint32_t ticket = 0; ticket < schedules[0].tickets(); ++ticket) {

@@ -36,12 +36,13 @@ def test_thread_count_changes_no_bit():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("spare", [0, 20_000])
-def test_a_thousand_runs_beside_a_copy_give_the_same_bits(spare):
-    a, b, offs = integers(RACY_SIZES, 2048, 128, "cuda", spare)
+@pytest.mark.parametrize(("n", "k"), [(2048, 128), (256, 128), (1024, 1408)])
+def test_a_thousand_runs_beside_a_copy_give_the_same_bits(n, k):
+    a, b, offs = integers(RACY_SIZES, n, k, "cuda", spare=1000)
     expected = reference.grouped_gemm(a, b, RACY_SIZES).bfloat16()
     source, target = torch.empty(2, 2**26, device="cuda")
     side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())  # `target` may be memory that is still being read
     out = torch.empty_like(expected)
     wrong = torch.zeros((), dtype=torch.bool, device="cuda")
     for _ in range(1000):

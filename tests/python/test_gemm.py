@@ -30,13 +30,13 @@ def every_size_at_every_start():
     return sizes
 
 
-# With 128 rows a group or more, spare ones included, the GPU's blocks work in pairs.
-@pytest.mark.parametrize("spare", [0, 140_000])
+# On a GPU an even number of multiprocessors works in pairs, and a single one alone.
+@pytest.mark.parametrize("max_sms", [None, 1])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_every_group_size_at_every_start_is_exact(device, dtype, spare):
+def test_every_group_size_at_every_start_is_exact(device, dtype, max_sms):
     sizes = every_size_at_every_start()
-    a, b, offs = integers(sizes, 264, 144, device, spare)
-    result = ragtile.grouped_gemm(a, b, offs, out_dtype=dtype)
+    a, b, offs = integers(sizes, 264, 144, device)
+    result = ragtile.grouped_gemm(a, b, offs, out_dtype=dtype, max_sms=max_sms)
     assert_rows_equal(result, reference.grouped_gemm(a, b, sizes))
 
 

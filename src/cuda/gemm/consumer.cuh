@@ -5,35 +5,49 @@
 
 namespace ragtile::gpu {
 
-// A warp's 16 rows of one slice, in registers: read once, they serve both panels.
-class RowOperand {
- public:
+// What a warp holds of one slice: its 16 rows, which are read once and serve both panels, and the
+// product of the scales for each of a thread's two rows in each panel.
+template <int kPanels>
+class Slice {
   static constexpr int kSteps = plan::kSliceDepth / ptx::kWgmmaDepth;
 
+ public:
   // Rows past the group's end are read from a row of zeros. They would be dropped anyway, but
   // multiplying zeros draws less power, and power is what limits the clock.
-  __device__ RowOperand(const Storage& storage, int first_row, int rows) {
+  __device__ Slice(const Storage& storage, int first_row, int rows, int first_panel)
+      : storage_(storage),
+        first_panel_(first_panel),
+        first_weights_(&storage.stages[0].panels[first_panel]),
+        weights_(first_weights_) {
     const int row = ptx::lane() % plan::kWarpRows;
     const uint32_t offset = ptx::swizzled(first_row + row, ptx::lane() / plan::kWarpRows);
     const bool live = row < rows;
-    address_ = live ? ptx::shared_address(storage.stages[0].slabs) + offset
-                    : ptx::shared_address(storage.zero_row) + offset % plan::kSharedRowBytes;
-    stage_stride_ = live ? sizeof(Stage) : 0;
-    ptx::keep_in_register(address_);
-    ptx::keep_in_register(stage_stride_);
+    row_address_ = live ? ptx::shared_address(storage.stages[0].slabs) + offset
+                        : ptx::shared_address(storage.zero_row) + offset % plan::kSharedRowBytes;
+    row_stride_ = live ? sizeof(Stage) : 0;
+    scale_address_ = ptx::shared_address(&storage.scales[0].rows[first_row + ptx::lane() / 4 * 2]);
+    ptx::keep_in_register(row_address_);
+    ptx::keep_in_register(row_stride_);
+    ptx::keep_in_register(scale_address_);
   }
 
-  __device__ __forceinline__ void load(const StageCursor& cursor) {
-    cursor.wait_until_full();
-    const uint32_t address = address_ + cursor.slot() * stage_stride_;
+  __device__ __forceinline__ void load(uint32_t slot) {
+    weights_ = first_weights_.after(slot, sizeof(Stage));
+    const uint32_t address = row_address_ + slot * row_stride_;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       steps_[step] = ptx::load_matrices(address ^ step * ptx::kWgmmaDepth);  // ^ is the swizzle's +
     }
+    const float2 row_scales = ptx::load_float2(scale_address_ + slot * sizeof(StageScales));
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const float panel_scale = storage_.scales[slot].panels[first_panel_ + panel];
+      scales[panel] = {row_scales.x * panel_scale, row_scales.y * panel_scale};
+    }
   }
 
-  __device__ __forceinline__ void start_product(ptx::Fragment& product, const void* panel) const {
-    const ptx::SharedOperand weights(panel);
+  __device__ __forceinline__ void start_product(ptx::Fragment& product, int panel) const {
+    const ptx::SharedOperand weights = weights_.after(panel, sizeof(Stage::panels[0]));
     ptx::wgmma_begin();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -42,15 +56,23 @@ class RowOperand {
     ptx::wgmma_commit();
   }
 
+  float2 scales[kPanels];
+
  private:
-  uint32_t address_;
-  uint32_t stage_stride_;
+  const Storage& storage_;
+  int first_panel_;
+  ptx::SharedOperand first_weights_;
+  ptx::SharedOperand weights_;
+  uint32_t row_address_;
+  uint32_t row_stride_;
+  uint32_t scale_address_;
   uint4 steps_[kSteps];
 };
 
 // The tensor cores add with fewer than 24 bits, so each slice is added to the sum here, in FP32.
-__device__ __forceinline__ void promote(ptx::Fragment& sums, const ptx::Fragment& product,
+__device__ __forceinline__ void promote(ptx::Fragment& sums, ptx::Fragment& product,
                                         float2 scales) {
+  ptx::claim(product);
 #pragma unroll
   for (int i = 0; i < ptx::Fragment::kSize; ++i) {
     sums.values[i] = fmaf(i % 4 < 2 ? scales.x : scales.y, product.values[i], sums.values[i]);
@@ -67,8 +89,9 @@ class Consumer {
         slices_(parameters.problem.slices()),
         warp_(warp) {}
 
-  __device__ __forceinline__ void run() {
-    for_each_tile<kBlocks>(storage_, [&](const plan::Tile& tile) {
+  // Returns whether the groups were valid.
+  __device__ __forceinline__ bool run() {
+    const plan::Tile end = for_each_tile<kBlocks>(storage_, [&](const plan::Tile& tile) {
       cursor_.make_uniform();
       const plan::Share share = plan::share_of(tile, warp_ / kWarpgroupWarps);
       const int first_row = share.first_row(warp_ % kWarpgroupWarps);
@@ -84,46 +107,56 @@ class Consumer {
       }
     });
     epilogue_.wait_for_staging();
+    return end.group != plan::Tile::kBadGroups;
   }
 
  private:
+  // While one consumer's product runs, the other has about 160 cycles to promote and start its
+  // next. All that can be is therefore done before the wait, or behind the promotion.
   template <int kPanels>
   __device__ __forceinline__ void multiply(Destination to, int first_row, int first_panel) {
-    RowOperand operand(storage_, first_row, to.rows);
+    Slice<kPanels> slice(storage_, first_row, to.rows, first_panel);
     ptx::Fragment sums[kPanels] = {};
     ptx::Fragment product;
 
     const auto add_slice = [&](bool is_last) {
-      const Stage& stage = storage_.stages[cursor_.slot()];
-      const StageScales& scales = storage_.scales[cursor_.slot()];
-      const float* own_scales = &scales.rows[first_row + ptx::lane() / 4];
-      const float2 row_scales = {own_scales[0], own_scales[8]};
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        const float panel_scale = scales.panels[first_panel + panel];
-        operand.start_product(product, &stage.panels[first_panel + panel]);
-        const float2 both = {row_scales.x * panel_scale, row_scales.y * panel_scale};
-#ifndef LAB_NO_OVERLAP
-        if (is_last && panel > 0) epilogue_.store(sums[panel - 1], to.panel(panel - 1));
-#endif
-        ptx::wgmma_wait();
-        if (panel == kPanels - 1) {
-          release_stage();
-          if (!is_last) operand.load(cursor_);  // arrives during the promotion
+        slice.start_product(product, panel);
+        const float2 scales = slice.scales[panel];
+        if (panel + 1 < kPanels) {
+          ptx::wgmma_wait();
+        } else {
+          finish_stage(slice, is_last);
         }
-        ptx::claim(product);
-        promote(sums[panel], product, both);
+        promote(sums[panel], product, scales);
       }
     };
 
-    operand.load(cursor_);
+    cursor_.wait_until_full();
+    slice.load(cursor_.slot());
 #pragma unroll 1
-    for (int slice = 1; slice < slices_; ++slice) add_slice(false);
+    for (int left = slices_ - 1; left > 0; --left) add_slice(false);
     add_slice(true);
-#ifdef LAB_NO_OVERLAP
-    if (kPanels == 2) epilogue_.store(sums[0], to);
-#endif
-    epilogue_.store(sums[kPanels - 1], to.panel(kPanels - 1));
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) epilogue_.store(sums[panel], to.panel(panel));
+  }
+
+  // Waits for the stage's last product, frees the stage and loads the next slice.
+  template <int kPanels>
+  __device__ __forceinline__ void finish_stage(Slice<kPanels>& slice, bool is_last) {
+    ptx::Barrier& empty = cursor_.empty();
+    cursor_.advance();
+    // A late slice means that memory is the limit, and then the stage must not be held a moment more.
+    const bool late = !is_last && !cursor_.is_full();
+    if (late) {
+      ptx::wgmma_wait();
+      release(empty);
+      cursor_.wait_until_full();
+    }
+    ptx::wgmma_wait();
+    if (!is_last) slice.load(cursor_.slot());
+    if (!late) release(empty);
   }
 
   // K is zero, so the result is the bias.
@@ -140,13 +173,13 @@ class Consumer {
     for (int slice = 0; slice < slices_; ++slice) {
       cursor_.wait_until_full();
       __syncwarp();  // a lane left behind could miss the phase
-      release_stage();
+      release(cursor_.empty());
+      cursor_.advance();
     }
   }
 
-  __device__ __forceinline__ void release_stage() {
-    if (ptx::lane() < kBlocks) arrive_in<kBlocks>(ptx::lane(), cursor_.empty());
-    cursor_.advance();
+  static __device__ __forceinline__ void release(ptx::Barrier& empty) {
+    if (ptx::lane() < kBlocks) arrive_in<kBlocks>(ptx::lane(), empty);
   }
 
   Storage& storage_;

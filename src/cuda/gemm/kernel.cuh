@@ -25,7 +25,9 @@ __device__ __forceinline__ void set_up(const GemmParameters& parameters, Storage
   if (warp == 0 && parameters.has_store_pool && ptx::elect_one()) {
     for (const CUtensorMap& map : parameters.store_pool) ptx::prefetch(map);
   }
+  __syncthreads();
   ptx::meet_cluster<kBlocks>();
+  if (warp == kConsumerWarps - 1) prefetch_first_weights<kBlocks>(parameters, storage, storage.staging[warp]);
 }
 
 template <class Out, int kBlocks>
@@ -38,12 +40,11 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
 
   set_up<kBlocks>(parameters, storage, warp);
   ptx::wait_for_previous_kernel();
-  const Survey survey = survey_groups(parameters.problem.groups, storage);
 
   if (warp < kConsumerWarps) {
     ptx::raise_registers_to<kConsumerRegisters>();
-    fill_other_rows<Out>(parameters.problem, survey.valid, parameters.has_store_pool, warp);
-    Consumer<Out, kBlocks>(parameters, storage, warp).run();
+    const bool valid = Consumer<Out, kBlocks>(parameters, storage, warp).run();
+    fill_other_rows<Out>(parameters.problem, valid, parameters.has_store_pool, warp);
   } else {
     ptx::lower_registers_to<kProducerRegisters>();
     if (warp == kOperandWarp) {
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
     } else if (warp >= kFirstScaleWarp) {
       run_scale_loader<kBlocks>(parameters.problem, storage, warp - kFirstScaleWarp);
     } else if (block == 0) {
-      run_scheduler<kBlocks>(parameters, storage, survey.row_tiles);
+      run_scheduler<kBlocks>(parameters, storage);
     }
   }
   ptx::meet_cluster<kBlocks>();  // a block must outlive its partner's last arrival at its barriers

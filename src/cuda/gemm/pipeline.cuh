@@ -29,6 +29,7 @@ class RingCursor {
   [[nodiscard]] __device__ ptx::Barrier& full() const { return barriers_.full[slot()]; }
   [[nodiscard]] __device__ ptx::Barrier& empty() const { return barriers_.empty[slot()]; }
 
+  [[nodiscard]] __device__ bool is_full() const { return full().has_passed(lap()); }
   __device__ void wait_until_full() const { full().wait(lap()); }
   __device__ void wait_until_empty() const { empty().wait(lap() ^ 1); }  // no wait on the first lap
   __device__ void advance() { ++step_; }

@@ -98,7 +98,7 @@ __device__ __forceinline__ void run_scale_loader(const plan::GemmProblem& proble
             problem.a_scales.at<float>(0, int64_t{tile.row} + first_row, round + own_slice);
 #pragma unroll
         for (int row = 0; row < plan::kWarpRows; ++row, scale += problem.a_scales.row_stride) {
-          if (row < rows) row_scales[row] = *scale;
+          if (row < rows) row_scales[StageScales::place_of(row)] = *scale;
         }
       }
 #pragma unroll 1

@@ -11,18 +11,16 @@ struct Survey {
   uint32_t row_tiles;
 };
 
-// Every block reads all the groups, so all agree without a word between them. Synchronizes the block.
-__device__ __forceinline__ Survey survey_groups(const plan::Groups& groups, Storage& storage) {
+// Every worker reads all the groups, so all agree without a word between them.
+__device__ __forceinline__ Survey survey_groups(const plan::Groups& groups) {
   bool valid = true;
   uint32_t row_tiles = 0;
-  for (int group = static_cast<int>(threadIdx.x); group < groups.count; group += kGemmThreads) {
+#pragma unroll 4
+  for (int group = ptx::lane(); group < groups.count; group += kWarpThreads) {
     valid &= groups.is_valid(group);
     row_tiles += plan::row_tiles(groups, group);
   }
-  row_tiles = __reduce_add_sync(kAllLanes, row_tiles);
-  if (ptx::lane() == 0) storage.row_tiles_by_warp[threadIdx.x / kWarpThreads] = row_tiles;
-  valid = __syncthreads_and(valid) != 0;
-  row_tiles = ptx::lane() < kWarps ? storage.row_tiles_by_warp[ptx::lane()] : 0;
+  valid = __all_sync(kAllLanes, valid) != 0;
   return {valid, valid ? __reduce_add_sync(kAllLanes, row_tiles) : 0};
 }
 
@@ -57,8 +55,8 @@ __device__ __forceinline__ uint32_t draw_ticket(uint32_t* counter, uint32_t tick
 
 // Runs in the first block of a worker. Lane i works out the tile of block i and sends it there.
 template <int kBlocks>
-__device__ __forceinline__ void run_scheduler(const GemmParameters& parameters, Storage& storage,
-                                              uint32_t row_tiles) {
+__device__ __forceinline__ void run_scheduler(const GemmParameters& parameters, Storage& storage) {
+  const auto [valid, row_tiles] = survey_groups(parameters.problem.groups);
   const uint32_t workers = gridDim.x / kBlocks;
   const int block = ptx::lane() % kBlocks;
   plan::Schedule<kBlocks> schedule(parameters.problem.groups, row_tiles,
@@ -88,7 +86,44 @@ __device__ __forceinline__ void run_scheduler(const GemmParameters& parameters, 
     storage.tile_wanted.wait(wanted_parity);
     wanted_parity ^= 1;
   }
-  send(plan::Tile::end());
+  send({valid ? plan::Tile::kDone : plan::Tile::kBadGroups});
+}
+
+// Between two kernels the memory bus would idle for microseconds. So while the previous one ends,
+// a spare warp guesses this block's first tile and asks the L2 for its weights. That kernel may
+// still be writing the groups; then the guess is wrong, which costs a prefetch and nothing else.
+template <int kBlocks>
+__device__ __forceinline__ void prefetch_first_weights(const GemmParameters& parameters,
+                                                       Storage& storage, Staging& scratch) {
+  plan::Groups guess = parameters.problem.groups;
+  if (guess.count > sizeof scratch / sizeof(int32_t) || parameters.problem.b.empty()) return;
+  if (guess.kind != plan::Groups::Kind::kWhole) {
+    // One reading serves throughout, and it bypasses the L1, which must not keep stale numbers.
+    auto* const snapshot = reinterpret_cast<int32_t*>(scratch);
+#pragma unroll 4
+    for (int group = ptx::lane(); group < guess.count; group += kWarpThreads) {
+      snapshot[group] = __ldcv(&guess.numbers[group * guess.stride]);
+    }
+    __syncwarp();
+    guess.numbers = snapshot;
+    guess.stride = 1;
+  }
+  plan::Schedule<kBlocks> schedule(guess, survey_groups(guess).row_tiles,
+                                   parameters.problem.out.columns, gridDim.x / kBlocks);
+  if (blockIdx.x / kBlocks >= schedule.tickets()) return;
+  const plan::Tile tile = schedule.tile(blockIdx.x / kBlocks, blockIdx.x % kBlocks, WarpScan{});
+  if (storage.tile_ring.full[0].has_passed(0)) return;  // too late: the real loads have begun
+
+  constexpr int kLines = 512;  // about what the bus can move in that time, over all blocks
+  const plan::View& weights = parameters.problem.b;
+  const int lines_per_row = kLines / plan::kPanelColumns / greater(int{tile.panels}, 1);
+  const int rows = lesser(tile.panels * plan::kPanelColumns, weights.rows - tile.column);
+  const int column = ptx::lane() % lines_per_row * plan::kSliceDepth;
+#pragma unroll 1
+  for (int row = ptx::lane() / lines_per_row; row < rows && column < weights.columns;
+       row += kWarpThreads / lines_per_row) {
+    ptx::prefetch_to_l2(weights.at<uint8_t>(tile.group, tile.column + row, column));
+  }
 }
 
 }  // namespace ragtile::gpu

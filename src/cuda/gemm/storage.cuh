@@ -33,6 +33,9 @@ struct Stage {
 struct alignas(16) StageScales {
   float rows[plan::kTileRows];
   float panels[plan::kPanels];
+
+  // Among a warp's 16 rows, i and i + 8 belong to the same threads, so they lie side by side.
+  static constexpr __device__ int place_of(int row) { return row % 8 * 2 + row / 8; }
 };
 
 using Staging = Box<plan::kWarpRows>[kStagingBoxes];
@@ -46,7 +49,6 @@ struct Storage {
   RingBarriers<kStages> stage_ring;
   RingBarriers<kTileSlots> tile_ring;
   ptx::Barrier tile_wanted;
-  uint32_t row_tiles_by_warp[kWarps];
 
   // A stage is free once both blocks have finished with it, since either may load into both.
   template <int kBlocks>
@@ -60,16 +62,17 @@ struct Storage {
 
 using StageCursor = RingCursor<kStages>;
 
-// Calls `work` with each tile that the scheduler sends to this block. For a whole warp.
+// Calls `work` with each tile that the scheduler sends to this block, and returns the one that
+// ends them. For a whole warp.
 template <int kBlocks, class Work>
-__device__ __forceinline__ void for_each_tile(Storage& storage, Work work) {
+__device__ __forceinline__ plan::Tile for_each_tile(Storage& storage, Work work) {
   for (RingCursor cursor(storage.tile_ring);; cursor.advance()) {
     cursor.wait_until_full();
     const auto words = __builtin_bit_cast(uint4, storage.tiles[cursor.slot()]);
     const uint4 uniform_words = {ptx::uniform(words.x), ptx::uniform(words.y),
                                  ptx::uniform(words.z), ptx::uniform(words.w)};
     const auto tile = __builtin_bit_cast(plan::Tile, uniform_words);
-    if (tile.is_end()) return;
+    if (tile.is_end()) return tile;
     if (ptx::lane() == 0) arrive_in<kBlocks>(0, cursor.empty());
     work(tile);
   }

@@ -32,6 +32,25 @@ __device__ __forceinline__ float2 unpack_halves(uint32_t pair) {
   }
 }
 
+// For each number in a word, the larger magnitude, or NaN if either is. Its sign means nothing.
+template <class Number>
+__device__ __forceinline__ uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+  if constexpr (sizeof(Number) == 4) {
+    return max(a & ~kFloatSign, b & ~kFloatSign);
+  } else {
+#if __CUDA_ARCH__ >= 860
+    if constexpr (std::is_same_v<Number, formats::BFloat16>) {
+      asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else {
+      asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    }
+    return a;
+#else
+    return __vmaxu2(a & 0x7FFF'7FFF, b & 0x7FFF'7FFF);
+#endif
+  }
+}
+
 // One word of codes, the first element lowest.
 __device__ __forceinline__ uint32_t encode_word(formats::E4M3, const float* x) {
 #if __CUDA_ARCH__ >= 890
@@ -50,15 +69,16 @@ __device__ __forceinline__ uint32_t encode_word(formats::E4M3, const float* x) {
 #endif
 }
 
+// No magnitude may reach 7: leaving out the clamp saves a seventh of the work.
 __device__ __forceinline__ uint32_t encode_word(formats::E2M1, const float* x) {
-  uint32_t magnitudes = 0;
+  uint32_t biased = 0;
   uint32_t top_nibbles = 0;
 #pragma unroll
   for (int i = 7; i >= 0; --i) {
-    magnitudes = magnitudes * 16 + formats::E2M1::encode_magnitude(x[i]);
+    biased = biased * 16 + formats::E2M1::biased_code(x[i]);
     top_nibbles = __funnelshift_l(bits_of(x[i]), top_nibbles, 4);
   }
-  return magnitudes | (top_nibbles & 0x8888'8888);
+  return (biased - bits_of(formats::E2M1::kRounder) * 0x1111'1111) | (top_nibbles & 0x8888'8888);
 }
 
 __device__ __forceinline__ void decode_word(formats::E4M3, uint32_t word, float* values) {

@@ -50,6 +50,8 @@ struct Barrier {
         : "memory");
   }
 
+  __device__ bool has_passed(uint32_t parity) { return isa::mbarrier_test_wait_parity(&state, parity); }
+
   __device__ void wait(uint32_t parity) {
     while (!isa::mbarrier_try_wait_parity(&state, parity)) {
     }
@@ -104,6 +106,12 @@ __device__ __forceinline__ void fence_before_store_box() {
 // Where the 128-byte swizzle puts a 16-byte chunk of a row.
 __device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t chunk) {
   return row * 128 + (chunk ^ row % 8) * 16;
+}
+
+__device__ __forceinline__ float2 load_float2(uint32_t address) {
+  float2 pair;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");
+  return pair;
 }
 
 // Four 8 x 16-byte matrices; lanes 8i to 8i + 7 give the addresses of the rows of matrix i.

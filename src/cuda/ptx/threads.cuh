@@ -39,6 +39,11 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
+// Safe before that wait: the L2 is coherent, so a later write cannot leave a stale copy.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // True in one lane, and in the same one each time.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;

@@ -19,6 +19,12 @@ class SharedOperand {
  public:
   __device__ explicit SharedOperand(const void* tile) : start_(shared_address(tile) >> 4 & 0x3FFF) {}
 
+  [[nodiscard]] __device__ SharedOperand after(uint32_t steps, uint32_t bytes) const {
+    SharedOperand moved = *this;
+    moved.start_ += steps * (bytes >> 4);
+    return moved;
+  }
+
   [[nodiscard]] __device__ uint64_t descriptor(int depth) const {
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
     constexpr uint64_t kEightRowsApart = uint64_t{8 * 128 >> 4} << 32;

@@ -1,5 +1,5 @@
 // One kernel for every format. Most bytes are written, so a run is one 16-byte store of BF16, and a
-// team of eight threads fills whole cache lines.
+// team fills whole cache lines.
 #include "cuda/quantize/grid.cuh"
 #include "cuda/quantize/run.cuh"
 #include "plan/dispatch.hpp"
@@ -8,7 +8,7 @@ namespace ragtile::gpu {
 namespace {
 
 constexpr int kRunLength = 8;
-constexpr int kTeam = 8;
+constexpr int kTeam = 16;
 constexpr int kRunsEach = 2;
 constexpr int kPatchColumns = kRunLength * kTeam * kRunsEach;
 
@@ -26,19 +26,32 @@ __global__ void __launch_bounds__(kPatchThreads)
   const auto column_of = [&](int run) {
     return seat.patch_column * kPatchColumns + (run * kTeam + seat.member) * kRunLength;
   };
+  const auto codes_of = [&](int run) {
+    return Place{seat.matrix, seat.patch_row, column_of(run) / Format::Element::kPerByte};
+  };
+  const auto scale_of = [&](int run) {
+    const uint32_t block_column = min(column_of(run), q.columns - 1) / Format::kBlockColumns;
+    return q.scale_at<Format>(seat.matrix, seat.patch_row / Format::kBlockRows, block_column);
+  };
+  if (blockIdx.x < kEarlyBlocks && seat.has_patch) {
+#pragma unroll
+    for (int run = 0; run < kRunsEach; ++run) {
+      // A scale that many rows share would have them all queue at one line.
+      if (Format::kBlockRows == 1) ptx::prefetch_to_l2(scale_of(run));
+      Codes::prefetch(q.data, codes_of(run));
+    }
+  }
   ptx::wait_for_previous_kernel();
   if (!seat.has_patch) return;
 
+  const auto context = q.context<Format>(seat.matrix);
   Codes codes[kRunsEach];
   typename Format::Scale scales[kRunsEach];
 #pragma unroll
   for (int run = 0; run < kRunsEach; ++run) {
-    const uint32_t column = column_of(run);
-    const uint32_t block_column = min(column, q.columns - 1) / Format::kBlockColumns;
-    scales[run] = *q.scale_at<Format>(seat.matrix, seat.patch_row / Format::kBlockRows, block_column);
-    codes[run].load(q.data, {seat.matrix, seat.patch_row, column / Format::Element::kPerByte});
+    scales[run] = *scale_of(run);
+    codes[run].load(q.data, codes_of(run));
   }
-  const auto context = q.context<Format>(seat.matrix);
 
 #pragma unroll
   for (int run = 0; run < kRunsEach; ++run) {

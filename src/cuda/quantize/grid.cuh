@@ -56,6 +56,10 @@ class PatchGrid {
   uint64_t inverse_;
 };
 
+// Only about this many blocks can start while the previous kernel is still running. They prefetch
+// their input, so that memory stays busy between the two.
+constexpr int kEarlyBlocks = 1024;
+
 // The largest of the team's values, in every member.
 template <int kTeam>
 __device__ __forceinline__ uint32_t team_max(uint32_t value) {

@@ -31,6 +31,12 @@ class Run {
 
   alignas(Vector) uint32_t words[kWords] = {};
 
+  static __device__ __forceinline__ void prefetch(const plan::View& view, Place place) {
+    if (count_inside(view, place) > 0) {
+      ptx::prefetch_to_l2(view.at<Bits>(place.matrix, place.row, place.column));
+    }
+  }
+
   __device__ __forceinline__ void load(const plan::View& view, Place place) {
     const Bits* source = view.at<Bits>(place.matrix, place.row, place.column);
     const int count = count_inside(view, place);
@@ -89,17 +95,14 @@ class Run {
 
   // As bits, which order as the magnitudes do; NaN is the largest.
   [[nodiscard]] __device__ __forceinline__ uint32_t largest_magnitude() const {
-    constexpr uint32_t kMagnitudes = kPerWord == 1 ? 0x7FFF'FFFF : 0x7FFF'7FFF;
-    uint32_t largest = 0;
+    uint32_t largest = words[0];
 #pragma unroll
-    for (const uint32_t word : words) {
-      largest = kPerWord == 1 ? max(largest, word & kMagnitudes)
-                              : __vmaxu2(largest, word & kMagnitudes);
-    }
+    for (int i = 1; i < kWords; ++i) largest = ptx::larger_magnitudes<Element>(largest, words[i]);
     if constexpr (kPerWord == 1) {
       return largest;
     } else {
-      return magnitude_bits(ptx::unpack_halves<Element>(max(largest >> 16, largest & 0xFFFF)).x);
+      largest = ptx::larger_magnitudes<Element>(largest, largest << 16);
+      return magnitude_bits(ptx::unpack_halves<Element>(largest).y);
     }
   }
 
