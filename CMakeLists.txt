@@ -55,10 +55,9 @@ endif()
 set_property(SOURCE src/api/api.cpp PROPERTY COMPILE_DEFINITIONS
   RAGTILE_VERSION="${PROJECT_VERSION}" RAGTILE_CUDA_ARCHITECTURES="${built_architectures}")
 
+include(cmake/library.cmake)
 if(SKBUILD)
   add_subdirectory(python/binding)
-else()
-  include(cmake/library.cmake)
 endif()
 
 if(RAGTILE_TESTS)

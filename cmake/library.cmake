@@ -11,6 +11,7 @@ set_target_properties(ragtile PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 include(CMakePackageConfigHelpers)
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 set(config_directory ${CMAKE_INSTALL_LIBDIR}/cmake/ragtile)
 write_basic_package_version_file(ragtile-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(TARGETS ragtile EXPORT ragtile)

@@ -1,4 +1,5 @@
-/* The C interface of ragtile. docs/c-interface.md is the guide; docs/formats.md defines the formats.
+/* The C interface of ragtile. docs/c-interface.md is the guide; docs/formats.md defines the
+ * formats.
  *
  * Zero-initialize every struct: zero is each field's default, and later releases may add fields.
  * A call runs on the device of its tensors. On a GPU it is queued on `stream`, a cudaStream_t; on
@@ -26,8 +27,8 @@ typedef enum ragtile_status {
   RAGTILE_INVALID_VALUE = 1, /* a shape, stride, device, option or offset breaks a rule */
   RAGTILE_INVALID_DTYPE = 2,
   RAGTILE_INVALID_LAYOUT = 3, /* a GEMM's operand is fine but for where its rows lie; copy it */
-  RAGTILE_UNSUPPORTED = 4,   /* this build or this GPU cannot run the call */
-  RAGTILE_RUNTIME_ERROR = 5, /* CUDA or the host failed */
+  RAGTILE_UNSUPPORTED = 4,    /* this build or this GPU cannot run the call */
+  RAGTILE_RUNTIME_ERROR = 5,  /* CUDA or the host failed */
 } ragtile_status;
 
 typedef enum ragtile_dtype {

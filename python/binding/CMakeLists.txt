@@ -5,4 +5,4 @@ nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE module.cpp
 target_link_libraries(_native PRIVATE ragtile_core)
 # Keeps the static CUDA runtime from meeting PyTorch's.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
-install(TARGETS _native LIBRARY DESTINATION ragtile)
+install(TARGETS _native LIBRARY DESTINATION ragtile COMPONENT python)

@@ -1,5 +1,6 @@
 // ragtile._native: the C interface on PyTorch tensors. _native.pyi has the signatures.
 #include <ragtile/ragtile.hpp>
+#include <sys/mman.h>
 
 #include "tensors.hpp"
 
@@ -28,10 +29,20 @@ void quantize_into(nb::handle x, const nb::tuple& out, bool pow2_scales, bool fi
   quantize(input, output, {pow2_scales, find_global_scale, zero_extend}, stream);
 }
 
+// Faulting in a new output page by page takes four times as long as decoding into it. As in NumPy,
+// this is only a hint, given only for memory that we allocated.
+void ask_for_huge_pages(const Tensor& output, size_t bytes) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (output.device.type != RAGTILE_DEVICE_CPU || bytes < 2 * kHugePage) return;
+  const size_t skipped = -reinterpret_cast<uintptr_t>(output.data) % kHugePage;
+  madvise(static_cast<char*>(output.data) + skipped, bytes - skipped, MADV_HUGEPAGE);
+}
+
 void dequantize_into(const nb::tuple& q, nb::handle out) {
   const Quantized input = to_quantized(q, "q");
   const Tensor output = to_tensor(out, "out");
   void* stream = current_stream(output.device);
+  ask_for_huge_pages(output, nb::cast<size_t>(out.attr("nbytes")));
   const nb::gil_scoped_release released;
   dequantize(input, output, stream);
 }
@@ -76,7 +87,8 @@ void raise_as_python(const std::exception_ptr& thrown, void* layout_error) {
 NB_MODULE(_native, module) {
   using namespace ragtile::binding;
   load_exchange_table(nb::module_::import_("torch").attr("Tensor"));
-  PyObject* layout_error = PyErr_NewException("ragtile._native.LayoutError", PyExc_ValueError, nullptr);
+  PyObject* layout_error =
+      PyErr_NewException("ragtile._native.LayoutError", PyExc_ValueError, nullptr);
   module.attr("LayoutError") = nb::handle(layout_error);
   nb::register_exception_translator(raise_as_python, layout_error);
 
@@ -84,7 +96,8 @@ NB_MODULE(_native, module) {
   const auto optional = nb::arg().none();
   module.def("quantize", quantize_into);
   module.def("dequantize", dequantize_into);
-  module.def("gemm", gemm_into, any, any, any, any, any, optional, optional, optional, any, any, any);
+  module.def("gemm", gemm_into, any, any, any, any, any, optional, optional, optional, any, any,
+             any);
   module.attr("VERSION") = ragtile_version();
   module.attr("CPU_INSTRUCTION_SET") = ragtile_cpu_instruction_set();
   module.attr("CUDA_ARCHITECTURES") = ragtile_cuda_architectures();

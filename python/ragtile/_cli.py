@@ -4,6 +4,8 @@ import enum
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, NoReturn, Protocol, TypeVar
 
 import torch
@@ -12,7 +14,7 @@ from rich.console import Console
 from rich.progress import track
 
 from ragtile import _machine
-from ragtile._bench import gemm_suite, problems, quantize_suite
+from ragtile._bench import gemm_suite, quantize_suite
 from ragtile._bench.candidate import WrongResult
 from ragtile._bench.report import Report
 
@@ -26,6 +28,9 @@ app = typer.Typer(
 class Suite(enum.StrEnum):
     gemm = enum.auto()
     quantize = enum.auto()
+    paper = enum.auto()
+    unseen = enum.auto()
+    edges = enum.auto()
 
 
 class Device(enum.StrEnum):
@@ -56,9 +61,18 @@ def _select(items: Sequence[_Item], match: str) -> Iterable[_Item]:
 def _run_suite(suite: Suite, device: torch.device, match: str, sustained: bool) -> Report:
     if suite == Suite.quantize:
         return quantize_suite.run(_select(quantize_suite.jobs(device), match), device, sustained)
-    makers = gemm_suite.GPU_MAKERS if device.type == "cuda" else gemm_suite.CPU_MAKERS
-    selected = _select(problems.workloads(device), match)
-    return gemm_suite.run(suite, selected, makers, device, sustained)
+    if suite in (Suite.unseen, Suite.edges) and device.type == "cpu":
+        _fail(f"the {suite} suite runs only on a Hopper GPU")
+    problems, makers = gemm_suite.contents(suite, device)
+    return gemm_suite.run(suite, _select(problems, match), makers, device, sustained)
+
+
+def _check_plot(path: Path) -> None:
+    """Before minutes of measuring, not after."""
+    if find_spec("matplotlib") is None:
+        _fail("--plot needs matplotlib; install it, or ragtile[plots]")
+    if path.suffix not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
+        _fail(f"--plot is {path}; it must be a .png, .svg or .pdf file in a folder that exists")
 
 
 @app.command()
@@ -79,8 +93,11 @@ def bench(
         bool, typer.Option("--sustained", help="Time after seconds of load, not in short bursts.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the speed-ups in this file.")] = None,
 ) -> None:
     """Check each result, then time it beside its peers."""
+    if plot is not None:
+        _check_plot(plot)
     has_gpu = _machine.runs_on_gpu(needs_gemm=suite != Suite.quantize)
     if device == Device.cuda and not has_gpu:
         _fail(f"--device is cuda, but no GPU here can run the {suite} suite; see `ragtile info`")
@@ -94,3 +111,10 @@ def bench(
         print(json.dumps(dataclasses.asdict(report), indent=1))
     else:
         Console(width=None if sys.stdout.isatty() else 160, highlight=False).print(report)
+    if plot is not None:
+        from ragtile._bench.plot import save
+
+        try:
+            save(report, plot)
+        except OSError as error:
+            _fail(f"could not write --plot: {error}")

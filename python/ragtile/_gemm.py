@@ -52,7 +52,7 @@ def _run_in_place(out: Tensor, *arguments: Any) -> None:
 
 
 def _empty_result(dtype: torch.dtype, a: Tensor, _: Tensor, b: Tensor, *rest: Any) -> Tensor:
-    return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=dtype)
+    return a.new_empty(*a.shape[:-1], b.shape[-2], dtype=dtype)
 
 
 def _run(dtype: torch.dtype, a: Tensor, a_scales: Tensor, b: Tensor, *rest: Any) -> Tensor:

@@ -47,7 +47,8 @@ class BlockMultiplier {
       : problem_(problem), block_(block), scratch_(scratch) {}
 
   void run() {
-    for (int row = 0; row < block_.rows; ++row) std::fill_n(scratch_.sums[row], kBlockColumns, 0.0F);
+    for (int row = 0; row < block_.rows; ++row)
+      std::fill_n(scratch_.sums[row], kBlockColumns, 0.0F);
     for (int slice = 0; slice < problem_.slices(); ++slice) {
       decode_rows(slice);
       for (int column = 0; column < block_.columns; column += kStripColumns) {
@@ -89,7 +90,8 @@ class BlockMultiplier {
         __builtin_prefetch(codes + kDepth + 64, 0, 2);
       }
 #pragma GCC unroll 32
-      for (int word = 0; word < kWords; ++word) std::memcpy(&words[word][column], codes + 4 * word, 4);
+      for (int word = 0; word < kWords; ++word)
+        std::memcpy(&words[word][column], codes + 4 * word, 4);
     }
     for (int word = 0; word < kWords; ++word) {
 #pragma GCC unroll 4
@@ -106,7 +108,8 @@ class BlockMultiplier {
   template <int kRows>
   void add_patch(int first_row, int column, float weight_scale) {
     if constexpr (kRows > 1) {
-      if (block_.rows - first_row < kRows) return add_patch<kRows - 1>(first_row, column, weight_scale);
+      if (block_.rows - first_row < kRows)
+        return add_patch<kRows - 1>(first_row, column, weight_scale);
     }
     const Vector* const strip = reinterpret_cast<const Vector*>(scratch_.strip);
     const auto* const rows = &scratch_.rows[first_row];

@@ -87,14 +87,15 @@ class ChunkQuantizer {
     const Place first = place(row, start_.column / Element::kPerByte);
     const float* const values = values_.data();
     const int even_shift = problem_.out.high_first ? 4 : 0;
-    visit_row<uint8_t>(data, first, blocks_ * kWidth / Element::kPerByte, [=](int i, uint8_t& byte) {
-      if constexpr (Element::kPerByte == 1) {
-        byte = Element::encode(values[i]);
-      } else {
-        byte = Element::encode(values[2 * i]) << even_shift |
-               Element::encode(values[2 * i + 1]) << (4 - even_shift);
-      }
-    });
+    visit_row<uint8_t>(
+        data, first, blocks_ * kWidth / Element::kPerByte, [=](int i, uint8_t& byte) {
+          if constexpr (Element::kPerByte == 1) {
+            byte = Element::encode(values[i]);
+          } else {
+            byte = Element::encode(values[2 * i]) << even_shift | Element::encode(values[2 * i + 1])
+                                                                      << (4 - even_shift);
+          }
+        });
   }
 
   const plan::QuantizeProblem& problem_;

@@ -26,8 +26,9 @@ struct Minifloat {
 
   static RAGTILE_SHARED float decode(uint32_t code) {
     const float if_normal = float_of((code << kDroppedBits) + bits_of(power_of_two(-kBias)));
+    const float if_subnormal = if_normal * 2 - power_of_two(1 - kBias);
     // The second reading is the smaller one exactly when the exponent field is zero.
-    return lesser(if_normal, if_normal + (if_normal - power_of_two(1 - kBias)));
+    return float_of(lesser(bits_of(if_normal), bits_of(if_subnormal)));
   }
 };
 
@@ -90,9 +91,9 @@ struct E4M3 {
   }
   // Reads the low byte.
   static RAGTILE_SHARED float decode(uint32_t code) {
-    const uint32_t magnitude = code & 0x7F;
-    const uint32_t nan = magnitude == kNan ? kFloatNan : 0;
-    return with_sign<7>(float_of(bits_of(Magnitude::decode(magnitude)) | nan), code);
+    const float magnitude = Magnitude::decode(code & 0x7F);
+    const uint32_t nan = magnitude > kLargest ? kFloatNan : 0;
+    return with_sign<7>(float_of(bits_of(magnitude) | nan), code);
   }
 
   static RAGTILE_SHARED E4M3 from(float x) {

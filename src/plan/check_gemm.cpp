@@ -17,8 +17,8 @@ void require_aligned_rows(const Argument& data) {
   if (view.empty() || (view.has_aligned_rows() && distinct)) return;
   fail(RAGTILE_INVALID_LAYOUT, data, " is at ", view.data, " with strides ",
        Shape::of(data.rank(), view.matrix_stride, view.row_stride, view.column_stride),
-       "; its rows must be contiguous, must not overlap and must start on multiples of ", kAlignment,
-       " bytes");
+       "; its rows must be contiguous, must not overlap and must start on multiples of ",
+       kAlignment, " bytes");
 }
 
 // A stack [G, capacity, columns] as the one matrix [G * capacity, columns].

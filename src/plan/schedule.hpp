@@ -86,8 +86,9 @@ class Schedule {
     const auto strip = static_cast<int>(unit_in_band / band_height);
 
     // Two blocks would take the same rows in neighbouring columns. Where two row tiles are about
-    // equally tall, their 2 x 2 square is dealt the other way, and the blocks load the weights once.
-    // A group of just those two is bound by its weights, so it shares however uneven they are.
+    // equally tall, their 2 x 2 square is dealt the other way, and the blocks load the weights
+    // once. A group of just those two is bound by its weights, so it shares however uneven they
+    // are.
     const int pair = turn - turn % kBlocks;
     const int second_rows = rows.size() - pair * kTileRows - kTileRows;
     const bool shares = kBlocks == 2 && second_rows > (pair == 0 ? 0 : kSlabRows);

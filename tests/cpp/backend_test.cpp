@@ -61,12 +61,13 @@ auto round_trip(const Backend& backend, ragtile_format format, int64_t rows, int
   const Buffer global_scale(device, RAGTILE_DTYPE_FLOAT32, {2});
   const Buffer decoded(device, RAGTILE_DTYPE_FLOAT16, {2, rows, columns});
 
-  const Quantized q{.format = format,
-                    .data = data.view,
-                    .scales = scales.view,
-                    .global_scale = nvfp4 ? global_scale.view : Tensor{},
-                    .scale_layout = kWideScales ? RAGTILE_SCALES_ROW_MAJOR : RAGTILE_SCALES_SWIZZLED,
-                    .columns = columns};
+  const Quantized q{
+      .format = format,
+      .data = data.view,
+      .scales = scales.view,
+      .global_scale = nvfp4 ? global_scale.view : Tensor{},
+      .scale_layout = kWideScales ? RAGTILE_SCALES_ROW_MAJOR : RAGTILE_SCALES_SWIZZLED,
+      .columns = columns};
   const QuantizeOptions options{.find_global_scale = nvfp4};
   if (device.type == RAGTILE_DEVICE_CUDA) {
     quantize(x.view, q, options);
@@ -178,9 +179,9 @@ TEST_P(Gemm, IsExactOnIntegers) {
   expect_exact_gemm(GetParam(), {{5, 70}, 3, 131, 128}, RAGTILE_DTYPE_FLOAT16);
 }
 
-const auto kBackends = testing::Values(
-    kBaseline, Backend{"avx2", {}, InstructionSet::kAvx2},
-    Backend{"avx512", {}, InstructionSet::kAvx512}, Backend{"cuda", {RAGTILE_DEVICE_CUDA, 0}, {}});
+const auto kBackends = testing::Values(kBaseline, Backend{"avx2", {}, InstructionSet::kAvx2},
+                                       Backend{"avx512", {}, InstructionSet::kAvx512},
+                                       Backend{"cuda", {RAGTILE_DEVICE_CUDA, 0}, {}});
 const auto kName = [](const auto& test) { return test.param.name; };
 
 INSTANTIATE_TEST_SUITE_P(, Quantizers, kBackends, kName);

@@ -35,7 +35,8 @@ TEST_F(Errors, NoneWithNullOptions) {
 }
 
 TEST_F(Errors, NullArgument) {
-  expect_failure(ragtile_gemm(&a, nullptr, &out, nullptr, nullptr), RAGTILE_INVALID_VALUE, "b is null");
+  expect_failure(ragtile_gemm(&a, nullptr, &out, nullptr, nullptr), RAGTILE_INVALID_VALUE,
+                 "b is null");
 }
 
 TEST_F(Errors, NullData) {
@@ -57,7 +58,8 @@ TEST_F(Errors, RowsThatBreakThe16ByteRule) {
 
 TEST_F(Errors, WrongDtype) {
   out.dtype = RAGTILE_DTYPE_INT32;
-  expect_gemm_refused("out is int32; it must be bfloat16 or float16 or float32", RAGTILE_INVALID_DTYPE);
+  expect_gemm_refused("out is int32; it must be bfloat16 or float16 or float32",
+                      RAGTILE_INVALID_DTYPE);
 }
 
 TEST_F(Errors, TooManyRows) {

@@ -29,9 +29,11 @@ TEST(Numbers, DecodeAsTheToolkitDoes) {
   }
   for (uint32_t code = 0; code < 256; ++code) {
     const auto byte = static_cast<uint8_t>(code);
-    expect_same_value(E4M3{byte}.value(), __half2float(__nv_cvt_fp8_to_halfraw(byte, __NV_E4M3)), code);
+    expect_same_value(E4M3{byte}.value(), __half2float(__nv_cvt_fp8_to_halfraw(byte, __NV_E4M3)),
+                      code);
     expect_same_value(E8M0{byte}.value(), __bfloat162float(__nv_cvt_e8m0_to_bf16raw(byte)), code);
-    expect_same_value(E2M1::decode(byte), __half2float(__nv_cvt_fp4_to_halfraw(byte % 16, __NV_E2M1)), code);
+    expect_same_value(E2M1::decode(byte),
+                      __half2float(__nv_cvt_fp4_to_halfraw(byte % 16, __NV_E2M1)), code);
   }
 }
 

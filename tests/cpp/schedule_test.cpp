@@ -1,4 +1,5 @@
-// Follows the kernel's own schedule, shares and store plans on the host, and records what they write.
+// Follows the kernel's own schedule, shares and store plans on the host, and records what they
+// write.
 #include "plan/schedule.hpp"
 
 #include <gtest/gtest.h>
@@ -103,7 +104,8 @@ template <int kBlocks>
 void run_workers(const Groups& groups, int columns, uint32_t workers, std::mt19937& random) {
   ASSERT_LE(total_row_tiles(groups), most_tiles(groups, 1));
   Output output(groups, columns, random() % 2 ? RAGTILE_DTYPE_BFLOAT16 : RAGTILE_DTYPE_FLOAT32);
-  std::vector schedules(workers, Schedule<kBlocks>(groups, total_row_tiles(groups), columns, workers));
+  std::vector schedules(workers,
+                        Schedule<kBlocks>(groups, total_row_tiles(groups), columns, workers));
   for (uint32_t ticket = 0; ticket < schedules[0].tickets(); ++ticket) {
     Schedule<kBlocks>& schedule = schedules[ticket < workers ? ticket : random() % workers];
     const Tile first = schedule.tile(ticket, 0, SerialScan{});
@@ -112,8 +114,9 @@ void run_workers(const Groups& groups, int columns, uint32_t workers, std::mt199
       const Tile tile = schedule.tile(ticket, block, SerialScan{});
       // Blocks that disagreed here would wait for bytes that never come.
       ASSERT_EQ(tile.shares_weights, first.shares_weights);
-      ASSERT_TRUE(!tile.shares_weights || (tile.group == first.group &&
-                                           tile.column == first.column && tile.panels == first.panels));
+      ASSERT_TRUE(!tile.shares_weights ||
+                  (tile.group == first.group && tile.column == first.column &&
+                   tile.panels == first.panels));
       ASSERT_NO_FATAL_FAILURE(output.compute(tile));
     }
   }
@@ -131,7 +134,8 @@ void check_sizes(std::vector<int32_t> sizes, int spare, int columns, std::mt1993
   SCOPED_TRACE(testing::PrintToString(sizes));
   std::partial_sum(sizes.begin(), sizes.end(), sizes.begin());
   const int rows = (sizes.empty() ? 0 : sizes.back()) + spare;
-  check({Groups::Kind::kEnds, static_cast<int>(sizes.size()), rows, 0, sizes.data()}, columns, random);
+  check({Groups::Kind::kEnds, static_cast<int>(sizes.size()), rows, 0, sizes.data()}, columns,
+        random);
 }
 
 TEST(Schedule, CoversEverySizeAtEveryStart) {
@@ -147,7 +151,8 @@ TEST(Schedule, CoversRandomGroups) {
     const bool many = trial % 2 == 0;
     std::vector<int32_t> sizes(random() % (many ? 200 : 6));
     for (int32_t& size : sizes) size = random() % 3 == 0 ? 0 : random() % (many ? 270 : 5000);
-    check_sizes(sizes, static_cast<int>(random() % 200), static_cast<int>(1 + random() % 1700), random);
+    check_sizes(sizes, static_cast<int>(random() % 200), static_cast<int>(1 + random() % 1700),
+                random);
   }
 }
 

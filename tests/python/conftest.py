@@ -1,7 +1,6 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-
 from ragtile._machine import runs_on_gpu
 
 settings.register_profile(

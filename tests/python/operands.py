@@ -2,9 +2,8 @@
 
 import itertools
 
-import torch
-
 import ragtile
+import torch
 
 FP8 = torch.float8_e4m3fn
 

@@ -1,9 +1,8 @@
 import pytest
+import ragtile
 import torch
 from operands import normal, offsets
 from reference import FORMATS, raw
-
-import ragtile
 
 pytestmark = pytest.mark.gemm
 

@@ -3,11 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import ragtile
 import reference
 import torch
 from operands import assert_rows_equal, integers, normal, offsets
-
-import ragtile
 
 pytestmark = pytest.mark.gemm
 

@@ -1,6 +1,7 @@
 """The GEMM's results, on every backend."""
 
 import pytest
+import ragtile
 import reference
 import torch
 from hypothesis import given
@@ -15,8 +16,6 @@ from operands import (
     ones,
     take_rows,
 )
-
-import ragtile
 
 pytestmark = pytest.mark.gemm
 

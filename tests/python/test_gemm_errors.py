@@ -1,9 +1,8 @@
 import pytest
+import ragtile
 import reference
 import torch
 from operands import FP8, assert_rows_equal, ones
-
-import ragtile
 
 pytestmark = pytest.mark.gemm
 

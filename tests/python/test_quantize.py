@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 import pytest
+import ragtile
 import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import FLOATS, FORMATS, raw
-
-import ragtile
 
 INF, NAN = math.inf, math.nan
 
@@ -174,7 +173,9 @@ def test_every_code_decodes_with_every_scale_byte(device, format, dtype):
     e8m0 = np.append(reference.E8M0, NAN).astype(np.float32)
     steps = reference.decode(every, reference.E4M3) * np.float32(0.3) if format == "nvfp4" else e8m0
     with np.errstate(all="ignore"):
-        expected = steps[:, None] * reference.decode(codes, reference.E2M1 if fp4 else reference.E4M3)
+        expected = steps[:, None] * reference.decode(
+            codes, reference.E2M1 if fp4 else reference.E4M3
+        )
 
     like = ragtile.quantize(torch.zeros(256, len(codes)), format)
     data = torch.from_numpy(every).view(like.data.dtype).expand(like.data.shape)

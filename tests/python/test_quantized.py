@@ -1,10 +1,9 @@
 """The Quantized wrapper, and the errors of the quantizers."""
 
 import pytest
+import ragtile
 import torch
 from reference import FORMATS, raw
-
-import ragtile
 
 X = torch.ones(4, 64)
 NVFP4 = ragtile.quantize(X, "nvfp4")

@@ -14,6 +14,8 @@ _MOST_MASKED_ROWS = 300
 
 
 def _module(operands: Operands) -> ModuleType:
+    if not operands.offs.is_cuda:
+        raise Unavailable("it needs a GPU")
     try:
         import deep_gemm
     except ImportError as error:

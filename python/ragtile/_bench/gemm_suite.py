@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
-import ragtile
-from ragtile._bench import deepgemm_peers, torch_peers
+from ragtile._bench import deepgemm_peers, our_candidates, torch_peers
 from ragtile._bench.candidate import PROMISED_ERROR, Candidate, Unavailable
 from ragtile._bench.ceilings import measure_ceilings
-from ragtile._bench.problems import Operands, Problem
-from ragtile._bench.report import OURS, Report, Row
+from ragtile._bench.problems import Operands, Problem, edges, paper_sweep, unseen, workloads
+from ragtile._bench.report import MEMORY_SAVED, OURS, Report, Row
 from ragtile._bench.timing import Calls, host_microseconds, input_sets, measure
 from ragtile._machine import describe
 
@@ -19,31 +18,44 @@ from ragtile._machine import describe
 Makers = Mapping[str, Callable[[Operands], Candidate]]
 
 
-def ours(operands: Operands) -> Candidate:
-    return Candidate(lambda: ragtile.grouped_gemm(operands.a, operands.b, operands.offs))
-
-
 DEEPGEMM: Makers = {
     "DeepGEMM/128": functools.partial(deepgemm_peers.contiguous, multiple=128),
     "DeepGEMM/64": functools.partial(deepgemm_peers.contiguous, multiple=64),
     "DeepGEMM/masked": deepgemm_peers.masked,
 }
-GPU_MAKERS: Makers = {
-    OURS: ours,
-    **DEEPGEMM,
-    "pad + DeepGEMM": deepgemm_peers.pad_then_contiguous,
-    "torch FP8": torch_peers.grouped_fp8,
-    "torch BF16": torch_peers.grouped_bf16,
-}
-CPU_MAKERS: Makers = {
-    OURS: ours,
+PAD_OURS: Makers = {"pad + ragtile": our_candidates.after_padding}
+PAD_DEEPGEMM: Makers = {"pad + DeepGEMM": deepgemm_peers.pad_then_contiguous}
+TORCH_GPU: Makers = {"torch FP8": torch_peers.grouped_fp8, "torch BF16": torch_peers.grouped_bf16}
+TORCH_CPU: Makers = {
     "torch FP32": torch_peers.matmul_fp32,
     "dequantize + torch FP32": torch_peers.dequantize_then_matmul,
 }
+OUR_EDGES: Makers = {
+    "spare rows": our_candidates.with_spare_rows,
+    "foreign rows": our_candidates.with_foreign_rows,
+}
+
+
+def contents(suite: str, device: torch.device) -> tuple[list[Problem], Makers]:
+    """A suite's problems, and what ragtile is compared with."""
+    if suite == "paper":
+        return paper_sweep(device), {**PAD_OURS, **PAD_DEEPGEMM}
+    if suite == "unseen":
+        return unseen(), {**DEEPGEMM, **PAD_DEEPGEMM}
+    if suite == "edges":
+        return edges(), {**OUR_EDGES, **PAD_OURS, **DEEPGEMM, **PAD_DEEPGEMM}
+    on_gpu = {**DEEPGEMM, **PAD_DEEPGEMM, **TORCH_GPU}
+    return workloads(device), on_gpu if device.type == "cuda" else TORCH_CPU
+
+
+def _allocated_bytes(candidate: Candidate) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    candidate.run()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def compare(problem: Problem, makers: Makers, device: torch.device, sustained: bool = False) -> Row:
-    """`makers` starts with ours."""
     torch.manual_seed(0)
     sets = [Operands(problem, device) for _ in range(input_sets(problem.least_bytes, device))]
     reference = sets[0].reference()
@@ -51,7 +63,7 @@ def compare(problem: Problem, makers: Makers, device: torch.device, sustained: b
     row = Row(problem.name, {}, problem={"suite": problem.suite, **shape})
 
     calls: dict[str, Calls] = {}
-    for name, make in makers.items():
+    for name, make in {OURS: our_candidates.plain, **makers}.items():
         peer = name.split("/")[0]
         try:
             candidates = [make(operands) for operands in sets]
@@ -63,6 +75,8 @@ def compare(problem: Problem, makers: Makers, device: torch.device, sustained: b
             our_result = result
         elif candidates[0].tolerance == PROMISED_ERROR and result.dtype == our_result.dtype:
             row.same_bits[peer] = row.same_bits.get(peer, True) and torch.equal(result, our_result)
+        if device.type == "cuda" and name == peer:
+            row.allocated_bytes[name] = _allocated_bytes(candidates[0])
         calls[name] = [candidate.run for candidate in candidates]
 
     for name, timing in measure(calls, device, sustained).items():
@@ -82,6 +96,9 @@ def run(
         row = compare(problem, makers, device, sustained)
         floor = ceilings.floor_microseconds(problem.flops, problem.least_bytes)
         row.figures |= {"floor (us)": floor, "x floor": row.microseconds[OURS].median / floor}
+        if suite == "paper" and row.allocated_bytes:
+            saved = row.allocated_bytes["pad + ragtile"] - row.allocated_bytes[OURS]
+            row.figures[MEMORY_SAVED] = saved / 1e6
         rows.append(row)
 
     summary = {
@@ -91,5 +108,7 @@ def run(
     }
     if device.type == "cuda":
         small = Operands(Problem("", "", 256, 256, [8] * 8), device)
-        summary["host time of an eager call (us)"] = host_microseconds(ours(small).run)
+        summary["host time of an eager call (us)"] = host_microseconds(
+            our_candidates.plain(small).run
+        )
     return Report(suite, describe(device), rows, summary)

@@ -4,8 +4,6 @@ import itertools
 
 import torch
 
-import ragtile
-from ragtile._bench.candidate import Candidate
 from ragtile._bench.problems import Operands
 from ragtile._formats import empty_aligned, round_up
 
@@ -31,21 +29,15 @@ class Padding:
         return cls(operands, [round_up(size, multiple) for size in operands.problem.sizes])
 
     def pad(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The data and its scales, the latter column-major, in one launch."""
-        from ragtile._bench.padding_kernel import pad_rows  # Triton comes with CUDA builds only
-
+        """The data and its scales, the latter column-major. On a GPU this is one launch."""
         rows, a = len(self._sources), self._a
         data = empty_aligned((rows, a.shape[1]), a.data.dtype, a.device)
         scales = a.scales.new_empty(a.scales.shape[1], rows).T
-        pad_rows(a.data, a.scales, self._sources, data, scales)
+        if a.device.type == "cuda":
+            from ragtile._bench.padding_kernel import pad_rows  # only CUDA builds have Triton
+
+            pad_rows(a.data, a.scales, self._sources, data, scales)
+        else:
+            data.view(torch.uint8).zero_()[self.targets] = a.data.view(torch.uint8)
+            scales.zero_()[self.targets] = a.scales
         return data, scales
-
-
-def pad_then_ragtile(operands: Operands) -> Candidate:
-    padding = Padding.to_multiple(operands, 128)
-
-    def run() -> torch.Tensor:
-        a = ragtile.Quantized(*padding.pad(), "fp8_1x128")
-        return ragtile.grouped_gemm(a, operands.b, padding.offs)
-
-    return Candidate(run, lambda result: result[padding.targets])

@@ -60,6 +60,52 @@ def workloads(device: torch.device) -> list[Problem]:
     return [Problem(**entry) for entry in json.loads(text)]
 
 
+def _drawn(suite: str, name: str, n: int, k: int, rows: int, groups: int) -> Problem:
+    return Problem(suite, name, n, k, uniform_sizes(rows, groups))
+
+
+def paper_sweep(device: torch.device) -> list[Problem]:
+    """The experiment of arXiv 2508.16584; on a CPU, a small one of the same kind."""
+    if device.type == "cpu":
+        grid = itertools.product((1024, 2048), (512,), (512,), (4, 32))
+    else:
+        sides = (3072, 5120, 8192)
+        grid = itertools.product((8192, 16384, 32768, 65536), sides, sides, (4, 8, 16, 32))
+    return [_drawn("paper", f"m{m}-n{n}-k{k}-g{g}", n, k, m, g) for m, n, k, g in grid]
+
+
+def unseen() -> list[Problem]:
+    """Shapes that played no part in tuning the kernel. Keep it so."""
+    shapes = {
+        "square-2880-prefill": (2880, 2880, 16384, 128),
+        "square-2880-decode": (2880, 2880, 128, 32),
+        "512-groups-prefill": (1024, 2048, 81920, 512),
+        "512-groups-decode": (2048, 512, 1280, 512),
+        "mixtral-up": (28672, 4096, 8192, 8),
+        "mixtral-down": (4096, 14336, 8192, 8),
+        "narrow-shard": (384, 2048, 32768, 128),
+        "wide-decode": (16384, 5120, 128, 16),
+        "square-2048-prefill": (2048, 2048, 65536, 64),
+        "mid-batch": (5120, 1536, 4096, 40),
+    }
+    return [_drawn("unseen", name, *shape) for name, shape in shapes.items()]
+
+
+def edges() -> list[Problem]:
+    """Growth, shapes that break the 16-byte rule, and very many tiny groups."""
+    return [
+        _drawn("growth", "rows-x1", 2048, 2048, 16384, 32),
+        _drawn("growth", "rows-x10", 2048, 2048, 163840, 32),
+        Problem("growth", "groups-512", 512, 1024, [8] * 512),
+        Problem("growth", "groups-4096", 512, 1024, [8] * 4096),
+        Problem("growth", "two-groups", 2048, 2048, [8, 8]),
+        _drawn("alignment", "aligned", 2880, 2880, 16384, 32),
+        _drawn("alignment", "odd-n", 2881, 2880, 16384, 32),
+        _drawn("alignment", "odd-k", 2880, 2881, 16384, 32),
+        *(Problem("tiny", f"tiny-{rows}", 256, 256, [rows] * 4096) for rows in (1, 15, 63, 127)),
+    ]
+
+
 class Operands:
     """Normal random values, which quantizing scales to fill the FP8 range."""
 

@@ -28,7 +28,7 @@ class Job:
 
     @property
     def name(self) -> str:
-        return f"{self.direction} {self.format} {self.rows}x{self.columns}"
+        return f"{self.direction}-{self.format}-{self.rows}x{self.columns}"
 
 
 def jobs(device: torch.device) -> list[Job]:
@@ -112,7 +112,9 @@ def _check(name: str, job: Job, tensors: _Tensors, result: object) -> None:
 def _compare(job: Job, device: torch.device, sustained: bool) -> Row:
     torch.manual_seed(0)
     # Packed FP4 is the smallest input, at half a byte an element.
-    count = input_sets(job.rows * job.columns // (2 if job.direction == "dequantize" else 1), device)
+    count = input_sets(
+        job.rows * job.columns // (2 if job.direction == "dequantize" else 1), device
+    )
     sets = [_Tensors(job, device) for _ in range(count)]
     row = Row(job.name, {}, problem=vars(job))
     calls: dict[str, Calls] = {}

@@ -1,7 +1,8 @@
 """A benchmark's results, as data and as a table."""
 
-import statistics
 from dataclasses import dataclass, field
+from statistics import geometric_mean
+from typing import Any
 
 from rich import box
 from rich.console import Group
@@ -11,6 +12,7 @@ from rich.table import Table
 from ragtile._bench.timing import Timing
 
 OURS = "ragtile"
+MEMORY_SAVED = "memory saved (MB)"
 
 
 @dataclass
@@ -21,8 +23,13 @@ class Row:
     figures: dict[str, float] = field(default_factory=dict)
     # Whether a peer's result has exactly our bits.
     same_bits: dict[str, bool] = field(default_factory=dict)
+    # The peak during one call, beyond its inputs.
+    allocated_bytes: dict[str, int] = field(default_factory=dict)
     unavailable: dict[str, str] = field(default_factory=dict)
-    problem: dict[str, object] = field(default_factory=dict)
+    problem: dict[str, Any] = field(default_factory=dict)
+
+    def speed_up(self, peer: str) -> float:
+        return self.microseconds[peer].median / self.microseconds[OURS].median
 
 
 @dataclass
@@ -33,23 +40,17 @@ class Report:
     summary: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for peer in self._candidates():
-            if peer != OURS:
-                ratios = [
-                    row.microseconds[peer].median / row.microseconds[OURS].median
-                    for row in self.rows
-                    if peer in row.microseconds
-                ]
-                self.summary[f"speed-up over {peer}, geometric mean"] = statistics.geometric_mean(
-                    ratios
-                )
-                self.summary[f"speed-up over {peer}, least"] = min(ratios)
+        for peer in self.peers():
+            ratios = [row.speed_up(peer) for row in self.rows if peer in row.microseconds]
+            self.summary[f"speed-up over {peer}, geometric mean"] = geometric_mean(ratios)
+            self.summary[f"speed-up over {peer}, least"] = min(ratios)
 
-    def _candidates(self) -> list[str]:
-        return list(dict.fromkeys(name for row in self.rows for name in row.microseconds))
+    def peers(self) -> list[str]:
+        names = dict.fromkeys(name for row in self.rows for name in row.microseconds)
+        return [name for name in names if name != OURS]
 
     def __rich__(self) -> Group:
-        candidates = self._candidates()
+        candidates = [OURS, *self.peers()]
         figures = list(dict.fromkeys(name for row in self.rows for name in row.figures))
         table = Table(title=f"{self.suite} on {self.machine['device']}", box=box.SIMPLE_HEAD)
         table.add_column("problem", overflow="fold")

@@ -147,7 +147,8 @@ class Consumer {
   __device__ __forceinline__ void finish_stage(Slice<kPanels>& slice, bool is_last) {
     ptx::Barrier& empty = cursor_.empty();
     cursor_.advance();
-    // A late slice means that memory is the limit, and then the stage must not be held a moment more.
+    // A late slice means that memory is the limit, and then the stage must not be held a moment
+    // more.
     const bool late = !is_last && !cursor_.is_full();
     if (late) {
       ptx::wgmma_wait();

@@ -1,4 +1,5 @@
-// Takes a warp's 16 rows of one panel from registers to the output. Warps do not wait for each other.
+// Takes a warp's 16 rows of one panel from registers to the output. Warps do not wait for each
+// other.
 #pragma once
 
 #include "cuda/gemm/storage.cuh"

@@ -27,7 +27,8 @@ __device__ __forceinline__ void set_up(const GemmParameters& parameters, Storage
   }
   __syncthreads();
   ptx::meet_cluster<kBlocks>();
-  if (warp == kConsumerWarps - 1) prefetch_first_weights<kBlocks>(parameters, storage, storage.staging[warp]);
+  if (warp == kConsumerWarps - 1)
+    prefetch_first_weights<kBlocks>(parameters, storage, storage.staging[warp]);
 }
 
 template <class Out, int kBlocks>

@@ -27,18 +27,18 @@ CUtensorMap describe(const plan::View& view, int box_rows) {
   constexpr std::array kDense = {1U, 1U, 1U};
 
   CUtensorMap map;
-  check(driver().encode_tensor_map(&map, type, sizes.size(), view.data, sizes.data(),
-                                   strides.data(), box.data(), kDense.data(),
-                                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  check(driver().encode_tensor_map(
+            &map, type, sizes.size(), view.data, sizes.data(), strides.data(), box.data(),
+            kDense.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describe a tensor to the copy engine");
   return map;
 }
 
 template <class Pool>
 void describe_pool(const plan::View& view, CUtensorMap (&pool)[Pool::kSize]) {
-  for (int entry = 0; entry < Pool::kSize; ++entry) pool[entry] = describe(view, Pool::height(entry));
+  for (int entry = 0; entry < Pool::kSize; ++entry)
+    pool[entry] = describe(view, Pool::height(entry));
 }
 
 }  // namespace

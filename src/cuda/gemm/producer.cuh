@@ -14,7 +14,8 @@ class OperandLoads {
     int shared_rows = tile.panels * plan::kPanelColumns;
 #pragma unroll
     for (int slab = 0; slab < plan::kSlabs; ++slab) {
-      const int rows = tile.panels > 0 ? tile.rows_from(slab * plan::kSlabRows, plan::kSlabRows) : 0;
+      const int rows =
+          tile.panels > 0 ? tile.rows_from(slab * plan::kSlabRows, plan::kSlabRows) : 0;
       pool_entries_[slab] = rows > 0 ? plan::LoadPool::shortest_covering(rows) : kNoLoad;
       if (rows > 0) shared_rows += plan::LoadPool::height(pool_entries_[slab]);
     }

@@ -12,8 +12,9 @@ void run(const plan::GemmProblem& problem, Queue queue) {
   Context& context = scope.context();
   const cudaDeviceProp& device = context.properties;
   if (device.major != 9) {
-    plan::fail(RAGTILE_UNSUPPORTED, "the FP8 GEMM needs a Hopper GPU (sm_90), but cuda:",
-               queue.device, " is ", device.name, " (sm_", device.major, device.minor, ")");
+    plan::fail(RAGTILE_UNSUPPORTED,
+               "the FP8 GEMM needs a Hopper GPU (sm_90), but cuda:", queue.device, " is ",
+               device.name, " (sm_", device.major, device.minor, ")");
   }
   const auto [blocks, workers] = plan::choose_kernel(problem, device.multiProcessorCount);
   const GemmParameters parameters =

@@ -43,8 +43,8 @@ struct WarpScan {
   }
 };
 
-// A worker's first ticket is its own number; the rest come from the counter. Each ticket is followed
-// by one draw, so the last draw wraps the counter to zero for the next launch.
+// A worker's first ticket is its own number; the rest come from the counter. Each ticket is
+// followed by one draw, so the last draw wraps the counter to zero for the next launch.
 __device__ __forceinline__ uint32_t draw_ticket(uint32_t* counter, uint32_t tickets,
                                                 uint32_t workers) {
   if (tickets <= workers) return tickets;

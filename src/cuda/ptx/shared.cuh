@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cuda.h>
-
 #include <cuda/ptx>
 
 namespace ragtile::gpu::ptx {
@@ -50,7 +49,9 @@ struct Barrier {
         : "memory");
   }
 
-  __device__ bool has_passed(uint32_t parity) { return isa::mbarrier_test_wait_parity(&state, parity); }
+  __device__ bool has_passed(uint32_t parity) {
+    return isa::mbarrier_test_wait_parity(&state, parity);
+  }
 
   __device__ void wait(uint32_t parity) {
     while (!isa::mbarrier_try_wait_parity(&state, parity)) {
@@ -110,7 +111,10 @@ __device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t chunk) {
 
 __device__ __forceinline__ float2 load_float2(uint32_t address) {
   float2 pair;
-  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(pair.x), "=f"(pair.y)
+               : "r"(address)
+               : "memory");
   return pair;
 }
 

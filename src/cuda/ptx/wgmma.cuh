@@ -17,7 +17,8 @@ struct Fragment {
 // A K-major operand in shared memory, with rows of 128 bytes in the 128-byte swizzle.
 class SharedOperand {
  public:
-  __device__ explicit SharedOperand(const void* tile) : start_(shared_address(tile) >> 4 & 0x3FFF) {}
+  __device__ explicit SharedOperand(const void* tile)
+      : start_(shared_address(tile) >> 4 & 0x3FFF) {}
 
   [[nodiscard]] __device__ SharedOperand after(uint32_t steps, uint32_t bytes) const {
     SharedOperand moved = *this;
@@ -53,8 +54,8 @@ __device__ __forceinline__ void claim(Fragment& result) {
   for (float& value : result.values) asm volatile("" : "+f"(value)::"memory");
 }
 
-#define RAGTILE_EIGHT(i)                                                                    \
-  "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3]),   \
+#define RAGTILE_EIGHT(i)                                                                  \
+  "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3]), \
       "+f"(d.values[i + 4]), "+f"(d.values[i + 5]), "+f"(d.values[i + 6]), "+f"(d.values[i + 7])
 
 // d = a * b^T, or d += a * b^T, with `a` in registers.
@@ -67,8 +68,8 @@ __device__ __forceinline__ void wgmma(Fragment& d, const uint4& a, uint64_t b, b
       "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
       "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
       "{%64, %65, %66, %67}, %68, accumulate, 1, 1;\n}"
-      : RAGTILE_EIGHT(0), RAGTILE_EIGHT(8), RAGTILE_EIGHT(16), RAGTILE_EIGHT(24),
-        RAGTILE_EIGHT(32), RAGTILE_EIGHT(40), RAGTILE_EIGHT(48), RAGTILE_EIGHT(56)
+      : RAGTILE_EIGHT(0), RAGTILE_EIGHT(8), RAGTILE_EIGHT(16), RAGTILE_EIGHT(24), RAGTILE_EIGHT(32),
+        RAGTILE_EIGHT(40), RAGTILE_EIGHT(48), RAGTILE_EIGHT(56)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int{accumulate}));
 }
 

@@ -77,7 +77,8 @@ void run(const plan::DequantizeProblem& problem, Queue queue) {
   const plan::View& out = problem.out;
   if (out.empty()) return;
   const DeviceScope scope(queue);
-  const Parameters parameters{problem, {out.matrices, out.rows, ceil_div(out.columns, kPatchColumns)}};
+  const Parameters parameters{problem,
+                              {out.matrices, out.rows, ceil_div(out.columns, kPatchColumns)}};
   plan::visit_format_and_float(
       problem.q.format, out.dtype, [&]<class Format, class Output>(Format, Output) {
         launch(scope, dequantize_kernel<Format, Output>, parameters.grid.shape(), parameters);

@@ -29,8 +29,7 @@ class PatchGrid {
       : matrices_(matrices),
         patch_rows_(patch_rows),
         patch_columns_(patch_columns),
-        inverse_(UINT64_MAX / patch_columns) {
-  }
+        inverse_(UINT64_MAX / patch_columns) {}
 
   [[nodiscard]] LaunchShape shape() const {
     const uint32_t layers = ceil_div(matrices_, kMaxGridHeight);

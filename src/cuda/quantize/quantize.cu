@@ -50,10 +50,9 @@ __device__ __forceinline__ void divide(float (&values)[kRunLength], typename For
 }
 
 template <class Format, class Input, class Team = BlockTeam<Format>>
-__device__ __forceinline__ void quantize_block(const Run<Input, kRunLength> (&inputs)[Team::kRunsEach],
-                                               const plan::QuantizedView& out,
-                                               formats::ScaleContext context, const Seat& seat,
-                                               int block) {
+__device__ __forceinline__ void quantize_block(
+    const Run<Input, kRunLength> (&inputs)[Team::kRunsEach], const plan::QuantizedView& out,
+    formats::ScaleContext context, const Seat& seat, int block) {
   using Element = typename Format::Element;
   using Codes = CodeRun<Format, kRunLength>;
   uint32_t own_largest = 0;

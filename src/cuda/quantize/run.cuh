@@ -64,7 +64,8 @@ class Run {
     } else if (count > 0) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i, target += view.column_stride) {
-        if (i < count) *target = static_cast<Bits>(words[i / kPerWord] >> i % kPerWord * kElementBits);
+        if (i < count)
+          *target = static_cast<Bits>(words[i / kPerWord] >> i % kPerWord * kElementBits);
       }
     }
   }

@@ -19,12 +19,9 @@ void launch(const DeviceScope& scope, const void* kernel, const LaunchShape& sha
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
   }
-  const cudaLaunchConfig_t config{shape.grid,
-                                  dim3(shape.threads),
-                                  static_cast<size_t>(shape.shared_bytes),
-                                  scope.stream(),
-                                  attributes.data(),
-                                  count};
+  const cudaLaunchConfig_t config{
+      shape.grid,     dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
+      scope.stream(), attributes.data(),   count};
   void* argument = const_cast<void*>(parameters);
   check(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
 }

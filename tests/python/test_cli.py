@@ -1,0 +1,94 @@
+import json
+
+import pytest
+import ragtile
+import torch
+from ragtile._bench import ceilings, gemm_suite, problems, timing
+from ragtile._cli import app
+from typer.testing import CliRunner
+
+
+@pytest.fixture(autouse=True)
+def _brief(monkeypatch):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(timing, "WARM_UP_SECONDS", 0.01)
+    monkeypatch.setattr(gemm_suite, "measure_ceilings", lambda _: ceilings.Ceilings(1e10, 1e11))
+
+
+def run(command):
+    return CliRunner().invoke(app, command.split(), catch_exceptions=False)
+
+
+def test_info():
+    lines = run("info").stdout.splitlines()
+    assert lines[0].split() == ["ragtile", ragtile.__version__]
+    assert [line[:12].strip() for line in lines[2:4]] == ["CPU backend", "CUDA backend"]
+
+
+@pytest.mark.gemm
+def test_bench_json_has_times_and_the_floor(device):
+    name = "four-rows" if device.type == "cpu" else "qwen30b-down-512"
+    report = json.loads(run(f"bench --json --device {device} --match {name}").stdout)
+    (row,) = report["rows"]
+    (problem,) = (p for p in problems.workloads(device) if p.name == name)
+    assert (
+        row["figures"]["floor (us)"] == max(problem.flops / 1e11, problem.least_bytes / 1e10) * 1e6
+    )
+    assert row["microseconds"]["ragtile"]["median"] > 0
+    assert any(peer.startswith("torch") for peer in row["microseconds"])
+
+
+def test_quantize_suite_prints_a_table_and_a_plot(device, tmp_path):
+    plot = tmp_path / "plot.svg"
+    command = (
+        f"bench --suite quantize --device {device} --match nvfp4-256x --sustained --plot {plot}"
+    )
+    output = run(command).stdout
+    assert "dequantize-nvfp4-256x1024" in output
+    assert "cast (us)" in output
+    assert "<svg" in plot.read_text()
+
+
+@pytest.mark.gemm
+def test_paper_suite_compares_bits_with_padding(device, tmp_path):
+    name = "m1024-n512-k512-g32" if device.type == "cpu" else "m8192-n3072-k3072-g32"
+    plot = tmp_path / "plot.png"
+    result = run(f"bench --suite paper --json --device {device} --match {name} --plot {plot}")
+    (row,) = json.loads(result.stdout)["rows"]
+    assert row["same_bits"]["pad + ragtile"]
+    assert device.type == "cpu" or row["allocated_bytes"]["ragtile"] == 8192 * 3072 * 2
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_result_is_never_timed(monkeypatch):
+    multiply = ragtile.grouped_gemm
+    monkeypatch.setattr(
+        ragtile, "grouped_gemm", lambda *a: multiply(*a).index_fill(0, torch.tensor([5]), 0)
+    )
+    result = run("bench --device cpu --match four-rows")
+    assert result.exit_code == 1
+    assert "ragtile on four-rows: row 5 is off by 100.00%" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--match nothing", "no problem's name contains 'nothing'"),
+        ("--suite edges", "runs only on a Hopper GPU"),
+        ("--plot missing/plot.png", "--plot is missing/plot.png"),
+    ],
+)
+def test_bench_errors(options, message):
+    result = run(f"bench --device cpu {options}")
+    assert result.exit_code == 1
+    assert message in result.stderr
+
+
+def test_the_workloads_ship_with_the_package():
+    by_name = {problem.name: problem for problem in problems.workloads(torch.device("cuda"))}
+    assert len(by_name) == 20
+    stated = ceilings.Ceilings(3.1e12, 1516e12)
+    for name, floor in {"paper-long": 1269, "qwen30b-up-8": 8.1, "dsv3-down-2k": 162}.items():
+        problem = by_name[name]
+        measured = stated.floor_microseconds(problem.flops, problem.least_bytes)
+        assert measured == pytest.approx(floor, rel=0.01)
