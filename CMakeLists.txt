@@ -28,7 +28,10 @@ target_include_directories(ragtile_core PUBLIC include src)
 target_link_libraries(ragtile_core PUBLIC OpenMP::OpenMP_CXX)
 
 if(RAGTILE_HAS_CUDA)
-  add_library(ragtile_hopper OBJECT src/cuda/gemm/pair.cu src/cuda/gemm/single.cu)
+  add_library(ragtile_hopper OBJECT
+    src/cuda/gemm/narrow.cu
+    src/cuda/gemm/paired.cu
+    src/cuda/gemm/wide.cu)
   target_include_directories(ragtile_hopper PRIVATE include src)
   set_target_properties(ragtile_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_sources(ragtile_core PRIVATE

@@ -47,26 +47,33 @@ void dequantize_into(const nb::tuple& q, nb::handle out) {
   dequantize(input, output, stream);
 }
 
+void ungrouped_gemm(const Quantized& a, const Quantized& b, const Tensor&, const Tensor& out,
+                    const GemmOptions& options, void* stream) {
+  gemm(a, b, out, options, stream);
+}
+
+template <auto kMultiply>
 void gemm_into(nb::handle out, nb::handle a_data, nb::handle a_scales, nb::handle b_data,
-               nb::handle b_scales, nb::handle offs, nb::handle counts, nb::handle bias,
-               bool zero_tail, bool validate, int32_t max_sms) {
+               nb::handle b_scales, nb::handle groups, nb::handle bias, bool zero_tail,
+               bool validate, int32_t max_sms) {
   const Quantized a{RAGTILE_FORMAT_FP8_1X128, to_tensor(a_data, "a.data"),
                     to_tensor(a_scales, "a.scales")};
   const Quantized b{RAGTILE_FORMAT_FP8_128X128, to_tensor(b_data, "b.data"),
                     to_tensor(b_scales, "b.scales")};
-  const Tensor ends = to_tensor(offs, "offs");
-  const Tensor live_rows = to_tensor(counts, "counts");
+  const Tensor numbers = to_tensor(groups, kMultiply == masked_grouped_gemm ? "counts" : "offs");
   const Tensor output = to_tensor(out, "out");
   const GemmOptions options{to_tensor(bias, "bias"), !zero_tail, validate, max_sms};
   void* stream = current_stream(output.device);
   const nb::gil_scoped_release released;
-  if (ends.dtype != RAGTILE_DTYPE_NONE) {
-    grouped_gemm(a, b, ends, output, options, stream);
-  } else if (live_rows.dtype != RAGTILE_DTYPE_NONE) {
-    masked_grouped_gemm(a, b, live_rows, output, options, stream);
-  } else {
-    gemm(a, b, output, options, stream);
-  }
+  kMultiply(a, b, numbers, output, options, stream);
+}
+
+template <auto kMultiply>
+void define_gemm(nb::module_& module, const char* name) {
+  const auto any = nb::arg();
+  const auto optional = nb::arg().none();
+  module.def(name, gemm_into<kMultiply>, any, any, any, any, any, optional, optional, any, any,
+             any);
 }
 
 void raise_as_python(const std::exception_ptr& thrown, void* layout_error) {
@@ -92,12 +99,11 @@ NB_MODULE(_native, module) {
   module.attr("LayoutError") = nb::handle(layout_error);
   nb::register_exception_translator(raise_as_python, layout_error);
 
-  const auto any = nb::arg();
-  const auto optional = nb::arg().none();
   module.def("quantize", quantize_into);
   module.def("dequantize", dequantize_into);
-  module.def("gemm", gemm_into, any, any, any, any, any, optional, optional, optional, any, any,
-             any);
+  define_gemm<ragtile::grouped_gemm>(module, "grouped_gemm");
+  define_gemm<ragtile::masked_grouped_gemm>(module, "masked_grouped_gemm");
+  define_gemm<ungrouped_gemm>(module, "gemm");
   module.attr("VERSION") = ragtile_version();
   module.attr("CPU_INSTRUCTION_SET") = ragtile_cpu_instruction_set();
   module.attr("CUDA_ARCHITECTURES") = ragtile_cuda_architectures();

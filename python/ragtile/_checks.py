@@ -34,6 +34,8 @@ def check_no_gradient(name: str, tensor: torch.Tensor | None) -> None:
 def check_input(name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype]) -> None:
     check_tensor(name, tensor, dtypes)
     check_no_gradient(name, tensor)
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(f"{name} has a forward gradient, which this function cannot carry")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

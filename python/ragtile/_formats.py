@@ -74,7 +74,9 @@ def check_rank(name: str, tensor: torch.Tensor, format: str, scale_layout: str) 
 def empty_aligned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A tensor of bytes whose rows start a multiple of 16 bytes apart."""
     strides = [1]
-    stride = round_up(shape[-1], ROW_ALIGNMENT)
+    # Where a gap is needed anyway, long rows get whole cache lines, which the GEMM reads faster.
+    needs_lines = shape[-1] % ROW_ALIGNMENT and shape[-1] > 1024
+    stride = round_up(shape[-1], 128 if needs_lines else ROW_ALIGNMENT)
     for size in reversed(shape[:-1]):
         strides.insert(0, stride)
         stride = stride * size

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import TypeAlias
 
 from torch import Tensor
@@ -18,17 +19,12 @@ def quantize(
     x: Tensor, out: Parts, pow2_scales: bool, find_global_scale: bool, zero_extend: bool, /
 ) -> None: ...
 def dequantize(q: Parts, out: Tensor, /) -> None: ...
-def gemm(
-    out: Tensor,
-    a_data: Tensor,
-    a_scales: Tensor,
-    b_data: Tensor,
-    b_scales: Tensor,
-    offs: Tensor | None,
-    counts: Tensor | None,
-    bias: Tensor | None,
-    zero_tail: bool,
-    validate: bool,
-    max_sms: int,
-    /,
-) -> None: ...
+
+# out, a's data and scales, b's data and scales, offs or counts, bias, zero_tail, validate, max_sms
+Gemm: TypeAlias = Callable[
+    [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None, bool, bool, int], None
+]
+
+grouped_gemm: Gemm
+masked_grouped_gemm: Gemm
+gemm: Gemm

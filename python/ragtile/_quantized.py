@@ -1,6 +1,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from ragtile._checks import check_tensor
@@ -17,10 +18,10 @@ def checked_global_scale(
         return None
     if format != "nvfp4":
         raise ValueError(f"global_scale is given, but {format} has none")
-    if isinstance(global_scale, int | float):
+    if isinstance(global_scale, int | float | np.number):
         if not _FLOAT32.tiny * _FLOAT32.eps <= global_scale <= _FLOAT32.max:
             raise ValueError(f"global_scale is {global_scale}; it must be a positive float32")
-        return torch.full((), global_scale, dtype=torch.float32, device=like.device)
+        return torch.full((), float(global_scale), dtype=torch.float32, device=like.device)
     check_tensor("global_scale", global_scale, (torch.float32,))
     leading = tuple(like.shape[:-2])
     if global_scale.numel() != 1 and global_scale.shape not in (leading, (*leading, 1, 1)):
@@ -68,6 +69,8 @@ class Quantized:
         _check_device("scales", scales, data.device)
         if shape is None:
             shape = (*data.shape[:-1], data.shape[-1] * spec.per_byte)
+        elif not isinstance(shape, tuple | list):
+            raise TypeError(f"shape is {shape!r}; it must be a tuple of sizes")
         elif len(shape) == 0 or shape[-1] < 0 or spec.data_shape(shape) != data.shape:
             raise ValueError(
                 f"shape is {list(shape)}, which does not fit {format} data of shape "
@@ -116,6 +119,9 @@ class Quantized:
             f"Quantized(format={self.format!r}, shape={list(self.shape)}, device='{self.device}', "
             f"scale_layout={self.scale_layout!r}, nibble_order={self.nibble_order!r})"
         )
+
+
+torch.serialization.add_safe_globals([Quantized])
 
 
 def check_quantized(name: str, value: object) -> None:

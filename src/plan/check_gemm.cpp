@@ -87,6 +87,10 @@ GemmProblem check_gemm(const ragtile_quantized& a_tensors, const ragtile_quantiz
   out.require_shape(Shape::of(a.data.rank(), rows.matrices, rows.rows, weights.rows),
                     "the rows of a by the rows of b");
   out.require_contiguous_matrices();
+  const View& result = out.view();
+  require(result.empty() || result.matrices == 1 ||
+              result.matrix_stride == int64_t{result.rows} * result.columns,
+          "out has its groups ", result.matrix_stride, " elements apart; it must be contiguous");
   out.require_writable({&a.data, &a.scales, &b.data, &b.scales, &numbers, &bias});
   require(options.max_sms >= 0, "max_sms is ", options.max_sms, "; it must not be negative");
 
@@ -96,7 +100,7 @@ GemmProblem check_gemm(const ragtile_quantized& a_tensors, const ragtile_quantiz
                       .capacity = rows.rows,
                       .numbers = static_cast<const int32_t*>(numbers.view().data),
                       .stride = numbers.view().column_stride};
-  const int64_t tiles = most_tiles(groups, weights.rows);
+  const int64_t tiles = most_tiles<Wide>(groups, weights.rows);
   require(tiles <= kMaxTiles, "out has shape ", out.shape(), ", which in ", groups.count,
           " groups can take ", tiles, " tiles; the limit is ", kMaxTiles);
 

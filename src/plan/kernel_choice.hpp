@@ -6,22 +6,30 @@
 
 namespace ragtile::plan {
 
-struct KernelChoice {
-  int blocks;  // in one worker
-  int workers;
-};
+enum class Kernel { kNarrow, kWide, kPaired };
 
-inline KernelChoice choose_kernel(const GemmProblem& problem, int device_sms) {
-  const int sms = problem.max_sms > 0 ? lesser(problem.max_sms, device_sms) : device_sms;
-  // Pairs load less and read memory in a better order, but are slower to start and coarser to deal.
-  const int64_t tiles = most_tiles(problem.groups, problem.out.columns);
-  const int blocks = tiles > sms && sms >= 2 && problem.out.columns > kTileColumns ? 2 : 1;
-  return {blocks, sms / blocks};
+// A block takes about the same time for a slice of a narrow tile with a few rows as for half of
+// that of a wide one, both being bound by latency. So what decides is how many waves each needs.
+inline Kernel choose_kernel(const GemmProblem& problem, int sms) {
+  const plan::Groups& groups = problem.groups;
+  const int columns = problem.out.columns;
+  const bool one_slab = groups.total_rows <= kSlabRows;
+  if (most_tiles<Narrow>(groups, columns) <= (one_slab ? 2 : 1) * sms) return Kernel::kNarrow;
+  // Pairs load less and read memory in a better order, but are slower to start.
+  const bool pairs = most_tiles<Wide>(groups, columns) > sms && sms >= Paired::kBlocks &&
+                     columns > Paired::kTileColumns;
+  return pairs ? Kernel::kPaired : Kernel::kWide;
 }
 
-// The copy engine writes whole multiples of 16 bytes, at addresses that are such multiples.
-inline bool can_store_by_pool(const View& out) {
-  return out.has_aligned_rows() && int64_t{out.columns} * size_of(out.dtype) % kAlignment == 0;
+// Whether every row of the output starts and ends on a multiple of 16 bytes.
+RAGTILE_SHARED bool has_whole_vectors(const View& out) {
+  const int64_t row_bytes = int64_t{out.columns} * size_of(out.dtype);
+  return (reinterpret_cast<uintptr_t>(out.data) | row_bytes) % kAlignment == 0;
+}
+
+// The copy engine needs that, and a panel that fills the rows of its box.
+inline bool can_store_by_pool(const View& out, int panel_columns) {
+  return has_whole_vectors(out) && panel_columns * size_of(out.dtype) >= kSharedRowBytes;
 }
 
 }  // namespace ragtile::plan

@@ -19,9 +19,11 @@ RAGTILE_SHARED uint32_t row_tiles(const Groups& groups, int32_t group) {
 }
 
 // The most that any valid group sizes can give.
-inline int64_t most_tiles(const Groups& groups, int32_t columns) {
+template <class Tiling>
+int64_t most_tiles(const Groups& groups, int32_t columns) {
   const int64_t filled = lesser(groups.count, groups.total_rows);
-  return (filled + (groups.total_rows - filled) / kTileRows) * ceil_div(columns, kTileColumns);
+  return (filled + (groups.total_rows - filled) / kTileRows) *
+         ceil_div(columns, Tiling::kTileColumns);
 }
 
 // How many of the next kGroupsPerScan groups lie wholly before a row tile, and their row tiles.
@@ -34,14 +36,18 @@ struct Skipped {
 // A unit is one row tile's turn in one strip of kBlocks column tiles. Units go group by group, in
 // bands of row tiles, rows fastest. Each is one ticket, but the last few are two, a panel each, so
 // that the workers finish together.
-template <int kBlocks>
+template <class Tiling>
 class Schedule {
+  static constexpr int kBlocks = Tiling::kBlocks;
+  static constexpr int kPanelColumns = Tiling::kPanelColumns;
+  static constexpr int kTileColumns = Tiling::kTileColumns;
+
  public:
   RAGTILE_SHARED Schedule(const Groups& groups, uint32_t total_row_tiles, int32_t columns,
                           uint32_t workers)
       : groups_(groups), columns_(columns), strips_(ceil_div(columns, kBlocks * kTileColumns)) {
     const uint32_t units = total_row_tiles * strips_;
-    const uint32_t halved = lesser(units, workers / 2);
+    const uint32_t halved = units <= workers ? lesser(units, workers - units) : workers / 2;
     whole_units_ = units - halved;
     tickets_ = units + halved;
   }

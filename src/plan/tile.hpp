@@ -6,15 +6,26 @@
 
 namespace ragtile::plan {
 
-constexpr int kWarpRows = 16;       // the rows that one warp computes and stores
-constexpr int kSlabRows = 64;       // the rows of one wgmma
-constexpr int kPanelColumns = 128;  // the columns of one wgmma, and of one weight scale
+constexpr int kWarpRows = 16;  // the rows that one warp computes and stores
+constexpr int kSlabRows = 64;  // the rows of one wgmma; a panel is its columns
 constexpr int kSlabs = 2;
 constexpr int kPanels = 2;
 constexpr int kTileRows = kSlabs * kSlabRows;
-constexpr int kTileColumns = kPanels * kPanelColumns;
 constexpr int kConsumers = 2;  // warpgroups
 constexpr int kWarpsPerConsumer = kSlabRows / kWarpRows;
+
+// All that differs between the kernels. A panel never spans two weight scales.
+template <int kPanelWidth, int kStageCount, int kBlockCount>
+struct Tiling {
+  static constexpr int kPanelColumns = kPanelWidth;
+  static constexpr int kTileColumns = kPanels * kPanelWidth;
+  static constexpr int kStages = kStageCount;
+  static constexpr int kBlocks = kBlockCount;  // that work together, as a cluster
+};
+
+using Paired = Tiling<128, 4, 2>;
+using Wide = Tiling<128, 4, 1>;
+using Narrow = Tiling<32, 8, 1>;
 
 // Every row in shared memory is this long, so a copy may start at any of them.
 constexpr int kSharedRowBytes = 128;
@@ -64,15 +75,17 @@ struct Destination {
   int rows;  // 0 to kWarpRows
   int column;
 
-  [[nodiscard]] RAGTILE_SHARED Destination panel(int index) const {
-    return {group, row, rows, column + index * kPanelColumns};
+  [[nodiscard]] RAGTILE_SHARED Destination moved_right(int columns) const {
+    return {group, row, rows, column + columns};
   }
 };
 
+template <class Tiling>
 RAGTILE_SHARED Destination destination_of(const Tile& tile, const Share& share, int warp) {
   const int first_row = share.first_row(warp);
   return {tile.group, tile.row + lesser(first_row, int{tile.rows}),
-          tile.rows_from(first_row, kWarpRows), tile.column + share.first_panel * kPanelColumns};
+          tile.rows_from(first_row, kWarpRows),
+          tile.column + share.first_panel * Tiling::kPanelColumns};
 }
 
 // Descriptors for one tensor, one for each power-of-two box height from kLeast to kMost.

@@ -108,7 +108,8 @@ struct GemmCase {
 };
 
 // Small integers and power-of-two scales, so that every sum is exact.
-void expect_exact_gemm(const Backend& backend, const GemmCase& test, ragtile_dtype dtype) {
+void expect_exact_gemm(const Backend& backend, const GemmCase& test, ragtile_dtype dtype,
+                       int max_sms) {
   std::vector<int32_t> ends = test.sizes;
   std::partial_sum(ends.begin(), ends.end(), ends.begin());
   const auto groups = static_cast<int64_t>(ends.size());
@@ -139,7 +140,7 @@ void expect_exact_gemm(const Backend& backend, const GemmCase& test, ragtile_dty
 
   const Quantized rows{RAGTILE_FORMAT_FP8_1X128, a.view, a_scales.view};
   const Quantized weights{RAGTILE_FORMAT_FP8_128X128, b.view, b_scales.view};
-  const GemmOptions options{.bias = bias.view, .max_sms = 4};
+  const GemmOptions options{.bias = bias.view, .max_sms = max_sms};
   if (device.type == RAGTILE_DEVICE_CUDA) {
     grouped_gemm(rows, weights, offs.view, out.view, options);
   } else {
@@ -173,10 +174,13 @@ using Gemm = OnBackend;
 
 TEST_P(Gemm, IsExactOnIntegers) {
   if (on_gpu() && gpu_generation() != 9) GTEST_SKIP() << "needs a Hopper GPU";
-  expect_exact_gemm(GetParam(), {{1, 0, 67, 13, 130, 7}, 9, 392, 1168}, RAGTILE_DTYPE_BFLOAT16);
-  expect_exact_gemm(GetParam(), {{387, 3, 250}, 0, 648, 144}, RAGTILE_DTYPE_BFLOAT16);
-  expect_exact_gemm(GetParam(), {{201, 135}, 2, 260, 16}, RAGTILE_DTYPE_FLOAT32);
-  expect_exact_gemm(GetParam(), {{5, 70}, 3, 131, 128}, RAGTILE_DTYPE_FLOAT16);
+  for (const int max_sms : {1, 4, 0}) {  // wide tiles, pairs, and narrow tiles
+    expect_exact_gemm(GetParam(), {{1, 0, 67, 13, 130, 7}, 9, 392, 1168}, RAGTILE_DTYPE_BFLOAT16,
+                      max_sms);
+    expect_exact_gemm(GetParam(), {{387, 3, 250}, 0, 648, 144}, RAGTILE_DTYPE_BFLOAT16, max_sms);
+    expect_exact_gemm(GetParam(), {{201, 135}, 2, 260, 16}, RAGTILE_DTYPE_FLOAT32, max_sms);
+    expect_exact_gemm(GetParam(), {{5, 70}, 3, 131, 128}, RAGTILE_DTYPE_FLOAT16, max_sms);
+  }
 }
 
 const auto kBackends = testing::Values(kBaseline, Backend{"avx2", {}, InstructionSet::kAvx2},

@@ -26,7 +26,10 @@ struct SerialScan {
 };
 
 // Which group wrote each row of each panel.
+template <class Tiling>
 class Output {
+  static constexpr int kPanelColumns = Tiling::kPanelColumns;
+
  public:
   Output(const Groups& groups, int columns, ragtile_dtype dtype)
       : groups_(groups),
@@ -44,7 +47,7 @@ class Output {
       ASSERT_GE(LoadPool::height(entry), slab_rows);
       for (int panel = 0; panel < share.panels; ++panel) {
         for (int warp = 0; warp < kWarpsPerConsumer; ++warp) {
-          store(destination_of(tile, share, warp).panel(panel));
+          store(destination_of<Tiling>(tile, share, warp).moved_right(panel * kPanelColumns));
         }
       }
     }
@@ -75,7 +78,8 @@ class Output {
     std::vector<bool> covered(to.rows);
     for (const int first : {0, second_row}) {
       const int64_t address = (int64_t{to.row + first} * view_.columns + to.column);
-      ASSERT_TRUE(!can_store_by_pool(view_) || address * size_of(view_.dtype) % 16 == 0);
+      ASSERT_TRUE(!can_store_by_pool(view_, kPanelColumns) ||
+                  address * size_of(view_.dtype) % 16 == 0);
       ASSERT_EQ(first * kSharedRowBytes % 128, 0);
       ASSERT_LE(first + StorePool::height(entry), to.rows);
       std::fill_n(covered.begin() + first, StorePool::height(entry), true);
@@ -100,17 +104,18 @@ uint32_t total_row_tiles(const Groups& groups) {
 }
 
 // Any worker may be the one to draw the next ticket.
-template <int kBlocks>
+template <class Tiling>
 void run_workers(const Groups& groups, int columns, uint32_t workers, std::mt19937& random) {
-  ASSERT_LE(total_row_tiles(groups), most_tiles(groups, 1));
-  Output output(groups, columns, random() % 2 ? RAGTILE_DTYPE_BFLOAT16 : RAGTILE_DTYPE_FLOAT32);
+  ASSERT_LE(total_row_tiles(groups), most_tiles<Tiling>(groups, 1));
+  Output<Tiling> output(groups, columns,
+                        random() % 2 ? RAGTILE_DTYPE_BFLOAT16 : RAGTILE_DTYPE_FLOAT32);
   std::vector schedules(workers,
-                        Schedule<kBlocks>(groups, total_row_tiles(groups), columns, workers));
+                        Schedule<Tiling>(groups, total_row_tiles(groups), columns, workers));
   for (uint32_t ticket = 0; ticket < schedules[0].tickets(); ++ticket) {
-    Schedule<kBlocks>& schedule = schedules[ticket < workers ? ticket : random() % workers];
+    Schedule<Tiling>& schedule = schedules[ticket < workers ? ticket : random() % workers];
     const Tile first = schedule.tile(ticket, 0, SerialScan{});
     if (first.panels == 0) continue;
-    for (int block = 0; block < kBlocks; ++block) {
+    for (int block = 0; block < Tiling::kBlocks; ++block) {
       const Tile tile = schedule.tile(ticket, block, SerialScan{});
       // Blocks that disagreed here would wait for bytes that never come.
       ASSERT_EQ(tile.shares_weights, first.shares_weights);
@@ -126,8 +131,9 @@ void run_workers(const Groups& groups, int columns, uint32_t workers, std::mt199
 void check(const Groups& groups, int columns, std::mt19937& random) {
   const uint32_t workers = 1 + random() % 132;
   SCOPED_TRACE(testing::Message() << columns << " columns, " << workers << " workers");
-  run_workers<1>(groups, columns, workers, random);
-  run_workers<2>(groups, columns, workers, random);
+  run_workers<Narrow>(groups, columns, workers, random);
+  run_workers<Wide>(groups, columns, workers, random);
+  run_workers<Paired>(groups, columns, workers, random);
 }
 
 void check_sizes(std::vector<int32_t> sizes, int spare, int columns, std::mt19937& random) {
@@ -170,7 +176,7 @@ TEST(Schedule, CoversMaskedGroups) {
 
 TEST(Schedule, ReachesTheLastRowOfTheLargestProblem) {
   const Groups groups{.total_rows = RAGTILE_MAX_ROWS};
-  Schedule<2> schedule(groups, total_row_tiles(groups), 1, 1);
+  Schedule<Paired> schedule(groups, total_row_tiles(groups), 1, 1);
   const Tile last = schedule.tile(schedule.tickets() - 2, 1, SerialScan{});
   EXPECT_EQ(int64_t{last.row} + last.rows, RAGTILE_MAX_ROWS);
 }

@@ -62,7 +62,7 @@ def test_nvfp4_has_the_bytes_of_the_eager_backend(device, calls, shape, pad, hi_
     ours = kitchen.quantize_nvfp4(x.to(device), scale.to(device), pad_16x=pad, hi_first=hi_first)
     assert_same_tensors(ours, (data, scales))
 
-    decoded = kitchen.dequantize_nvfp4(ours[0], scale.to(device), ours[1], torch.float32, hi_first)
+    decoded = kitchen.dequantize_nvfp4(ours[0], scale, ours[1], torch.float32, hi_first)
     expected = eager.dequantize_nvfp4(data, scale, scales, torch.float32, hi_first)
     assert_same_tensors([decoded], [expected])
     assert calls == FUNCTIONS[:2]

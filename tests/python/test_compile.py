@@ -31,13 +31,12 @@ def test_opcheck_quantizers(device, format):
 @pytest.mark.parametrize("name", ["grouped_gemm", "masked_grouped_gemm", "gemm"])
 def test_opcheck_gemms(device, name):
     a, b, offs = normal([4] if name == "gemm" else [4, 4], 24, 100, device)
-    data, scales, counts = a.data, a.scales, None
+    data, scales, groups = a.data, a.scales, None if name == "gemm" else offs
     if name == "masked_grouped_gemm":
-        data, scales, counts = data.unflatten(0, (2, 4)), scales.unflatten(0, (2, 4)), offs // 2
+        data, scales, groups = data.unflatten(0, (2, 4)), scales.unflatten(0, (2, 4)), offs // 2
     bias = torch.randn(len(offs), 24, device=device)
-    offs = offs if name == "grouped_gemm" else None
-    arguments = (data, scales, b.data, b.scales, offs, counts, bias, True, False, 0)
-    torch.library.opcheck(getattr(torch.ops.ragtile, name), (torch.bfloat16, *arguments))
+    arguments = (data, scales, b.data, b.scales, groups, bias, True, False, 0)
+    torch.library.opcheck(getattr(torch.ops.ragtile, name), (*arguments, torch.float16))
     out = torch.zeros(*data.shape[:-1], 24, device=device)
     torch.library.opcheck(getattr(torch.ops.ragtile, f"{name}_into"), (out, *arguments))
 

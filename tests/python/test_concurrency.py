@@ -1,5 +1,6 @@
 """Threads, streams and CUDA graphs."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -175,3 +176,15 @@ def test_a_call_is_one_launch_and_allocates_only_its_output():
     assert torch.cuda.max_memory_allocated() - before == out.nbytes
     on_device = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     assert ["grouped_gemm_kernel" in event.name for event in on_device] == [True]
+
+
+@pytest.mark.gpu
+def test_max_sms_is_the_size_of_the_grid(tmp_path):
+    a, b, offs = normal([3000], 2048, 128, "cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for max_sms in (1, 7, 100):
+            ragtile.grouped_gemm(a, b, offs, max_sms=max_sms)
+        torch.cuda.synchronize()
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [e["args"]["grid"][0] for e in events if e.get("cat") == "kernel"] == [1, 6, 100]

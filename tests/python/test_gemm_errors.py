@@ -105,6 +105,8 @@ def test_limits_are_refused_at_once():
     b = repeated("fp8_128x128", 1, 4096, 16)
     with pytest.raises(ValueError, match="limit is 2147483647 rows"):
         ragtile.gemm(repeated("fp8_1x128", 2**31, 16), b)
+    with pytest.raises(ValueError, match=r"b has shape .* limit is 2147483647 rows"):
+        ragtile.gemm(repeated("fp8_1x128", 2**20, 16), repeated("fp8_128x128", 2**33, 16))
     groups = 2**20 + 1
     with pytest.raises(ValueError, match=f"b has {groups} groups; the limit is {2**20}"):
         ragtile.grouped_gemm(
@@ -121,3 +123,12 @@ def test_mixed_devices(stray):
     arguments[stray] = arguments[stray].to("cpu")
     with pytest.raises(ValueError, match="all tensors must be on one device"):
         ragtile.grouped_gemm(**arguments)
+
+
+@pytest.mark.parametrize("capacity", [1, 2])
+def test_a_masked_out_with_gaps_is_refused(capacity):
+    a, b, _ = ones([capacity] * 3, 4, 128, "cpu")
+    a = ragtile.Quantized(a.data.view(3, capacity, 128), a.scales.view(3, capacity, 1), a.format)
+    out = torch.zeros(3, capacity + 1, 4)[:, :capacity]
+    with pytest.raises(ValueError, match=r"out has its groups \d+ elements apart"):
+        ragtile.masked_grouped_gemm(a, b, int32([1, 0, 1], "cpu"), out=out)

@@ -1,5 +1,6 @@
 """The Quantized wrapper, and the errors of the quantizers."""
 
+import numpy as np
 import pytest
 import ragtile
 import torch
@@ -66,6 +67,7 @@ def test_quantize_errors_name_the_argument(change, error, message):
         ({"scales": NVFP4.scales[:, :3]}, ValueError, r"scales has shape \[4, 3\].* \[4, 4\]"),
         ({"scale_layout": "swizzled"}, ValueError, r"swizzled scales needs \[128, 4\]"),
         ({"shape": (4, 62)}, ValueError, r"shape is \[4, 62\]"),
+        ({"shape": 5}, TypeError, "shape is 5"),
         ({"global_scale": None}, ValueError, "global_scale is None; nvfp4 needs one"),
     ],
 )
@@ -94,3 +96,21 @@ def test_parts_swapped_after_construction_are_still_checked():
 def test_a_parameter_is_accepted_when_gradients_are_off():
     with torch.no_grad():
         assert torch.equal(ragtile.dequantize(ragtile.quantize(torch.nn.Parameter(X), "mxfp8")), X)
+
+
+def test_a_forward_gradient_is_not_dropped():
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(X, X)
+        with pytest.raises(ValueError, match="x has a forward gradient"):
+            ragtile.quantize(dual, "mxfp8")
+
+
+def test_a_numpy_number_is_a_global_scale():
+    assert ragtile.quantize(X, "nvfp4", global_scale=np.float32(0.5)).global_scale == 0.5
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_torch_save_and_load(format, tmp_path):
+    q = ragtile.quantize(torch.randn(3, 101), format)
+    torch.save(q, tmp_path / "q.pt")
+    assert raw(ragtile.dequantize(torch.load(tmp_path / "q.pt"))) == raw(ragtile.dequantize(q))

@@ -76,7 +76,7 @@ def quantize_nvfp4(
     hi_first: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """`epsilon` is unused, as in comfy-kitchen."""
-    return _quantize(x, "nvfp4", per_tensor_scale, pad_16x, hi_first)
+    return _quantize(x, "nvfp4", per_tensor_scale.to(x.device), pad_16x, hi_first)
 
 
 def dequantize_nvfp4(
@@ -86,7 +86,8 @@ def dequantize_nvfp4(
     output_type: torch.dtype = torch.bfloat16,
     hi_first: bool = True,
 ) -> Tensor:
-    return _dequantize(qx, block_scales, "nvfp4", per_tensor_scale, hi_first, output_type)
+    scale = per_tensor_scale.to(qx.device)
+    return _dequantize(qx, block_scales, "nvfp4", scale, hi_first, output_type)
 
 
 def quantize_mxfp8(x: Tensor, pad_32x: bool = False) -> tuple[Tensor, Tensor]:

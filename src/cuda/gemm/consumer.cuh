@@ -7,14 +7,14 @@ namespace ragtile::gpu {
 
 // What a warp holds of one slice: its 16 rows, which are read once and serve both panels, and the
 // product of the scales for each of a thread's two rows in each panel.
-template <int kPanels>
+template <class Tiling, int kPanels>
 class Slice {
   static constexpr int kSteps = plan::kSliceDepth / ptx::kWgmmaDepth;
 
  public:
   // Rows past the group's end are read from a row of zeros. They would be dropped anyway, but
   // multiplying zeros draws less power, and power is what limits the clock.
-  __device__ Slice(const Storage& storage, int first_row, int rows, int first_panel)
+  __device__ Slice(const Storage<Tiling>& storage, int first_row, int rows, int first_panel)
       : storage_(storage),
         first_panel_(first_panel),
         first_weights_(&storage.stages[0].panels[first_panel]),
@@ -24,7 +24,7 @@ class Slice {
     const bool live = row < rows;
     row_address_ = live ? ptx::shared_address(storage.stages[0].slabs) + offset
                         : ptx::shared_address(storage.zero_row) + offset % plan::kSharedRowBytes;
-    row_stride_ = live ? sizeof(Stage) : 0;
+    row_stride_ = live ? sizeof(Stage<Tiling>) : 0;
     scale_address_ = ptx::shared_address(&storage.scales[0].rows[first_row + ptx::lane() / 4 * 2]);
     ptx::keep_in_register(row_address_);
     ptx::keep_in_register(row_stride_);
@@ -32,7 +32,7 @@ class Slice {
   }
 
   __device__ __forceinline__ void load(uint32_t slot) {
-    weights_ = first_weights_.after(slot, sizeof(Stage));
+    weights_ = first_weights_.after(slot, sizeof(Stage<Tiling>));
     const uint32_t address = row_address_ + slot * row_stride_;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -46,8 +46,9 @@ class Slice {
     }
   }
 
-  __device__ __forceinline__ void start_product(ptx::Fragment& product, int panel) const {
-    const ptx::SharedOperand weights = weights_.after(panel, sizeof(Stage::panels[0]));
+  __device__ __forceinline__ void start_product(ptx::Fragment<Tiling::kPanelColumns>& product,
+                                                int panel) const {
+    const ptx::SharedOperand weights = weights_.after(panel, sizeof(Stage<Tiling>::panels[0]));
     ptx::wgmma_begin();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -59,7 +60,7 @@ class Slice {
   float2 scales[kPanels];
 
  private:
-  const Storage& storage_;
+  const Storage<Tiling>& storage_;
   int first_panel_;
   ptx::SharedOperand first_weights_;
   ptx::SharedOperand weights_;
@@ -70,19 +71,21 @@ class Slice {
 };
 
 // The tensor cores add with fewer than 24 bits, so each slice is added to the sum here, in FP32.
-__device__ __forceinline__ void promote(ptx::Fragment& sums, ptx::Fragment& product,
-                                        float2 scales) {
+template <class Fragment>
+__device__ __forceinline__ void promote(Fragment& sums, Fragment& product, float2 scales) {
   ptx::claim(product);
 #pragma unroll
-  for (int i = 0; i < ptx::Fragment::kSize; ++i) {
+  for (int i = 0; i < Fragment::kSize; ++i) {
     sums.values[i] = fmaf(i % 4 < 2 ? scales.x : scales.y, product.values[i], sums.values[i]);
   }
 }
 
-template <class Out, int kBlocks>
+template <class Out, class Tiling>
 class Consumer {
+  using Fragment = ptx::Fragment<Tiling::kPanelColumns>;
+
  public:
-  __device__ Consumer(const GemmParameters& parameters, Storage& storage, int warp)
+  __device__ Consumer(const GemmParameters& parameters, Storage<Tiling>& storage, int warp)
       : storage_(storage),
         epilogue_(parameters, storage.staging[warp]),
         cursor_(storage.stage_ring),
@@ -91,11 +94,11 @@ class Consumer {
 
   // Returns whether the groups were valid.
   __device__ __forceinline__ bool run() {
-    const plan::Tile end = for_each_tile<kBlocks>(storage_, [&](const plan::Tile& tile) {
+    const plan::Tile end = for_each_tile(storage_, [&](const plan::Tile& tile) {
       cursor_.make_uniform();
       const plan::Share share = plan::share_of(tile, warp_ / kWarpgroupWarps);
       const int first_row = share.first_row(warp_ % kWarpgroupWarps);
-      const Destination to = plan::destination_of(tile, share, warp_ % kWarpgroupWarps);
+      const Destination to = plan::destination_of<Tiling>(tile, share, warp_ % kWarpgroupWarps);
       if (slices_ == 0) {
         store_empty_sums(to, share.panels);
       } else if (share.panels == 2) {
@@ -115,9 +118,9 @@ class Consumer {
   // next. All that can be is therefore done before the wait, or behind the promotion.
   template <int kPanels>
   __device__ __forceinline__ void multiply(Destination to, int first_row, int first_panel) {
-    Slice<kPanels> slice(storage_, first_row, to.rows, first_panel);
-    ptx::Fragment sums[kPanels] = {};
-    ptx::Fragment product;
+    Slice<Tiling, kPanels> slice(storage_, first_row, to.rows, first_panel);
+    Fragment sums[kPanels] = {};
+    Fragment product;
 
     const auto add_slice = [&](bool is_last) {
 #pragma unroll
@@ -139,12 +142,13 @@ class Consumer {
     for (int left = slices_ - 1; left > 0; --left) add_slice(false);
     add_slice(true);
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) epilogue_.store(sums[panel], to.panel(panel));
+    for (int panel = 0; panel < kPanels; ++panel)
+      epilogue_.store(sums[panel], to.moved_right(panel * Tiling::kPanelColumns));
   }
 
   // Waits for the stage's last product, frees the stage and loads the next slice.
   template <int kPanels>
-  __device__ __forceinline__ void finish_stage(Slice<kPanels>& slice, bool is_last) {
+  __device__ __forceinline__ void finish_stage(Slice<Tiling, kPanels>& slice, bool is_last) {
     ptx::Barrier& empty = cursor_.empty();
     cursor_.advance();
     // A late slice means that memory is the limit, and then the stage must not be held a moment
@@ -164,8 +168,8 @@ class Consumer {
   __device__ __forceinline__ void store_empty_sums(Destination to, int panels) {
 #pragma unroll 1
     for (int panel = 0; panel < panels; ++panel) {
-      ptx::Fragment sums = {};
-      epilogue_.store(sums, to.panel(panel));
+      Fragment sums = {};
+      epilogue_.store(sums, to.moved_right(panel * Tiling::kPanelColumns));
     }
   }
 
@@ -173,19 +177,19 @@ class Consumer {
 #pragma unroll 1
     for (int slice = 0; slice < slices_; ++slice) {
       cursor_.wait_until_full();
-      __syncwarp();  // a lane left behind could miss the phase
       release(cursor_.empty());
       cursor_.advance();
     }
   }
 
   static __device__ __forceinline__ void release(ptx::Barrier& empty) {
-    if (ptx::lane() < kBlocks) arrive_in<kBlocks>(ptx::lane(), empty);
+    __syncwarp();  // one lane speaks for all
+    if (ptx::lane() < Tiling::kBlocks) arrive_in<Tiling::kBlocks>(ptx::lane(), empty);
   }
 
-  Storage& storage_;
-  Epilogue<Out> epilogue_;
-  StageCursor cursor_;
+  Storage<Tiling>& storage_;
+  Epilogue<Out, Tiling> epilogue_;
+  RingCursor<Tiling::kStages> cursor_;
   int slices_;
   int warp_;
 };

@@ -6,15 +6,17 @@
 #include "cuda/ptx/convert.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "plan/dispatch.hpp"
+#include "plan/kernel_choice.hpp"
 
 namespace ragtile::gpu {
 
 using plan::Destination;
 
-__device__ __forceinline__ void add_bias(ptx::Fragment& sums, const plan::View& bias, int group,
-                                         int first_column) {
-  constexpr int kLoads = plan::kPanelColumns / kWarpThreads;
-  constexpr int kValuesPerLoad = ptx::Fragment::kSize / kLoads;
+template <int kColumns>
+__device__ __forceinline__ void add_bias(ptx::Fragment<kColumns>& sums, const plan::View& bias,
+                                         int group, int first_column) {
+  constexpr int kLoads = kColumns / kWarpThreads;
+  constexpr int kValuesPerLoad = kWarpThreads / 2;
   const int lane = ptx::fresh_lane();
   float loaded[kLoads];
   plan::visit_float(bias.dtype, [&]<class Number>(Number) {
@@ -25,7 +27,7 @@ __device__ __forceinline__ void add_bias(ptx::Fragment& sums, const plan::View& 
     }
   });
 #pragma unroll
-  for (int i = 0; i < ptx::Fragment::kSize; i += 4) {
+  for (int i = 0; i < sums.kSize; i += 4) {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const int holder = i % kValuesPerLoad * 2 + lane % 4 * 2 + j;
@@ -36,26 +38,29 @@ __device__ __forceinline__ void add_bias(ptx::Fragment& sums, const plan::View& 
   }
 }
 
-template <class Out>
+template <class Out, class Tiling>
 class Epilogue {
-  static constexpr int kBoxColumns = plan::kSharedRowBytes / sizeof(Out);
-  static constexpr int kBoxValues = ptx::Fragment::kSize * kBoxColumns / plan::kPanelColumns;
+  static constexpr int kStagingBoxes = Staging<Tiling>::kBoxes;
+  static constexpr int kBoxColumns =
+      lesser(int{plan::kSharedRowBytes / sizeof(Out)}, Tiling::kPanelColumns);
+  static constexpr int kBoxValues = ptx::Fragment<kBoxColumns>::kSize;
   static constexpr int kPassColumns = kStagingBoxes * kBoxColumns;
 
  public:
-  __device__ Epilogue(const GemmParameters& parameters, Staging& staging)
+  __device__ Epilogue(const GemmParameters& parameters, Staging<Tiling>& staging)
       : parameters_(parameters), staging_(staging) {}
 
-  __device__ __forceinline__ void store(ptx::Fragment& sums, Destination to) const {
+  __device__ __forceinline__ void store(ptx::Fragment<Tiling::kPanelColumns>& sums,
+                                        Destination to) const {
     if (to.rows == 0) return;
     const plan::View& bias = parameters_.problem.bias;
     if (bias.present()) add_bias(sums, bias, to.group, to.column);
 #pragma unroll
-    for (int pass = 0; pass < plan::kPanelColumns / kPassColumns; ++pass) {
+    for (int pass = 0; pass < Tiling::kPanelColumns / kPassColumns; ++pass) {
       wait_for_staging();
 #pragma unroll
       for (int box = 0; box < kStagingBoxes; ++box) {
-        stage(&sums.values[(pass * kStagingBoxes + box) * kBoxValues], staging_[box].bytes);
+        stage(&sums.values[(pass * kStagingBoxes + box) * kBoxValues], staging_.boxes[box].bytes);
       }
       ptx::fence_before_store_box();
       __syncwarp();
@@ -101,7 +106,7 @@ class Epilogue {
 #pragma unroll
     for (int box = 0; box < kStagingBoxes; ++box) {
       const int column = to.column + box * kBoxColumns;
-      const uint8_t* source = staging_[box].bytes;
+      const uint8_t* source = staging_.boxes[box].bytes;
       ptx::store_box(map, {column, to.row}, source);
       if (second_row > 0) {
         ptx::store_box(map, {column, to.row + second_row},
@@ -120,7 +125,7 @@ class Epilogue {
       const int column = static_cast<uint32_t>(i) % kPassColumns;
       const uint32_t byte = column % kBoxColumns * sizeof(Out);
       const uint8_t* source =
-          staging_[column / kBoxColumns].bytes + ptx::swizzled(row, byte / 16) + byte % 16;
+          staging_.boxes[column / kBoxColumns].bytes + ptx::swizzled(row, byte / 16) + byte % 16;
       if (column < columns) {
         *out.at<Out>(0, to.row + row, to.column + column) = *reinterpret_cast<const Out*>(source);
       }
@@ -128,13 +133,13 @@ class Epilogue {
   }
 
   const GemmParameters& parameters_;
-  Staging& staging_;
+  Staging<Tiling>& staging_;
 };
 
 // Writes the rows that no tile does: zeros in spare rows, or NaN everywhere if the groups are bad.
 template <class Out>
 __device__ __forceinline__ void fill_other_rows(const plan::GemmProblem& problem, bool valid,
-                                                bool aligned, int warp) {
+                                                int warp) {
   if (valid && !problem.zero_tail) return;
   const uint32_t word = valid ? 0 : 0x7FFF'7FFF;  // NaN in all three types
   const uint4 chunk = {word, word, word, word};
@@ -148,7 +153,7 @@ __device__ __forceinline__ void fill_other_rows(const plan::GemmProblem& problem
       const int count = out.columns / static_cast<int>(sizeof(Piece) / sizeof(Out));
       for (int i = ptx::lane(); i < count; i += kWarpThreads) pieces[i] = piece;
     };
-    if (aligned) {
+    if (plan::has_whole_vectors(out)) {
       fill(chunk);
     } else {
       fill(reinterpret_cast<const Out&>(chunk));

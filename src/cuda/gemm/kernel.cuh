@@ -13,10 +13,10 @@ constexpr int kConsumerRegisters = 232;
 constexpr int kProducerRegisters = 40;
 
 // Needs nothing from the previous kernel, so it overlaps that kernel's end.
-template <int kBlocks>
-__device__ __forceinline__ void set_up(const GemmParameters& parameters, Storage& storage,
+template <class Tiling>
+__device__ __forceinline__ void set_up(const GemmParameters& parameters, Storage<Tiling>& storage,
                                        int warp) {
-  if (warp == kSchedulerWarp && ptx::elect_one()) storage.init_barriers<kBlocks>();
+  if (warp == kSchedulerWarp && ptx::elect_one()) storage.init_barriers();
   if (warp == kFirstScaleWarp) storage.zero_row[ptx::lane()] = 0;
   if (warp == kOperandWarp && !parameters.problem.b.empty() && ptx::elect_one()) {
     ptx::prefetch(parameters.weights);
@@ -26,44 +26,49 @@ __device__ __forceinline__ void set_up(const GemmParameters& parameters, Storage
     for (const CUtensorMap& map : parameters.store_pool) ptx::prefetch(map);
   }
   __syncthreads();
-  ptx::meet_cluster<kBlocks>();
+  ptx::meet_cluster<Tiling::kBlocks>();
   if (warp == kConsumerWarps - 1)
-    prefetch_first_weights<kBlocks>(parameters, storage, storage.staging[warp]);
+    prefetch_first_weights<Tiling>(parameters, storage, storage.staging[warp]);
 }
 
-template <class Out, int kBlocks>
+template <class Out, class Tiling>
 __global__ void __launch_bounds__(kGemmThreads, 1)
     grouped_gemm_kernel(const __grid_constant__ GemmParameters parameters) {
-  extern __shared__ Storage shared[];
-  Storage& storage = shared[0];
+  extern __shared__ Box<8> shared[];
+  auto& storage = reinterpret_cast<Storage<Tiling>&>(shared[0]);
   const int warp = ptx::uniform(static_cast<int>(threadIdx.x / kWarpThreads));
-  const int block = static_cast<int>(blockIdx.x % kBlocks);
+  const int block = static_cast<int>(blockIdx.x % Tiling::kBlocks);
 
-  set_up<kBlocks>(parameters, storage, warp);
-  ptx::wait_for_previous_kernel();
+  set_up<Tiling>(parameters, storage, warp);
+  // Multiprocessors that the caller keeps free are not for our next kernel to sit on.
+  ptx::wait_for_previous_kernel(parameters.problem.max_sms == 0);
 
   if (warp < kConsumerWarps) {
     ptx::raise_registers_to<kConsumerRegisters>();
-    const bool valid = Consumer<Out, kBlocks>(parameters, storage, warp).run();
-    fill_other_rows<Out>(parameters.problem, valid, parameters.has_store_pool, warp);
+    const bool valid = Consumer<Out, Tiling>(parameters, storage, warp).run();
+    fill_other_rows<Out>(parameters.problem, valid, warp);
   } else {
     ptx::lower_registers_to<kProducerRegisters>();
     if (warp == kOperandWarp) {
-      run_operand_loader<kBlocks>(parameters, storage, block);
+      run_operand_loader<Tiling>(parameters, storage, block);
     } else if (warp >= kFirstScaleWarp) {
-      run_scale_loader<kBlocks>(parameters.problem, storage, warp - kFirstScaleWarp);
+      run_scale_loader<Tiling>(parameters.problem, storage, warp - kFirstScaleWarp);
     } else if (block == 0) {
-      run_scheduler<kBlocks>(parameters, storage);
+      run_scheduler<Tiling>(parameters, storage);
     }
   }
-  ptx::meet_cluster<kBlocks>();  // a block must outlive its partner's last arrival at its barriers
+  ptx::meet_cluster<Tiling::kBlocks>();  // a block must outlive its partner's last arrival at its
+                                         // barriers
 }
 
-template <int kBlocks>
-void launch_gemm(const DeviceScope& scope, const GemmParameters& parameters, int workers) {
-  const LaunchShape shape{dim3(workers * kBlocks), kGemmThreads, sizeof(Storage), kBlocks};
+template <class Tiling>
+void launch_gemm(const DeviceScope& scope, const plan::GemmProblem& problem, int sms) {
+  uint32_t* const counter = scope.context().counters.for_stream(scope.stream());
+  const GemmParameters parameters = make_parameters(problem, Tiling::kPanelColumns, counter);
+  const LaunchShape shape{dim3(sms - sms % Tiling::kBlocks), kGemmThreads, sizeof(Storage<Tiling>),
+                          Tiling::kBlocks};
   plan::visit_float(parameters.problem.out.dtype, [&]<class Out>(Out) {
-    launch(scope, grouped_gemm_kernel<Out, kBlocks>, shape, parameters);
+    launch(scope, grouped_gemm_kernel<Out, Tiling>, shape, parameters);
   });
 }
 

@@ -43,15 +43,16 @@ void describe_pool(const plan::View& view, CUtensorMap (&pool)[Pool::kSize]) {
 
 }  // namespace
 
-GemmParameters make_parameters(const plan::GemmProblem& problem, uint32_t* ticket_counter) {
+GemmParameters make_parameters(const plan::GemmProblem& problem, int panel_columns,
+                               uint32_t* ticket_counter) {
   GemmParameters parameters{};
   parameters.problem = problem;
   parameters.ticket_counter = ticket_counter;
   if (!problem.b.empty()) {  // with K = 0 or G = 0 nothing is loaded
     describe_pool<plan::LoadPool>(problem.a, parameters.row_pool);
-    parameters.weights = describe(problem.b, plan::kPanelColumns);
+    parameters.weights = describe(problem.b, panel_columns);
   }
-  parameters.has_store_pool = plan::can_store_by_pool(problem.out);
+  parameters.has_store_pool = plan::can_store_by_pool(problem.out, panel_columns);
   if (parameters.has_store_pool) describe_pool<plan::StorePool>(problem.out, parameters.store_pool);
   return parameters;
 }

@@ -13,16 +13,16 @@ struct GemmParameters {
   CUtensorMap store_pool[plan::StorePool::kSize];
   plan::GemmProblem problem;
   uint32_t* ticket_counter;
-  bool has_store_pool;  // false when the output's rows are not multiples of 16 bytes apart
+  bool has_store_pool;
 };
 
 // Describes the problem's tensors to the copy engine.
-GemmParameters make_parameters(const plan::GemmProblem& problem, uint32_t* ticket_counter);
+GemmParameters make_parameters(const plan::GemmProblem& problem, int panel_columns,
+                               uint32_t* ticket_counter);
 
 class DeviceScope;
 
-// `kBlocks` is the size of a worker; see plan/schedule.hpp.
-template <int kBlocks>
-void launch_gemm(const DeviceScope& scope, const GemmParameters& parameters, int workers);
+template <class Tiling>
+void launch_gemm(const DeviceScope& scope, const plan::GemmProblem& problem, int sms);
 
 }  // namespace ragtile::gpu

@@ -6,12 +6,12 @@
 namespace ragtile::gpu {
 
 // The copies that bring one slice of a tile's operands.
-template <int kBlocks>
+template <class Tiling>
 class OperandLoads {
  public:
   __device__ OperandLoads(const GemmParameters& parameters, const plan::Tile& tile, int block)
       : parameters_(parameters), tile_(tile), block_(block) {
-    int shared_rows = tile.panels * plan::kPanelColumns;
+    int shared_rows = tile.panels * Tiling::kPanelColumns;
 #pragma unroll
     for (int slab = 0; slab < plan::kSlabs; ++slab) {
       const int rows =
@@ -22,14 +22,14 @@ class OperandLoads {
     bytes_ = shared_rows * plan::kSharedRowBytes;
   }
 
-  __device__ void issue(int slice, Stage& stage, ptx::Barrier& full) const {
+  __device__ void issue(int slice, Stage<Tiling>& stage, ptx::Barrier& full) const {
     const int depth = slice * plan::kSliceDepth;
     full.arrive_expecting(bytes_);
 #pragma unroll
     for (int panel = 0; panel < plan::kPanels; ++panel) {
       if (panel >= tile_.panels) break;
-      const ptx::BoxStart start{depth, tile_.column + panel * plan::kPanelColumns, tile_.group};
-      if (kBlocks == 1 || !tile_.shares_weights) {
+      const ptx::BoxStart start{depth, tile_.column + panel * Tiling::kPanelColumns, tile_.group};
+      if (Tiling::kBlocks == 1 || !tile_.shares_weights) {
         ptx::load_box(&stage.panels[panel], parameters_.weights, start, full);
       } else if (panel == block_) {
         ptx::load_box_for_pair(&stage.panels[panel], parameters_.weights, start, full);
@@ -53,15 +53,15 @@ class OperandLoads {
   uint32_t bytes_;
 };
 
-template <int kBlocks>
+template <class Tiling>
 __device__ __forceinline__ void run_operand_loader(const GemmParameters& parameters,
-                                                   Storage& storage, int block) {
+                                                   Storage<Tiling>& storage, int block) {
   const int slices = parameters.problem.slices();
   // Early enough that the next tile is known when this one's last slice has been asked for.
-  const int slices_before_request = greater(slices - kStages, 0);
-  StageCursor cursor(storage.stage_ring);
-  for_each_tile<kBlocks>(storage, [&](const plan::Tile& tile) {
-    const OperandLoads<kBlocks> loads(parameters, tile, block);
+  const int slices_before_request = greater(slices - Tiling::kStages, 0);
+  RingCursor cursor(storage.stage_ring);
+  for_each_tile(storage, [&](const plan::Tile& tile) {
+    const OperandLoads<Tiling> loads(parameters, tile, block);
     for (int slice = 0;; ++slice, cursor.advance()) {
       if (slice == slices_before_request && block == 0 && ptx::elect_one()) {
         storage.tile_wanted.arrive();
@@ -76,15 +76,17 @@ __device__ __forceinline__ void run_operand_loader(const GemmParameters& paramet
 // The copy engine cannot start at any row of 4-byte scales, so these warps use plain loads, which
 // take any strides. Warp i serves slab i and panel i. Each lane holds one slice of 16 rows, so one
 // round of loads covers eight slices and reads whole sectors of row-major scales.
-template <int kBlocks>
-__device__ __forceinline__ void run_scale_loader(const plan::GemmProblem& problem, Storage& storage,
-                                                 int index) {
+template <class Tiling>
+__device__ __forceinline__ void run_scale_loader(const plan::GemmProblem& problem,
+                                                 Storage<Tiling>& storage, int index) {
   constexpr int kSlicesPerRound = kWarpThreads / plan::kWarpsPerConsumer;
   const int own_slice = ptx::lane() % kSlicesPerRound;
   const int first_row = index * plan::kSlabRows + ptx::lane() / kSlicesPerRound * plan::kWarpRows;
-  StageCursor cursor(storage.stage_ring);
-  for_each_tile<kBlocks>(storage, [&](const plan::Tile& tile) {
+  RingCursor cursor(storage.stage_ring);
+  for_each_tile(storage, [&](const plan::Tile& tile) {
     const int rows = tile.rows_from(first_row, plan::kWarpRows);
+    const int scale_row =
+        (tile.column + index * Tiling::kPanelColumns) / formats::Fp8Squares::kBlockRows;
     const bool has_panel = index < tile.panels && ptx::lane() < kSlicesPerRound;
     for (int round = 0; round < problem.slices(); round += kSlicesPerRound) {
       const int slices = lesser(problem.slices() - round, kSlicesPerRound);
@@ -92,8 +94,7 @@ __device__ __forceinline__ void run_scale_loader(const plan::GemmProblem& proble
       float panel_scale = 0;
       if (own_slice < slices) {
         if (has_panel) {
-          panel_scale = *problem.b_scales.at<float>(
-              tile.group, tile.column / plan::kPanelColumns + index, round + own_slice);
+          panel_scale = *problem.b_scales.at<float>(tile.group, scale_row, round + own_slice);
         }
         const float* scale =
             problem.a_scales.at<float>(0, int64_t{tile.row} + first_row, round + own_slice);

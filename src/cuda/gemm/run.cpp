@@ -1,3 +1,4 @@
+#include <climits>
 #include <vector>
 
 #include "cuda/gemm/parameters.hpp"
@@ -9,17 +10,19 @@ namespace ragtile::gpu {
 
 void run(const plan::GemmProblem& problem, Queue queue) {
   const DeviceScope scope(queue);
-  Context& context = scope.context();
-  const cudaDeviceProp& device = context.properties;
+  const cudaDeviceProp& device = scope.context().properties;
   if (device.major != 9) {
     plan::fail(RAGTILE_UNSUPPORTED,
                "the FP8 GEMM needs a Hopper GPU (sm_90), but cuda:", queue.device, " is ",
                device.name, " (sm_", device.major, device.minor, ")");
   }
-  const auto [blocks, workers] = plan::choose_kernel(problem, device.multiProcessorCount);
-  const GemmParameters parameters =
-      make_parameters(problem, context.counters.for_stream(scope.stream()));
-  (blocks == 2 ? launch_gemm<2> : launch_gemm<1>)(scope, parameters, workers);
+  const int sms =
+      lesser(problem.max_sms > 0 ? problem.max_sms : INT_MAX, device.multiProcessorCount);
+  switch (plan::choose_kernel(problem, sms)) {
+    case plan::Kernel::kNarrow: return launch_gemm<plan::Narrow>(scope, problem, sms);
+    case plan::Kernel::kWide: return launch_gemm<plan::Wide>(scope, problem, sms);
+    case plan::Kernel::kPaired: return launch_gemm<plan::Paired>(scope, problem, sms);
+  }
 }
 
 void check_groups(const plan::Groups& groups, Queue queue) {

@@ -45,28 +45,30 @@ struct WarpScan {
 
 // A worker's first ticket is its own number; the rest come from the counter. Each ticket is
 // followed by one draw, so the last draw wraps the counter to zero for the next launch.
-__device__ __forceinline__ uint32_t draw_ticket(uint32_t* counter, uint32_t tickets,
-                                                uint32_t workers) {
+__device__ __forceinline__ uint32_t draw_ticket(uint32_t* counter, uint32_t previous,
+                                                uint32_t tickets, uint32_t workers) {
   if (tickets <= workers) return tickets;
   uint32_t drawn = 0;
   if (ptx::lane() == 0) drawn = atomicInc(counter, tickets - 1);
-  return workers + ptx::uniform(drawn);
+  // Tickets fall only if two copies of one graph run at once; even then, stay in bounds.
+  return greater(workers + ptx::uniform(drawn), previous + 1);
 }
 
 // Runs in the first block of a worker. Lane i works out the tile of block i and sends it there.
-template <int kBlocks>
-__device__ __forceinline__ void run_scheduler(const GemmParameters& parameters, Storage& storage) {
+template <class Tiling>
+__device__ __forceinline__ void run_scheduler(const GemmParameters& parameters,
+                                              Storage<Tiling>& storage) {
   const auto [valid, row_tiles] = survey_groups(parameters.problem.groups);
-  const uint32_t workers = gridDim.x / kBlocks;
-  const int block = ptx::lane() % kBlocks;
-  plan::Schedule<kBlocks> schedule(parameters.problem.groups, row_tiles,
-                                   parameters.problem.out.columns, workers);
+  const uint32_t workers = gridDim.x / Tiling::kBlocks;
+  const int block = ptx::lane() % Tiling::kBlocks;
+  plan::Schedule<Tiling> schedule(parameters.problem.groups, row_tiles,
+                                  parameters.problem.out.columns, workers);
   RingCursor cursor(storage.tile_ring);
   const auto send = [&](const plan::Tile& tile) {
     cursor.wait_until_empty();
     plan::Tile& slot = storage.tiles[cursor.slot()];
-    if (ptx::lane() < kBlocks) {
-      if constexpr (kBlocks == 1) {
+    if (ptx::lane() < Tiling::kBlocks) {
+      if constexpr (Tiling::kBlocks == 1) {
         slot = tile;
         cursor.full().arrive();
       } else {
@@ -77,8 +79,8 @@ __device__ __forceinline__ void run_scheduler(const GemmParameters& parameters, 
   };
 
   uint32_t wanted_parity = 0;
-  for (uint32_t ticket = blockIdx.x / kBlocks; ticket < schedule.tickets();
-       ticket = draw_ticket(parameters.ticket_counter, schedule.tickets(), workers)) {
+  for (uint32_t ticket = blockIdx.x / Tiling::kBlocks; ticket < schedule.tickets();
+       ticket = draw_ticket(parameters.ticket_counter, ticket, schedule.tickets(), workers)) {
     const plan::Tile tile = schedule.tile(ticket, block, WarpScan{});
     if (ptx::uniform(int{tile.panels}) == 0) continue;
     send(tile);
@@ -92,14 +94,15 @@ __device__ __forceinline__ void run_scheduler(const GemmParameters& parameters, 
 // Between two kernels the memory bus would idle for microseconds. So while the previous one ends,
 // a spare warp guesses this block's first tile and asks the L2 for its weights. That kernel may
 // still be writing the groups; then the guess is wrong, which costs a prefetch and nothing else.
-template <int kBlocks>
+template <class Tiling>
 __device__ __forceinline__ void prefetch_first_weights(const GemmParameters& parameters,
-                                                       Storage& storage, Staging& scratch) {
+                                                       Storage<Tiling>& storage,
+                                                       Staging<Tiling>& scratch) {
   plan::Groups guess = parameters.problem.groups;
   if (guess.count > sizeof scratch / sizeof(int32_t) || parameters.problem.b.empty()) return;
   if (guess.kind != plan::Groups::Kind::kWhole) {
     // One reading serves throughout, and it bypasses the L1, which must not keep stale numbers.
-    auto* const snapshot = reinterpret_cast<int32_t*>(scratch);
+    auto* const snapshot = reinterpret_cast<int32_t*>(&scratch);
 #pragma unroll 4
     for (int group = ptx::lane(); group < guess.count; group += kWarpThreads) {
       snapshot[group] = __ldcv(&guess.numbers[group * guess.stride]);
@@ -108,16 +111,17 @@ __device__ __forceinline__ void prefetch_first_weights(const GemmParameters& par
     guess.numbers = snapshot;
     guess.stride = 1;
   }
-  plan::Schedule<kBlocks> schedule(guess, survey_groups(guess).row_tiles,
-                                   parameters.problem.out.columns, gridDim.x / kBlocks);
-  if (blockIdx.x / kBlocks >= schedule.tickets()) return;
-  const plan::Tile tile = schedule.tile(blockIdx.x / kBlocks, blockIdx.x % kBlocks, WarpScan{});
+  plan::Schedule<Tiling> schedule(guess, survey_groups(guess).row_tiles,
+                                  parameters.problem.out.columns, gridDim.x / Tiling::kBlocks);
+  if (blockIdx.x / Tiling::kBlocks >= schedule.tickets()) return;
+  const plan::Tile tile =
+      schedule.tile(blockIdx.x / Tiling::kBlocks, blockIdx.x % Tiling::kBlocks, WarpScan{});
   if (storage.tile_ring.full[0].has_passed(0)) return;  // too late: the real loads have begun
 
   constexpr int kLines = 512;  // about what the bus can move in that time, over all blocks
   const plan::View& weights = parameters.problem.b;
-  const int lines_per_row = kLines / plan::kPanelColumns / greater(int{tile.panels}, 1);
-  const int rows = lesser(tile.panels * plan::kPanelColumns, weights.rows - tile.column);
+  const int lines_per_row = kLines / Tiling::kPanelColumns / greater(int{tile.panels}, 1);
+  const int rows = lesser(tile.panels * Tiling::kPanelColumns, weights.rows - tile.column);
   const int column = ptx::lane() % lines_per_row * plan::kSliceDepth;
 #pragma unroll 1
   for (int row = ptx::lane() / lines_per_row; row < rows && column < weights.columns;

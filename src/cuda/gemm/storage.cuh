@@ -15,9 +15,7 @@ constexpr int kScaleWarps = plan::kSlabs;
 constexpr int kWarps = kFirstScaleWarp + kScaleWarps;
 constexpr int kGemmThreads = kWarps * kWarpThreads;
 
-constexpr int kStages = 4;
 constexpr int kTileSlots = 2;
-constexpr int kStagingBoxes = 2;
 
 template <int kRows>
 struct alignas(8 * plan::kSharedRowBytes) Box {  // the swizzle repeats every 8 rows
@@ -25,8 +23,9 @@ struct alignas(8 * plan::kSharedRowBytes) Box {  // the swizzle repeats every 8 
 };
 
 // One slice of K.
+template <class Tiling>
 struct Stage {
-  Box<plan::kPanelColumns> panels[plan::kPanels];
+  Box<Tiling::kPanelColumns> panels[plan::kPanels];
   Box<plan::kSlabRows> slabs[plan::kSlabs];
 };
 
@@ -38,11 +37,19 @@ struct alignas(16) StageScales {
   static constexpr __device__ int place_of(int row) { return row % 8 * 2 + row / 8; }
 };
 
-using Staging = Box<plan::kWarpRows>[kStagingBoxes];
+// One warp's way out: room for a panel of 16-bit results.
+template <class Tiling>
+struct Staging {
+  static constexpr int kBoxes = ceil_div(Tiling::kPanelColumns * 2, plan::kSharedRowBytes);
+  Box<plan::kWarpRows> boxes[kBoxes];
+};
 
+template <class Tiling>
 struct Storage {
-  Stage stages[kStages];
-  Staging staging[kConsumerWarps];
+  static constexpr int kStages = Tiling::kStages;
+
+  Stage<Tiling> stages[kStages];
+  Staging<Tiling> staging[kConsumerWarps];
   alignas(plan::kSharedRowBytes) uint32_t zero_row[plan::kSharedRowBytes / sizeof(uint32_t)];
   StageScales scales[kStages];
   plan::Tile tiles[kTileSlots];
@@ -51,21 +58,18 @@ struct Storage {
   ptx::Barrier tile_wanted;
 
   // A stage is free once both blocks have finished with it, since either may load into both.
-  template <int kBlocks>
   __device__ void init_barriers() {
-    stage_ring.init(1 + kScaleWarps, kBlocks * kConsumerWarps);
-    tile_ring.init(1, kBlocks * (kWarps - 1));
+    stage_ring.init(1 + kScaleWarps, Tiling::kBlocks * kConsumerWarps);
+    tile_ring.init(1, Tiling::kBlocks * (kWarps - 1));
     tile_wanted.init(1);
     ptx::publish_barriers();
   }
 };
 
-using StageCursor = RingCursor<kStages>;
-
 // Calls `work` with each tile that the scheduler sends to this block, and returns the one that
 // ends them. For a whole warp.
-template <int kBlocks, class Work>
-__device__ __forceinline__ plan::Tile for_each_tile(Storage& storage, Work work) {
+template <class Tiling, class Work>
+__device__ __forceinline__ plan::Tile for_each_tile(Storage<Tiling>& storage, Work work) {
   for (RingCursor cursor(storage.tile_ring);; cursor.advance()) {
     cursor.wait_until_full();
     const auto words = __builtin_bit_cast(uint4, storage.tiles[cursor.slot()]);
@@ -73,7 +77,8 @@ __device__ __forceinline__ plan::Tile for_each_tile(Storage& storage, Work work)
                                  ptx::uniform(words.z), ptx::uniform(words.w)};
     const auto tile = __builtin_bit_cast(plan::Tile, uniform_words);
     if (tile.is_end()) return tile;
-    if (ptx::lane() == 0) arrive_in<kBlocks>(0, cursor.empty());
+    __syncwarp();
+    if (ptx::lane() == 0) arrive_in<Tiling::kBlocks>(0, cursor.empty());
     work(tile);
   }
 }

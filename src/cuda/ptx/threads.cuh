@@ -31,11 +31,12 @@ __device__ __forceinline__ void keep_in_register(uint32_t& value) {
   asm volatile("" : "+r"(value));
 }
 
-// The second half of programmatic dependent launch; see launch.hpp. It also lets the next kernel
-// start as soon as there is room, since that one waits in its turn.
-__device__ __forceinline__ void wait_for_previous_kernel() {
+// The other half of programmatic dependent launch; see launch.hpp. With `admit_next` the next
+// kernel may take any free room on the GPU and wait there in its turn.
+__device__ __forceinline__ void wait_for_previous_kernel([[maybe_unused]] bool admit_next = true) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (admit_next) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

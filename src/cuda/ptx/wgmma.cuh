@@ -7,10 +7,11 @@ namespace ragtile::gpu::ptx {
 
 constexpr int kWgmmaDepth = 32;
 
-// One thread's part of a 64 x 128 result. In its warp's 16 rows, value 4i + 2h + j is at row
+// One thread's part of a result with 64 rows. In its warp's 16 rows, value 4i + 2h + j is at row
 // lane / 4 + 8h and column 8i + 2 (lane % 4) + j.
+template <int kColumns>
 struct Fragment {
-  static constexpr int kSize = 64;
+  static constexpr int kSize = kColumns / 2;
   float values[kSize];
 };
 
@@ -49,7 +50,8 @@ __device__ __forceinline__ void wgmma_wait() {
 }
 
 // Call after the wait: the compiler may read a result no earlier than this.
-__device__ __forceinline__ void claim(Fragment& result) {
+template <int kColumns>
+__device__ __forceinline__ void claim(Fragment<kColumns>& result) {
 #pragma unroll
   for (float& value : result.values) asm volatile("" : "+f"(value)::"memory");
 }
@@ -59,7 +61,8 @@ __device__ __forceinline__ void claim(Fragment& result) {
       "+f"(d.values[i + 4]), "+f"(d.values[i + 5]), "+f"(d.values[i + 6]), "+f"(d.values[i + 7])
 
 // d = a * b^T, or d += a * b^T, with `a` in registers.
-__device__ __forceinline__ void wgmma(Fragment& d, const uint4& a, uint64_t b, bool accumulate) {
+__device__ __forceinline__ void wgmma(Fragment<128>& d, const uint4& a, uint64_t b,
+                                      bool accumulate) {
   asm volatile(
       "{\n .reg .pred accumulate;\n setp.ne.b32 accumulate, %69, 0;\n"
       " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {"
@@ -70,6 +73,17 @@ __device__ __forceinline__ void wgmma(Fragment& d, const uint4& a, uint64_t b, b
       "{%64, %65, %66, %67}, %68, accumulate, 1, 1;\n}"
       : RAGTILE_EIGHT(0), RAGTILE_EIGHT(8), RAGTILE_EIGHT(16), RAGTILE_EIGHT(24), RAGTILE_EIGHT(32),
         RAGTILE_EIGHT(40), RAGTILE_EIGHT(48), RAGTILE_EIGHT(56)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int{accumulate}));
+}
+
+__device__ __forceinline__ void wgmma(Fragment<32>& d, const uint4& a, uint64_t b,
+                                      bool accumulate) {
+  asm volatile(
+      "{\n .reg .pred accumulate;\n setp.ne.b32 accumulate, %21, 0;\n"
+      " wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
+      "{%16, %17, %18, %19}, %20, accumulate, 1, 1;\n}"
+      : RAGTILE_EIGHT(0), RAGTILE_EIGHT(8)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int{accumulate}));
 }
 

@@ -11,40 +11,50 @@ cudaDeviceProp properties_of(int device) {
   return properties;
 }
 
-}  // namespace
-
-Context::Context(int device) : properties(properties_of(device)) {}
-
-void Context::allow_shared_memory(const void* kernel, int bytes) {
-  const std::lock_guard lock(mutex_);
-  if (allowed_kernels_.contains(kernel)) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-        "reserve shared memory");
-  allowed_kernels_.insert(kernel);
-}
-
-DeviceScope::DeviceScope(Queue queue) : queue_(queue) {
-  CUcontext current = nullptr;
-  CUdevice device = -1;
-  // These fail on a thread that has not used CUDA yet, and then there is nothing to put back.
-  const bool bound = driver().current_context(&current) == CUDA_SUCCESS &&
-                     driver().context_device(&device) == CUDA_SUCCESS;
-  if (bound && device == queue.device) return;
-  check(cudaSetDevice(queue.device), "select the device");
-  if (bound) displaced_ = current;
-}
-
-DeviceScope::~DeviceScope() {
-  if (displaced_ != nullptr) driver().set_context(displaced_);
-}
-
-Context& DeviceScope::context() const {
+Context& current_context(int device) {
   static std::mutex mutex;
   static std::map<unsigned long long, Context> contexts;
   unsigned long long id = 0;
   check(driver().context_id(nullptr, &id), "identify the context");
   const std::lock_guard lock(mutex);
-  return contexts.try_emplace(id, queue_.device).first->second;
+  return contexts.try_emplace(id, device).first->second;
 }
+
+}  // namespace
+
+Context::Context(int device) : properties(properties_of(device)) {}
+
+bool Context::prepare(const void* kernel, int shared_bytes) {
+  const std::lock_guard lock(mutex_);
+  if (const auto known = prepared_.find(kernel); known != prepared_.end()) return known->second;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  if (shared_bytes > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+          "reserve shared memory");
+  }
+  return prepared_[kernel] = attributes.ptxVersion >= 90;
+}
+
+DeviceScope::Switch::Switch(int device) {
+  CUcontext current = nullptr;
+  CUdevice current_device = -1;
+  // These fail on a thread that has not used CUDA yet.
+  const bool bound = driver().current_context(&current) == CUDA_SUCCESS &&
+                     driver().context_device(&current_device) == CUDA_SUCCESS;
+  if (bound && current_device == device) return;
+  check(cudaSetDevice(device), "select the device");
+  // Device 0 is where an unbound thread's next CUDA call would go anyway.
+  if (bound || device != 0) displaced_ = current;
+}
+
+DeviceScope::Switch::~Switch() {
+  if (displaced_) driver().set_context(*displaced_);
+}
+
+DeviceScope::DeviceScope(Queue queue)
+    : switch_(queue.device),
+      context_(current_context(queue.device)),
+      stream_(static_cast<cudaStream_t>(queue.stream)) {}
 
 }  // namespace ragtile::gpu

@@ -1,7 +1,8 @@
 #pragma once
 
 #include <mutex>
-#include <unordered_set>
+#include <optional>
+#include <unordered_map>
 
 #include "cuda/backend.hpp"
 #include "cuda/runtime/counters.hpp"
@@ -15,31 +16,41 @@ class Context {
  public:
   explicit Context(int device);
 
-  // Lets `kernel` use more than the default 48 KB of shared memory.
-  void allow_shared_memory(const void* kernel, int bytes);
+  // Grants `kernel` its shared memory, and says whether it was compiled to wait for the kernel
+  // before it. Code for an older GPU does not, even when it runs on a newer one.
+  bool prepare(const void* kernel, int shared_bytes);
 
   const cudaDeviceProp properties;
   Counters counters;
 
  private:
   std::mutex mutex_;
-  std::unordered_set<const void*> allowed_kernels_;
+  std::unordered_map<const void*, bool> prepared_;
 };
 
 // Makes a device current on this thread for one call.
 class DeviceScope {
  public:
   explicit DeviceScope(Queue queue);
-  ~DeviceScope();
-  DeviceScope(const DeviceScope&) = delete;
-  DeviceScope& operator=(const DeviceScope&) = delete;
 
-  [[nodiscard]] Context& context() const;
-  [[nodiscard]] cudaStream_t stream() const { return static_cast<cudaStream_t>(queue_.stream); }
+  [[nodiscard]] Context& context() const { return context_; }
+  [[nodiscard]] cudaStream_t stream() const { return stream_; }
 
  private:
-  Queue queue_;
-  CUcontext displaced_ = nullptr;
+  class Switch {
+   public:
+    explicit Switch(int device);
+    ~Switch();
+    Switch(const Switch&) = delete;
+    Switch& operator=(const Switch&) = delete;
+
+   private:
+    std::optional<CUcontext> displaced_;  // null for a thread that had none
+  };
+
+  Switch switch_;
+  Context& context_;
+  cudaStream_t stream_;
 };
 
 }  // namespace ragtile::gpu

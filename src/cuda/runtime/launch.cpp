@@ -6,12 +6,9 @@ namespace ragtile::gpu {
 
 void launch(const DeviceScope& scope, const void* kernel, const LaunchShape& shape,
             const void* parameters) {
-  Context& context = scope.context();
-  if (shape.shared_bytes > 0) context.allow_shared_memory(kernel, shape.shared_bytes);
-
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (context.properties.major >= 9) {
+  if (scope.context().prepare(kernel, shape.shared_bytes)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -1,0 +1,7 @@
+#include "cuda/gemm/kernel.cuh"
+
+namespace ragtile::gpu {
+
+template void launch_gemm<plan::Wide>(const DeviceScope&, const plan::GemmProblem&, int);
+
+}  // namespace ragtile::gpu
