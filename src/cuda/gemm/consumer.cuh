@@ -142,8 +142,9 @@ class Consumer {
     for (int left = slices_ - 1; left > 0; --left) add_slice(false);
     add_slice(true);
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel)
+    for (int panel = 0; panel < kPanels; ++panel) {
       epilogue_.store(sums[panel], to.moved_right(panel * Tiling::kPanelColumns));
+    }
   }
 
   // Waits for the stage's last product, frees the stage and loads the next slice.
@@ -151,8 +152,8 @@ class Consumer {
   __device__ __forceinline__ void finish_stage(Slice<Tiling, kPanels>& slice, bool is_last) {
     ptx::Barrier& empty = cursor_.empty();
     cursor_.advance();
-    // A late slice means that memory is the limit, and then the stage must not be held a moment
-    // more.
+    __syncwarp();
+    // A late slice means that memory is the limit; then the stage is not held a moment longer.
     const bool late = !is_last && !cursor_.is_full();
     if (late) {
       ptx::wgmma_wait();
@@ -177,13 +178,14 @@ class Consumer {
 #pragma unroll 1
     for (int slice = 0; slice < slices_; ++slice) {
       cursor_.wait_until_full();
+      __syncwarp();
       release(cursor_.empty());
       cursor_.advance();
     }
   }
 
+  // One lane speaks for all, so the warp must have met since it last read the stage.
   static __device__ __forceinline__ void release(ptx::Barrier& empty) {
-    __syncwarp();  // one lane speaks for all
     if (ptx::lane() < Tiling::kBlocks) arrive_in<Tiling::kBlocks>(ptx::lane(), empty);
   }
 

@@ -94,13 +94,14 @@ __device__ __forceinline__ void run_scale_loader(const plan::GemmProblem& proble
       float panel_scale = 0;
       if (own_slice < slices) {
         if (has_panel) {
-          panel_scale = *problem.b_scales.at<float>(tile.group, scale_row, round + own_slice);
+          panel_scale = ptx::load_with_line(
+              problem.b_scales.at<float>(tile.group, scale_row, round + own_slice));
         }
         const float* scale =
             problem.a_scales.at<float>(0, int64_t{tile.row} + first_row, round + own_slice);
 #pragma unroll
         for (int row = 0; row < plan::kWarpRows; ++row, scale += problem.a_scales.row_stride) {
-          if (row < rows) row_scales[StageScales::place_of(row)] = *scale;
+          if (row < rows) row_scales[StageScales::place_of(row)] = ptx::load_with_line(scale);
         }
       }
 #pragma unroll 1
@@ -114,9 +115,9 @@ __device__ __forceinline__ void run_scale_loader(const plan::GemmProblem& proble
                 *reinterpret_cast<const float4*>(&row_scales[row]);
           }
           if (has_panel) scales.panels[index] = panel_scale;
+          cursor.full().arrive();
         }
-        __syncwarp();
-        if (ptx::lane() == 0) cursor.full().arrive();
+        __syncwarp();  // a lane left behind could miss a phase
       }
     }
   });

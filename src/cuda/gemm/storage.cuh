@@ -12,6 +12,7 @@ constexpr int kSchedulerWarp = kConsumerWarps;
 constexpr int kOperandWarp = kSchedulerWarp + 1;
 constexpr int kFirstScaleWarp = kOperandWarp + 1;
 constexpr int kScaleWarps = plan::kSlabs;
+constexpr int kScaleLanes = plan::kTileRows / plan::kWarpRows;  // that write to any one stage
 constexpr int kWarps = kFirstScaleWarp + kScaleWarps;
 constexpr int kGemmThreads = kWarps * kWarpThreads;
 
@@ -59,7 +60,7 @@ struct Storage {
 
   // A stage is free once both blocks have finished with it, since either may load into both.
   __device__ void init_barriers() {
-    stage_ring.init(1 + kScaleWarps, Tiling::kBlocks * kConsumerWarps);
+    stage_ring.init(1 + kScaleLanes, Tiling::kBlocks * kConsumerWarps);
     tile_ring.init(1, Tiling::kBlocks * (kWarps - 1));
     tile_wanted.init(1);
     ptx::publish_barriers();

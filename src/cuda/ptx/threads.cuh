@@ -45,6 +45,13 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Also brings the rest of its cache line to the L2.
+__device__ __forceinline__ float load_with_line(const float* address) {
+  float value;
+  asm volatile("ld.global.L2::128B.f32 %0, [%1];" : "=f"(value) : "l"(address) : "memory");
+  return value;
+}
+
 // True in one lane, and in the same one each time.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
