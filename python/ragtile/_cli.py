@@ -3,7 +3,7 @@ import dataclasses
 import enum
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, NoReturn, Protocol, TypeVar
@@ -44,6 +44,7 @@ class _Named(Protocol):
 
 
 _Item = TypeVar("_Item", bound=_Named)
+_Maker = TypeVar("_Maker")
 
 
 def _fail(message: str) -> NoReturn:
@@ -58,13 +59,27 @@ def _select(items: Sequence[_Item], match: str) -> Iterable[_Item]:
     return track(selected, "Checking and timing", console=Console(stderr=True), transient=True)
 
 
-def _run_suite(suite: Suite, device: torch.device, match: str, sustained: bool) -> Report:
+def _peers(makers: Mapping[str, _Maker], peer: str) -> dict[str, _Maker]:
+    selected = {name: maker for name, maker in makers.items() if peer in name}
+    if not selected:
+        _fail(f"no peer's name contains {peer!r}; this suite has {', '.join(makers)}")
+    return selected
+
+
+def _run_suite(
+    suite: Suite, device: torch.device, match: str, peer: str, sustained: bool
+) -> Report:
     if suite == Suite.quantize:
-        return quantize_suite.run(_select(quantize_suite.jobs(device), match), device, sustained)
+        return quantize_suite.run(
+            _select(quantize_suite.jobs(device), match),
+            _peers(quantize_suite.PEERS, peer),
+            device,
+            sustained,
+        )
     if suite in (Suite.unseen, Suite.edges) and device.type == "cpu":
         _fail(f"the {suite} suite runs only on a Hopper GPU")
     problems, makers = gemm_suite.contents(suite, device)
-    return gemm_suite.run(suite, _select(problems, match), makers, device, sustained)
+    return gemm_suite.run(suite, _select(problems, match), _peers(makers, peer), device, sustained)
 
 
 def _check_plot(path: Path) -> None:
@@ -89,6 +104,7 @@ def bench(
         Device | None, typer.Option(help="By default the GPU, if it can run the suite.")
     ] = None,
     match: Annotated[str, typer.Option(help="Run only problems whose name contains this.")] = "",
+    peer: Annotated[str, typer.Option(help="Run only peers whose name contains this.")] = "",
     sustained: Annotated[
         bool, typer.Option("--sustained", help="Time after seconds of load, not in short bursts.")
     ] = False,
@@ -104,7 +120,7 @@ def bench(
     chosen = torch.device((device or (Device.cuda if has_gpu else Device.cpu)).value)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # peers print, and stdout is for the report
-            report = _run_suite(suite, chosen, match, sustained)
+            report = _run_suite(suite, chosen, match, peer, sustained)
     except (WrongResult, torch.OutOfMemoryError) as error:
         _fail(str(error))
     if as_json:

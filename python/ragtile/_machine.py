@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from importlib.metadata import version
 
 import torch
 
@@ -58,5 +59,9 @@ def describe(device: torch.device) -> dict[str, object]:
         "ragtile": native.VERSION,
         "torch": torch.__version__,
         "cuda": torch.version.cuda if device.type == "cuda" else None,
-        **{name: getattr(peer, "__version__", "unknown") for name, peer in peers.items() if peer},
+        **{
+            name: getattr(peer, "__version__", None) or version(name)
+            for name, peer in peers.items()
+            if peer
+        },
     }

@@ -49,8 +49,8 @@ struct Nvfp4 {
   static constexpr int kBlockColumns = 16;
 
   static RAGTILE_SHARED float ideal_scale(float largest, ScaleContext context) {
-    const float scale = largest / Element::kLargest / context.global_scale;
-    return largest == 0 ? 0 : scale;  // whatever the global scale, so padding is always zero
+    if (largest == 0) return 0;  // whatever the global scale, so that padding is always zero
+    return largest / Element::kLargest / context.global_scale;
   }
   static RAGTILE_SHARED float step(Scale scale, ScaleContext context) {
     return scale.value() * context.global_scale;

@@ -74,6 +74,7 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
     ("options", "message"),
     [
         ("--match nothing", "no problem's name contains 'nothing'"),
+        ("--peer nobody", "no peer's name contains 'nobody'"),
         ("--suite edges", "runs only on a Hopper GPU"),
         ("--plot missing/plot.png", "--plot is missing/plot.png"),
     ],

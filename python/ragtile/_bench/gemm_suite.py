@@ -79,11 +79,15 @@ def compare(problem: Problem, makers: Makers, device: torch.device, sustained: b
             row.allocated_bytes[name] = _allocated_bytes(candidates[0])
         calls[name] = [candidate.run for candidate in candidates]
 
-    for name, timing in measure(calls, device, sustained).items():
+    timings = measure(calls, device)
+    fastest: dict[str, str] = {}
+    for name in calls:
         peer = name.split("/")[0]
         row.unavailable.pop(peer, None)
-        if timing.median <= row.microseconds.get(peer, timing).median:
-            row.microseconds[peer] = timing
+        fastest[peer] = min(name, fastest.get(peer, name), key=lambda key: timings[key].median)
+    if sustained:
+        timings = measure({name: calls[name] for name in fastest.values()}, device, sustained)
+    row.microseconds = {peer: timings[name] for peer, name in fastest.items()}
     return row
 
 
@@ -96,7 +100,7 @@ def run(
         row = compare(problem, makers, device, sustained)
         floor = ceilings.floor_microseconds(problem.flops, problem.least_bytes)
         row.figures |= {"floor (us)": floor, "x floor": row.microseconds[OURS].median / floor}
-        if suite == "paper" and row.allocated_bytes:
+        if suite == "paper" and "pad + ragtile" in row.allocated_bytes:
             saved = row.allocated_bytes["pad + ragtile"] - row.allocated_bytes[OURS]
             row.figures[MEMORY_SAVED] = saved / 1e6
         rows.append(row)

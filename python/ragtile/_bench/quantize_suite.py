@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -89,6 +89,10 @@ def _comfy_kitchen(job: Job, tensors: _Tensors) -> Callable[[], object]:
     return functools.partial(getattr(comfy_kitchen, f"{job.direction}_{job.format}"), *inputs)
 
 
+Makers = Mapping[str, Callable[[Job, _Tensors], Callable[[], object]]]
+PEERS: Makers = {"cast": _cast, "comfy-kitchen": _comfy_kitchen}
+
+
 def _check(name: str, job: Job, tensors: _Tensors, result: object) -> None:
     if isinstance(result, tuple):
         q = tensors.q
@@ -109,7 +113,7 @@ def _check(name: str, job: Job, tensors: _Tensors, result: object) -> None:
         raise WrongResult(f"{name} on {job.name}: a row is off by {worst:.2%} of its norm")
 
 
-def _compare(job: Job, device: torch.device, sustained: bool) -> Row:
+def _compare(job: Job, peers: Makers, device: torch.device, sustained: bool) -> Row:
     torch.manual_seed(0)
     # Packed FP4 is the smallest input, at half a byte an element.
     count = input_sets(
@@ -118,7 +122,7 @@ def _compare(job: Job, device: torch.device, sustained: bool) -> Row:
     sets = [_Tensors(job, device) for _ in range(count)]
     row = Row(job.name, {}, problem=vars(job))
     calls: dict[str, Calls] = {}
-    for name, make in {OURS: _ours, "cast": _cast, "comfy-kitchen": _comfy_kitchen}.items():
+    for name, make in {OURS: _ours, **peers}.items():
         try:
             calls[name] = [make(job, tensors) for tensors in sets]
         except Unavailable as reason:
@@ -131,5 +135,6 @@ def _compare(job: Job, device: torch.device, sustained: bool) -> Row:
     return row
 
 
-def run(selected: Iterable[Job], device: torch.device, sustained: bool) -> Report:
-    return Report("quantize", describe(device), [_compare(j, device, sustained) for j in selected])
+def run(selected: Iterable[Job], peers: Makers, device: torch.device, sustained: bool) -> Report:
+    rows = [_compare(job, peers, device, sustained) for job in selected]
+    return Report("quantize", describe(device), rows)

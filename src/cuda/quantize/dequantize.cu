@@ -34,10 +34,11 @@ __global__ void __launch_bounds__(kPatchThreads)
     return q.scale_at<Format>(seat.matrix, seat.patch_row / Format::kBlockRows, block_column);
   };
   if (blockIdx.x < kEarlyBlocks && seat.has_patch) {
+    prefetch_global_scale(q);
 #pragma unroll
     for (int run = 0; run < kRunsEach; ++run) {
-      // A scale that many rows share would have them all queue at one line.
-      if (Format::kBlockRows == 1) ptx::prefetch_to_l2(scale_of(run));
+      // One row asks for a shared scale, or all would queue at its line.
+      if (seat.patch_row % Format::kBlockRows == 0) ptx::prefetch_to_l2(scale_of(run));
       Codes::prefetch(q.data, codes_of(run));
     }
   }

@@ -67,11 +67,12 @@ __device__ __forceinline__ void quantize_block(
   if (seat.member == 0) *out.scale_at<Format>(seat.matrix, block_row, seat.patch_column) = scale;
 
   const float step = Format::step(scale, context);
-  const formats::Divider divider(step, largest, Element::kQuotientLimit);
+  const bool divides = formats::can_divide_by(step);
+  const formats::Divider divider(divides ? step : 1, largest, Element::kQuotientLimit);
 #pragma unroll
   for (int run = 0; run < Team::kRunsEach; ++run) {
     Codes codes;
-    if (formats::can_divide_by(step)) {
+    if (divides) {
       float values[kRunLength];
       inputs[run].unpack(values);
       divide<Format>(values, scale, divider);
@@ -104,6 +105,7 @@ __global__ void __launch_bounds__(kPatchThreads)
   };
 
   if (blockIdx.x < kEarlyBlocks / Team::kBlocksDown) {
+    prefetch_global_scale(problem.out);
     for_each_input([&](auto& input, Place place) { input.prefetch(problem.x, place); });
   }
   ptx::wait_for_previous_kernel();

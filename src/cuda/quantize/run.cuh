@@ -123,6 +123,12 @@ class Run {
 // A row that no view has.
 constexpr uint32_t kNoRow = 0x8000'0000;
 
+__device__ __forceinline__ void prefetch_global_scale(const plan::QuantizedView& view) {
+  if (view.global_scale.present() && blockIdx.x == 0 && threadIdx.x == 0) {
+    ptx::prefetch_to_l2(view.global_scale.data);
+  }
+}
+
 // The codes of `kCount` elements.
 template <class Format, int kCount>
 using CodeRun = Run<uint8_t, kCount / Format::Element::kPerByte>;
