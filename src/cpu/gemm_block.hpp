@@ -111,7 +111,6 @@ class BlockMultiplier {
       if (block_.rows - first_row < kRows)
         return add_patch<kRows - 1>(first_row, column, weight_scale);
     }
-    const Vector* const strip = reinterpret_cast<const Vector*>(scratch_.strip);
     const auto* const rows = &scratch_.rows[first_row];
     Vector products[kRows][kStripVectors] = {};
 #pragma GCC unroll 4
@@ -119,7 +118,8 @@ class BlockMultiplier {
 #pragma GCC unroll 12
       for (int row = 0; row < kRows; ++row) {
         for (int v = 0; v < kStripVectors; ++v) {
-          products[row][v] += rows[row][k] * strip[k * kStripVectors + v];
+          const float* const weights = &scratch_.strip[k * kStripColumns + v * Simd::kLanes];
+          products[row][v] += rows[row][k] * *reinterpret_cast<const Vector*>(weights);
         }
       }
     }

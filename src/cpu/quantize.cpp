@@ -98,10 +98,10 @@ class ChunkQuantizer {
         });
   }
 
+  alignas(64) std::array<float, kChunkColumns> values_;
   const plan::QuantizeProblem& problem_;
   Place start_;
   int blocks_;
-  alignas(64) std::array<float, kChunkColumns> values_;
   std::array<uint32_t, kMostBlocks> largest_{};
   std::array<typename Format::Scale, kMostBlocks> scales_;
   std::array<float, kMostBlocks> steps_;

@@ -22,7 +22,7 @@ template <class Element, class Visitor>
 int visit_row(const plan::View& view, Place place, int count, Visitor visit) {
   const int inside = count_inside(view, place, count);
   if (inside == 0) return 0;
-  Element* const elements = view.at<Element>(place.matrix, place.row, place.column);
+  auto* const elements = view.at<Element>(place.matrix, place.row, place.column);
   const int64_t stride = view.column_stride;
   if (stride == 1) {
 #pragma omp simd

@@ -8,8 +8,8 @@ namespace ragtile::plan {
 
 enum class Kernel { kNarrow, kWide, kPaired };
 
-// A block takes about the same time for a slice of a narrow tile with a few rows as for half of
-// that of a wide one, both being bound by latency. So what decides is how many waves each needs.
+// With few tiles a block is bound by latency, so time goes by waves. A narrow tile takes less than
+// a wide one, and about half as long when it has one slab: then even two waves of them pay.
 inline Kernel choose_kernel(const GemmProblem& problem, int sms) {
   const plan::Groups& groups = problem.groups;
   const int columns = problem.out.columns;

@@ -27,8 +27,9 @@ __device__ __forceinline__ void set_up(const GemmParameters& parameters, Storage
   }
   __syncthreads();
   ptx::meet_cluster<Tiling::kBlocks>();
-  if (warp == kConsumerWarps - 1)
-    prefetch_first_weights<Tiling>(parameters, storage, storage.staging[warp]);
+  if (warp == kConsumerWarps - 1) {
+    prefetch_first_weights(parameters, storage, storage.staging[warp]);
+  }
 }
 
 template <class Out, class Tiling>
@@ -57,8 +58,8 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
       run_scheduler<Tiling>(parameters, storage);
     }
   }
-  ptx::meet_cluster<Tiling::kBlocks>();  // a block must outlive its partner's last arrival at its
-                                         // barriers
+  // A block must outlive its partner's last arrival at its barriers.
+  ptx::meet_cluster<Tiling::kBlocks>();
 }
 
 template <class Tiling>

@@ -13,7 +13,7 @@ namespace ragtile::gpu {
 // Words of device memory from which kernels draw tickets. A kernel finds its counter zero and
 // leaves it zero, so no launch has to clear it. Launches that may overlap must not share one: each
 // stream has its own, and so has each stream of each captured graph, which may be replayed
-// anywhere.
+// on any stream.
 class Counters {
  public:
   uint32_t* for_stream(cudaStream_t stream);
