@@ -34,8 +34,8 @@ struct Skipped {
 };
 
 // A unit is one row tile's turn in one strip of kBlocks column tiles. Units go group by group, in
-// bands of row tiles, rows fastest. Each is one ticket, but the last few are two, a panel each, so
-// that the workers finish together.
+// bands of row tiles, rows fastest. Each is one ticket, but the last few are two, a panel each: as
+// many as there are workers that the last wave would leave idle.
 template <class Tiling>
 class Schedule {
   static constexpr int kBlocks = Tiling::kBlocks;
@@ -47,7 +47,8 @@ class Schedule {
                           uint32_t workers)
       : groups_(groups), columns_(columns), strips_(ceil_div(columns, kBlocks * kTileColumns)) {
     const uint32_t units = total_row_tiles * strips_;
-    const uint32_t halved = units <= workers ? lesser(units, workers - units) : workers / 2;
+    const uint32_t last_wave = units % workers;
+    const uint32_t halved = lesser(last_wave, workers - last_wave);
     whole_units_ = units - halved;
     tickets_ = units + halved;
   }

@@ -10,7 +10,7 @@ from ragtile._bench.padding import Padding
 from ragtile._bench.problems import Operands
 from ragtile._formats import ceil_div, round_up
 
-_MOST_MASKED_ROWS = 300
+_MOST_MASKED_ROWS = 512  # in a group, on average
 
 
 def _module(operands: Operands) -> ModuleType:
@@ -59,7 +59,7 @@ def masked(operands: Operands) -> Candidate:
     """The kernel alone, on input laid out beforehand."""
     deep_gemm = _module(operands)
     sizes = operands.problem.sizes
-    if max(sizes) > _MOST_MASKED_ROWS:
+    if sum(sizes) > _MOST_MASKED_ROWS * len(sizes):
         raise Unavailable(f"its masked layout is tried up to {_MOST_MASKED_ROWS} rows a group")
     groups, capacity = len(sizes), round_up(max(sizes), 128)
     padding = Padding(operands, [capacity] * groups)
