@@ -55,7 +55,7 @@ def _multiply(
     if out is None:
         if bias is None and out_dtype is None and options[1:] == (True, False, 0):
             return operators.returning(*operands)  # each argument costs about half a microsecond
-        return operators.returning(*operands, *options, out_dtype)
+        return operators.returning(*operands, *options, dtype=out_dtype)
     check_input("out", out, FLOATS)
     if out_dtype is not None and out_dtype != out.dtype:
         raise TypeError(f"out is {out.dtype} but out_dtype is {out_dtype}; they must agree")

@@ -54,11 +54,10 @@ def _run_into(
     return multiply(out, a, a_scales, b, *rest)
 
 
-def _empty_result(*arguments: Any) -> Tensor:
-    a, _, b = arguments[:3]
-    dtype = arguments[9] if len(arguments) > 9 else None
-    result: Tensor = a.new_empty(*a.shape[:-1], b.shape[-2], dtype=dtype or torch.bfloat16)
-    return result
+def _empty_result(
+    a: Tensor, a_scales: Tensor, b: Tensor, *rest: Any, dtype: torch.dtype | None = None
+) -> Tensor:
+    return a.new_empty(*a.shape[:-1], b.shape[-2], dtype=dtype or torch.bfloat16)
 
 
 class Operators(NamedTuple):
@@ -67,21 +66,23 @@ class Operators(NamedTuple):
 
 
 def _define(name: str, multiply: Callable[..., None]) -> Operators:
-    def run(*arguments: Any) -> Tensor:
+    def run(
+        a: Tensor, a_scales: Tensor, b: Tensor, *rest: Any, dtype: torch.dtype | None = None
+    ) -> Tensor:
         try:
-            out = _empty_result(*arguments)
+            out = _empty_result(a, a_scales, b, dtype=dtype)
         except RuntimeError:  # if a limit is why there is no room, say that
-            check_limits("a", arguments[0].shape)
-            check_limits("b", arguments[2].shape)
+            check_limits("a", a.shape)
+            check_limits("b", b.shape)
             raise
-        _run_into(multiply, out, *arguments[:9])
+        _run_into(multiply, out, a, a_scales, b, *rest)
         return out
 
     def run_into(out: Tensor, *arguments: Any) -> None:
         _run_into(multiply, out, *arguments)
         torch.autograd.graph.increment_version(out)
 
-    returning = f"({_OPERANDS}, {_OPTIONS}, ScalarType? dtype=None) -> Tensor"
+    returning = f"({_OPERANDS}, {_OPTIONS}, *, ScalarType? dtype=None) -> Tensor"
     writing = f"(Tensor(a!) out, {_OPERANDS}, {_OPTIONS}) -> ()"
     return Operators(
         define(name, returning, run, _empty_result),

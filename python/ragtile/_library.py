@@ -25,12 +25,12 @@ def define(
 ) -> Callable[..., Any]:
     """Registers `ragtile::name`. `fake` returns what `run` does, without its values."""
 
-    def checked_fake(*arguments: Any) -> Any:
+    def checked_fake(*arguments: Any, **options: Any) -> Any:
         # One meta tensor sends the call here, and real inputs would get an unwritten result.
         devices = {str(item.device) for item in arguments if isinstance(item, torch.Tensor)}
         if len(devices) > 1:
             raise ValueError(f"the tensors are on {sorted(devices)}; all must be on one device")
-        return fake(*arguments)
+        return fake(*arguments, **options)
 
     _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")

@@ -36,7 +36,7 @@ def test_opcheck_gemms(device, name):
         data, scales, groups = data.unflatten(0, (2, 4)), scales.unflatten(0, (2, 4)), offs // 2
     bias = torch.randn(len(offs), 24, device=device)
     arguments = (data, scales, b.data, b.scales, groups, bias, True, False, 0)
-    torch.library.opcheck(getattr(torch.ops.ragtile, name), (*arguments, torch.float16))
+    torch.library.opcheck(getattr(torch.ops.ragtile, name), arguments, {"dtype": torch.float16})
     out = torch.zeros(*data.shape[:-1], 24, device=device)
     torch.library.opcheck(getattr(torch.ops.ragtile, f"{name}_into"), (out, *arguments))
 
