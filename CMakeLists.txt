@@ -17,13 +17,16 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 # Everything behind the C interface. The shared library, the Python module and the tests link it.
 add_library(ragtile_core STATIC
   src/api/api.cpp
+  src/cpu/bias_gradient.cpp
+  src/cpu/both_ways.cpp
   src/cpu/dequantize.cpp
   src/cpu/gemm.cpp
   src/cpu/instruction_set.cpp
   src/cpu/quantize.cpp
   src/plan/arguments.cpp
   src/plan/check_gemm.cpp
-  src/plan/check_quantize.cpp)
+  src/plan/check_quantize.cpp
+  src/plan/check_training.cpp)
 target_include_directories(ragtile_core PUBLIC include src)
 target_link_libraries(ragtile_core PUBLIC OpenMP::OpenMP_CXX)
 
@@ -31,13 +34,17 @@ if(RAGTILE_HAS_CUDA)
   add_library(ragtile_hopper OBJECT
     src/cuda/gemm/narrow.cu
     src/cuda/gemm/paired.cu
-    src/cuda/gemm/wide.cu)
+    src/cuda/gemm/paired_gradient.cu
+    src/cuda/gemm/wide.cu
+    src/cuda/gemm/wide_gradient.cu)
   target_include_directories(ragtile_hopper PRIVATE include src)
   set_target_properties(ragtile_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_sources(ragtile_core PRIVATE
     $<TARGET_OBJECTS:ragtile_hopper>
+    src/cuda/gemm/bias_gradient.cu
     src/cuda/gemm/parameters.cpp
     src/cuda/gemm/run.cpp
+    src/cuda/quantize/both_ways.cu
     src/cuda/quantize/dequantize.cu
     src/cuda/quantize/global_scale.cu
     src/cuda/quantize/quantize.cu

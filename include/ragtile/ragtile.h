@@ -104,6 +104,12 @@ typedef struct ragtile_gemm_options {
   int32_t max_sms;     /* GPU: use at most this many multiprocessors; 0 means all */
 } ragtile_gemm_options;
 
+typedef struct ragtile_weight_gradient_options {
+  bool accumulate; /* add to `out`, which must be FLOAT32 */
+  bool validate;   /* these two as in ragtile_gemm_options */
+  int32_t max_sms;
+} ragtile_weight_gradient_options;
+
 /* In each call `options` may be NULL. */
 
 /* Fills the data and scales of `out` from `x`, which is BFLOAT16, FLOAT16 or FLOAT32. */
@@ -131,6 +137,27 @@ RAGTILE_API ragtile_status ragtile_masked_grouped_gemm(
 RAGTILE_API ragtile_status ragtile_gemm(const ragtile_quantized* a, const ragtile_quantized* b,
                                         const ragtile_tensor* out,
                                         const ragtile_gemm_options* options, void* stream);
+
+/* Reads `x` once and quantizes both it and its transpose to block FP8. Either result may be NULL,
+ * and the rows of their data must lie as a GEMM's do.
+ * With `offs` NULL, x is [R, C] or [G, R, C], and `transposed` is [C, R] or [G, C, R].
+ * With `offs`, x is [M, C], `out` is FP8_1X128, and `transposed` has data [C, M + 16 G] and
+ * M / 128 + G + 1 columns of scales, because its blocks restart at each group. */
+RAGTILE_API ragtile_status ragtile_quantize_both_ways(
+    const ragtile_tensor* x, const ragtile_tensor* offs, const ragtile_quantized* out,
+    const ragtile_quantized* transposed, const ragtile_quantize_options* options, void* stream);
+
+/* out[g] = dy[offs[g-1]:offs[g]]^T * x[offs[g-1]:offs[g]], with out contiguous [G, N, K].
+ * `dy` (FP8_1X128) and `x` (FP8_128X128) are the `transposed` results of the call above for these
+ * `offs`. */
+RAGTILE_API ragtile_status ragtile_weight_gradient(
+    const ragtile_quantized* dy, const ragtile_quantized* x, const ragtile_tensor* offs,
+    const ragtile_tensor* out, const ragtile_weight_gradient_options* options, void* stream);
+
+/* out[g] is the sum of the rows dy[offs[g-1]:offs[g]]. dy: [M, N]; out: FLOAT32 [G, N]. */
+RAGTILE_API ragtile_status ragtile_bias_gradient(const ragtile_tensor* dy,
+                                                 const ragtile_tensor* offs,
+                                                 const ragtile_tensor* out, void* stream);
 
 /* Why the calling thread's latest failed call failed. Valid until its next failure. */
 RAGTILE_API const char* ragtile_last_error(void);

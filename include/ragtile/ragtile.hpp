@@ -14,6 +14,7 @@ using Tensor = ragtile_tensor;
 using Quantized = ragtile_quantized;
 using QuantizeOptions = ragtile_quantize_options;
 using GemmOptions = ragtile_gemm_options;
+using WeightGradientOptions = ragtile_weight_gradient_options;
 
 class Error : public std::runtime_error {
  public:
@@ -73,6 +74,24 @@ inline void masked_grouped_gemm(const Quantized& a, const Quantized& b, const Te
 inline void gemm(const Quantized& a, const Quantized& b, const Tensor& out,
                  const GemmOptions& options = {}, void* stream = nullptr) {
   detail::check(ragtile_gemm(&a, &b, &out, &options, stream));
+}
+
+// Any of the three pointers may be null.
+inline void quantize_both_ways(const Tensor& x, const Tensor* offs, const Quantized* out,
+                               const Quantized* transposed, const QuantizeOptions& options = {},
+                               void* stream = nullptr) {
+  detail::check(ragtile_quantize_both_ways(&x, offs, out, transposed, &options, stream));
+}
+
+inline void weight_gradient(const Quantized& dy, const Quantized& x, const Tensor& offs,
+                            const Tensor& out, const WeightGradientOptions& options = {},
+                            void* stream = nullptr) {
+  detail::check(ragtile_weight_gradient(&dy, &x, &offs, &out, &options, stream));
+}
+
+inline void bias_gradient(const Tensor& dy, const Tensor& offs, const Tensor& out,
+                          void* stream = nullptr) {
+  detail::check(ragtile_bias_gradient(&dy, &offs, &out, stream));
 }
 
 }  // namespace ragtile

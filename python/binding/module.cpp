@@ -2,6 +2,8 @@
 #include <ragtile/ragtile.hpp>
 #include <sys/mman.h>
 
+#include <optional>
+
 #include "tensors.hpp"
 
 namespace nb = nanobind;
@@ -76,6 +78,47 @@ void define_gemm(nb::module_& module, const char* name) {
              any);
 }
 
+// `side` is None, or the tuple that _native.pyi calls BlockFp8.
+std::optional<Quantized> to_block_fp8(nb::handle side, const char* name) {
+  if (side.is_none()) return std::nullopt;
+  return Quantized{static_cast<ragtile_format>(nb::cast<int>(side[0])),
+                   to_tensor(side[1], name, ".data"), to_tensor(side[2], name, ".scales")};
+}
+
+void quantize_both_ways_into(nb::handle x, nb::handle offs, nb::handle out, nb::handle transposed) {
+  const Tensor input = to_tensor(x, "x");
+  const Tensor ends = to_tensor(offs, "offs");
+  const auto straight = to_block_fp8(out, "out");
+  const auto turned = to_block_fp8(transposed, "transposed");
+  void* stream = current_stream(input.device);
+  const nb::gil_scoped_release released;
+  quantize_both_ways(input, &ends, straight ? &*straight : nullptr, turned ? &*turned : nullptr, {},
+                     stream);
+}
+
+void weight_gradient_into(nb::handle out, nb::handle dy_data, nb::handle dy_scales,
+                          nb::handle x_data, nb::handle x_scales, nb::handle offs, int32_t max_sms,
+                          bool accumulate) {
+  const Quantized dy{RAGTILE_FORMAT_FP8_1X128, to_tensor(dy_data, "dy.data"),
+                     to_tensor(dy_scales, "dy.scales")};
+  const Quantized x{RAGTILE_FORMAT_FP8_128X128, to_tensor(x_data, "x.data"),
+                    to_tensor(x_scales, "x.scales")};
+  const Tensor ends = to_tensor(offs, "offs");
+  const Tensor output = to_tensor(out, "out");
+  void* stream = current_stream(output.device);
+  const nb::gil_scoped_release released;
+  weight_gradient(dy, x, ends, output, {.accumulate = accumulate, .max_sms = max_sms}, stream);
+}
+
+void bias_gradient_into(nb::handle out, nb::handle dy, nb::handle offs) {
+  const Tensor input = to_tensor(dy, "dy");
+  const Tensor ends = to_tensor(offs, "offs");
+  const Tensor output = to_tensor(out, "out");
+  void* stream = current_stream(output.device);
+  const nb::gil_scoped_release released;
+  bias_gradient(input, ends, output, stream);
+}
+
 void raise_as_python(const std::exception_ptr& thrown, void* layout_error) {
   try {
     std::rethrow_exception(thrown);
@@ -104,6 +147,10 @@ NB_MODULE(_native, module) {
   define_gemm<ragtile::grouped_gemm>(module, "grouped_gemm");
   define_gemm<ragtile::masked_grouped_gemm>(module, "masked_grouped_gemm");
   define_gemm<ungrouped_gemm>(module, "gemm");
+  module.def("quantize_both_ways", quantize_both_ways_into, nb::arg(), nb::arg().none(),
+             nb::arg().none(), nb::arg().none());
+  module.def("weight_gradient", weight_gradient_into);
+  module.def("bias_gradient", bias_gradient_into);
   module.attr("VERSION") = ragtile_version();
   module.attr("CPU_INSTRUCTION_SET") = ragtile_cpu_instruction_set();
   module.attr("CUDA_ARCHITECTURES") = ragtile_cuda_architectures();

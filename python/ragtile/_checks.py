@@ -1,7 +1,8 @@
 """The checks that need Python objects. Shapes, strides and devices are checked in C++."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Integral
 
 import torch
 
@@ -21,6 +22,28 @@ def check_tensor(name: str, tensor: object, dtypes: Collection[torch.dtype]) -> 
     check_dtype(name, tensor.dtype, dtypes)
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is sparse or nested; it must be a dense tensor")
+
+
+def check_like(
+    name: str,
+    tensor: object,
+    dtypes: Collection[torch.dtype],
+    sizes: Mapping[str, int | None],
+    device: torch.device | None = None,
+) -> None:
+    """`sizes` names each dimension and gives its size, or None for any."""
+    check_tensor(name, tensor, dtypes)
+    assert isinstance(tensor, torch.Tensor)
+    if tensor.dim() != len(sizes) or any(
+        wanted is not None and size != wanted
+        for size, wanted in zip(tensor.shape, sizes.values(), strict=True)
+    ):
+        axes = ", ".join(
+            axis if size is None else f"{axis} = {size}" for axis, size in sizes.items()
+        )
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [{axes}]")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}; it must be on {device} with the others")
 
 
 def check_no_gradient(name: str, tensor: torch.Tensor | None) -> None:
@@ -46,6 +69,12 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; it must be True or False")
+
+
+def checked_max_sms(max_sms: int | None) -> int:
+    if max_sms is not None and not (isinstance(max_sms, Integral) and 0 < max_sms < 2**31):
+        raise ValueError(f"max_sms is {max_sms!r}; it must be a positive integer or None")
+    return int(max_sms or 0)
 
 
 def check_limits(name: str, shape: Sequence[int]) -> None:

@@ -1,5 +1,3 @@
-from numbers import Integral
-
 import torch
 from torch import Tensor
 
@@ -10,6 +8,7 @@ from ragtile._checks import (
     check_input,
     check_no_gradient,
     check_tensor,
+    checked_max_sms,
 )
 from ragtile._gemm_operators import GROUPED, MASKED, SINGLE, Operators
 from ragtile._quantized import Quantized, check_quantized
@@ -47,11 +46,9 @@ def _multiply(
         check_dtype("out_dtype", out_dtype, FLOATS)
     check_flag("zero_tail", zero_tail)
     check_flag("validate", validate)
-    if max_sms is not None and not (isinstance(max_sms, Integral) and 0 < max_sms < 2**31):
-        raise ValueError(f"max_sms is {max_sms!r}; it must be a positive integer or None")
 
     operands = (a.data, a.scales, b.data, b.scales, groups)
-    options = (bias, zero_tail, validate, int(max_sms or 0))
+    options = (bias, zero_tail, validate, checked_max_sms(max_sms))
     if out is None:
         if bias is None and out_dtype is None and options[1:] == (True, False, 0):
             return operators.returning(*operands)  # each argument costs about half a microsecond

@@ -28,3 +28,22 @@ Gemm: TypeAlias = Callable[
 grouped_gemm: Gemm
 masked_grouped_gemm: Gemm
 gemm: Gemm
+
+# format code, data, scales
+BlockFp8: TypeAlias = tuple[int, Tensor, Tensor]
+
+def quantize_both_ways(
+    x: Tensor, offs: Tensor | None, out: BlockFp8 | None, transposed: BlockFp8 | None, /
+) -> None: ...
+def weight_gradient(
+    out: Tensor,
+    dy: Tensor,
+    dy_scales: Tensor,
+    x: Tensor,
+    x_scales: Tensor,
+    offs: Tensor,
+    max_sms: int,
+    accumulate: bool,
+    /,
+) -> None: ...
+def bias_gradient(out: Tensor, dy: Tensor, offs: Tensor, /) -> None: ...

@@ -49,17 +49,23 @@ void run_on(ragtile_device device, void* stream, const Problem& problem) {
   }
 }
 
+template <class Problem>
+void run_on_groups(ragtile_device device, void* stream, const Problem& problem,
+                   bool validate = false) {
+  if (device.type == RAGTILE_DEVICE_CPU) {
+    plan::check_groups(problem.groups);
+  } else if (validate) {
+    gpu::check_groups(problem.groups, {device.index, stream});
+  }
+  if (problem.has_work()) run_on(device, stream, problem);
+}
+
 void multiply(const ragtile_quantized* a, const ragtile_quantized* b, Kind kind,
               const ragtile_tensor& numbers, const ragtile_tensor* out,
               const ragtile_gemm_options& options, void* stream) {
   const plan::GemmProblem problem = plan::check_gemm(required(a, "a"), required(b, "b"), kind,
                                                      numbers, required(out, "out"), options);
-  if (out->device.type == RAGTILE_DEVICE_CPU) {
-    plan::check_groups(problem.groups);
-  } else if (options.validate) {
-    gpu::check_groups(problem.groups, {out->device.index, stream});
-  }
-  if (!problem.out.empty()) run_on(out->device, stream, problem);
+  run_on_groups(out->device, stream, problem, options.validate);
 }
 
 }  // namespace
@@ -104,6 +110,38 @@ ragtile_status ragtile_gemm(const ragtile_quantized* a, const ragtile_quantized*
                             const ragtile_tensor* out, const ragtile_gemm_options* options,
                             void* stream) {
   return guarded([&] { multiply(a, b, Kind::kWhole, {}, out, or_defaults(options), stream); });
+}
+
+ragtile_status ragtile_quantize_both_ways(const ragtile_tensor* x, const ragtile_tensor* offs,
+                                          const ragtile_quantized* out,
+                                          const ragtile_quantized* transposed,
+                                          const ragtile_quantize_options* options, void* stream) {
+  return guarded([&] {
+    const auto problem = plan::check_both_ways(required(x, "x"), or_defaults(offs), out, transposed,
+                                               or_defaults(options));
+    run_on_groups(x->device, stream, problem);
+  });
+}
+
+ragtile_status ragtile_weight_gradient(const ragtile_quantized* dy, const ragtile_quantized* x,
+                                       const ragtile_tensor* offs, const ragtile_tensor* out,
+                                       const ragtile_weight_gradient_options* options,
+                                       void* stream) {
+  return guarded([&] {
+    const auto problem =
+        plan::check_weight_gradient(required(dy, "dy"), required(x, "x"), required(offs, "offs"),
+                                    required(out, "out"), or_defaults(options));
+    run_on_groups(out->device, stream, problem, or_defaults(options).validate);
+  });
+}
+
+ragtile_status ragtile_bias_gradient(const ragtile_tensor* dy, const ragtile_tensor* offs,
+                                     const ragtile_tensor* out, void* stream) {
+  return guarded([&] {
+    const auto problem =
+        plan::check_bias_gradient(required(dy, "dy"), required(offs, "offs"), required(out, "out"));
+    run_on_groups(out->device, stream, problem);
+  });
 }
 
 const char* ragtile_last_error() { return last_error.c_str(); }

@@ -1,14 +1,17 @@
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "cpu/gemm_block.hpp"
 #include "cpu/parallel.hpp"
+#include "plan/products.hpp"
 
 namespace ragtile::cpu {
 namespace {
 
 // Even parts, since each part decodes the weights again however few rows it has.
-std::vector<Block> split_rows(const plan::Groups& groups) {
+template <class RowGroups>
+std::vector<Block> split_rows(const RowGroups& groups) {
   std::vector<Block> blocks;
   for (int32_t group = 0; group < groups.count; ++group) {
     auto [row, end] = groups.rows(group);
@@ -30,10 +33,22 @@ void zero_spare_rows(const plan::GemmProblem& problem) {
   }
 }
 
-}  // namespace
+// One group of a weight gradient is a GEMM on windows of the operands.
+plan::GemmProblem one_group(const plan::GemmProblem& problem, int32_t group) {
+  const plan::Depth depth = plan::RaggedDepth(problem).depth(group);
+  const auto columns = [](const plan::View& view, int32_t first, int32_t count) {
+    return view.window(0, 0, first, view.rows, count);
+  };
+  return {.a = columns(problem.a, depth.first_column, depth.columns),
+          .a_scales = columns(problem.a_scales, depth.first_slice, depth.slices),
+          .b = columns(problem.b, depth.first_column, depth.columns),
+          .b_scales = columns(problem.b_scales, depth.first_slice, depth.slices),
+          .out = problem.out.window(group, 0, 0, problem.out.rows, problem.out.columns),
+          .accumulate = problem.accumulate};
+}
 
-void run(const plan::GemmProblem& problem, InstructionSet set) {
-  const std::vector<Block> row_blocks = split_rows(problem.groups);
+void multiply(const plan::GemmProblem& problem, const std::vector<Block>& row_blocks,
+              bool ragged_depth, InstructionSet set) {
   const auto down = static_cast<int64_t>(row_blocks.size());
   const int32_t columns = problem.out.columns;
   // Narrower blocks decode the rows more often, so they are only for keeping all threads busy.
@@ -48,9 +63,21 @@ void run(const plan::GemmProblem& problem, InstructionSet set) {
     Block block = row_blocks[index / across];
     block.column = static_cast<int32_t>(index % across) * width;
     block.columns = std::min(columns - block.column, width);
-    BlockMultiplier<Simd>(problem, block, scratch[thread_index()]).run();
+    const plan::GemmProblem part =
+        ragged_depth ? one_group(problem, std::exchange(block.group, 0)) : problem;
+    BlockMultiplier<Simd>(part, block, scratch[thread_index()]).run();
   });
+}
+
+}  // namespace
+
+void run(const plan::GemmProblem& problem, InstructionSet set) {
+  multiply(problem, split_rows(problem.groups), false, set);
   if (problem.zero_tail) zero_spare_rows(problem);
+}
+
+void run(const plan::WeightGradientProblem& problem, InstructionSet set) {
+  multiply(problem, split_rows(plan::RaggedDepth::output_rows(problem)), true, set);
 }
 
 }  // namespace ragtile::cpu

@@ -147,6 +147,12 @@ class BlockMultiplier {
         for (int i = 0; i < kBlockColumns; ++i) scratch_.sums[row][i] += bias[i];
       }
     }
+    if (problem_.accumulate) {
+      for (int row = 0; row < block_.rows; ++row) {
+        visit_row<float>(problem_.out, {0, block_.row + row, block_.column}, block_.columns,
+                         [sums = scratch_.sums[row]](int i, float old) { sums[i] += old; });
+      }
+    }
     plan::visit_float(problem_.out.dtype, [&]<class Out>(Out) {
       for (int row = 0; row < block_.rows; ++row) {
         write_floats<Out>(problem_.out, {0, block_.row + row, block_.column}, block_.columns,

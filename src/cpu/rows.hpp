@@ -55,12 +55,13 @@ struct Chunks {
   int32_t matrices;
   int32_t rows;
   int32_t across;
+  int32_t width = kChunkColumns;
 
   [[nodiscard]] int64_t count() const { return int64_t{matrices} * rows * across; }
   [[nodiscard]] Place operator[](int64_t index) const {
     const int64_t row = index / across;
     return {static_cast<int32_t>(row / rows), static_cast<int32_t>(row % rows),
-            static_cast<int32_t>(index % across) * kChunkColumns};
+            static_cast<int32_t>(index % across) * width};
   }
 };
 

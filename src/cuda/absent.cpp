@@ -14,6 +14,9 @@ namespace {
 void run(const plan::QuantizeProblem&, Queue queue) { refuse(queue); }
 void run(const plan::DequantizeProblem&, Queue queue) { refuse(queue); }
 void run(const plan::GemmProblem&, Queue queue) { refuse(queue); }
+void run(const plan::BothWaysProblem&, Queue queue) { refuse(queue); }
+void run(const plan::WeightGradientProblem&, Queue queue) { refuse(queue); }
+void run(const plan::BiasGradientProblem&, Queue queue) { refuse(queue); }
 void check_groups(const plan::Groups&, Queue queue) { refuse(queue); }
 
 }  // namespace ragtile::gpu

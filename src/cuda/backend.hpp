@@ -13,6 +13,9 @@ struct Queue {
 void run(const plan::QuantizeProblem& problem, Queue queue);
 void run(const plan::DequantizeProblem& problem, Queue queue);
 void run(const plan::GemmProblem& problem, Queue queue);
+void run(const plan::BothWaysProblem& problem, Queue queue);
+void run(const plan::WeightGradientProblem& problem, Queue queue);
+void run(const plan::BiasGradientProblem& problem, Queue queue);
 
 // Waits for the stream and checks the groups on the host.
 void check_groups(const plan::Groups& groups, Queue queue);

@@ -177,6 +177,23 @@ void Argument::require_contiguous_matrices() const {
           " and column stride ", view_.column_stride, "; it must be contiguous");
 }
 
+void Argument::require_contiguous() const {
+  require_contiguous_matrices();
+  require(view_.empty() || view_.matrices == 1 ||
+              view_.matrix_stride == int64_t{view_.rows} * view_.columns,
+          *this, " has its groups ", view_.matrix_stride, " elements apart; it must be contiguous");
+}
+
+void Argument::require_aligned_rows() const {
+  const bool distinct = (view_.rows == 1 || view_.row_stride >= view_.columns) &&
+                        (view_.matrices == 1 || view_.matrix_stride > 0);
+  if (view_.empty() || (view_.has_aligned_rows() && distinct)) return;
+  fail(RAGTILE_INVALID_LAYOUT, *this, " is at ", view_.data, " with strides ",
+       Shape::of(rank(), view_.matrix_stride, view_.row_stride, view_.column_stride),
+       "; its rows must be contiguous, must not overlap and must start on multiples of ",
+       kAlignment, " bytes");
+}
+
 void Argument::require_same_device(const Argument& other) const {
   const ragtile_device mine = tensor_.device;
   const ragtile_device theirs = other.tensor_.device;

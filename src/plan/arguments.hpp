@@ -36,6 +36,9 @@ class Argument {
   void require_dtype(std::initializer_list<ragtile_dtype> allowed) const;
   void require_float() const;
   void require_contiguous_matrices() const;
+  void require_contiguous() const;
+  // The rule is the bulk copy engine's. The CPU keeps it too, so that what runs here runs there.
+  void require_aligned_rows() const;
   void require_same_device(const Argument& other) const;
   // For an output: no two elements share an address, and none lies among those of `inputs`.
   void require_writable(std::initializer_list<const Argument*> inputs) const;

@@ -9,18 +9,6 @@ using Kind = Groups::Kind;
 
 const char* name_of(Kind kind) { return kind == Kind::kCounts ? "counts" : "offs"; }
 
-// The rule is the bulk copy engine's. The CPU keeps it too, so that what runs here runs there.
-void require_aligned_rows(const Argument& data) {
-  const View& view = data.view();
-  const bool distinct = (view.rows == 1 || view.row_stride >= view.columns) &&
-                        (view.matrices == 1 || view.matrix_stride > 0);
-  if (view.empty() || (view.has_aligned_rows() && distinct)) return;
-  fail(RAGTILE_INVALID_LAYOUT, data, " is at ", view.data, " with strides ",
-       Shape::of(data.rank(), view.matrix_stride, view.row_stride, view.column_stride),
-       "; its rows must be contiguous, must not overlap and must start on multiples of ",
-       kAlignment, " bytes");
-}
-
 // A stack [G, capacity, columns] as the one matrix [G * capacity, columns].
 View as_one_matrix(const Argument& argument) {
   const View& view = argument.view();
@@ -86,11 +74,7 @@ GemmProblem check_gemm(const ragtile_quantized& a_tensors, const ragtile_quantiz
   out.require_same_device(a.data);
   out.require_shape(Shape::of(a.data.rank(), rows.matrices, rows.rows, weights.rows),
                     "the rows of a by the rows of b");
-  out.require_contiguous_matrices();
-  const View& result = out.view();
-  require(result.empty() || result.matrices == 1 ||
-              result.matrix_stride == int64_t{result.rows} * result.columns,
-          "out has its groups ", result.matrix_stride, " elements apart; it must be contiguous");
+  out.require_contiguous();
   out.require_writable({&a.data, &a.scales, &b.data, &b.scales, &numbers, &bias});
   require(options.max_sms >= 0, "max_sms is ", options.max_sms, "; it must not be negative");
 
@@ -105,8 +89,8 @@ GemmProblem check_gemm(const ragtile_quantized& a_tensors, const ragtile_quantiz
           " groups can take ", tiles, " tiles; the limit is ", kMaxTiles);
 
   // Layouts come last, so that a caller who copies an operand does not do so in vain.
-  require_aligned_rows(a.data);
-  require_aligned_rows(b.data);
+  a.data.require_aligned_rows();
+  b.data.require_aligned_rows();
   return {.a = as_one_matrix(a.data),
           .a_scales = as_one_matrix(a.scales),
           .b = weights,
@@ -126,7 +110,7 @@ void check_groups(const Groups& groups) {
          "; group ", group, counts ? " must have from " : " must end at a row from ",
          counts ? 0 : groups.rows(group).begin, " to ",
          counts ? groups.capacity : groups.total_rows,
-         counts ? " rows, the capacity of a" : ", between its start and the end of a");
+         counts ? " rows, the capacity of a" : ", between its start and the last row");
   }
 }
 

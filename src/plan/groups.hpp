@@ -56,4 +56,12 @@ struct Groups {
   }
 };
 
+// A stack of matrices, seen as groups that each count their rows from zero.
+struct Matrices {
+  int32_t count;
+  int32_t rows_each;
+
+  [[nodiscard]] RAGTILE_SHARED RowRange rows(int32_t) const { return {0, rows_each}; }
+};
+
 }  // namespace ragtile::plan

@@ -8,17 +8,20 @@ namespace ragtile::plan {
 
 enum class Kernel { kNarrow, kWide, kPaired };
 
-// With few tiles a block is bound by latency, so time goes by waves. A narrow tile takes less than
-// a wide one, and about half as long when it has one slab: then even two waves of them pay.
-inline Kernel choose_kernel(const GemmProblem& problem, int sms) {
-  const plan::Groups& groups = problem.groups;
-  const int columns = problem.out.columns;
-  const bool one_slab = groups.total_rows <= kSlabRows;
-  if (most_tiles<Narrow>(groups, columns) <= (one_slab ? 2 : 1) * sms) return Kernel::kNarrow;
-  // Pairs load less and read memory in a better order, but are slower to start.
+// Pairs load less and read memory in a better order, but are slower to start.
+template <class RowGroups>
+Kernel wide_or_paired(const RowGroups& groups, int columns, int sms) {
   const bool pairs = most_tiles<Wide>(groups, columns) > sms && sms >= Paired::kBlocks &&
                      columns > Paired::kTileColumns;
   return pairs ? Kernel::kPaired : Kernel::kWide;
+}
+
+// With few tiles a block is bound by latency, so time goes by waves. A narrow tile takes less than
+// a wide one, and about half as long when it has one slab: then even two waves of them pay.
+inline Kernel choose_kernel(const Groups& groups, int columns, int sms) {
+  const bool one_slab = groups.total_rows <= kSlabRows;
+  if (most_tiles<Narrow>(groups, columns) <= (one_slab ? 2 : 1) * sms) return Kernel::kNarrow;
+  return wide_or_paired(groups, columns, sms);
 }
 
 // Whether every row of the output starts and ends on a multiple of 16 bytes.

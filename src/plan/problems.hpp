@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan/groups.hpp"
+#include "plan/transposed.hpp"
 #include "plan/views.hpp"
 
 namespace ragtile::plan {
@@ -18,9 +19,6 @@ struct DequantizeProblem {
   View out;
 };
 
-// Both operands have one scale for each slice of this many elements along K.
-constexpr int kSliceDepth = formats::Fp8Rows::kBlockColumns;
-
 struct GemmProblem {
   View a;  // [1, M, K]
   View a_scales;
@@ -30,9 +28,56 @@ struct GemmProblem {
   View out;   // [1, M, N], contiguous
   Groups groups;
   bool zero_tail;
+  bool accumulate;  // add to `out`, which is FP32
   int32_t max_sms;
 
+  [[nodiscard]] bool has_work() const { return !out.empty(); }
   [[nodiscard]] RAGTILE_SHARED int32_t slices() const { return a_scales.columns; }
+};
+
+// `a` is [1, N, P] and `b` is [1, K, P], both transposed copies of the groups; `out` is [G, N, K].
+struct WeightGradientProblem : GemmProblem {};
+
+struct BiasGradientProblem {
+  View dy;   // [1, M, N]
+  View out;  // [1, G, N], FP32
+  Groups groups;
+
+  [[nodiscard]] bool has_work() const { return !out.empty(); }
+};
+
+// One band of a matrix by 128 of its columns.
+struct Patch {
+  int32_t matrix;
+  Band band;
+  int32_t column;
+};
+
+struct BothWaysProblem {
+  View x;
+  BlockFp8View straight;
+  BlockFp8View transposed;
+  Groups groups;  // of each matrix
+  bool pow2_scales;
+
+  [[nodiscard]] int32_t bands() const {
+    if (groups.kind == Groups::Kind::kWhole) return ceil_div(x.rows, kSliceDepth);
+    return static_cast<int32_t>(transposed_slices(x.rows, groups.count));
+  }
+  [[nodiscard]] int32_t patches_across() const { return ceil_div(x.columns, kSliceDepth); }
+  [[nodiscard]] bool has_work() const { return x.matrices > 0 && x.columns > 0 && bands() > 0; }
+
+  [[nodiscard]] RAGTILE_SHARED View input(const Patch& patch) const {
+    return x.window(patch.matrix, patch.band.row, patch.column, patch.band.rows, kSliceDepth);
+  }
+  [[nodiscard]] RAGTILE_SHARED BlockFp8View straight_output(const Patch& patch) const {
+    return straight.window(patch.matrix, patch.band.row, patch.column, patch.band.rows, kSliceDepth,
+                           patch.column / kSliceDepth);
+  }
+  [[nodiscard]] RAGTILE_SHARED BlockFp8View transposed_output(const Patch& patch) const {
+    return transposed.window(patch.matrix, patch.column, patch.band.column, kSliceDepth,
+                             patch.band.columns, patch.band.slice);
+  }
 };
 
 QuantizeProblem check_quantize(const ragtile_tensor& x, const ragtile_quantized& out,
@@ -44,6 +89,18 @@ DequantizeProblem check_dequantize(const ragtile_quantized& q, const ragtile_ten
 GemmProblem check_gemm(const ragtile_quantized& a, const ragtile_quantized& b, Groups::Kind kind,
                        const ragtile_tensor& numbers, const ragtile_tensor& out,
                        const ragtile_gemm_options& options);
+
+// Either result may be null, and `offs` absent.
+BothWaysProblem check_both_ways(const ragtile_tensor& x, const ragtile_tensor& offs,
+                                const ragtile_quantized* out, const ragtile_quantized* transposed,
+                                const ragtile_quantize_options& options);
+
+WeightGradientProblem check_weight_gradient(const ragtile_quantized& dy, const ragtile_quantized& x,
+                                            const ragtile_tensor& offs, const ragtile_tensor& out,
+                                            const ragtile_weight_gradient_options& options);
+
+BiasGradientProblem check_bias_gradient(const ragtile_tensor& dy, const ragtile_tensor& offs,
+                                        const ragtile_tensor& out);
 
 // Names the first bad group. The numbers must be in host memory.
 void check_groups(const Groups& groups);

@@ -13,7 +13,8 @@ constexpr int64_t kMaxTiles = int64_t{1} << 30;
 // Workers that run together cover about this many row tiles by as many columns, to share the L2.
 constexpr uint32_t kBandRowTiles = 16;
 
-RAGTILE_SHARED uint32_t row_tiles(const Groups& groups, int32_t group) {
+template <class RowGroups>
+RAGTILE_SHARED uint32_t row_tiles(const RowGroups& groups, int32_t group) {
   const auto [begin, end] = groups.rows(group);
   return ceil_div(static_cast<uint32_t>(end) - static_cast<uint32_t>(begin), kTileRows);
 }
@@ -26,6 +27,11 @@ int64_t most_tiles(const Groups& groups, int32_t columns) {
          ceil_div(columns, Tiling::kTileColumns);
 }
 
+template <class Tiling>
+int64_t most_tiles(const Matrices& matrices, int32_t columns) {
+  return int64_t{matrices.count} * row_tiles(matrices, 0) * ceil_div(columns, Tiling::kTileColumns);
+}
+
 // How many of the next kGroupsPerScan groups lie wholly before a row tile, and their row tiles.
 constexpr int kGroupsPerScan = 32;
 struct Skipped {
@@ -36,14 +42,14 @@ struct Skipped {
 // A unit is one row tile's turn in one strip of kBlocks column tiles. Units go group by group, in
 // bands of row tiles, rows fastest. Each is one ticket, but the last few are two, a panel each: as
 // many as there are workers that the last wave would leave idle.
-template <class Tiling>
+template <class Tiling, class RowGroups = Groups>
 class Schedule {
   static constexpr int kBlocks = Tiling::kBlocks;
   static constexpr int kPanelColumns = Tiling::kPanelColumns;
   static constexpr int kTileColumns = Tiling::kTileColumns;
 
  public:
-  RAGTILE_SHARED Schedule(const Groups& groups, uint32_t total_row_tiles, int32_t columns,
+  RAGTILE_SHARED Schedule(const RowGroups& groups, uint32_t total_row_tiles, int32_t columns,
                           uint32_t workers)
       : groups_(groups), columns_(columns), strips_(ceil_div(columns, kBlocks * kTileColumns)) {
     const uint32_t units = total_row_tiles * strips_;
@@ -105,7 +111,7 @@ class Schedule {
     return {group_, row, column, height, kPanels, shares};
   }
 
-  const Groups& groups_;
+  const RowGroups& groups_;
   int32_t columns_;
   uint32_t strips_;
   uint32_t whole_units_;

@@ -40,6 +40,24 @@ struct View {
            column * column_stride;
   }
 
+  // The part of one matrix that starts at a place and is at most this large.
+  [[nodiscard]] RAGTILE_SHARED View window(int64_t matrix, int32_t row, int32_t column,
+                                           int32_t most_rows, int32_t most_columns) const {
+    const int64_t offset = matrix * matrix_stride + row * row_stride + column * column_stride;
+    return {static_cast<char*>(data) + offset * size_of(dtype),
+            dtype,
+            1,
+            greater(lesser(rows - row, most_rows), 0),
+            greater(lesser(columns - column, most_columns), 0),
+            0,
+            row_stride,
+            column_stride};
+  }
+
+  [[nodiscard]] View transposed() const {
+    return {data, dtype, matrices, columns, rows, matrix_stride, column_stride, row_stride};
+  }
+
   // The rows of all matrices as one matrix, if they are evenly spaced and not too many.
   [[nodiscard]] std::optional<View> as_one_matrix() const {
     const int64_t all_rows = int64_t{matrices} * rows;
@@ -54,6 +72,22 @@ struct View {
     const auto starts = reinterpret_cast<uintptr_t>(data) |
                         static_cast<uintptr_t>((matrix_stride | row_stride) * size_of(dtype));
     return column_stride == 1 && starts % kAlignment == 0;
+  }
+};
+
+// Absent if its data is.
+struct BlockFp8View {
+  View data;
+  View scales;
+  bool squares = false;  // one scale serves 128 rows, not one
+
+  // At most 128 by 128 elements, whose scales are in column `slice`.
+  [[nodiscard]] RAGTILE_SHARED BlockFp8View window(int64_t matrix, int32_t row, int32_t column,
+                                                   int32_t rows, int32_t columns,
+                                                   int32_t slice) const {
+    const int32_t scale_row = squares ? row / formats::Fp8Squares::kBlockRows : row;
+    return {data.window(matrix, row, column, rows, columns),
+            scales.window(matrix, scale_row, slice, squares ? 1 : rows, 1), squares};
   }
 };
 

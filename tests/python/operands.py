@@ -58,5 +58,5 @@ def assert_rows_equal(actual, expected):
 def assert_rows_close(actual, expected, share=0.004):
     assert actual.shape == expected.shape
     errors = (actual.to(expected) - expected).norm(dim=-1)
-    wrong = (~(errors <= share * expected.norm(dim=-1))).nonzero().flatten()
+    wrong = (~(errors <= share * expected.norm(dim=-1))).flatten().nonzero().flatten()
     assert len(wrong) == 0, f"{len(wrong)} wrong rows, starting with {wrong[:8].tolist()}"

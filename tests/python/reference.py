@@ -109,3 +109,28 @@ def grouped_gemm(a, b, sizes, bias=None):
         result[span] = rows[span] @ weights[group].T + (0 if bias is None else bias[group].double())
         start += size
     return result
+
+
+def spans(sizes):
+    ends = np.cumsum(sizes, dtype=int).tolist()
+    return [slice(end - size, end) for size, end in zip(sizes, ends, strict=True)]
+
+
+def rounded(x, format):
+    """The values that quantizing leaves of a matrix, in float64."""
+    return torch.from_numpy(quantize(x.detach(), format).values).double()
+
+
+def linear_products(x, weight, dy, sizes, rounded=rounded):
+    """The output, the input gradient and the weight gradient, each on its own rounded operands."""
+    y, dx, dweight = (torch.zeros(t.shape, dtype=torch.float64) for t in (dy, x, weight))
+    for group, span in enumerate(spans(sizes)):
+        matrix = rounded(weight[group], "fp8_128x128")
+        y[span] = rounded(x[span], "fp8_1x128") @ matrix.T
+        dx[span] = rounded(dy[span], "fp8_1x128") @ matrix
+        dweight[group] = rounded(dy[span].T, "fp8_1x128") @ rounded(x[span], "fp8_128x128")
+    return y, dx, dweight
+
+
+def exact(x, format):
+    return x.detach().cpu().double()

@@ -46,6 +46,17 @@ class Slice {
     }
   }
 
+  // The next group's columns follow in a short slice. Zeros in one operand remove them, because a
+  // transposed copy has no NaN codes; up to the next multiple of 16 it has zeros of its own.
+  __device__ __forceinline__ void keep_first(int columns) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if (columns <= step * ptx::kWgmmaDepth) steps_[step].x = steps_[step].y = 0;
+      if (columns <= step * ptx::kWgmmaDepth + plan::kAlignment)
+        steps_[step].z = steps_[step].w = 0;
+    }
+  }
+
   __device__ __forceinline__ void start_product(ptx::Fragment<Tiling::kPanelColumns>& product,
                                                 int panel) const {
     const ptx::SharedOperand weights = weights_.after(panel, sizeof(Stage<Tiling>::panels[0]));
@@ -80,7 +91,7 @@ __device__ __forceinline__ void promote(Fragment& sums, Fragment& product, float
   }
 }
 
-template <class Out, class Tiling>
+template <class Out, class Tiling, class Product>
 class Consumer {
   using Fragment = ptx::Fragment<Tiling::kPanelColumns>;
 
@@ -89,7 +100,7 @@ class Consumer {
       : storage_(storage),
         epilogue_(parameters, storage.staging[warp]),
         cursor_(storage.stage_ring),
-        slices_(parameters.problem.slices()),
+        product_(parameters.problem),
         warp_(warp) {}
 
   // Returns whether the groups were valid.
@@ -99,14 +110,15 @@ class Consumer {
       const plan::Share share = plan::share_of(tile, warp_ / kWarpgroupWarps);
       const int first_row = share.first_row(warp_ % kWarpgroupWarps);
       const Destination to = plan::destination_of<Tiling>(tile, share, warp_ % kWarpgroupWarps);
-      if (slices_ == 0) {
+      const plan::Depth depth = depth_of(tile);
+      if (depth.slices == 0) {
         store_empty_sums(to, share.panels);
       } else if (share.panels == 2) {
-        multiply<2>(to, first_row, 0);
+        multiply<2>(to, depth, first_row, 0);
       } else if (share.panels == 1) {
-        multiply<1>(to, first_row, share.first_panel);
+        multiply<1>(to, depth, first_row, share.first_panel);
       } else {
-        keep_step();
+        keep_step(depth.slices);
       }
     });
     epilogue_.wait_for_staging();
@@ -114,10 +126,17 @@ class Consumer {
   }
 
  private:
+  [[nodiscard]] __device__ __forceinline__ plan::Depth depth_of(const plan::Tile& tile) const {
+    plan::Depth depth = product_.depth(tile.group);
+    if constexpr (Product::kRaggedDepth) depth.slices = ptx::uniform(depth.slices);
+    return depth;
+  }
+
   // While one consumer's product runs, the other has about 160 cycles to promote and start its
   // next. All that can be is therefore done before the wait, or behind the promotion.
   template <int kPanels>
-  __device__ __forceinline__ void multiply(Destination to, int first_row, int first_panel) {
+  __device__ __forceinline__ void multiply(Destination to, plan::Depth depth, int first_row,
+                                           int first_panel) {
     Slice<Tiling, kPanels> slice(storage_, first_row, to.rows, first_panel);
     Fragment sums[kPanels] = {};
     Fragment product;
@@ -139,7 +158,10 @@ class Consumer {
     cursor_.wait_until_full();
     slice.load(cursor_.slot());
 #pragma unroll 1
-    for (int left = slices_ - 1; left > 0; --left) add_slice(false);
+    for (int left = depth.slices - 1; left > 0; --left) add_slice(false);
+    if constexpr (Product::kRaggedDepth) {
+      slice.keep_first(depth.columns - (depth.slices - 1) * plan::kSliceDepth);
+    }
     add_slice(true);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
@@ -165,8 +187,9 @@ class Consumer {
     if (!late) release(empty);
   }
 
-  // K is zero, so the result is the bias.
+  // There is nothing to sum, so the result is the bias, or zero.
   __device__ __forceinline__ void store_empty_sums(Destination to, int panels) {
+    if (epilogue_.adds()) return;
 #pragma unroll 1
     for (int panel = 0; panel < panels; ++panel) {
       Fragment sums = {};
@@ -174,9 +197,9 @@ class Consumer {
     }
   }
 
-  __device__ __forceinline__ void keep_step() {
+  __device__ __forceinline__ void keep_step(int slices) {
 #pragma unroll 1
-    for (int slice = 0; slice < slices_; ++slice) {
+    for (int slice = 0; slice < slices; ++slice) {
       cursor_.wait_until_full();
       __syncwarp();
       release(cursor_.empty());
@@ -190,9 +213,9 @@ class Consumer {
   }
 
   Storage<Tiling>& storage_;
-  Epilogue<Out, Tiling> epilogue_;
+  Epilogue<Out, Tiling, Product> epilogue_;
   RingCursor<Tiling::kStages> cursor_;
-  int slices_;
+  Product product_;
   int warp_;
 };
 

@@ -38,7 +38,7 @@ __device__ __forceinline__ void add_bias(ptx::Fragment<kColumns>& sums, const pl
   }
 }
 
-template <class Out, class Tiling>
+template <class Out, class Tiling, class Product>
 class Epilogue {
   static constexpr int kStagingBoxes = Staging<Tiling>::kBoxes;
   static constexpr int kBoxColumns =
@@ -54,7 +54,7 @@ class Epilogue {
                                         Destination to) const {
     if (to.rows == 0) return;
     const plan::View& bias = parameters_.problem.bias;
-    if (bias.present()) add_bias(sums, bias, to.group, to.column);
+    if (!Product::kRaggedDepth && bias.present()) add_bias(sums, bias, to.group, to.column);
 #pragma unroll
     for (int pass = 0; pass < Tiling::kPanelColumns / kPassColumns; ++pass) {
       wait_for_staging();
@@ -76,6 +76,10 @@ class Epilogue {
   __device__ __forceinline__ void wait_for_staging() const {
     ptx::wait_until_stores_have_read();
     __syncwarp();
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool adds() const {
+    return Product::kRaggedDepth && sizeof(Out) == sizeof(float) && parameters_.problem.accumulate;
   }
 
  private:
@@ -101,13 +105,18 @@ class Epilogue {
 
   __device__ __forceinline__ void store_by_pool(const Destination& to) const {
     if (!ptx::elect_one()) return;
-    const auto [entry, second_row] = plan::plan_store(to.rows);
+    const auto [entry, second_row] = Product::store_plan(to.rows);
     const CUtensorMap& map = parameters_.store_pool[entry];
 #pragma unroll
     for (int box = 0; box < kStagingBoxes; ++box) {
       const int column = to.column + box * kBoxColumns;
       const uint8_t* source = staging_.boxes[box].bytes;
-      ptx::store_box(map, {column, to.row}, source);
+      const ptx::BoxStart start{column, to.row, Product::out_matrix(to.group)};
+      if (adds()) {
+        ptx::add_box(map, start, source);
+      } else {
+        ptx::store_box(map, start, source);
+      }
       if (second_row > 0) {
         ptx::store_box(map, {column, to.row + second_row},
                        source + second_row * plan::kSharedRowBytes);
@@ -127,7 +136,15 @@ class Epilogue {
       const uint8_t* source =
           staging_.boxes[column / kBoxColumns].bytes + ptx::swizzled(row, byte / 16) + byte % 16;
       if (column < columns) {
-        *out.at<Out>(0, to.row + row, to.column + column) = *reinterpret_cast<const Out*>(source);
+        const Out& value = *reinterpret_cast<const Out*>(source);
+        const auto target = [&] {
+          return out.at<Out>(Product::out_matrix(to.group), to.row + row, to.column + column);
+        };
+        if (adds()) {
+          *target() = Out::from(target()->value() + value.value());
+        } else {
+          *target() = value;
+        }
       }
     }
   }
@@ -137,19 +154,22 @@ class Epilogue {
 };
 
 // Writes the rows that no tile does: zeros in spare rows, or NaN everywhere if the groups are bad.
-template <class Out>
+template <class Out, class Product>
 __device__ __forceinline__ void fill_other_rows(const plan::GemmProblem& problem, bool valid,
                                                 int warp) {
   if (valid && !problem.zero_tail) return;
   const uint32_t word = valid ? 0 : 0x7FFF'7FFF;  // NaN in all three types
   const uint4 chunk = {word, word, word, word};
   const plan::View& out = problem.out;
+  const uint32_t rows = Product::kRaggedDepth ? out.matrices * out.rows : out.rows;
   const uint32_t first = valid ? problem.groups.first_spare_candidate() : 0;
-  for (uint32_t row = first + blockIdx.x * kConsumerWarps + warp; row < out.rows;
+  for (uint32_t row = first + blockIdx.x * kConsumerWarps + warp; row < rows;
        row += gridDim.x * kConsumerWarps) {
     if (valid && !problem.groups.is_spare(static_cast<int32_t>(row))) continue;
     const auto fill = [&]<class Piece>(Piece piece) {
-      auto* pieces = reinterpret_cast<Piece*>(out.at<Out>(0, row, 0));
+      Out* const start = Product::kRaggedDepth ? out.at<Out>(row / out.rows, row % out.rows, 0)
+                                               : out.at<Out>(0, row, 0);
+      auto* pieces = reinterpret_cast<Piece*>(start);
       const int count = out.columns / static_cast<int>(sizeof(Piece) / sizeof(Out));
       for (int i = ptx::lane(); i < count; i += kWarpThreads) pieces[i] = piece;
     };

@@ -2,6 +2,7 @@
 
 namespace ragtile::gpu {
 
-template void launch_gemm<plan::Narrow>(const DeviceScope&, const plan::GemmProblem&, int);
+template void launch_gemm<plan::Narrow, plan::RaggedRows>(const DeviceScope&,
+                                                          const plan::GemmProblem&, int);
 
 }  // namespace ragtile::gpu

@@ -2,6 +2,7 @@
 
 namespace ragtile::gpu {
 
-template void launch_gemm<plan::Paired>(const DeviceScope&, const plan::GemmProblem&, int);
+template void launch_gemm<plan::Paired, plan::RaggedRows>(const DeviceScope&,
+                                                          const plan::GemmProblem&, int);
 
 }  // namespace ragtile::gpu

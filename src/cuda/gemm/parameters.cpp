@@ -14,7 +14,7 @@ CUtensorMap describe(const plan::View& view, int box_rows) {
   const int element_bytes = plan::size_of(view.dtype);
   const CUtensorMapDataType type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                                        : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+                                                        : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   const auto bytes = [&](int64_t stride) {  // 0 is the stride of an axis with one element
     return static_cast<cuuint64_t>(stride == 0 ? plan::kAlignment : stride * element_bytes);
   };

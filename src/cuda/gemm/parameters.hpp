@@ -2,8 +2,7 @@
 
 #include <cuda.h>
 
-#include "plan/problems.hpp"
-#include "plan/tile.hpp"
+#include "plan/products.hpp"
 
 namespace ragtile::gpu {
 
@@ -22,7 +21,7 @@ GemmParameters make_parameters(const plan::GemmProblem& problem, int panel_colum
 
 class DeviceScope;
 
-template <class Tiling>
+template <class Tiling, class Product>
 void launch_gemm(const DeviceScope& scope, const plan::GemmProblem& problem, int sms);
 
 }  // namespace ragtile::gpu

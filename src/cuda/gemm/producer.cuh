@@ -6,7 +6,7 @@
 namespace ragtile::gpu {
 
 // The copies that bring one slice of a tile's operands.
-template <class Tiling>
+template <class Tiling, class Product>
 class OperandLoads {
  public:
   __device__ OperandLoads(const GemmParameters& parameters, const plan::Tile& tile, int block)
@@ -22,13 +22,13 @@ class OperandLoads {
     bytes_ = shared_rows * plan::kSharedRowBytes;
   }
 
-  __device__ void issue(int slice, Stage<Tiling>& stage, ptx::Barrier& full) const {
-    const int depth = slice * plan::kSliceDepth;
+  __device__ void issue(int depth, Stage<Tiling>& stage, ptx::Barrier& full) const {
     full.arrive_expecting(bytes_);
 #pragma unroll
     for (int panel = 0; panel < plan::kPanels; ++panel) {
       if (panel >= tile_.panels) break;
-      const ptx::BoxStart start{depth, tile_.column + panel * Tiling::kPanelColumns, tile_.group};
+      const ptx::BoxStart start{depth, tile_.column + panel * Tiling::kPanelColumns,
+                                Product::b_matrix(tile_.group)};
       if (Tiling::kBlocks == 1 || !tile_.shares_weights) {
         ptx::load_box(&stage.panels[panel], parameters_.weights, start, full);
       } else if (panel == block_) {
@@ -53,22 +53,26 @@ class OperandLoads {
   uint32_t bytes_;
 };
 
-template <class Tiling>
+template <class Tiling, class Product>
 __device__ __forceinline__ void run_operand_loader(const GemmParameters& parameters,
                                                    Storage<Tiling>& storage, int block) {
-  const int slices = parameters.problem.slices();
-  // Early enough that the next tile is known when this one's last slice has been asked for.
-  const int slices_before_request = greater(slices - Tiling::kStages, 0);
+  const Product product(parameters.problem);
   RingCursor cursor(storage.stage_ring);
   for_each_tile(storage, [&](const plan::Tile& tile) {
-    const OperandLoads<Tiling> loads(parameters, tile, block);
+    const plan::Depth depth = product.depth(tile.group);
+    // Early enough that the next tile is known when this one's last slice has been asked for.
+    const int slices_before_request = greater(depth.slices - Tiling::kStages, 0);
+    const OperandLoads<Tiling, Product> loads(parameters, tile, block);
     for (int slice = 0;; ++slice, cursor.advance()) {
       if (slice == slices_before_request && block == 0 && ptx::elect_one()) {
         storage.tile_wanted.arrive();
       }
-      if (slice == slices) break;
+      if (slice == depth.slices) break;
       cursor.wait_until_empty();
-      if (ptx::elect_one()) loads.issue(slice, storage.stages[cursor.slot()], cursor.full());
+      if (ptx::elect_one()) {
+        loads.issue(depth.first_column + slice * plan::kSliceDepth, storage.stages[cursor.slot()],
+                    cursor.full());
+      }
     }
   });
 }
@@ -76,7 +80,7 @@ __device__ __forceinline__ void run_operand_loader(const GemmParameters& paramet
 // The copy engine cannot start at any row of 4-byte scales, so these warps use plain loads, which
 // take any strides. Warp i serves slab i and panel i. Each lane holds one slice of 16 rows, so one
 // round of loads covers eight slices and reads whole sectors of row-major scales.
-template <class Tiling>
+template <class Tiling, class Product>
 __device__ __forceinline__ void run_scale_loader(const plan::GemmProblem& problem,
                                                  Storage<Tiling>& storage, int index) {
   constexpr int kSlicesPerRound = kWarpThreads / plan::kWarpsPerConsumer;
@@ -84,21 +88,22 @@ __device__ __forceinline__ void run_scale_loader(const plan::GemmProblem& proble
   const int first_row = index * plan::kSlabRows + ptx::lane() / kSlicesPerRound * plan::kWarpRows;
   RingCursor cursor(storage.stage_ring);
   for_each_tile(storage, [&](const plan::Tile& tile) {
+    const plan::Depth depth = Product(problem).depth(tile.group);
     const int rows = tile.rows_from(first_row, plan::kWarpRows);
     const int scale_row =
         (tile.column + index * Tiling::kPanelColumns) / formats::Fp8Squares::kBlockRows;
     const bool has_panel = index < tile.panels && ptx::lane() < kSlicesPerRound;
-    for (int round = 0; round < problem.slices(); round += kSlicesPerRound) {
-      const int slices = lesser(problem.slices() - round, kSlicesPerRound);
+    for (int round = 0; round < depth.slices; round += kSlicesPerRound) {
+      const int slices = lesser(depth.slices - round, kSlicesPerRound);
       alignas(16) float row_scales[plan::kWarpRows] = {};
       float panel_scale = 0;
       if (own_slice < slices) {
+        const int column = depth.first_slice + round + own_slice;
         if (has_panel) {
           panel_scale = ptx::load_with_line(
-              problem.b_scales.at<float>(tile.group, scale_row, round + own_slice));
+              problem.b_scales.at<float>(Product::b_matrix(tile.group), scale_row, column));
         }
-        const float* scale =
-            problem.a_scales.at<float>(0, int64_t{tile.row} + first_row, round + own_slice);
+        const float* scale = problem.a_scales.at<float>(0, int64_t{tile.row} + first_row, column);
 #pragma unroll
         for (int row = 0; row < plan::kWarpRows; ++row, scale += problem.a_scales.row_stride) {
           if (row < rows) row_scales[StageScales::place_of(row)] = ptx::load_with_line(scale);

@@ -7,22 +7,44 @@
 #include "plan/kernel_choice.hpp"
 
 namespace ragtile::gpu {
+namespace {
 
-void run(const plan::GemmProblem& problem, Queue queue) {
-  const DeviceScope scope(queue);
+using plan::Kernel;
+
+int usable_sms(const DeviceScope& scope, Queue queue, int max_sms) {
   const cudaDeviceProp& device = scope.context().properties;
   if (device.major != 9) {
-    plan::fail(RAGTILE_UNSUPPORTED,
-               "the FP8 GEMM needs a Hopper GPU (sm_90), but cuda:", queue.device, " is ",
-               device.name, " (sm_", device.major, device.minor, ")");
+    plan::fail(RAGTILE_UNSUPPORTED, "the GEMM needs a Hopper GPU (sm_90), but cuda:", queue.device,
+               " is ", device.name, " (sm_", device.major, device.minor, ")");
   }
-  const int sms =
-      lesser(problem.max_sms > 0 ? problem.max_sms : INT_MAX, device.multiProcessorCount);
-  switch (plan::choose_kernel(problem, sms)) {
-    case plan::Kernel::kNarrow: return launch_gemm<plan::Narrow>(scope, problem, sms);
-    case plan::Kernel::kWide: return launch_gemm<plan::Wide>(scope, problem, sms);
-    case plan::Kernel::kPaired: return launch_gemm<plan::Paired>(scope, problem, sms);
-  }
+  return lesser(max_sms > 0 ? max_sms : INT_MAX, device.multiProcessorCount);
+}
+
+template <class Product>
+void launch_wide_or_paired(Kernel kernel, const DeviceScope& scope,
+                           const plan::GemmProblem& problem, int sms) {
+  if (kernel == Kernel::kPaired) return launch_gemm<plan::Paired, Product>(scope, problem, sms);
+  launch_gemm<plan::Wide, Product>(scope, problem, sms);
+}
+
+}  // namespace
+
+void run(const plan::GemmProblem& problem, Queue queue) {
+  using Product = plan::RaggedRows;
+  const DeviceScope scope(queue);
+  const int sms = usable_sms(scope, queue, problem.max_sms);
+  const Kernel kernel = plan::choose_kernel(problem.groups, problem.out.columns, sms);
+  if (kernel == Kernel::kNarrow) return launch_gemm<plan::Narrow, Product>(scope, problem, sms);
+  launch_wide_or_paired<Product>(kernel, scope, problem, sms);
+}
+
+void run(const plan::WeightGradientProblem& problem, Queue queue) {
+  using Product = plan::RaggedDepth;
+  const DeviceScope scope(queue);
+  const int sms = usable_sms(scope, queue, problem.max_sms);
+  const Kernel kernel =
+      plan::wide_or_paired(Product::output_rows(problem), problem.out.columns, sms);
+  launch_wide_or_paired<Product>(kernel, scope, problem, sms);
 }
 
 void check_groups(const plan::Groups& groups, Queue queue) {

@@ -12,13 +12,15 @@ struct Survey {
 };
 
 // Every worker reads all the groups, so all agree without a word between them.
-__device__ __forceinline__ Survey survey_groups(const plan::Groups& groups) {
+template <class RowGroups>
+__device__ __forceinline__ Survey survey_groups(const plan::Groups& groups,
+                                                const RowGroups& output_rows) {
   bool valid = true;
   uint32_t row_tiles = 0;
 #pragma unroll 4
   for (int group = ptx::lane(); group < groups.count; group += kWarpThreads) {
     valid &= groups.is_valid(group);
-    row_tiles += plan::row_tiles(groups, group);
+    row_tiles += plan::row_tiles(output_rows, group);
   }
   valid = __all_sync(kAllLanes, valid) != 0;
   return {valid, valid ? __reduce_add_sync(kAllLanes, row_tiles) : 0};
@@ -55,14 +57,15 @@ __device__ __forceinline__ uint32_t draw_ticket(uint32_t* counter, uint32_t prev
 }
 
 // Runs in the first block of a worker. Lane i works out the tile of block i and sends it there.
-template <class Tiling>
+template <class Tiling, class Product>
 __device__ __forceinline__ void run_scheduler(const GemmParameters& parameters,
                                               Storage<Tiling>& storage) {
-  const auto [valid, row_tiles] = survey_groups(parameters.problem.groups);
+  const auto& output_rows = Product::output_rows(parameters.problem);
+  const auto [valid, row_tiles] = survey_groups(parameters.problem.groups, output_rows);
   const uint32_t workers = gridDim.x / Tiling::kBlocks;
   const int block = ptx::lane() % Tiling::kBlocks;
-  plan::Schedule<Tiling> schedule(parameters.problem.groups, row_tiles,
-                                  parameters.problem.out.columns, workers);
+  plan::Schedule<Tiling, std::decay_t<decltype(output_rows)>> schedule(
+      output_rows, row_tiles, parameters.problem.out.columns, workers);
   RingCursor cursor(storage.tile_ring);
   const auto send = [&](const plan::Tile& tile) {
     cursor.wait_until_empty();
@@ -111,7 +114,7 @@ __device__ __forceinline__ void prefetch_first_weights(const GemmParameters& par
     guess.numbers = snapshot;
     guess.stride = 1;
   }
-  plan::Schedule<Tiling> schedule(guess, survey_groups(guess).row_tiles,
+  plan::Schedule<Tiling> schedule(guess, survey_groups(guess, guess).row_tiles,
                                   parameters.problem.out.columns, gridDim.x / Tiling::kBlocks);
   if (blockIdx.x / Tiling::kBlocks >= schedule.tickets()) return;
   const plan::Tile tile =

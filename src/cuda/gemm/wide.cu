@@ -2,6 +2,7 @@
 
 namespace ragtile::gpu {
 
-template void launch_gemm<plan::Wide>(const DeviceScope&, const plan::GemmProblem&, int);
+template void launch_gemm<plan::Wide, plan::RaggedRows>(const DeviceScope&,
+                                                        const plan::GemmProblem&, int);
 
 }  // namespace ragtile::gpu

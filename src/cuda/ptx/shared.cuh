@@ -93,6 +93,13 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, BoxStart start
                             {start.column, start.row, start.matrix}, source);
 }
 
+// Adds where store_box overwrites. The map's elements must be FP32.
+__device__ __forceinline__ void add_box(const CUtensorMap& map, BoxStart start,
+                                        const void* source) {
+  isa::cp_reduce_async_bulk_tensor(isa::space_global, isa::space_shared, isa::op_add, &map,
+                                   {start.column, start.row, start.matrix}, source);
+}
+
 __device__ __forceinline__ void commit_stores() { isa::cp_async_bulk_commit_group(); }
 
 __device__ __forceinline__ void wait_until_stores_have_read() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/threads.cuh"
 #include "plan/views.hpp"
 
 namespace ragtile::gpu {

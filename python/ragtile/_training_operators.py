@@ -1,0 +1,149 @@
+"""The steps of a backward pass as PyTorch operators, on plain tensors."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ragtile._checks import check_limits
+from ragtile._formats import FORMATS, ROW_ALIGNMENT, empty_aligned, round_up
+from ragtile._library import define, native
+
+if TYPE_CHECKING:
+    from ragtile._native import BlockFp8
+
+ROWS = "fp8_1x128"
+SQUARES = "fp8_128x128"
+
+
+class BothWays(NamedTuple):
+    """A result that was not asked for has no elements."""
+
+    data: Tensor
+    scales: Tensor
+    transposed_data: Tensor
+    transposed_scales: Tensor
+
+
+def _empty_side(x: Tensor, shape: tuple[int, ...], format: str | None) -> tuple[Tensor, Tensor]:
+    if format is None:
+        return x.new_empty(0, dtype=torch.float8_e4m3fn), x.new_empty(0, dtype=torch.float32)
+    return (
+        empty_aligned(shape, torch.float8_e4m3fn, x.device),
+        x.new_empty(FORMATS[format].scale_shape(shape, False), dtype=torch.float32),
+    )
+
+
+def _empty_transposed_groups(x: Tensor, groups: int, format: str) -> tuple[Tensor, Tensor]:
+    """The layout of src/plan/transposed.hpp."""
+    rows, columns = x.shape
+    width = rows + ROW_ALIGNMENT * groups
+    strides = (round_up(width, ROW_ALIGNMENT), 1)
+    block_rows, _ = FORMATS[format].scale_shape((columns, width), False)
+    return (
+        x.new_empty_strided((columns, width), strides, dtype=torch.float8_e4m3fn),
+        x.new_empty(block_rows, rows // 128 + groups + 1, dtype=torch.float32),
+    )
+
+
+def _empty_both_ways(
+    x: Tensor, offs: Tensor | None, format: str | None, transposed_format: str | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if offs is None or transposed_format is None:
+        transposed = _empty_side(x, tuple(x.mT.shape), transposed_format)
+    else:
+        transposed = _empty_transposed_groups(x, offs.shape[0], transposed_format)
+    return *_empty_side(x, tuple(x.shape), format), *transposed
+
+
+def quantize_both_ways_into(
+    out: BothWays, x: Tensor, offs: Tensor | None, format: str | None, transposed_format: str | None
+) -> None:
+    def side(format: str | None, data: Tensor, scales: Tensor) -> "BlockFp8 | None":
+        return None if format is None else (FORMATS[format].code, data, scales)
+
+    native.quantize_both_ways(x, offs, side(format, *out[:2]), side(transposed_format, *out[2:]))
+
+
+def _run_both_ways(
+    x: Tensor, offs: Tensor | None, format: str | None, transposed_format: str | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    check_limits("x", x.shape)
+    out = _empty_both_ways(x, offs, format, transposed_format)
+    quantize_both_ways_into(BothWays(*out), x, offs, format, transposed_format)
+    return out
+
+
+_both_ways = define(
+    "quantize_both_ways",
+    "(Tensor x, Tensor? offs, str? format, str? transposed_format)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _run_both_ways,
+    _empty_both_ways,
+)
+
+
+def quantize_both_ways(
+    x: Tensor, offs: Tensor | None, format: str | None, transposed_format: str | None
+) -> BothWays:
+    return BothWays(*_both_ways(x, offs, format, transposed_format))
+
+
+def _empty_weight_gradient(
+    dy: Tensor,
+    dy_scales: Tensor,
+    x: Tensor,
+    x_scales: Tensor,
+    offs: Tensor,
+    max_sms: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    return dy.new_empty(offs.shape[0], dy.shape[0], x.shape[0], dtype=dtype)
+
+
+def _run_weight_gradient(
+    dy: Tensor,
+    dy_scales: Tensor,
+    x: Tensor,
+    x_scales: Tensor,
+    offs: Tensor,
+    max_sms: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    out = _empty_weight_gradient(dy, dy_scales, x, x_scales, offs, max_sms, dtype)
+    native.weight_gradient(out, dy, dy_scales, x, x_scales, offs, max_sms, False)
+    return out
+
+
+def _run_add_weight_gradient(
+    out: Tensor, dy: Tensor, dy_scales: Tensor, x: Tensor, x_scales: Tensor, offs: Tensor, sms: int
+) -> None:
+    native.weight_gradient(out, dy, dy_scales, x, x_scales, offs, sms, True)
+
+
+def _empty_bias_gradient(dy: Tensor, offs: Tensor) -> Tensor:
+    return dy.new_empty(offs.shape[0], dy.shape[1], dtype=torch.float32)
+
+
+def _run_bias_gradient(dy: Tensor, offs: Tensor) -> Tensor:
+    out = _empty_bias_gradient(dy, offs)
+    native.bias_gradient(out, dy, offs)
+    return out
+
+
+_OPERANDS = "Tensor dy, Tensor dy_scales, Tensor x, Tensor x_scales, Tensor offs, int max_sms"
+weight_gradient = define(
+    "weight_gradient",
+    f"({_OPERANDS}, ScalarType dtype) -> Tensor",
+    _run_weight_gradient,
+    _empty_weight_gradient,
+)
+add_weight_gradient = define(
+    "add_weight_gradient",
+    f"(Tensor(a!) out, {_OPERANDS}) -> ()",
+    _run_add_weight_gradient,
+    lambda *_: None,
+)
+bias_gradient = define(
+    "bias_gradient", "(Tensor dy, Tensor offs) -> Tensor", _run_bias_gradient, _empty_bias_gradient
+)

@@ -1,0 +1,8 @@
+#include "cuda/gemm/kernel.cuh"
+
+namespace ragtile::gpu {
+
+template void launch_gemm<plan::Wide, plan::RaggedDepth>(const DeviceScope&,
+                                                         const plan::GemmProblem&, int);
+
+}  // namespace ragtile::gpu

@@ -1,0 +1,58 @@
+// What the groups mean to a GEMM. The kernel takes one of these types and is otherwise the same.
+#pragma once
+
+#include "plan/problems.hpp"
+#include "plan/tile.hpp"
+
+namespace ragtile::plan {
+
+// The stretch of both operands' columns that a group sums over.
+struct Depth {
+  int32_t first_column;
+  int32_t first_slice;
+  int32_t slices;
+  int32_t columns = 0;  // given only where other groups' columns follow
+};
+
+// The forward product and the input gradient: a group is some rows of `a` and of the output.
+struct RaggedRows {
+  static constexpr bool kRaggedDepth = false;
+
+  static RAGTILE_SHARED const Groups& output_rows(const GemmProblem& problem) {
+    return problem.groups;
+  }
+  RAGTILE_SHARED explicit RaggedRows(const GemmProblem& problem) : slices_(problem.slices()) {}
+  [[nodiscard]] RAGTILE_SHARED Depth depth(int32_t) const { return {0, 0, slices_}; }
+  static RAGTILE_SHARED int32_t b_matrix(int32_t group) { return group; }
+  static RAGTILE_SHARED int32_t out_matrix(int32_t) { return 0; }
+  static RAGTILE_SHARED StorePlan store_plan(int rows) { return plan_store(rows); }
+
+ private:
+  int32_t slices_;
+};
+
+// The weight gradient: a group is some columns of two transposed copies, and one whole matrix of
+// the output.
+struct RaggedDepth {
+  static constexpr bool kRaggedDepth = true;
+
+  static RAGTILE_SHARED Matrices output_rows(const GemmProblem& problem) {
+    return {problem.out.matrices, problem.out.rows};
+  }
+  RAGTILE_SHARED explicit RaggedDepth(const GemmProblem& problem) : groups_(problem.groups) {}
+  [[nodiscard]] RAGTILE_SHARED Depth depth(int32_t group) const {
+    const RowRange rows = groups_.rows(group);
+    return {static_cast<int32_t>(first_column(group, rows.begin)),
+            static_cast<int32_t>(first_slice(group, rows.begin)),
+            ceil_div(rows.size(), kSliceDepth), rows.size()};
+  }
+  static RAGTILE_SHARED int32_t b_matrix(int32_t) { return 0; }
+  static RAGTILE_SHARED int32_t out_matrix(int32_t group) { return group; }
+  // Two boxes would add some rows twice. One is enough: the copy engine clips it to the matrix.
+  static RAGTILE_SHARED StorePlan store_plan(int) { return {StorePool::kSize - 1, 0}; }
+
+ private:
+  const Groups& groups_;
+};
+
+}  // namespace ragtile::plan

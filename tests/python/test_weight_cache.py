@@ -1,0 +1,126 @@
+import copy
+
+import pytest
+import ragtile
+import torch
+from operands import offsets
+from reference import raw
+
+pytestmark = pytest.mark.gemm
+
+
+@pytest.fixture
+def layer(device):
+    return ragtile.nn.GroupedLinear(3, 200, 136, device=device)
+
+
+@pytest.fixture
+def inputs(device):
+    return torch.randn(90, 200, device=device, requires_grad=True), offsets([50, 0, 40], device)
+
+
+def results(layer, x, offs):
+    y = layer(x, offs)
+    return [raw(t.detach()) for t in (y, *torch.autograd.grad(y, (x, *layer.parameters()), y))]
+
+
+def uncached(layer):
+    twin = ragtile.nn.GroupedLinear(3, 200, 136).to(layer.weight)
+    twin.load_state_dict(layer.state_dict())
+    return twin
+
+
+def step(layer, **options):
+    layer.weight.grad = torch.ones_like(layer.weight)
+    torch.optim.AdamW(layer.parameters(), **options).step()
+
+
+def test_the_module_is_like_a_linear(layer):
+    assert {name: list(p.shape) for name, p in layer.state_dict().items()} == {
+        "weight": [3, 136, 200],
+        "bias": [3, 136],
+    }
+    assert layer.weight.abs().max().item() == pytest.approx(200**-0.5, rel=0.01)
+    assert ragtile.nn.GroupedLinear(2, 3, 4, bias=False, device="meta").bias is None
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        step,
+        lambda layer: step(layer, fused=True),
+        lambda layer: layer.weight.detach()[1, 3, 5].add_(1),
+        lambda layer: layer.load_state_dict({"weight": -layer.weight, "bias": layer.bias}),
+        lambda layer: setattr(layer.weight, "data", layer.weight.data * 2),
+    ],
+    ids=["step", "fused step", "one element", "load", "new memory"],
+)
+def test_a_stale_cache_raises_until_it_is_refreshed(layer, inputs, change, compiled):
+    if compiled:
+        torch.compiler.reset()
+        layer.compile(fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        layer.cache_weights()
+        assert results(layer, *inputs) == results(uncached(layer), *inputs)
+        change(layer)
+        with pytest.raises(ValueError, match="has changed since its WeightCache was refreshed"):
+            layer(*inputs)
+
+
+def test_a_change_that_the_host_cannot_see_is_loud(device, layer, inputs):
+    layer.cache_weights()
+    layer.weight.data.mul_(1.01)
+    if device.type == "cpu":
+        with pytest.raises(ValueError, match="has changed"):
+            layer(*inputs)
+    else:
+        assert layer(*inputs).isnan().all()
+
+
+def test_a_cast_or_replaced_weight_needs_caching_again(layer, inputs):
+    layer.cache_weights()
+    with pytest.raises(ValueError, match="has changed"):
+        layer.bfloat16()(*inputs)
+    layer.cache_weights()
+    assert results(layer, *inputs) == results(uncached(layer), *inputs)
+    layer.weight = torch.nn.Parameter(-layer.weight)
+    with pytest.raises(ValueError, match="weight has been replaced"):
+        layer(*inputs)
+    layer.cache_weights()
+    assert results(layer, *inputs) == results(uncached(layer), *inputs)
+
+
+def test_a_refresh_fails_a_pending_backward_pass(layer, inputs):
+    layer.cache_weights()
+    y = layer(*inputs)
+    layer.cache_weights()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_copied_module_has_its_own_cache_and_the_same_state(layer, inputs):
+    with torch.inference_mode():
+        layer.cache_weights()
+    twin = copy.deepcopy(layer)
+    assert list(twin.state_dict()) == ["weight", "bias"]
+    expected = results(layer, *inputs)
+    step(layer)
+    assert results(twin, *inputs) == expected
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_a_refresh_and_shows_a_missing_one():
+    weight = torch.randn(2, 136, 200, device="cuda")
+    x, offs = torch.randn(90, 200, device="cuda"), offsets([50, 40], "cuda")
+    cache = ragtile.WeightCache(weight)
+    ragtile.grouped_linear(x, cache, offs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = ragtile.grouped_linear(x, cache, offs)
+    weight.normal_()
+    graph.replay()
+    assert y.isnan().all()
+    cache.refresh()
+    graph.replay()
+    assert raw(y) == raw(ragtile.grouped_linear(x, weight, offs))
