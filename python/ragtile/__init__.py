@@ -1,6 +1,7 @@
 """Padding-free FP8 grouped GEMM and low-precision quantizers for mixture-of-experts models."""
 
 from ragtile import nn
+from ragtile._checkpoints.load import load
 from ragtile._gemm import gemm, grouped_gemm, masked_grouped_gemm
 from ragtile._library import native as _backend
 from ragtile._linear import grouped_linear
@@ -16,6 +17,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "grouped_linear",
+    "load",
     "masked_grouped_gemm",
     "nn",
     "quantize",

@@ -17,6 +17,7 @@ from ragtile import _machine
 from ragtile._bench import gemm_suite, quantize_suite
 from ragtile._bench.candidate import WrongResult
 from ragtile._bench.report import Report
+from ragtile._checkpoints.command import quantize
 
 app = typer.Typer(
     help="Padding-free FP8 grouped GEMM and low-precision quantizers.",
@@ -134,3 +135,6 @@ def bench(
             save(report, plot)
         except OSError as error:
             _fail(f"could not write --plot: {error}")
+
+
+app.command()(quantize)

@@ -1,0 +1,1 @@
+"""Reading and writing quantized models as safetensors."""

@@ -1,0 +1,53 @@
+"""The `ragtile quantize` command."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from ragtile._checkpoints.convert import Conversion
+from ragtile._checkpoints.files import open_checkpoint
+from ragtile._checkpoints.report import printable
+from ragtile._formats import FORMATS
+from ragtile._machine import runs_on_gpu
+
+
+def _patterns(help: str) -> object:
+    return typer.Option(metavar="PATTERN", help=f"{help} May be repeated.")
+
+
+def quantize(
+    source: Annotated[Path, typer.Argument(help="A safetensors file, or a model's folder.")],
+    destination: Annotated[Path, typer.Argument(help="A new folder, or a new .safetensors file.")],
+    format: Annotated[str, typer.Option(help=f"One of {', '.join(FORMATS)}.")],
+    target: Annotated[
+        str, typer.Option(help="Whose convention to write: huggingface or comfyui.")
+    ] = "huggingface",
+    include: Annotated[
+        list[str] | None, _patterns("Also quantize these tensors, such as lm_head.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, _patterns("Keep these tensors, such as layers.0 or '*_attn'.")
+    ] = None,
+) -> None:
+    """Quantize a model's weights, and report each one's size and error."""
+    device = torch.device("cuda" if runs_on_gpu(needs_gemm=False) else "cpu")
+    console = Console(stderr=True)
+    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
+    try:
+        with open_checkpoint(source) as checkpoint, progress:
+            conversion = Conversion(
+                checkpoint, format, target, include or [], exclude or [], device
+            )
+            total = sum(stored.size for stored in checkpoint.tensors.values())
+            task = progress.add_task("Quantizing", total=total)
+            report = conversion.write(destination, partial(progress.advance, task))
+    except (OSError, ValueError, torch.OutOfMemoryError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        raise typer.Exit(1) from None
+    print(*report.lines(), sep="\n")

@@ -1,0 +1,131 @@
+"""Converts a checkpoint one shard at a time."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from ragtile._checkpoints import destination, markers, selection
+from ragtile._checkpoints.conventions import comfyui, compressed_tensors, deepseek
+from ragtile._checkpoints.conventions.common import Tensors, Writer
+from ragtile._checkpoints.files import CONFIG, FLOAT_DTYPES, WEIGHTS, Checkpoint, Json
+from ragtile._checkpoints.report import Report, Row
+from ragtile._checkpoints.weights import WeightQuantizer, check_finite
+from ragtile._checks import check_choice
+from ragtile._formats import FORMATS
+
+
+def _writer(format: str, target: str) -> Writer:
+    check_choice("--format", format, FORMATS)
+    check_choice("--target", target, ("huggingface", "comfyui"))
+    if target == "comfyui":
+        check_choice("--format, for ComfyUI,", format, comfyui.WRITTEN_FORMATS)
+        return comfyui
+    if format == "fp8_128x128":
+        return deepseek
+    return compressed_tensors
+
+
+def _check_unquantized(source: Checkpoint) -> None:
+    low_precision = (
+        name for name, stored in source.tensors.items() if stored.dtype[:2] in ("F8", "F6", "F4")
+    )
+    sign = markers.first_quantized_part(source.tensors) or next(low_precision, None)
+    if sign or markers.quantization_config(source):
+        raise ValueError(f"{source.path} is already quantized: it has {sign or markers.KEY}")
+
+
+class Conversion:
+    """Made from the source's headers alone, so most errors come before any work."""
+
+    def __init__(
+        self,
+        source: Checkpoint,
+        format: str,
+        target: str,
+        include: Sequence[str],
+        exclude: Sequence[str],
+        device: torch.device,
+    ) -> None:
+        self._source = source
+        self._writer = _writer(format, target)
+        _check_unquantized(source)
+        self._kept = selection.reasons_to_keep(source, format, self._writer, include, exclude)
+        chosen = [name for name in source.tensors if name not in self._kept]
+        if not chosen:
+            counts = Counter(self._kept.values()).most_common()
+            reasons = "; ".join(f"{reason}: {count}" for reason, count in counts)
+            raise ValueError(f"{source.path} has nothing to quantize ({reasons}); see --include")
+        self._quantize = WeightQuantizer(
+            source, chosen, format, self._writer.layout(format), device
+        )
+        marker = self._writer.marker(format, selection.layers(source, self._kept))
+        self._marker: Json = {markers.KEY: marker} if marker else {}
+        self._report = Report(format, self._writer.NAME, device.type)
+
+    def _convert_tensor(self, name: str) -> Tensors:
+        stored = self._source.tensors[name]
+        outcome: str | float
+        if name in self._kept:
+            tensors, outcome = {name: self._source.read(name)}, self._kept[name]
+            # Other tensors, such as masks, may hold infinities on purpose.
+            if name.endswith("weight") and stored.dtype in FLOAT_DTYPES:
+                check_finite(name, tensors[name])
+        else:
+            weight, outcome = self._quantize(name)
+            tensors = self._writer.pack(name, weight)
+        for part in tensors.keys() - {name}:
+            if part in self._source.tensors:
+                raise ValueError(f"quantizing {name} would overwrite {part}; --exclude it")
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        self._report.rows.append(Row(name, stored.shape, stored.size, size, outcome))
+        return tensors
+
+    def _convert_shard(
+        self, shard: Path, path: Path, header: dict[str, str], advance: Callable[[int], None]
+    ) -> list[str]:
+        tensors: Tensors = {}
+        for name, stored in self._source.tensors.items():
+            if stored.shard == shard:
+                tensors |= self._convert_tensor(name)
+                advance(stored.size)
+        destination.write_shard(path, tensors, self._source.metadata[shard] | header)
+        return list(tensors)
+
+    def _write_file(self, path: Path, advance: Callable[[int], None]) -> None:
+        header = {key: json.dumps(value) for key, value in self._marker.items()}
+        self._convert_shard(self._source.shards[0], path, header, advance)
+
+    def _write_folder(self, folder: Path, advance: Callable[[int], None]) -> None:
+        source = self._source
+        folder.mkdir()
+        if source.path.is_dir():
+            self._report.left_out = destination.copy_other_files(source, folder)
+        weight_map: dict[str, str] = {}
+        for shard in source.shards:
+            path = folder / (WEIGHTS if shard == source.path else shard.name)
+            weight_map |= dict.fromkeys(self._convert_shard(shard, path, {}, advance), path.name)
+        # Last, so that what a killed run leaves is not a model that anything would load.
+        if source.index:
+            index = {"metadata": {"total_size": self._report.size}, "weight_map": weight_map}
+            destination.write_json(folder / source.index.name, index)
+        if config := source.config | self._marker:
+            destination.write_json(folder / CONFIG, config)
+
+    def write(self, path: Path, advance: Callable[[int], None]) -> Report:
+        """Calls `advance` with the source's bytes as they are done."""
+        source = self._source
+        as_file = path.suffix == ".safetensors"
+        destination.check_free(path)
+        if path.resolve().is_relative_to(source.path.resolve()):
+            raise ValueError(f"{path} is inside {source.path}, and the source is never changed")
+        if as_file and len(source.shards) > 1:
+            raise ValueError(
+                f"{path} names one file, but {source.path} has {len(source.shards)} shards; "
+                "name a folder"
+            )
+        with destination.staged(path) as staged:
+            (self._write_file if as_file else self._write_folder)(staged, advance)
+        return self._report

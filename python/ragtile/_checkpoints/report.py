@@ -1,0 +1,64 @@
+"""What a conversion did to each tensor."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.filesize import decimal
+
+
+def printable(text: str) -> str:
+    """Names come from files, and must not move the cursor or start a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+class Row(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    source_size: int
+    size: int
+    outcome: float | str  # the error, or the reason that the tensor was kept
+
+    def cells(self) -> tuple[str, ...]:
+        outcome = self.outcome
+        result = f"kept: {outcome}" if isinstance(outcome, str) else f"{outcome:.2%}"
+        sizes = decimal(self.source_size), decimal(self.size)
+        return printable(self.name), str(list(self.shape)), *sizes, result
+
+
+def _in_layer_order(row: Row) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), row.name)
+
+
+@dataclass
+class Report:
+    format: str
+    convention: str
+    device: str
+    rows: list[Row] = field(default_factory=list)
+    left_out: list[Path] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(row.size for row in self.rows)
+
+    def lines(self) -> Iterator[str]:
+        """Plain text: a model can have 100,000 tensors, and a cut name is no use to grep."""
+        table: list[tuple[str, ...]] = [("tensor", "shape", "before", "after", "error")]
+        table += [row.cells() for row in sorted(self.rows, key=_in_layer_order)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        for cells in table:
+            yield "{:<{w[0]}}  {:<{w[1]}}  {:>{w[2]}}  {:>{w[3]}}  {}".format(*cells, w=widths)
+        yield ""
+        for path in self.left_out:
+            yield f"Not copied: {printable(str(path))}"
+        errors = {row.name: row.outcome for row in self.rows if isinstance(row.outcome, float)}
+        worst = max(errors, key=errors.__getitem__)
+        yield (
+            f"Quantized {len(errors)} of {len(self.rows)} tensors to {self.format} "
+            f"({self.convention} convention) on {self.device}."
+        )
+        yield f"Size: {decimal(sum(row.source_size for row in self.rows))} to {decimal(self.size)}."
+        yield f"Largest error: {errors[worst]:.2%}, in {printable(worst)}."
