@@ -41,12 +41,12 @@ def quantize(
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
     try:
         with open_checkpoint(source) as checkpoint, progress:
-            conversion = Conversion(
-                checkpoint, format, target, include or [], exclude or [], device
-            )
             total = sum(stored.size for stored in checkpoint.tensors.values())
-            task = progress.add_task("Quantizing", total=total)
-            report = conversion.write(destination, partial(progress.advance, task))
+            advance = partial(progress.advance, progress.add_task("Quantizing", total=total))
+            conversion = Conversion(
+                checkpoint, format, target, include or [], exclude or [], device, advance
+            )
+            report = conversion.write(destination)
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise typer.Exit(1) from None

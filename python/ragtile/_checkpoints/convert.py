@@ -1,4 +1,4 @@
-"""Converts a checkpoint one shard at a time."""
+"""Converts a checkpoint one tensor at a time."""
 
 import json
 from collections import Counter
@@ -9,9 +9,10 @@ import torch
 
 from ragtile._checkpoints import destination, markers, selection
 from ragtile._checkpoints.conventions import comfyui, compressed_tensors, deepseek
-from ragtile._checkpoints.conventions.common import Tensors, Writer
+from ragtile._checkpoints.conventions.common import Writer
 from ragtile._checkpoints.files import CONFIG, FLOAT_DTYPES, WEIGHTS, Checkpoint, Json
 from ragtile._checkpoints.report import Report, Row
+from ragtile._checkpoints.shard import ShardWriter, Slot
 from ragtile._checkpoints.weights import WeightQuantizer, check_finite
 from ragtile._checks import check_choice
 from ragtile._formats import FORMATS
@@ -38,7 +39,10 @@ def _check_unquantized(source: Checkpoint) -> None:
 
 
 class Conversion:
-    """Made from the source's headers alone, so most errors come before any work."""
+    """Made from the source's headers alone, so most errors come before any work.
+
+    `advance` is called with the source's bytes as they are done.
+    """
 
     def __init__(
         self,
@@ -48,8 +52,10 @@ class Conversion:
         include: Sequence[str],
         exclude: Sequence[str],
         device: torch.device,
+        advance: Callable[[int], None],
     ) -> None:
         self._source = source
+        self._advance = advance
         self._writer = _writer(format, target)
         _check_unquantized(source)
         self._kept = selection.reasons_to_keep(source, format, self._writer, include, exclude)
@@ -65,40 +71,48 @@ class Conversion:
         self._marker: Json = {markers.KEY: marker} if marker else {}
         self._report = Report(format, self._writer.NAME, device.type)
 
-    def _convert_tensor(self, name: str) -> Tensors:
+    def _slots_of(self, name: str) -> dict[str, Slot]:
+        stored = self._source.tensors[name]
+        if name in self._kept:
+            return {name: Slot(stored.dtype, stored.shape, stored.size)}
+        parts = self._writer.pack(name, self._quantize.empty(name))
+        for part in parts.keys() - {name}:
+            if part in self._source.tensors:
+                raise ValueError(f"quantizing {name} would overwrite {part}; --exclude it")
+        return {part: Slot.like(tensor) for part, tensor in parts.items()}
+
+    def _convert_tensor(self, name: str, shard: ShardWriter) -> None:
         stored = self._source.tensors[name]
         outcome: str | float
         if name in self._kept:
-            tensors, outcome = {name: self._source.read(name)}, self._kept[name]
+            parts, outcome = {name: self._source.read(name)}, self._kept[name]
             # Other tensors, such as masks, may hold infinities on purpose.
             if name.endswith("weight") and stored.dtype in FLOAT_DTYPES:
-                check_finite(name, tensors[name])
+                check_finite(name, parts[name])
         else:
             weight, outcome = self._quantize(name)
-            tensors = self._writer.pack(name, weight)
-        for part in tensors.keys() - {name}:
-            if part in self._source.tensors:
-                raise ValueError(f"quantizing {name} would overwrite {part}; --exclude it")
-        size = sum(tensor.nbytes for tensor in tensors.values())
+            parts = self._writer.pack(name, weight)
+        for part, tensor in parts.items():
+            shard.write(part, tensor)
+        size = sum(tensor.nbytes for tensor in parts.values())
         self._report.rows.append(Row(name, stored.shape, stored.size, size, outcome))
-        return tensors
+        self._advance(stored.size)
 
-    def _convert_shard(
-        self, shard: Path, path: Path, header: dict[str, str], advance: Callable[[int], None]
-    ) -> list[str]:
-        tensors: Tensors = {}
-        for name, stored in self._source.tensors.items():
-            if stored.shard == shard:
-                tensors |= self._convert_tensor(name)
-                advance(stored.size)
-        destination.write_shard(path, tensors, self._source.metadata[shard] | header)
-        return list(tensors)
+    def _write_file(self, path: Path, shards: Sequence[Path], marker: Json) -> list[str]:
+        """Returns the names of the tensors that it wrote."""
+        names = [name for name, stored in self._source.tensors.items() if stored.shard in shards]
+        slots = {part: slot for name in names for part, slot in self._slots_of(name).items()}
+        metadata = {"format": "pt"}
+        for shard in shards:
+            metadata |= self._source.metadata[shard]
+        metadata |= {key: json.dumps(value) for key, value in marker.items()}
+        with path.open("wb") as file:
+            writer = ShardWriter(file, slots, metadata)
+            for name in names:
+                self._convert_tensor(name, writer)
+        return list(slots)
 
-    def _write_file(self, path: Path, advance: Callable[[int], None]) -> None:
-        header = {key: json.dumps(value) for key, value in self._marker.items()}
-        self._convert_shard(self._source.shards[0], path, header, advance)
-
-    def _write_folder(self, folder: Path, advance: Callable[[int], None]) -> None:
+    def _write_folder(self, folder: Path) -> None:
         source = self._source
         folder.mkdir()
         if source.path.is_dir():
@@ -106,7 +120,7 @@ class Conversion:
         weight_map: dict[str, str] = {}
         for shard in source.shards:
             path = folder / (WEIGHTS if shard == source.path else shard.name)
-            weight_map |= dict.fromkeys(self._convert_shard(shard, path, {}, advance), path.name)
+            weight_map |= dict.fromkeys(self._write_file(path, [shard], {}), path.name)
         # Last, so that what a killed run leaves is not a model that anything would load.
         if source.index:
             index = {"metadata": {"total_size": self._report.size}, "weight_map": weight_map}
@@ -114,18 +128,14 @@ class Conversion:
         if config := source.config | self._marker:
             destination.write_json(folder / CONFIG, config)
 
-    def write(self, path: Path, advance: Callable[[int], None]) -> Report:
-        """Calls `advance` with the source's bytes as they are done."""
+    def write(self, path: Path) -> Report:
         source = self._source
-        as_file = path.suffix == ".safetensors"
         destination.check_free(path)
         if path.resolve().is_relative_to(source.path.resolve()):
             raise ValueError(f"{path} is inside {source.path}, and the source is never changed")
-        if as_file and len(source.shards) > 1:
-            raise ValueError(
-                f"{path} names one file, but {source.path} has {len(source.shards)} shards; "
-                "name a folder"
-            )
         with destination.staged(path) as staged:
-            (self._write_file if as_file else self._write_folder)(staged, advance)
+            if path.suffix == ".safetensors":
+                self._write_file(staged, source.shards, self._marker)
+            else:
+                self._write_folder(staged)
         return self._report

@@ -8,10 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
-
 from ragtile._checkpoints.files import CONFIG, Checkpoint, Json
 
 # A reader might take these unquantized weights in place of ours.
@@ -37,17 +33,6 @@ def staged(destination: Path) -> Iterator[Path]:
                     os.fsync(file.fileno())
         check_free(destination)
         result.rename(destination)
-
-
-def write_shard(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    # safetensors makes files that only their owner can read, whatever the umask.
-    path.touch()
-    mode = path.stat().st_mode
-    try:
-        save_file(tensors, path, {"format": "pt"} | metadata)
-    except SafetensorError as error:
-        raise OSError(f"could not write {path}: {error}") from None
-    path.chmod(mode)
 
 
 def write_json(path: Path, content: Json) -> None:

@@ -51,6 +51,8 @@ def _entry_point(folder: Path) -> Path:
 def _weight_map(index: Path) -> dict[str, str]:
     listing = parse_object(index.read_bytes(), index)
     weight_map = as_object(listing.get("weight_map"), f"weight_map in {index}")
+    if not weight_map:
+        raise ValueError(f"{index} lists no tensors")
     for shard in weight_map.values():
         if not isinstance(shard, str) or "/" in shard or not shard.endswith(".safetensors"):
             raise ValueError(

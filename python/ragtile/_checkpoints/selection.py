@@ -86,7 +86,9 @@ def reasons_to_keep(
 
 def layers(checkpoint: Checkpoint, kept: dict[str, str]) -> Layers:
     """The modules that a reader must be told about."""
-    quantized = {layer_of(name) for name in checkpoint.tensors if name not in kept}
+    chosen = sorted(checkpoint.tensors.keys() - kept.keys())
+    quantized = [layer_of(name) for name in chosen]
+    embeddings = [layer_of(name) for name in chosen if matches(name, _SENSITIVE["embedding"])]
     plain = {layer_of(name) for name in kept if _is_layer(name, checkpoint.tensors[name].shape)}
     # A head that shares the embedding's weight is in the model, but not in its files.
-    return Layers(sorted(quantized), sorted((plain | {"lm_head"}) - quantized))
+    return Layers(quantized, sorted((plain | {"lm_head"}).difference(quantized)), embeddings)

@@ -12,7 +12,7 @@ from ragtile._formats import FORMATS, round_up
 from ragtile._quantize import dequantize, quantize
 from ragtile._quantized import Quantized
 
-_PIECE_ELEMENTS = 1 << 20
+_PIECE_ELEMENTS = 1 << 19
 _NVFP4_MAX = 6 * 448
 # Servers multiply by each of these sets as one matrix, with one global scale.
 _FUSED = (
@@ -27,6 +27,10 @@ _FUSED = (
     ("w1", "w3"),
 )
 _FIRST_OF_SET = {member: members[0] for members in _FUSED for member in members}
+
+
+def _norm(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64))
 
 
 def check_finite(name: str, values: Tensor) -> None:
@@ -56,21 +60,27 @@ class WeightQuantizer:
         parent, _, member = name.removesuffix(".weight").rpartition(".")
         return parent, _FIRST_OF_SET.get(member, member), self._checkpoint.tensors[name].shape[:-2]
 
-    def _pieces(self, name: str) -> Iterator[Tensor]:
-        """Whole matrices of a stack, or rows by the 128, so that the pieces' scales join up."""
+    def _pieces(self, name: str) -> Iterator[tuple[int, Tensor]]:
+        """Whole matrices of a stack, or rows by the 128, so that the pieces' scales join up.
+
+        Each comes with its first row. Callers fill tensors made beforehand: small results, kept
+        between the pieces, would fragment the heap until it is several times the weight's size.
+        """
         shape = self._checkpoint.tensors[name].shape
         length = max(_PIECE_ELEMENTS // math.prod(shape[1:]), 1)
         if len(shape) == 2:
             length = round_up(length, 128)
-        for piece in self._checkpoint.read_pieces(name, length):
+        for number, piece in enumerate(self._checkpoint.read_pieces(name, length)):
             on_device = piece.to(self._device)
             check_finite(name, on_device)
-            yield on_device
+            yield number * length, on_device
 
     def _largest(self, name: str) -> Tensor:
         """The largest magnitude in each matrix."""
-        maxima = [piece.abs().amax((-2, -1)).float().cpu() for piece in self._pieces(name)]
-        return torch.cat(maxima) if maxima[0].dim() else torch.stack(maxima).amax()
+        row_maxima = torch.empty(self._checkpoint.tensors[name].shape[:-1], dtype=torch.float32)
+        for start, piece in self._pieces(name):
+            row_maxima[start : start + len(piece)] = piece.abs().amax(-1)
+        return row_maxima.amax(-1)
 
     def _global_scale(self, name: str) -> Tensor:
         if name not in self._global_scales:
@@ -79,36 +89,38 @@ class WeightQuantizer:
             # A subnormal scale would have no finite reciprocal to store.
             scale = (largest / _NVFP4_MAX).clamp(min=torch.finfo(torch.float32).tiny)
             self._global_scales |= dict.fromkeys(members, scale.where(largest > 0, 1))
-        return self._global_scales.pop(name).clone()
+        return self._global_scales.pop(name)
+
+    def empty(self, name: str) -> Quantized:
+        """Takes no memory until it is filled."""
+        spec, shape = FORMATS[self._format], self._checkpoint.tensors[name].shape
+        swizzled = self._layout.get("scale_layout") == "swizzled"
+        global_scale = torch.empty(shape[:-2], dtype=torch.float32)
+        return Quantized(
+            torch.empty(spec.data_shape(shape), dtype=spec.data_dtype),
+            torch.empty(spec.scale_shape(shape, swizzled), dtype=spec.scale_dtype),
+            self._format,
+            global_scale=global_scale if self._format == "nvfp4" else None,
+            shape=shape,
+            **self._layout,
+        )
 
     def __call__(self, name: str) -> tuple[Quantized, float]:
-        """The weight, contiguous and on the CPU, and its error as a share of its norm."""
-        spec, shape = FORMATS[self._format], self._checkpoint.tensors[name].shape
-        global_scale = self._global_scale(name) if self._format == "nvfp4" else None
-        data = torch.empty(spec.data_shape(shape), dtype=spec.data_dtype)
-        scales, start, norm, error = [], 0, 0.0, 0.0
-        for piece in self._pieces(name):
-            rows = slice(start, start := start + len(piece))
-            given = None
-            if global_scale is not None:
-                given = (global_scale[rows] if len(shape) == 3 else global_scale).to(self._device)
-            q = quantize(piece, self._format, global_scale=given, pow2_scales=False, **self._layout)
-            data[rows] = q.data
-            scales.append(q.scales.cpu())
+        """The weight, on the CPU, and its error as a share of its norm."""
+        weight = self.empty(name)
+        if weight.global_scale is not None:
+            weight.global_scale.copy_(self._global_scale(name))
+        scale_rows, norm, error = 0, 0.0, 0.0
+        for start, piece in self._pieces(name):
+            rows = slice(start, start + len(piece))
+            if (scale := weight.global_scale) is not None:
+                scale = (scale[rows] if scale.dim() else scale).to(self._device)
+            q = quantize(piece, self._format, global_scale=scale, pow2_scales=False, **self._layout)
+            weight.data[rows] = q.data
+            weight.scales[scale_rows : scale_rows + len(q.scales)] = q.scales
+            scale_rows += len(q.scales)
             norm = math.hypot(norm, _norm(piece))
             error = math.hypot(error, _norm(dequantize(q, torch.float32).sub_(piece)))
         if not math.isfinite(error):
             raise ValueError(f"{name} holds a value that {self._format} rounds to infinity")
-        weight = Quantized(
-            data,
-            torch.cat(scales),
-            self._format,
-            global_scale=global_scale,
-            shape=shape,
-            **self._layout,
-        )
         return weight, error / norm if norm else 0.0
-
-
-def _norm(values: Tensor) -> float:
-    return float(torch.linalg.vector_norm(values, dtype=torch.float64))

@@ -8,14 +8,15 @@ from torch import Tensor
 from ragtile._checkpoints.files import Json
 from ragtile._quantized import Quantized
 
-# For each quantized weight, a function that takes its parts out of the checkpoint's tensors.
 Tensors = dict[str, Tensor]
+# For each quantized weight, a function that takes its parts out of the checkpoint's tensors.
 Readers = Mapping[str, Callable[[Tensors, str], Quantized]]
 
 
 class Layers(NamedTuple):
     quantized: Sequence[str]
     kept: Sequence[str]
+    quantized_embeddings: Sequence[str]
 
 
 class Writer(Protocol):

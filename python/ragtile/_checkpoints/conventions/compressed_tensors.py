@@ -55,7 +55,8 @@ def marker(format: str, layers: Layers) -> Json:
         "dynamic": False,
         "scale_dtype": scale_dtype,
     }
-    group = {"targets": ["Linear"], "format": _STORAGE[format], "weights": weights}
+    targets = ["Linear", *layers.quantized_embeddings]
+    group = {"targets": targets, "format": _STORAGE[format], "weights": weights}
     return {
         "quant_method": NAME,
         "format": _STORAGE[format],

@@ -1,0 +1,132 @@
+"""Converts a real language model to every format, and measures what each costs in perplexity.
+
+Other libraries decode each result, and must find ragtile's values. The text is the language
+reference that comes with Python. The ComfyUI files are read only if comfy-kitchen is installed.
+"""
+
+import math
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import ragtile
+import torch
+import transformers
+import typer
+from compressed_tensors.quantization import preset_name_to_scheme
+from compressed_tensors.quantization.lifecycle import dequantize
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+TOPICS = ("objects", "execmodel", "exceptions", "import", "function", "class", "calls", "types")
+WINDOW = 512
+BF16_STEP = 2**-7  # between neighbouring values, as a share of them, at most
+
+Decoder = Callable[[dict[str, Tensor], str, torch.Size], Tensor]
+
+
+def block_fp8(stored: dict[str, Tensor], name: str, _: torch.Size) -> Tensor:
+    blocks = preset_name_to_scheme("FP8_BLOCK", ["Linear"]).weights
+    return dequantize(stored[name], stored[f"{name}_scale_inv"], args=blocks)
+
+
+def comfy_kitchen(stored: dict[str, Tensor], name: str, shape: torch.Size) -> Tensor:
+    from comfy_kitchen.tensor import QuantizedTensor, get_layout_class
+
+    layout, scales = "TensorCoreMXFP8Layout", {"scale": stored[f"{name}_scale"]}
+    if f"{name}_scale_2" in stored:
+        layout = "TensorCoreNVFP4Layout"
+        scales = {"scale": stored[f"{name}_scale_2"], "block_scale": stored[f"{name}_scale"]}
+    params = get_layout_class(layout).Params(**scales, orig_dtype=torch.float32, orig_shape=shape)
+    return QuantizedTensor(stored[name], layout, params).dequantize()
+
+
+def load_model(folder: Path) -> nn.Module:
+    model, problems = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, output_loading_info=True
+    )
+    if any(problems.values()):
+        sys.exit(f"transformers did not load {folder} cleanly: {problems}")
+    return model
+
+
+def decode_into(model: nn.Module, folder: Path, decode: Decoder) -> nn.Module:
+    stored = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+    for name, weight in model.named_parameters():
+        if stored[name].element_size() == 1:
+            weight.copy_(decode(stored, name, weight.shape))
+    return model
+
+
+def perplexity(model: nn.Module, windows: Tensor) -> float:
+    model(windows[:1, :1])  # compressed-tensors decodes the weights on the first call
+    nn.Module.float(model)  # many CPUs are slow in BF16; transformers' own method would refuse
+    losses = [model(window, labels=window).loss.item() for window in windows.split(1)]
+    return math.exp(sum(losses) / len(losses))
+
+
+def compare(model: nn.Module, folder: Path) -> str:
+    """Exits if a weight of `model` is further from ragtile's than BF16's rounding explains."""
+    equal = total = 0
+    for name, weight in ragtile.load(folder).items():
+        if isinstance(weight, ragtile.Quantized):
+            ours, theirs = ragtile.dequantize(weight).float(), model.get_parameter(name)
+            if not torch.allclose(theirs, ours, rtol=BF16_STEP, atol=0):
+                sys.exit(f"{name} in {folder} decodes to other values than ragtile's")
+            equal += int((theirs == ours).sum())
+            total += ours.numel()
+    return f"{equal / total:.2%} of {total / 1e6:.1f}M"
+
+
+def print_row(label: str, folder: Path, score: float, reader: str = "", equal: str = "") -> None:
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    print(f"{label:<25}{size / 1e6:6.0f}{score:12.2f}  {reader:<20}{equal}", flush=True)
+
+
+@torch.no_grad()
+def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", tokens: int = 8192) -> None:
+    """Downloads --model, a dense one, unless it is a folder. Scores --tokens in windows of 512."""
+    transformers.logging.disable_progress_bar()
+    source = Path(model)
+    if not source.is_dir():
+        source = Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    text = " ".join(" ".join(topics[topic].split()) for topic in TOPICS)
+    ids = AutoTokenizer.from_pretrained(source)(text, verbose=False).input_ids[:tokens]
+    windows = torch.tensor(ids).unfold(0, min(WINDOW, len(ids)), WINDOW)
+
+    original = load_model(source)
+    print(f"{model}, {windows.numel()} tokens")
+    print(f"{'format':<25}{'MB':>6}{'perplexity':>12}  {'decoded by':<20}same as ragtile's")
+    print_row("bf16", source, perplexity(original, windows))
+
+    runs: dict[str, tuple[str, Decoder | None]] = dict.fromkeys(
+        ("fp8_128x128", "fp8_1x128", "mxfp8", "nvfp4", "mxfp4"), ("transformers", None)
+    )
+    layers = (module for module in original.modules() if isinstance(module, nn.Linear))
+    if any(size % 128 for layer in layers for size in layer.weight.shape):
+        # On the CPU, transformers cannot decode the partial blocks that this convention allows.
+        runs["fp8_128x128"] = "compressed-tensors", block_fp8
+    if find_spec("comfy_kitchen"):
+        for format in ("mxfp8", "nvfp4"):
+            runs[f"{format} --target comfyui"] = "comfy-kitchen", comfy_kitchen
+
+    for options, (reader, decode) in runs.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch, "model")
+            command = ["ragtile", "quantize", source, folder, "--format", *options.split()]
+            subprocess.run([sys.executable, "-m", *command], check=True, stdout=subprocess.DEVNULL)
+            loaded = (
+                decode_into(load_model(source), folder, decode) if decode else load_model(folder)
+            )
+            score = perplexity(loaded, windows)
+            print_row(options, folder, score, reader, compare(loaded, folder))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,106 @@
+import json
+
+import pytest
+import ragtile
+import torch
+from checkpoints import assert_same_bytes, values, weight, write_json, write_model
+from safetensors.torch import save_file
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+
+
+def marked(folder, marker, *shards):
+    return write_model(folder / "model", *shards, config={"quantization_config": marker})
+
+
+def as_tensor(content):
+    return torch.tensor(list(json.dumps(content).encode()), dtype=torch.uint8)
+
+
+def nvfp4_parts(q):
+    return {"a.weight": q.data, "a.weight_scale": q.scales, "a.weight_scale_2": q.global_scale}
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu]
+)
+def test_block_fp8_with_its_scale_in_another_shard(tmp_path, dtype):
+    q = ragtile.quantize(weight(576, 200), "fp8_128x128", pow2_scales=True)
+    shards = {"a.weight": q.data}, {"a.weight_scale_inv": q.scales.to(dtype)}
+    (loaded,) = ragtile.load(str(marked(tmp_path, FP8, *shards))).values()
+    assert torch.equal(values(loaded), values(q))
+    assert loaded.data.stride(0) % 16 == loaded.data.data_ptr() % 16 == 0
+
+
+@pytest.mark.parametrize("place", ["config", "text_config", "own file", "tensor", "header", None])
+def test_only_the_marker_tells_modelopt_from_comfyui(tmp_path, place):
+    x = weight(128, 64)  # at this size, both have the same names and shapes
+    layout = {"scale_layout": "swizzled", "nibble_order": "high_first"}
+    q = ragtile.quantize(x, "nvfp4", **(layout if place in ("tensor", "header") else {}))
+    tensors = nvfp4_parts(q) | {"a.input_scale": torch.tensor(0.5)}
+    if place == "tensor":
+        tensors["a.comfy_quant"] = as_tensor({"format": "nvfp4"})
+    config = {"quantization_config": MODELOPT}
+    folder = write_model(
+        tmp_path / "model",
+        tensors,
+        config={"config": config, "text_config": {"text_config": config}}.get(place),
+    )
+    if place == "own file":
+        write_json(folder / "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}})
+    if place == "header":
+        header = {"_quantization_metadata": json.dumps({"layers": {"a": {"format": "nvfp4"}}})}
+        save_file(tensors, folder / "model.safetensors", header)
+
+    for path in (folder, folder / "model.safetensors"):
+        if place is None:
+            with pytest.raises(ValueError, match=r"a\.weight_scale.* no marker says how"):
+                ragtile.load(path)
+        else:
+            loaded = ragtile.load(path)
+            assert loaded.keys() == {"a.weight", "a.input_scale"}
+            assert torch.equal(values(loaded["a.weight"]), values(ragtile.quantize(x, "nvfp4")))
+
+
+def test_an_unquantized_model_is_returned_as_stored(tmp_path):
+    tensors = {"a.weight": weight(3, 5), "logit_scale": torch.tensor(2.0), "n": torch.tensor(7)}
+    loaded = ragtile.load(marked(tmp_path, None, tensors))
+    assert loaded.keys() == tensors.keys()
+    for name, tensor in tensors.items():
+        assert_same_bytes(loaded[name], tensor)
+
+
+def compressed(format, **weights):
+    groups = {"group_0": {"weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+NVFP4 = compressed("nvfp4-pack-quantized", type="float", num_bits=4, group_size=16)
+
+
+@pytest.mark.parametrize(
+    ("marker", "changes", "message"),
+    [
+        ({"quant_method": "gptq"}, {}, "quant_method is 'gptq'"),
+        ({"quant_method": "fp8"}, {}, "weight_block_size is None"),
+        (MODELOPT | {"quant_algo": "FP8"}, {}, "quant_algo is 'FP8'"),
+        (compressed("pack-quantized", type="int", num_bits=4), {}, "format 'pack-quantized'"),
+        (NVFP4 | {"transform_config": {"a": 1}}, {}, "transform_config is set"),
+        (NVFP4, {}, "lacks 'a.weight_packed'"),
+        (FP8, {}, "no marker says how"),
+        (MODELOPT, {"a.weight_scale": None}, "lacks 'a.weight_scale'"),
+        (MODELOPT, {"a.weight_scale_2": None}, "a.weight_scale in .* no marker"),
+        (MODELOPT, {"a.weight": torch.ones(4, 16)}, "a.weight in .* data is torch.float32"),
+        (MODELOPT, {"a.weight": torch.ones(4, 8).byte()}, r"scales has shape \[4, 2\]"),
+        (None, {"a.comfy_quant": as_tensor({"format": "int8"})}, "format is 'int8'"),
+        (None, {"a.comfy_quant": torch.ones(3).byte()}, "a.comfy_quant is not valid JSON"),
+        (None, {"a.comfy_quant": as_tensor({"format": "nvfp4", "orig_shape": 4})}, "orig_shape"),
+        ({"quant_method": "mxfp4"}, {"up_proj_blocks": torch.ones(1)}, "lacks 'up_proj_scales'"),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, marker, changes, message):
+    tensors = nvfp4_parts(ragtile.quantize(weight(4, 32), "nvfp4")) | changes
+    folder = marked(tmp_path, marker, {k: v for k, v in tensors.items() if v is not None})
+    with pytest.raises(ValueError, match=message):
+        ragtile.load(folder)
