@@ -198,6 +198,16 @@ def test_a_file_can_become_a_folder_and_shards_a_file(tmp_path, out):
     assert torch.equal(values(from_folder["a.weight"]), values(from_file["a.weight"]))
 
 
+def test_weights_may_have_another_name(tmp_path, out):
+    name = "diffusion_pytorch_model.safetensors"
+    source = write_model(tmp_path / "in", {"a.weight": weight(4, 32)})
+    (source / "model.safetensors").rename(source / name)
+    (source / f"._{name}").write_text("what macOS leaves in an archive")
+    convert(source, out, "mxfp4")
+    assert contents(out).keys() == {name, "config.json"}
+    assert quantized_names(ragtile.load(out)) == {"a.weight"}
+
+
 def test_tensors_are_aligned_for_readers_that_map_the_file(tmp_path, out):
     odd = {"a": torch.ones(3).bool(), "b": torch.ones(1).half(), "c": torch.tensor(1)}
     source = write_model(tmp_path / "in", odd | {"d.weight": weight(3, 16)})

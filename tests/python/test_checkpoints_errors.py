@@ -1,3 +1,4 @@
+import errno
 import shutil
 
 import pytest
@@ -136,6 +137,14 @@ def test_bad_destinations(refused, tmp_path, out, message):
     (tmp_path / "empty").mkdir()
     (tmp_path / "dangling").symlink_to("nothing")
     refused(message, out=out)
+
+
+def test_a_full_disk(refused, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(ShardWriter, "write", fail)
+    refused("out: [Errno 28] No space left")
 
 
 def test_an_interrupted_run_never_looks_finished(source, tmp_path, monkeypatch):

@@ -3,10 +3,11 @@ import json
 import pytest
 import ragtile
 import torch
-from checkpoints import assert_same_bytes, values, weight, write_json, write_model
+from checkpoints import assert_same_bytes, convert, values, weight, write_json, write_model
 from safetensors.torch import save_file
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+GPT_OSS = {"quant_method": "mxfp4"}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 
 
@@ -63,6 +64,16 @@ def test_only_the_marker_tells_modelopt_from_comfyui(tmp_path, place):
             assert torch.equal(values(loaded["a.weight"]), values(ragtile.quantize(x, "nvfp4")))
 
 
+def test_block_fp8_experts_are_ready_for_the_gemm(tmp_path):
+    experts = weight(3, 130, 200)
+    convert(write_model(tmp_path / "in", {"experts.up": experts}), tmp_path / "out", "fp8_128x128")
+    a, offs = ragtile.quantize(weight(9, 200), "fp8_1x128"), torch.tensor([2, 2, 9]).int()
+    actual = ragtile.grouped_gemm(a, ragtile.load(tmp_path / "out")["experts.up"], offs)
+    assert torch.equal(
+        actual, ragtile.grouped_gemm(a, ragtile.quantize(experts, "fp8_128x128"), offs)
+    )
+
+
 def test_an_unquantized_model_is_returned_as_stored(tmp_path):
     tensors = {"a.weight": weight(3, 5), "logit_scale": torch.tensor(2.0), "n": torch.tensor(7)}
     loaded = ragtile.load(marked(tmp_path, None, tensors))
@@ -88,15 +99,15 @@ NVFP4 = compressed("nvfp4-pack-quantized", type="float", num_bits=4, group_size=
         (compressed("pack-quantized", type="int", num_bits=4), {}, "format 'pack-quantized'"),
         (NVFP4 | {"transform_config": {"a": 1}}, {}, "transform_config is set"),
         (NVFP4, {}, "lacks 'a.weight_packed'"),
-        (FP8, {}, "no marker says how"),
+        (FP8, {}, "lacks a scale of the quantized a.weight"),
         (MODELOPT, {"a.weight_scale": None}, "lacks 'a.weight_scale'"),
-        (MODELOPT, {"a.weight_scale_2": None}, "a.weight_scale in .* no marker"),
+        (MODELOPT, {"a.weight_scale_2": None}, "lacks a scale of the quantized a.weight"),
         (MODELOPT, {"a.weight": torch.ones(4, 16)}, "a.weight in .* data is torch.float32"),
         (MODELOPT, {"a.weight": torch.ones(4, 8).byte()}, r"scales has shape \[4, 2\]"),
         (None, {"a.comfy_quant": as_tensor({"format": "int8"})}, "format is 'int8'"),
         (None, {"a.comfy_quant": torch.ones(3).byte()}, "a.comfy_quant is not valid JSON"),
         (None, {"a.comfy_quant": as_tensor({"format": "nvfp4", "orig_shape": 4})}, "orig_shape"),
-        ({"quant_method": "mxfp4"}, {"up_proj_blocks": torch.ones(1)}, "lacks 'up_proj_scales'"),
+        (GPT_OSS, {"a.weight": None, "up_proj_blocks": torch.ones(1)}, "lacks 'up_proj_scales'"),
     ],
 )
 def test_what_cannot_be_read_is_named(tmp_path, marker, changes, message):

@@ -26,7 +26,10 @@ def staged(destination: Path) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f"{destination.name}.partial-", dir=parent) as scratch:
         result = Path(scratch, "unfinished")
-        yield result
+        try:
+            yield result
+        except OSError as error:
+            raise OSError(f"could not write {destination}: {error}") from error
         for path in Path(scratch).rglob("*"):
             if path.is_file():
                 with path.open("rb") as file:

@@ -38,7 +38,7 @@ def read_optional_object(path: Path) -> Json:
 
 def _entry_point(folder: Path) -> Path:
     """The index, or the only file of weights. The usual names win, in transformers' order."""
-    for pattern in (WEIGHTS, INDEX, "*.safetensors.index.json", "*.safetensors"):
+    for pattern in (WEIGHTS, INDEX, "[!.]*.safetensors.index.json", "[!.]*.safetensors"):
         match sorted(file for file in folder.iterdir() if file.match(pattern)):
             case [file] if not file.match("*-[0-9]*-of-[0-9]*.safetensors"):
                 return file
@@ -117,13 +117,11 @@ class Checkpoint:
     def read_pieces(self, name: str, length: int) -> Iterator[torch.Tensor]:
         """A float tensor, `length` rows at a time. safetensors would read it all for each slice."""
         stored = self.tensors[name]
-        rows, *rest = stored.shape
+        (rows, *rest), dtype = stored.shape, FLOAT_DTYPES[stored.dtype]
         with stored.shard.open("rb") as file:
             file.seek(stored.offset)
             for row in range(0, rows, length):
-                piece = torch.empty(
-                    min(length, rows - row), *rest, dtype=FLOAT_DTYPES[stored.dtype]
-                )
+                piece = torch.empty(min(length, rows - row), *rest, dtype=dtype)
                 if file.readinto(piece.view(torch.uint8).numpy().data) != piece.nbytes:
                     raise ValueError(f"{stored.shard} was truncated while {name} was being read")
                 yield piece

@@ -59,4 +59,8 @@ def readers(checkpoint: Checkpoint) -> Readers:
     if marker is None:
         return {}
     check_choice("quant_method", marker.get("quant_method"), _METHODS)
-    return _METHODS[marker["quant_method"]](marker, checkpoint.tensors)
+    found = _METHODS[marker["quant_method"]](marker, checkpoint.tensors)
+    for name, stored in checkpoint.tensors.items():
+        if name.endswith("weight") and stored.dtype in ("F8_E4M3", "U8") and name not in found:
+            raise ValueError(f"{checkpoint.path} lacks a scale of the quantized {name}")
+    return found
