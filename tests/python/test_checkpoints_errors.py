@@ -61,11 +61,12 @@ def test_a_missing_source(refused, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_128x128"])
-@pytest.mark.parametrize("name", ["b.weight", "norm.weight"])
+@pytest.mark.parametrize("name", ["b.weight", "norm.weight", "experts.down_proj"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_a_non_finite_weight(refused, source, format, name, value):
-    tensors = {"b.weight": weight(4, 32), "norm.weight": weight(4, 32)}
-    tensors[name][3, 5] = value
+    tensors = {"b.weight": weight(4, 32), "norm.weight": weight(32)}
+    tensors["experts.down_proj"] = weight(2, 4, 32)
+    tensors[name].view(-1)[-1] = value
     save_file(tensors, source / LAST)
     refused(f"{name} holds a NaN or an infinity", format)
 

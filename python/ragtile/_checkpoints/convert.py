@@ -87,7 +87,7 @@ class Conversion:
         if name in self._kept:
             parts, outcome = {name: self._source.read(name)}, self._kept[name]
             # Other tensors, such as masks, may hold infinities on purpose.
-            if name.endswith("weight") and stored.dtype in FLOAT_DTYPES:
+            if name.endswith(("weight", "_proj")) and stored.dtype in FLOAT_DTYPES:
                 check_finite(name, parts[name])
         else:
             weight, outcome = self._quantize(name)
