@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import track
 
 from ragtile import _machine
-from ragtile._bench import gemm_suite, quantize_suite
+from ragtile._bench import gemm_suite, quantize_suite, training_suite
 from ragtile._bench.candidate import WrongResult
 from ragtile._bench.report import Report
 from ragtile._checkpoints.command import quantize
@@ -32,6 +32,7 @@ class Suite(enum.StrEnum):
     paper = enum.auto()
     unseen = enum.auto()
     edges = enum.auto()
+    training = enum.auto()
 
 
 class Device(enum.StrEnum):
@@ -77,6 +78,9 @@ def _run_suite(
             device,
             sustained,
         )
+    if suite == Suite.training:
+        selected = _select(training_suite.problems(device), match)
+        return training_suite.run(selected, _peers(training_suite.PEERS, peer), device, sustained)
     if suite in (Suite.unseen, Suite.edges) and device.type == "cpu":
         _fail(f"the {suite} suite runs only on a Hopper GPU")
     problems, makers = gemm_suite.contents(suite, device)

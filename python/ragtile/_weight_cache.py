@@ -47,6 +47,7 @@ class WeightCache:
     def __init__(self, weight: Tensor) -> None:
         check_weight("weight", weight)
         self._weight = weight
+        self._stamp: tuple[object, ...] | None = None
         self._allocate()
 
     @property
@@ -68,7 +69,7 @@ class WeightCache:
         self._copies = quantize_both_ways(self._weight.detach(), None, SQUARES, SQUARES)
         self._sample = _sample(self._weight).clone()
         self._layout = _layout(self._weight)
-        self._stamp: tuple[object, ...] | None = _stamp(self._weight)
+        self._stamp = _stamp(self._weight)
         _CACHES[self._sample.data_ptr()] = self
         _watch_optimizers()
 

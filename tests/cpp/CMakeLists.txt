@@ -1,6 +1,11 @@
 find_package(GTest REQUIRED)
 
-add_executable(ragtile_tests backend_test.cpp divider_test.cpp errors_test.cpp schedule_test.cpp)
+add_executable(ragtile_tests
+  backend_test.cpp
+  divider_test.cpp
+  errors_test.cpp
+  schedule_test.cpp
+  training_test.cpp)
 target_link_libraries(ragtile_tests PRIVATE ragtile_core GTest::gtest_main GTest::gmock)
 if(RAGTILE_HAS_CUDA)
   # Their oracles are the toolkit's headers.

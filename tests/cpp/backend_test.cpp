@@ -1,43 +1,14 @@
 // Every backend and instruction set through the C++ interface. Small enough for compute-sanitizer.
-#include "cpu/backend.hpp"
-
-#include <algorithm>
 #include <numeric>
 #include <random>
 
-#include "buffer.hpp"
+#include "backends.hpp"
 #include "plan/dispatch.hpp"
 
 namespace ragtile {
 namespace {
 
-using cpu::InstructionSet;
 using formats::E4M3;
-
-struct Backend {
-  const char* name;
-  Device device;
-  InstructionSet set;
-};
-
-constexpr Backend kBaseline{"baseline", {}, InstructionSet::kBaseline};
-
-template <class Make>
-auto generate(const Buffer& buffer, Make make) {
-  std::vector<decltype(make())> elements(buffer.size());
-  std::ranges::generate(elements, make);
-  return elements;
-}
-
-class OnBackend : public testing::TestWithParam<Backend> {
- protected:
-  void SetUp() override {
-    if (on_gpu() && gpu_generation() < 8) GTEST_SKIP() << "needs a GPU";
-    if (GetParam().set > cpu::best_instruction_set()) GTEST_SKIP() << "needs " << GetParam().name;
-  }
-
-  static bool on_gpu() { return GetParam().device.type == RAGTILE_DEVICE_CUDA; }
-};
 
 // The bytes of the data, the scales, the global scale and the decoded values.
 template <class Format>
@@ -173,7 +144,7 @@ void expect_exact_gemm(const Backend& backend, const GemmCase& test, ragtile_dty
 using Gemm = OnBackend;
 
 TEST_P(Gemm, IsExactOnIntegers) {
-  if (on_gpu() && gpu_generation() != 9) GTEST_SKIP() << "needs a Hopper GPU";
+  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   for (const int max_sms : {1, 4, 0}) {  // wide tiles, pairs, and narrow tiles
     expect_exact_gemm(GetParam(), {{1, 0, 67, 13, 130, 7}, 9, 392, 1168}, RAGTILE_DTYPE_BFLOAT16,
                       max_sms);
@@ -182,11 +153,6 @@ TEST_P(Gemm, IsExactOnIntegers) {
     expect_exact_gemm(GetParam(), {{5, 70}, 3, 131, 128}, RAGTILE_DTYPE_FLOAT16, max_sms);
   }
 }
-
-const auto kBackends = testing::Values(kBaseline, Backend{"avx2", {}, InstructionSet::kAvx2},
-                                       Backend{"avx512", {}, InstructionSet::kAvx512},
-                                       Backend{"cuda", {RAGTILE_DEVICE_CUDA, 0}, {}});
-const auto kName = [](const auto& test) { return test.param.name; };
 
 INSTANTIATE_TEST_SUITE_P(, Quantizers, kBackends, kName);
 INSTANTIATE_TEST_SUITE_P(, Gemm, kBackends, kName);

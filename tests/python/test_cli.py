@@ -60,6 +60,18 @@ def test_paper_suite_compares_bits_with_padding(device, tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.gemm
+def test_training_suite_times_each_job(device):
+    name = "small-groups" if device.type == "cpu" else "qwen30b-down"
+    report = json.loads(
+        run(f"bench --suite training --json --device {device} --match {name}").stdout
+    )
+    rows = {row["job"]: row for row in report["rows"]}
+    assert rows["weight gradient, added"]["microseconds"]["ragtile"]["median"] > 0
+    assert 50 < rows["step"]["figures"]["saved (% of BF16)"] < 60
+    assert report["summary"]["step, weights cached: speed-up over torch BF16, least"] > 0
+
+
 def test_a_wrong_result_is_never_timed(monkeypatch):
     multiply = ragtile.grouped_gemm
     monkeypatch.setattr(

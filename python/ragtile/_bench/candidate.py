@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,17 +17,20 @@ class WrongResult(Exception):
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to multiply one set of operands."""
+    """One way to do a job on one set of inputs."""
 
-    run: Callable[[], torch.Tensor]
+    run: Callable[[], torch.Tensor | tuple[torch.Tensor, ...]]
     live_rows: Callable[[torch.Tensor], torch.Tensor] = lambda result: result
     tolerance: float = PROMISED_ERROR
 
-    def checked_result(self, name: str, reference: torch.Tensor) -> torch.Tensor:
-        result = self.live_rows(self.run())
-        errors = (result - reference).norm(dim=1) / reference.norm(dim=1)
-        wrong = ~(errors <= self.tolerance)
-        if wrong.any():
-            row = int(wrong.nonzero()[0])
-            raise WrongResult(f"{name}: row {row} is off by {float(errors[row]):.2%} of its norm")
-        return result
+    def checked_results(self, name: str, references: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        outcome = self.run()
+        results = list(map(self.live_rows, outcome if isinstance(outcome, tuple) else [outcome]))
+        for result, reference in zip(results, references, strict=True):
+            errors = ((result - reference).norm(dim=-1) / reference.norm(dim=-1)).flatten()
+            wrong = ~(errors <= self.tolerance)
+            if wrong.any():
+                row = int(wrong.nonzero()[0])
+                share = float(errors[row])
+                raise WrongResult(f"{name}: row {row} is off by {share:.2%} of its norm")
+        return results

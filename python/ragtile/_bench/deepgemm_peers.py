@@ -13,17 +13,22 @@ from ragtile._formats import ceil_div, round_up
 _MOST_MASKED_ROWS = 512  # in a group, on average
 
 
-def _module(operands: Operands) -> ModuleType:
-    if not operands.offs.is_cuda:
+def import_deepgemm(device: torch.device) -> ModuleType:
+    if device.type != "cuda":
         raise Unavailable("it needs a GPU")
     try:
         import deep_gemm
     except ImportError as error:
         raise Unavailable(str(error)) from error
-    if operands.problem.k % 16 or operands.problem.n % 8:
-        raise Unavailable("it needs rows that are multiples of 16 bytes")
     deep_gemm.set_pdl(True)  # as ragtile's launches are
     module: ModuleType = deep_gemm
+    return module
+
+
+def _module(operands: Operands) -> ModuleType:
+    module = import_deepgemm(operands.offs.device)
+    if operands.problem.k % 16 or operands.problem.n % 8:
+        raise Unavailable("it needs rows that are multiples of 16 bytes")
     return module
 
 

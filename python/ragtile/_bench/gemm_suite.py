@@ -2,21 +2,18 @@
 
 import functools
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 
 import torch
 
-from ragtile._bench import deepgemm_peers, our_candidates, torch_peers
-from ragtile._bench.candidate import PROMISED_ERROR, Candidate, Unavailable
+from ragtile._bench import deepgemm_peers, our_candidates, race, torch_peers
 from ragtile._bench.ceilings import measure_ceilings
 from ragtile._bench.problems import Operands, Problem, edges, paper_sweep, unseen, workloads
 from ragtile._bench.report import MEMORY_SAVED, OURS, Report, Row
-from ragtile._bench.timing import Calls, host_microseconds, input_sets, measure
+from ragtile._bench.timing import host_microseconds, input_sets
 from ragtile._machine import describe
 
-# Candidates named "peer/variant" are reported as the peer's fastest variant.
-Makers = Mapping[str, Callable[[Operands], Candidate]]
-
+Makers = race.Makers[Operands]
 
 DEEPGEMM: Makers = {
     "DeepGEMM/128": functools.partial(deepgemm_peers.contiguous, multiple=128),
@@ -48,47 +45,12 @@ def contents(suite: str, device: torch.device) -> tuple[list[Problem], Makers]:
     return workloads(device), on_gpu if device.type == "cuda" else TORCH_CPU
 
 
-def _allocated_bytes(candidate: Candidate) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    candidate.run()
-    return torch.cuda.max_memory_allocated() - before
-
-
 def compare(problem: Problem, makers: Makers, device: torch.device, sustained: bool = False) -> Row:
     torch.manual_seed(0)
     sets = [Operands(problem, device) for _ in range(input_sets(problem.least_bytes, device))]
-    reference = sets[0].reference()
-    shape = {"m": problem.m, "n": problem.n, "k": problem.k, "groups": len(problem.sizes)}
-    row = Row(problem.name, {}, problem={"suite": problem.suite, **shape})
-
-    calls: dict[str, Calls] = {}
-    for name, make in {OURS: our_candidates.plain, **makers}.items():
-        peer = name.split("/")[0]
-        try:
-            candidates = [make(operands) for operands in sets]
-        except Unavailable as reason:
-            row.unavailable.setdefault(peer, str(reason))
-            continue
-        result = candidates[0].checked_result(f"{name} on {problem.name}", reference)
-        if name == OURS:
-            our_result = result
-        elif candidates[0].tolerance == PROMISED_ERROR and result.dtype == our_result.dtype:
-            row.same_bits[peer] = row.same_bits.get(peer, True) and torch.equal(result, our_result)
-        if device.type == "cuda" and name == peer:
-            row.allocated_bytes[name] = _allocated_bytes(candidates[0])
-        calls[name] = [candidate.run for candidate in candidates]
-
-    timings = measure(calls, device)
-    fastest: dict[str, str] = {}
-    for name in calls:
-        peer = name.split("/")[0]
-        row.unavailable.pop(peer, None)
-        fastest[peer] = min(name, fastest.get(peer, name), key=lambda key: timings[key].median)
-    if sustained:
-        timings = measure({name: calls[name] for name in fastest.values()}, device, sustained)
-    row.microseconds = {peer: timings[name] for peer, name in fastest.items()}
-    return row
+    row = Row(problem.name, {}, problem=problem.facts)
+    everyone = {OURS: our_candidates.plain, **makers}
+    return race.race(row, everyone, sets, [sets[0].reference()], sustained)
 
 
 def run(

@@ -10,7 +10,7 @@ from ragtile._bench.report import MEMORY_SAVED, Report
 def _draw_by_problem(figure: Figure, report: Report) -> None:
     figure.set_size_inches(8, 1.8 + 0.24 * len(report.rows))
     axes = figure.subplots()
-    axes.set_yticks(range(len(report.rows)), [row.name for row in report.rows])
+    axes.set_yticks(range(len(report.rows)), [row.title for row in report.rows])
     for peer in report.peers():
         places = [i for i, row in enumerate(report.rows) if peer in row.microseconds]
         axes.plot([report.rows[i].speed_up(peer) for i in places], places, "o", label=peer)

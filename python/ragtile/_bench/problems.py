@@ -30,6 +30,14 @@ class Problem:
         return [slice(end - size, end) for size, end in zip(self.sizes, ends, strict=True)]
 
     @property
+    def facts(self) -> dict[str, object]:
+        shape = {"m": self.m, "n": self.n, "k": self.k, "groups": len(self.sizes)}
+        return {"suite": self.suite, **shape}
+
+    def offsets(self, device: torch.device) -> torch.Tensor:
+        return torch.tensor([span.stop for span in self.spans], dtype=torch.int32, device=device)
+
+    @property
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
 
@@ -116,8 +124,7 @@ class Operands:
         self.w = torch.randn(groups, problem.n, problem.k, dtype=torch.bfloat16, device=device)
         self.a = ragtile.quantize(self.x, "fp8_1x128")
         self.b = ragtile.quantize(self.w, "fp8_128x128")
-        ends = [span.stop for span in problem.spans]
-        self.offs = torch.tensor(ends, dtype=torch.int32, device=device)
+        self.offs = problem.offsets(device)
 
     def reference(self) -> torch.Tensor:
         """Float64 on the dequantized operands, by PyTorch alone."""

@@ -1,5 +1,6 @@
 """A benchmark's results, as data and as a table."""
 
+import itertools
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import Any
@@ -27,6 +28,12 @@ class Row:
     allocated_bytes: dict[str, int] = field(default_factory=dict)
     unavailable: dict[str, str] = field(default_factory=dict)
     problem: dict[str, Any] = field(default_factory=dict)
+    # For a suite that does several things with each problem.
+    job: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}: {self.job}" if self.job else self.name
 
     def speed_up(self, peer: str) -> float:
         return self.microseconds[peer].median / self.microseconds[OURS].median
@@ -40,10 +47,13 @@ class Report:
     summary: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for peer in self.peers():
-            ratios = [row.speed_up(peer) for row in self.rows if peer in row.microseconds]
-            self.summary[f"speed-up over {peer}, geometric mean"] = geometric_mean(ratios)
-            self.summary[f"speed-up over {peer}, least"] = min(ratios)
+        jobs = dict.fromkeys(row.job for row in self.rows)
+        for job, peer in itertools.product(jobs, self.peers()):
+            rows = [row for row in self.rows if row.job == job and peer in row.microseconds]
+            if ratios := [row.speed_up(peer) for row in rows]:
+                subject = f"{job}: speed-up" if job else "speed-up"
+                self.summary[f"{subject} over {peer}, geometric mean"] = geometric_mean(ratios)
+                self.summary[f"{subject} over {peer}, least"] = min(ratios)
 
     def peers(self) -> list[str]:
         names = dict.fromkeys(name for row in self.rows for name in row.microseconds)
@@ -59,7 +69,7 @@ class Report:
         for row in self.rows:
             times = {name: timing.median for name, timing in row.microseconds.items()}
             numbers = [*map(times.get, candidates), *map(row.figures.get, figures)]
-            table.add_row(row.name, *map(_number, numbers))
+            table.add_row(row.title, *map(_number, numbers))
 
         notes = [f"{name}: {_number(value)}" for name, value in self.summary.items()]
         for peer in candidates:
