@@ -17,21 +17,27 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 # Everything behind the C interface. The shared library, the Python module and the tests link it.
 add_library(ragtile_core STATIC
   src/api/api.cpp
+  src/api/moe.cpp
+  src/api/steps.cpp
   src/cpu/bias_gradient.cpp
   src/cpu/both_ways.cpp
   src/cpu/dequantize.cpp
   src/cpu/gemm.cpp
   src/cpu/instruction_set.cpp
   src/cpu/quantize.cpp
+  src/cpu/steps.cpp
   src/plan/arguments.cpp
   src/plan/check_gemm.cpp
+  src/plan/check_layer.cpp
   src/plan/check_quantize.cpp
-  src/plan/check_training.cpp)
+  src/plan/check_training.cpp
+  src/plan/layer.cpp)
 target_include_directories(ragtile_core PUBLIC include src)
 target_link_libraries(ragtile_core PUBLIC OpenMP::OpenMP_CXX)
 
 if(RAGTILE_HAS_CUDA)
   add_library(ragtile_hopper OBJECT
+    src/cuda/gemm/gated.cu
     src/cuda/gemm/narrow.cu
     src/cuda/gemm/paired.cu
     src/cuda/gemm/paired_gradient.cu
@@ -44,6 +50,8 @@ if(RAGTILE_HAS_CUDA)
     src/cuda/gemm/bias_gradient.cu
     src/cuda/gemm/parameters.cpp
     src/cuda/gemm/run.cpp
+    src/cuda/moe/sort.cu
+    src/cuda/moe/steps.cu
     src/cuda/quantize/both_ways.cu
     src/cuda/quantize/dequantize.cu
     src/cuda/quantize/global_scale.cu

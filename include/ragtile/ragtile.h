@@ -8,6 +8,7 @@
 #define RAGTILE_RAGTILE_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #define RAGTILE_API __attribute__((visibility("default")))
@@ -40,6 +41,7 @@ typedef enum ragtile_dtype {
   RAGTILE_DTYPE_FLOAT8_E8M0 = 5,
   RAGTILE_DTYPE_UINT8 = 6,
   RAGTILE_DTYPE_INT32 = 7,
+  RAGTILE_DTYPE_INT64 = 8,
 } ragtile_dtype;
 
 typedef enum ragtile_device_type {
@@ -110,6 +112,28 @@ typedef struct ragtile_weight_gradient_options {
   int32_t max_sms;
 } ragtile_weight_gradient_options;
 
+typedef enum ragtile_activation {
+  RAGTILE_ACTIVATION_SILU = 0,
+  RAGTILE_ACTIVATION_GELU = 1,
+  RAGTILE_ACTIVATION_GELU_TANH = 2,
+  RAGTILE_ACTIVATION_QUICK_GELU = 3, /* x * sigmoid(1.702 x) */
+} ragtile_activation;
+
+/* activation(min(gate, clamp)) * (min(max(up, -clamp), clamp) + up_offset) */
+typedef struct ragtile_gating {
+  ragtile_activation activation;
+  float clamp; /* 0 means none */
+  float up_offset;
+  bool interleaved; /* gate and up rows alternate; otherwise the gate rows come first */
+} ragtile_gating;
+
+typedef struct ragtile_moe_options {
+  ragtile_gating gating;
+  ragtile_tensor gate_up_bias; /* optional, [E, 2 I] */
+  ragtile_tensor down_bias;    /* optional, [E, H] */
+  int32_t max_sms;             /* for each GEMM, as in ragtile_gemm_options */
+} ragtile_moe_options;
+
 /* In each call `options` may be NULL. */
 
 /* Fills the data and scales of `out` from `x`, which is BFLOAT16, FLOAT16 or FLOAT32. */
@@ -158,6 +182,20 @@ RAGTILE_API ragtile_status ragtile_weight_gradient(
 RAGTILE_API ragtile_status ragtile_bias_gradient(const ragtile_tensor* dy,
                                                  const ragtile_tensor* offs,
                                                  const ragtile_tensor* out, void* stream);
+
+/* A whole expert layer. hidden and out: [T, H]; gate_up: [E, 2 I, H]; down: [E, H, I];
+ * topk_ids: INT32 or INT64 [T, k]; topk_weights: [T, k]. An id outside [0, E) adds nothing.
+ * `workspace` is on the tensors' device, starts on a multiple of 16 bytes, overlaps none of them
+ * and needs no clearing. `out` may be `hidden`. */
+RAGTILE_API ragtile_status ragtile_moe(
+    const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
+    const ragtile_tensor* topk_ids, const ragtile_tensor* topk_weights, const ragtile_tensor* out,
+    void* workspace, size_t workspace_bytes, const ragtile_moe_options* options, void* stream);
+
+/* The bytes that ragtile_moe needs for these arguments, which also serve for fewer tokens. */
+RAGTILE_API ragtile_status ragtile_moe_workspace_size(
+    const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
+    const ragtile_tensor* topk_ids, const ragtile_moe_options* options, size_t* bytes);
 
 /* Why the calling thread's latest failed call failed. Valid until its next failure. */
 RAGTILE_API const char* ragtile_last_error(void);

@@ -15,6 +15,7 @@ using Quantized = ragtile_quantized;
 using QuantizeOptions = ragtile_quantize_options;
 using GemmOptions = ragtile_gemm_options;
 using WeightGradientOptions = ragtile_weight_gradient_options;
+using MoeOptions = ragtile_moe_options;
 
 class Error : public std::runtime_error {
  public:
@@ -92,6 +93,22 @@ inline void weight_gradient(const Quantized& dy, const Quantized& x, const Tenso
 inline void bias_gradient(const Tensor& dy, const Tensor& offs, const Tensor& out,
                           void* stream = nullptr) {
   detail::check(ragtile_bias_gradient(&dy, &offs, &out, stream));
+}
+
+inline std::size_t moe_workspace_size(const Tensor& hidden, const Quantized& gate_up,
+                                      const Quantized& down, const Tensor& topk_ids,
+                                      const MoeOptions& options = {}) {
+  std::size_t bytes = 0;
+  detail::check(ragtile_moe_workspace_size(&hidden, &gate_up, &down, &topk_ids, &options, &bytes));
+  return bytes;
+}
+
+inline void moe(const Tensor& hidden, const Quantized& gate_up, const Quantized& down,
+                const Tensor& topk_ids, const Tensor& topk_weights, const Tensor& out,
+                void* workspace, std::size_t workspace_bytes, const MoeOptions& options = {},
+                void* stream = nullptr) {
+  detail::check(ragtile_moe(&hidden, &gate_up, &down, &topk_ids, &topk_weights, &out, workspace,
+                            workspace_bytes, &options, stream));
 }
 
 }  // namespace ragtile

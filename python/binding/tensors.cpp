@@ -29,13 +29,14 @@ struct DtypeCode {
   ragtile_dtype dtype;
 };
 
-constexpr std::array<DtypeCode, 7> kDtypeCodes = {{{4, 16, RAGTILE_DTYPE_BFLOAT16},
+constexpr std::array<DtypeCode, 8> kDtypeCodes = {{{4, 16, RAGTILE_DTYPE_BFLOAT16},
                                                    {2, 16, RAGTILE_DTYPE_FLOAT16},
                                                    {2, 32, RAGTILE_DTYPE_FLOAT32},
                                                    {10, 8, RAGTILE_DTYPE_FLOAT8_E4M3},
                                                    {14, 8, RAGTILE_DTYPE_FLOAT8_E8M0},
                                                    {1, 8, RAGTILE_DTYPE_UINT8},
-                                                   {0, 32, RAGTILE_DTYPE_INT32}}};
+                                                   {0, 32, RAGTILE_DTYPE_INT32},
+                                                   {0, 64, RAGTILE_DTYPE_INT64}}};
 
 }  // namespace
 
@@ -77,6 +78,16 @@ ragtile_tensor to_tensor(nb::handle tensor, const char* name, const char* member
   std::copy_n(view.shape, view.ndim, result.shape);
   std::copy_n(view.strides, view.ndim, result.strides);
   return result;
+}
+
+Quantized to_quantized(const nb::tuple& parts, const char* name) {
+  return {.format = static_cast<ragtile_format>(nb::cast<int>(parts[0])),
+          .data = to_tensor(parts[1], name, ".data"),
+          .scales = to_tensor(parts[2], name, ".scales"),
+          .global_scale = to_tensor(parts[3], name, ".global_scale"),
+          .scale_layout = static_cast<ragtile_scale_layout>(nb::cast<bool>(parts[4])),
+          .nibble_order = static_cast<ragtile_nibble_order>(nb::cast<bool>(parts[5])),
+          .columns = nb::cast<int64_t>(parts[6])};
 }
 
 void* current_stream(ragtile_device device) {

@@ -24,26 +24,31 @@ def check_tensor(name: str, tensor: object, dtypes: Collection[torch.dtype]) -> 
         raise TypeError(f"{name} is sparse or nested; it must be a dense tensor")
 
 
+def check_sizes(name: str, shape: Sequence[int], sizes: Mapping[str, int | None]) -> None:
+    """`sizes` names each dimension and gives its size, or None for any."""
+    if len(shape) != len(sizes) or any(
+        wanted is not None and size != wanted
+        for size, wanted in zip(shape, sizes.values(), strict=True)
+    ):
+        axes = (axis if size is None else f"{axis} = {size}" for axis, size in sizes.items())
+        raise ValueError(f"{name} has shape {list(shape)}; it must be [{', '.join(axes)}]")
+
+
+def check_device(name: str, device: torch.device, wanted: torch.device) -> None:
+    if device != wanted:
+        raise ValueError(f"{name} is on {device}; it must be on {wanted} with the others")
+
+
 def check_like(
     name: str,
-    tensor: object,
+    tensor: torch.Tensor,
     dtypes: Collection[torch.dtype],
     sizes: Mapping[str, int | None],
     device: torch.device | None = None,
 ) -> None:
-    """`sizes` names each dimension and gives its size, or None for any."""
     check_tensor(name, tensor, dtypes)
-    assert isinstance(tensor, torch.Tensor)
-    if tensor.dim() != len(sizes) or any(
-        wanted is not None and size != wanted
-        for size, wanted in zip(tensor.shape, sizes.values(), strict=True)
-    ):
-        axes = ", ".join(
-            axis if size is None else f"{axis} = {size}" for axis, size in sizes.items()
-        )
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [{axes}]")
-    if device is not None and tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}; it must be on {device} with the others")
+    check_sizes(name, tensor.shape, sizes)
+    check_device(name, tensor.device, device or tensor.device)
 
 
 def check_no_gradient(name: str, tensor: torch.Tensor | None) -> None:
@@ -54,11 +59,19 @@ def check_no_gradient(name: str, tensor: torch.Tensor | None) -> None:
         )
 
 
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def check_no_tangent(name: str, tensor: torch.Tensor | None) -> None:
+    if tensor is not None and has_tangent(tensor):
+        raise ValueError(f"{name} has a forward gradient, which this function cannot carry")
+
+
 def check_input(name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype]) -> None:
     check_tensor(name, tensor, dtypes)
     check_no_gradient(name, tensor)
-    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
-        raise ValueError(f"{name} has a forward gradient, which this function cannot carry")
+    check_no_tangent(name, tensor)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

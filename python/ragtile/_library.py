@@ -14,7 +14,7 @@ except ModuleNotFoundError as error:
         "install ragtile again"
     ) from error
 
-__all__ = ["define", "native"]
+__all__ = ["define", "define_filling", "native"]
 
 # A fraction of the cost per call of torch.library.custom_op.
 _LIBRARY = torch.library.Library("ragtile", "DEF")
@@ -37,3 +37,16 @@ def define(
     torch.library.register_fake(f"ragtile::{name}", checked_fake, lib=_LIBRARY)
     operator: Callable[..., Any] = getattr(torch.ops.ragtile, name).default
     return operator
+
+
+def define_filling(
+    name: str, schema: str, empty: Callable[..., Any], fill: Callable[..., None]
+) -> Callable[..., Any]:
+    """For an operator that is `fill(empty(*arguments), *arguments)`."""
+
+    def run(*arguments: Any) -> Any:
+        out = empty(*arguments)
+        fill(out, *arguments)
+        return out
+
+    return define(name, schema, run, empty)

@@ -15,7 +15,7 @@ from ragtile._training_operators import (
     quantize_both_ways,
     weight_gradient,
 )
-from ragtile._weight_cache import WeightCache, check_weight, guarded_offsets
+from ragtile._weight_cache import WeightCache, check_weight, guarded, uncached
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -59,7 +59,7 @@ class _GroupedLinear(torch.autograd.Function):
         if wants_weight:
             operands = (*rows[2:], x_data, x_scales, offs, ctx.max_sms)
             if ctx.accumulator is None:
-                dweight = weight_gradient(*operands, weight_dtype)
+                dweight = weight_gradient(weight_dtype, *operands)
             else:
                 add_weight_gradient(ctx.accumulator, *operands)
         if wants_bias:
@@ -86,7 +86,8 @@ def linear(
     """`grouped_linear` on checked arguments."""
     training = torch.is_grad_enabled()
     if isinstance(weight, WeightCache):
-        offs, weights, weight = guarded_offsets(weight, offs), weight._copies, weight.weight
+        offs = guarded(weight, offs, -1)  # bad offsets make every product NaN
+        weights, weight = weight._copies, weight.weight
     else:
         transposed = SQUARES if training and x.requires_grad else None
         weights = quantize_both_ways(weight.detach(), None, SQUARES, transposed)
@@ -118,7 +119,7 @@ def grouped_linear(
             gradient to it, and leaves `weight.grad` alone.
         max_sms: on a GPU, each GEMM uses at most this many multiprocessors.
     """
-    plain = weight.weight if isinstance(weight, WeightCache) else weight
+    plain = uncached(weight)
     check_weight("weight", plain)
     groups, n, k = plain.shape
     check_like("x", x, FLOATS, {"M": None, "K": k}, plain.device)

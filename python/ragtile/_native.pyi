@@ -36,6 +36,7 @@ def quantize_both_ways(
     x: Tensor, offs: Tensor | None, out: BlockFp8 | None, transposed: BlockFp8 | None, /
 ) -> None: ...
 def weight_gradient(
+    accumulate: bool,
     out: Tensor,
     dy: Tensor,
     dy_scales: Tensor,
@@ -43,7 +44,36 @@ def weight_gradient(
     x_scales: Tensor,
     offs: Tensor,
     max_sms: int,
-    accumulate: bool,
     /,
 ) -> None: ...
 def bias_gradient(out: Tensor, dy: Tensor, offs: Tensor, /) -> None: ...
+
+# activation, clamp, up offset, interleaved
+Gating: TypeAlias = tuple[int, float, float, bool]
+
+def moe(
+    out: Tensor,
+    hidden: Tensor,
+    gate_up: Parts,
+    down: Parts,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    gating: Gating,
+    max_sms: int,
+    allocate: Callable[[int], Tensor],
+    /,
+) -> None: ...
+def sort(ends: Tensor, places: Tensor, ids: Tensor, /) -> None: ...
+def scatter(
+    out: Tensor,
+    out_scales: Tensor | None,
+    tokens: Tensor,
+    places: Tensor,
+    weights: Tensor | None,
+    /,
+) -> None: ...
+def combine(out: Tensor, rows: Tensor, places: Tensor, weights: Tensor | None, /) -> None: ...
+def slot_products(out: Tensor, tokens: Tensor, rows: Tensor, places: Tensor, /) -> None: ...
+def gate(out: Tensor, both: Tensor, dy: Tensor | None, gating: Gating, /) -> None: ...

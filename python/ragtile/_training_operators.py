@@ -1,5 +1,6 @@
 """The steps of a backward pass as PyTorch operators, on plain tensors."""
 
+import functools
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from ragtile._checks import check_limits
 from ragtile._formats import FORMATS, ROW_ALIGNMENT, empty_aligned, round_up
-from ragtile._library import define, native
+from ragtile._library import define, define_filling, native
 
 if TYPE_CHECKING:
     from ragtile._native import BlockFp8
@@ -90,60 +91,33 @@ def quantize_both_ways(
 
 
 def _empty_weight_gradient(
+    dtype: torch.dtype,
     dy: Tensor,
     dy_scales: Tensor,
     x: Tensor,
     x_scales: Tensor,
     offs: Tensor,
-    max_sms: int,
-    dtype: torch.dtype,
+    *_: int,
 ) -> Tensor:
     return dy.new_empty(offs.shape[0], dy.shape[0], x.shape[0], dtype=dtype)
 
 
-def _run_weight_gradient(
-    dy: Tensor,
-    dy_scales: Tensor,
-    x: Tensor,
-    x_scales: Tensor,
-    offs: Tensor,
-    max_sms: int,
-    dtype: torch.dtype,
-) -> Tensor:
-    out = _empty_weight_gradient(dy, dy_scales, x, x_scales, offs, max_sms, dtype)
-    native.weight_gradient(out, dy, dy_scales, x, x_scales, offs, max_sms, False)
-    return out
-
-
-def _run_add_weight_gradient(
-    out: Tensor, dy: Tensor, dy_scales: Tensor, x: Tensor, x_scales: Tensor, offs: Tensor, sms: int
-) -> None:
-    native.weight_gradient(out, dy, dy_scales, x, x_scales, offs, sms, True)
-
-
-def _empty_bias_gradient(dy: Tensor, offs: Tensor) -> Tensor:
-    return dy.new_empty(offs.shape[0], dy.shape[1], dtype=torch.float32)
-
-
-def _run_bias_gradient(dy: Tensor, offs: Tensor) -> Tensor:
-    out = _empty_bias_gradient(dy, offs)
-    native.bias_gradient(out, dy, offs)
-    return out
-
-
 _OPERANDS = "Tensor dy, Tensor dy_scales, Tensor x, Tensor x_scales, Tensor offs, int max_sms"
-weight_gradient = define(
+weight_gradient = define_filling(
     "weight_gradient",
-    f"({_OPERANDS}, ScalarType dtype) -> Tensor",
-    _run_weight_gradient,
+    f"(ScalarType dtype, {_OPERANDS}) -> Tensor",
     _empty_weight_gradient,
+    lambda out, _, *operands: native.weight_gradient(False, out, *operands),
 )
 add_weight_gradient = define(
     "add_weight_gradient",
     f"(Tensor(a!) out, {_OPERANDS}) -> ()",
-    _run_add_weight_gradient,
+    functools.partial(native.weight_gradient, True),
     lambda *_: None,
 )
-bias_gradient = define(
-    "bias_gradient", "(Tensor dy, Tensor offs) -> Tensor", _run_bias_gradient, _empty_bias_gradient
+bias_gradient = define_filling(
+    "bias_gradient",
+    "(Tensor dy, Tensor offs) -> Tensor",
+    lambda dy, offs: dy.new_empty(offs.shape[0], dy.shape[1], dtype=torch.float32),
+    native.bias_gradient,
 )

@@ -2,14 +2,13 @@
 
 import functools
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ragtile._checks import FLOATS, check_like
+from ragtile._checks import FLOATS, check_flag, check_like
 from ragtile._formats import ceil_div
 from ragtile._library import define
 from ragtile._training_operators import SQUARES, quantize_both_ways, quantize_both_ways_into
@@ -44,37 +43,44 @@ class WeightCache:
     know of the change, turns a GPU's results into NaN.
     """
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, *, transposed: bool = False) -> None:
+        """With `transposed`, the weight is stored as `[G, K, N]`."""
         check_weight("weight", weight)
-        self._weight = weight
+        check_flag("transposed", transposed)
+        self._source, self._transposed = weight, transposed
         self._stamp: tuple[object, ...] | None = None
         self._allocate()
 
     @property
     def weight(self) -> Tensor:
-        return self._weight
+        """As `[G, N, K]`."""
+        return self._source.mT if self._transposed else self._source
 
     def refresh(self) -> None:
         """Quantizes the weight again, into the same memory, so that captured graphs stay valid."""
-        if self._layout != _layout(self._weight):
+        if self._layout != _layout(self.weight):
             self._allocate()
             return
-        quantize_both_ways_into(self._copies, self._weight.detach(), None, SQUARES, SQUARES)
+        quantize_both_ways_into(self._copies, self.weight.detach(), None, SQUARES, SQUARES)
         torch.autograd.graph.increment_version(self._copies)  # a pending backward pass must fail
-        self._sample.copy_(_sample(self._weight))
-        self._stamp = _stamp(self._weight)
+        self._sample.copy_(_sample(self.weight))
+        self._stamp = _stamp(self.weight)
 
     @torch.inference_mode(False)  # the copies may yet be saved for a backward pass
     def _allocate(self) -> None:
-        self._copies = quantize_both_ways(self._weight.detach(), None, SQUARES, SQUARES)
-        self._sample = _sample(self._weight).clone()
-        self._layout = _layout(self._weight)
-        self._stamp = _stamp(self._weight)
+        self._copies = quantize_both_ways(self.weight.detach(), None, SQUARES, SQUARES)
+        self._sample = _sample(self.weight).clone()
+        self._layout = _layout(self.weight)
+        self._stamp = _stamp(self.weight)
         _CACHES[self._sample.data_ptr()] = self
         _watch_optimizers()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return WeightCache, (self._weight,)
+    def __getstate__(self) -> tuple[Tensor, bool]:
+        return self._source, self._transposed
+
+    def __setstate__(self, state: tuple[Tensor, bool]) -> None:
+        self._source, self._transposed = state
+        self._allocate()
 
 
 # By the address of the sample, which is all that an operator in a compiled graph is told.
@@ -86,7 +92,7 @@ def _expire_stepped(optimizer: Optimizer, *_: object) -> None:
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     stepped = {id(parameter) for parameter in parameters if parameter.grad is not None}
     for cache in _CACHES.values():
-        if id(cache.weight) in stepped:
+        if id(cache._source) in stepped or id(cache._source._base) in stepped:
             cache._stamp = None
 
 
@@ -95,7 +101,7 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_expire_stepped)
 
 
-def _run_guard(offs: Tensor, weight: Tensor, sample: Tensor) -> Tensor:
+def _run_guard(tensor: Tensor, poison: float, weight: Tensor, sample: Tensor) -> Tensor:
     cache = _CACHES.get(sample.data_ptr())
     if cache is not None and cache._sample is sample and cache._stamp != _stamp(cache.weight):
         raise ValueError(_STALE)
@@ -103,37 +109,45 @@ def _run_guard(offs: Tensor, weight: Tensor, sample: Tensor) -> Tensor:
     fresh = (_sample(weight) == sample).all()
     if weight.device.type == "cpu" and not fresh:
         raise ValueError(_STALE)
-    return torch.where(fresh, offs, -1)
+    return torch.where(fresh, tensor, poison).contiguous()
 
 
 _guard = define(
-    "guard_offsets",
-    "(Tensor offs, Tensor weight, Tensor sample) -> Tensor",
+    "guard",
+    "(Tensor tensor, Scalar poison, Tensor weight, Tensor sample) -> Tensor",
     _run_guard,
-    lambda offs, *_: offs.new_empty(offs.shape),
+    lambda tensor, *_: tensor.new_empty(tensor.shape),
 )
 
 
-def guarded_offsets(cache: WeightCache, offs: Tensor) -> Tensor:
-    """`offs` if the cache is fresh. If not, it raises or returns offsets that make a GEMM NaN."""
+def guarded(cache: WeightCache, tensor: Tensor, poison: float) -> Tensor:
+    """`tensor` if the cache is fresh. If not, it raises, or on a GPU gives `poison` for it."""
     if cache._layout != _layout(cache.weight):
         raise ValueError(_STALE)
-    guarded: Tensor = _guard(offs, cache.weight.detach(), cache._sample)
-    return guarded
+    result: Tensor = _guard(tensor, poison, cache.weight.detach(), cache._sample)
+    return result
 
 
-def attach_cache(module: torch.nn.Module, name: str) -> None:
+def uncached(weight: Tensor | WeightCache) -> Tensor:
+    return weight.weight if isinstance(weight, WeightCache) else weight
+
+
+def attach_cache(module: torch.nn.Module, name: str, transposed: bool = False) -> None:
     """Gives the module a fresh cache of its parameter `name`, outside its state dict."""
     weight, cache = getattr(module, name), getattr(module, f"_{name}_cache", None)
-    if cache is not None and cache.weight is weight:
+    if cache is not None and cache._source is weight:
         cache.refresh()
     else:
-        setattr(module, f"_{name}_cache", WeightCache(weight))
+        setattr(module, f"_{name}_cache", WeightCache(weight, transposed=transposed))
 
 
-def cached_or_plain(module: torch.nn.Module, name: str) -> Tensor | WeightCache:
+def cached_or_plain(
+    module: torch.nn.Module, name: str, transposed: bool = False
+) -> Tensor | WeightCache:
     weight: Tensor = getattr(module, name)
     cache: WeightCache | None = getattr(module, f"_{name}_cache", None)
-    if cache is not None and cache.weight is not weight:
+    if cache is None:
+        return weight.mT if transposed else weight
+    if cache._source is not weight:
         raise ValueError(f"{name} has been replaced since it was cached; call cache_weights again")
-    return weight if cache is None else cache
+    return cache

@@ -1,12 +1,21 @@
-"""Modules that train in FP8."""
+"""Modules over `grouped_linear` and `moe`."""
+
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from ragtile._checks import checked_max_sms
+from ragtile._expert_parallel import parallel_moe
+from ragtile._gating import checked_gating
 from ragtile._linear import grouped_linear
+from ragtile._moe import Experts, check_experts
+from ragtile._quantized import Quantized
+from ragtile._quantized_buffers import QuantizedBuffers
 from ragtile._weight_cache import attach_cache, cached_or_plain
 
-__all__ = ["GroupedLinear"]
+__all__ = ["ExpertParallel", "GroupedLinear"]
 
 
 class GroupedLinear(torch.nn.Module):
@@ -51,3 +60,65 @@ class GroupedLinear(torch.nn.Module):
             f"groups={self.groups}, in_features={self.in_features}, "
             f"out_features={self.out_features}, bias={self.bias is not None}"
         )
+
+
+class ExpertParallel(torch.nn.Module):
+    """`ragtile.moe` with its experts dealt over a process group, in equal runs by rank.
+
+    Every rank passes all the experts and keeps a copy of its own; with `sharded=True` it passes
+    only its own. Plain tensors become parameters, and `Quantized` weights become buffers. The other
+    arguments are those of `moe`.
+    """
+
+    def __init__(
+        self,
+        gate_up: Quantized | Tensor,
+        down: Quantized | Tensor,
+        *,
+        group: "dist.ProcessGroup | None" = None,
+        sharded: bool = False,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        activation: str = "silu",
+        clamp: float | None = None,
+        up_offset: float = 0.0,
+        interleaved: bool = False,
+        max_sms: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.group = group
+        self._options = (
+            checked_gating(activation, clamp, up_offset, interleaved),
+            checked_max_sms(max_sms),
+        )
+        count, _, _ = check_experts(Experts(gate_up, down, gate_up_bias, down_bias, *self._options))
+        ranks, rank = (1, 0) if sharded else (dist.get_world_size(group), dist.get_rank(group))
+        if count % ranks:
+            raise ValueError(
+                f"gate_up has {count} experts, which {ranks} ranks cannot share evenly"
+            )
+        own = slice(rank * count // ranks, (rank + 1) * count // ranks)
+        self._trains = isinstance(gate_up, Tensor)
+        self.gate_up, self.down = self._keep(gate_up, own), self._keep(down, own)
+        self.gate_up_bias = None if gate_up_bias is None else self._keep(gate_up_bias, own)
+        self.down_bias = None if down_bias is None else self._keep(down_bias, own)
+
+    def _keep(self, tensor: Quantized | Tensor, own: slice) -> Any:
+        if isinstance(tensor, Quantized):
+            return QuantizedBuffers(tensor, own)
+        return torch.nn.Parameter(tensor.detach()[own].clone(), requires_grad=self._trains)
+
+    def cache_weights(self) -> None:
+        """Quantizes plain weights for all calls until they change. Call again after each step."""
+        if self._trains:
+            attach_cache(self, "gate_up")
+            attach_cache(self, "down")
+
+    def forward(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """All ranks call this together, each with its own tokens, of which there may be none."""
+        gate_up, down = (
+            cached_or_plain(self, name) if self._trains else getattr(self, name)()
+            for name in ("gate_up", "down")
+        )
+        experts = Experts(gate_up, down, self.gate_up_bias, self.down_bias, *self._options)
+        return parallel_moe(experts, hidden, topk_ids, topk_weights, self.group)

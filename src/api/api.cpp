@@ -1,58 +1,17 @@
-// The C interface: check the arguments, pick a backend, and turn exceptions into statuses.
-#include <ragtile/ragtile.h>
-
+// The quantizers and products of the C interface.
 #include <array>
-#include <string>
 
-#include "cpu/backend.hpp"
-#include "cuda/backend.hpp"
-#include "plan/error.hpp"
+#include "api/calls.hpp"
 
-namespace ragtile {
+namespace ragtile::api {
 namespace {
 
 using Kind = plan::Groups::Kind;
 
-thread_local std::string last_error;
-
-template <class Call>
-ragtile_status guarded(Call call) noexcept {
-  try {
-    call();
-    return RAGTILE_OK;
-  } catch (const plan::Failure& failure) {
-    last_error = failure.what();
-    return failure.status;
-  } catch (const std::exception& exception) {
-    last_error = exception.what();
-    return RAGTILE_RUNTIME_ERROR;
-  }
-}
-
-template <class Value>
-const Value& required(const Value* pointer, const char* name) {
-  if (pointer == nullptr) plan::fail(RAGTILE_INVALID_VALUE, name, " is null");
-  return *pointer;
-}
-
-template <class Options>
-Options or_defaults(const Options* options) {
-  return options != nullptr ? *options : Options{};
-}
-
-template <class Problem>
-void run_on(ragtile_device device, void* stream, const Problem& problem) {
-  if (device.type == RAGTILE_DEVICE_CPU) {
-    cpu::run(problem);
-  } else {
-    gpu::run(problem, {device.index, stream});
-  }
-}
-
 template <class Problem>
 void run_on_groups(ragtile_device device, void* stream, const Problem& problem,
                    bool validate = false) {
-  if (device.type == RAGTILE_DEVICE_CPU) {
+  if (is_cpu(device)) {
     plan::check_groups(problem.groups);
   } else if (validate) {
     gpu::check_groups(problem.groups, {device.index, stream});
@@ -69,9 +28,10 @@ void multiply(const ragtile_quantized* a, const ragtile_quantized* b, Kind kind,
 }
 
 }  // namespace
-}  // namespace ragtile
+}  // namespace ragtile::api
 
 using namespace ragtile;
+using namespace ragtile::api;
 
 ragtile_status ragtile_quantize(const ragtile_tensor* x, const ragtile_quantized* out,
                                 const ragtile_quantize_options* options, void* stream) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan/problems.hpp"
+#include "plan/steps.hpp"
 
 namespace ragtile::cpu {
 
@@ -15,5 +16,12 @@ void run(const plan::GemmProblem& problem, InstructionSet set = best_instruction
 void run(const plan::BothWaysProblem& problem, InstructionSet set = best_instruction_set());
 void run(const plan::WeightGradientProblem& problem, InstructionSet set = best_instruction_set());
 void run(const plan::BiasGradientProblem& problem, InstructionSet set = best_instruction_set());
+void run(const plan::GatedGemmProblem&) = delete;  // only a GPU gains by fusing
+
+void run(const plan::Sort& step, InstructionSet set = best_instruction_set());
+void run(const plan::QuantizingScatter& step, InstructionSet set = best_instruction_set());
+void run(const plan::SlotProducts& step, InstructionSet set = best_instruction_set());
+template <plan::RunStep Step>
+void run(const Step& step, InstructionSet set = best_instruction_set());
 
 }  // namespace ragtile::cpu

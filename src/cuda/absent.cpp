@@ -17,6 +17,20 @@ void run(const plan::GemmProblem&, Queue queue) { refuse(queue); }
 void run(const plan::BothWaysProblem&, Queue queue) { refuse(queue); }
 void run(const plan::WeightGradientProblem&, Queue queue) { refuse(queue); }
 void run(const plan::BiasGradientProblem&, Queue queue) { refuse(queue); }
+void run(const plan::GatedGemmProblem&, Queue queue) { refuse(queue); }
+void run(const plan::Sort&, Queue queue) { refuse(queue); }
+void run(const plan::QuantizingScatter&, Queue queue) { refuse(queue); }
+void run(const plan::SlotProducts&, Queue queue) { refuse(queue); }
 void check_groups(const plan::Groups&, Queue queue) { refuse(queue); }
+
+template <plan::RunStep Step>
+void run(const Step&, Queue queue) {
+  refuse(queue);
+}
+
+template void run(const plan::Scatter&, Queue);
+template void run(const plan::Combine&, Queue);
+template void run(const plan::Gate&, Queue);
+template void run(const plan::GateGradient&, Queue);
 
 }  // namespace ragtile::gpu

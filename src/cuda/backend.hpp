@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan/problems.hpp"
+#include "plan/steps.hpp"
 
 namespace ragtile::gpu {
 
@@ -16,6 +17,13 @@ void run(const plan::GemmProblem& problem, Queue queue);
 void run(const plan::BothWaysProblem& problem, Queue queue);
 void run(const plan::WeightGradientProblem& problem, Queue queue);
 void run(const plan::BiasGradientProblem& problem, Queue queue);
+void run(const plan::GatedGemmProblem& problem, Queue queue);
+
+void run(const plan::Sort& step, Queue queue);
+void run(const plan::QuantizingScatter& step, Queue queue);
+void run(const plan::SlotProducts& step, Queue queue);
+template <plan::RunStep Step>
+void run(const Step& step, Queue queue);
 
 // Waits for the stream and checks the groups on the host.
 void check_groups(const plan::Groups& groups, Queue queue);

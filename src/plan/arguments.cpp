@@ -8,8 +8,9 @@
 namespace ragtile::plan {
 namespace {
 
-constexpr std::array kDtypeNames = {"absent",        "bfloat16",       "float16", "float32",
-                                    "float8_e4m3fn", "float8_e8m0fnu", "uint8",   "int32"};
+constexpr std::array kDtypeNames = {"absent",  "bfloat16",      "float16",
+                                    "float32", "float8_e4m3fn", "float8_e8m0fnu",
+                                    "uint8",   "int32",         "int64"};
 
 std::ostream& operator<<(std::ostream& stream, ragtile_device device) {
   return device.type == RAGTILE_DEVICE_CPU ? stream << "cpu" : stream << "cuda:" << device.index;

@@ -1,6 +1,7 @@
 // What a backend is asked to do, and the checks that stand between it and the caller's arguments.
 #pragma once
 
+#include "plan/gating.hpp"
 #include "plan/groups.hpp"
 #include "plan/transposed.hpp"
 #include "plan/views.hpp"
@@ -37,6 +38,16 @@ struct GemmProblem {
 
 // `a` is [1, N, P] and `b` is [1, K, P], both transposed copies of the groups; `out` is [G, N, K].
 struct WeightGradientProblem : GemmProblem {};
+
+struct GatedOutput {
+  View scales;
+  Gating gating;
+};
+
+// `b` is [G, 2 I, K], gate rows first, with I a multiple of 128. `out` is [1, M, I] in block FP8.
+struct GatedGemmProblem : GemmProblem {
+  GatedOutput output;
+};
 
 struct BiasGradientProblem {
   View dy;   // [1, M, N]

@@ -14,6 +14,7 @@ namespace ragtile::plan {
 constexpr int kAlignment = 16;
 
 RAGTILE_SHARED constexpr int size_of(ragtile_dtype dtype) {
+  if (dtype == RAGTILE_DTYPE_INT64) return 8;
   if (dtype == RAGTILE_DTYPE_FLOAT32 || dtype == RAGTILE_DTYPE_INT32) return 4;
   return dtype == RAGTILE_DTYPE_BFLOAT16 || dtype == RAGTILE_DTYPE_FLOAT16 ? 2 : 1;
 }
@@ -52,6 +53,11 @@ struct View {
             0,
             row_stride,
             column_stride};
+  }
+
+  // For a view whose column stride is 1. Telling the compiler so frees dozens of a GPU's registers.
+  [[nodiscard]] RAGTILE_SHARED View with_dense_rows() const {
+    return {data, dtype, matrices, rows, columns, matrix_stride, row_stride, 1};
   }
 
   [[nodiscard]] View transposed() const {

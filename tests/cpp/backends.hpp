@@ -39,6 +39,6 @@ class OnBackend : public testing::TestWithParam<Backend> {
 inline const auto kBackends = testing::Values(kBaseline, Backend{"avx2", {}, InstructionSet::kAvx2},
                                               Backend{"avx512", {}, InstructionSet::kAvx512},
                                               Backend{"cuda", {RAGTILE_DEVICE_CUDA, 0}, {}});
-inline const auto kName = [](inline const auto& test) { return test.param.name; };
+inline const auto kName = [](const auto& test) { return test.param.name; };
 
 }  // namespace ragtile

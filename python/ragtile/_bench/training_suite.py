@@ -79,7 +79,7 @@ def _our_gradient(inputs: _Inputs, accumulate: bool) -> Candidate:
     x = quantize_both_ways(inputs.x, inputs.offs, None, SQUARES)[2:]
     operands = (*dy, *x, inputs.offs, 0)
     if not accumulate:
-        return Candidate(lambda: weight_gradient(*operands, torch.bfloat16), tolerance=_FP8_ERROR)
+        return Candidate(lambda: weight_gradient(torch.bfloat16, *operands), tolerance=_FP8_ERROR)
     total = torch.zeros_like(inputs.weight, dtype=torch.float32)
     return Candidate(lambda: add_weight_gradient(total, *operands) or total, tolerance=_FP8_ERROR)
 

@@ -91,35 +91,35 @@ __device__ __forceinline__ void promote(Fragment& sums, Fragment& product, float
   }
 }
 
-template <class Out, class Tiling, class Product>
+template <class Tiling, class Product, class Epilogue>
 class Consumer {
   using Fragment = ptx::Fragment<Tiling::kPanelColumns>;
 
  public:
-  __device__ Consumer(const GemmParameters& parameters, Storage<Tiling>& storage, int warp)
+  __device__ Consumer(const typename Epilogue::Parameters& parameters, Storage<Tiling>& storage,
+                      int warp)
       : storage_(storage),
         epilogue_(parameters, storage.staging[warp]),
-        cursor_(storage.stage_ring),
+        cursor_(storage.rings.stage_ring),
         product_(parameters.problem),
         warp_(warp) {}
 
   // Returns whether the groups were valid.
   __device__ __forceinline__ bool run() {
-    const plan::Tile end = for_each_tile(storage_, [&](const plan::Tile& tile) {
+    const plan::Tile end = for_each_tile(storage_.rings, [&](const plan::Tile& tile) {
       cursor_.make_uniform();
-      const plan::Share share = plan::share_of(tile, warp_ / kWarpgroupWarps);
+      const plan::Share share = Product::share(tile, warp_ / kWarpgroupWarps);
       const int first_row = share.first_row(warp_ % kWarpgroupWarps);
       const Destination to = plan::destination_of<Tiling>(tile, share, warp_ % kWarpgroupWarps);
       const plan::Depth depth = depth_of(tile);
-      if (depth.slices == 0) {
-        store_empty_sums(to, share.panels);
-      } else if (share.panels == 2) {
-        multiply<2>(to, depth, first_row, 0);
-      } else if (share.panels == 1) {
-        multiply<1>(to, depth, first_row, share.first_panel);
-      } else {
-        keep_step(depth.slices);
+      if constexpr (Product::kSplitsPanels) {
+        if (depth.slices == 0) return store_empty_sums(to, share.panels);
       }
+      if (share.panels == 2) return multiply<2>(to, depth, first_row, 0);
+      if constexpr (Product::kSplitsPanels) {
+        if (share.panels == 1) return multiply<1>(to, depth, first_row, share.first_panel);
+      }
+      keep_step<Tiling>(cursor_, depth.slices);
     });
     epilogue_.wait_for_staging();
     return end.group != plan::Tile::kBadGroups;
@@ -163,10 +163,7 @@ class Consumer {
       slice.keep_first(depth.columns - (depth.slices - 1) * plan::kSliceDepth);
     }
     add_slice(true);
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      epilogue_.store(sums[panel], to.moved_right(panel * Tiling::kPanelColumns));
-    }
+    epilogue_.store(sums, to);
   }
 
   // Waits for the stage's last product, frees the stage and loads the next slice.
@@ -179,12 +176,12 @@ class Consumer {
     const bool late = !is_last && !cursor_.is_full();
     if (late) {
       ptx::wgmma_wait();
-      release(empty);
+      release_stage<Tiling>(empty);
       cursor_.wait_until_full();
     }
     ptx::wgmma_wait();
     if (!is_last) slice.load(cursor_.slot());
-    if (!late) release(empty);
+    if (!late) release_stage<Tiling>(empty);
   }
 
   // There is nothing to sum, so the result is the bias, or zero.
@@ -192,28 +189,13 @@ class Consumer {
     if (epilogue_.adds()) return;
 #pragma unroll 1
     for (int panel = 0; panel < panels; ++panel) {
-      Fragment sums = {};
+      Fragment sums[1] = {};
       epilogue_.store(sums, to.moved_right(panel * Tiling::kPanelColumns));
     }
   }
 
-  __device__ __forceinline__ void keep_step(int slices) {
-#pragma unroll 1
-    for (int slice = 0; slice < slices; ++slice) {
-      cursor_.wait_until_full();
-      __syncwarp();
-      release(cursor_.empty());
-      cursor_.advance();
-    }
-  }
-
-  // One lane speaks for all, so the warp must have met since it last read the stage.
-  static __device__ __forceinline__ void release(ptx::Barrier& empty) {
-    if (ptx::lane() < Tiling::kBlocks) arrive_in<Tiling::kBlocks>(ptx::lane(), empty);
-  }
-
   Storage<Tiling>& storage_;
-  Epilogue<Out, Tiling, Product> epilogue_;
+  Epilogue epilogue_;
   RingCursor<Tiling::kStages> cursor_;
   Product product_;
   int warp_;

@@ -1,11 +1,10 @@
-// The persistent grouped GEMM: one block on each multiprocessor, its warps split by role.
+// The persistent grouped GEMM: one block on each multiprocessor, its warps split by role. `Roles`
+// says what a stage holds, and how it is loaded and multiplied.
 #pragma once
 
-#include "cuda/gemm/consumer.cuh"
-#include "cuda/gemm/producer.cuh"
+#include "cuda/gemm/other_rows.cuh"
 #include "cuda/gemm/scheduler.cuh"
 #include "cuda/runtime/launch.hpp"
-#include "plan/dispatch.hpp"
 
 namespace ragtile::gpu {
 
@@ -13,11 +12,11 @@ constexpr int kConsumerRegisters = 232;
 constexpr int kProducerRegisters = 40;
 
 // Needs nothing from the previous kernel, so it overlaps that kernel's end.
-template <class Tiling, class Product>
-__device__ __forceinline__ void set_up(const GemmParameters& parameters, Storage<Tiling>& storage,
-                                       int warp) {
-  if (warp == kSchedulerWarp && ptx::elect_one()) storage.init_barriers();
-  if (warp == kFirstScaleWarp) storage.zero_row[ptx::lane()] = 0;
+template <class Roles>
+__device__ __forceinline__ void set_up(const typename Roles::Parameters& parameters,
+                                       typename Roles::Shared& storage, int warp) {
+  if (warp == kSchedulerWarp && ptx::elect_one()) storage.rings.init(Roles::kScaleArrivals);
+  Roles::set_up(storage, warp);
   if (warp == kOperandWarp && !parameters.problem.b.empty() && ptx::elect_one()) {
     ptx::prefetch(parameters.weights);
     for (const CUtensorMap& map : parameters.row_pool) ptx::prefetch(map);
@@ -26,51 +25,71 @@ __device__ __forceinline__ void set_up(const GemmParameters& parameters, Storage
     for (const CUtensorMap& map : parameters.store_pool) ptx::prefetch(map);
   }
   __syncthreads();
-  ptx::meet_cluster<Tiling::kBlocks>();
-  if (!Product::kRaggedDepth && warp == kConsumerWarps - 1) {
-    prefetch_first_weights(parameters, storage, storage.staging[warp]);
-  }
+  ptx::meet_cluster<Roles::Tiling::kBlocks>();
+  Roles::warm_up(parameters, storage, warp);
 }
 
-template <class Out, class Tiling, class Product>
+template <class Roles>
+__device__ __forceinline__ void run_operand_loader(const GemmParameters& parameters,
+                                                   typename Roles::Shared& storage, int block) {
+  const typename Roles::Product product(parameters.problem);
+  RingCursor cursor(storage.rings.stage_ring);
+  for_each_tile(storage.rings, [&](const plan::Tile& tile) {
+    const plan::Depth depth = product.depth(tile.group);
+    // Early enough that the next tile is known when this one's last slice has been asked for.
+    const int slices_before_request = greater(depth.slices - Roles::Tiling::kStages, 0);
+    const typename Roles::Loads loads(parameters, tile, block);
+    for (int slice = 0;; ++slice, cursor.advance()) {
+      if (slice == slices_before_request && block == 0 && ptx::elect_one()) {
+        storage.rings.tile_wanted.arrive();
+      }
+      if (slice == depth.slices) break;
+      cursor.wait_until_empty();
+      if (ptx::elect_one()) {
+        loads.issue(depth.first_column, slice, storage.stages[cursor.slot()], cursor.full());
+      }
+    }
+  });
+}
+
+template <class Roles>
 __global__ void __launch_bounds__(kGemmThreads, 1)
-    grouped_gemm_kernel(const __grid_constant__ GemmParameters parameters) {
+    grouped_gemm_kernel(const __grid_constant__ typename Roles::Parameters parameters) {
+  using Tiling = typename Roles::Tiling;
+  using Product = typename Roles::Product;
   extern __shared__ Box<8> shared[];
-  auto& storage = reinterpret_cast<Storage<Tiling>&>(shared[0]);
+  auto& storage = reinterpret_cast<typename Roles::Shared&>(shared[0]);
   const int warp = ptx::uniform(static_cast<int>(threadIdx.x / kWarpThreads));
   const int block = static_cast<int>(blockIdx.x % Tiling::kBlocks);
 
-  set_up<Tiling, Product>(parameters, storage, warp);
+  set_up<Roles>(parameters, storage, warp);
   // Multiprocessors that the caller keeps free are not for our next kernel to sit on.
   ptx::wait_for_previous_kernel(parameters.problem.max_sms == 0);
 
   if (warp < kConsumerWarps) {
     ptx::raise_registers_to<kConsumerRegisters>();
-    const bool valid = Consumer<Out, Tiling, Product>(parameters, storage, warp).run();
-    fill_other_rows<Out, Product>(parameters.problem, valid, warp);
+    const bool valid = Roles::consume(parameters, storage, warp);
+    fill_other_rows<typename Roles::Out, Product>(parameters.problem, valid, warp);
   } else {
     ptx::lower_registers_to<kProducerRegisters>();
     if (warp == kOperandWarp) {
-      run_operand_loader<Tiling, Product>(parameters, storage, block);
+      run_operand_loader<Roles>(parameters, storage, block);
     } else if (warp >= kFirstScaleWarp) {
-      run_scale_loader<Tiling, Product>(parameters.problem, storage, warp - kFirstScaleWarp);
+      Roles::load_scales(parameters, storage, warp - kFirstScaleWarp);
     } else if (block == 0) {
-      run_scheduler<Tiling, Product>(parameters, storage);
+      run_scheduler<Tiling, Product>(parameters, storage.rings);
     }
   }
   // A block must outlive its partner's last arrival at its barriers.
   ptx::meet_cluster<Tiling::kBlocks>();
 }
 
-template <class Tiling, class Product>
-void launch_gemm(const DeviceScope& scope, const plan::GemmProblem& problem, int sms) {
-  uint32_t* const counter = scope.context().counters.for_stream(scope.stream());
-  const GemmParameters parameters = make_parameters(problem, Tiling::kPanelColumns, counter);
-  const LaunchShape shape{dim3(sms - sms % Tiling::kBlocks), kGemmThreads, sizeof(Storage<Tiling>),
-                          Tiling::kBlocks};
-  plan::visit_float(parameters.problem.out.dtype, [&]<class Out>(Out) {
-    launch(scope, grouped_gemm_kernel<Out, Tiling, Product>, shape, parameters);
-  });
+template <class Roles>
+void launch_roles(const DeviceScope& scope, const typename Roles::Parameters& parameters, int sms) {
+  constexpr int kBlocks = Roles::Tiling::kBlocks;
+  const LaunchShape shape{dim3(sms - sms % kBlocks), kGemmThreads, sizeof(typename Roles::Shared),
+                          kBlocks};
+  launch(scope, grouped_gemm_kernel<Roles>, shape, parameters);
 }
 
 }  // namespace ragtile::gpu

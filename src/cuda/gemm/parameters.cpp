@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "cuda/runtime/driver.hpp"
+#include "cuda/runtime/context.hpp"
 #include "plan/kernel_choice.hpp"
 
 namespace ragtile::gpu {
@@ -43,11 +43,11 @@ void describe_pool(const plan::View& view, CUtensorMap (&pool)[Pool::kSize]) {
 
 }  // namespace
 
-GemmParameters make_parameters(const plan::GemmProblem& problem, int panel_columns,
-                               uint32_t* ticket_counter) {
+GemmParameters make_parameters(const DeviceScope& scope, const plan::GemmProblem& problem,
+                               int panel_columns) {
   GemmParameters parameters{};
   parameters.problem = problem;
-  parameters.ticket_counter = ticket_counter;
+  parameters.ticket_counter = scope.context().counters.for_stream(scope.stream());
   if (!problem.b.empty()) {  // with K = 0 or G = 0 nothing is loaded
     describe_pool<plan::LoadPool>(problem.a, parameters.row_pool);
     parameters.weights = describe(problem.b, panel_columns);

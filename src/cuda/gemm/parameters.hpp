@@ -15,13 +15,20 @@ struct GemmParameters {
   bool has_store_pool;
 };
 
-// Describes the problem's tensors to the copy engine.
-GemmParameters make_parameters(const plan::GemmProblem& problem, int panel_columns,
-                               uint32_t* ticket_counter);
+struct GatedParameters : GemmParameters {
+  plan::GatedOutput output;
+};
 
 class DeviceScope;
 
+// Describes the problem's tensors to the copy engine.
+GemmParameters make_parameters(const DeviceScope& scope, const plan::GemmProblem& problem,
+                               int panel_columns);
+
 template <class Tiling, class Product>
 void launch_gemm(const DeviceScope& scope, const plan::GemmProblem& problem, int sms);
+
+template <class Tiling>
+void launch_gated_gemm(const DeviceScope& scope, const plan::GatedGemmProblem& problem, int sms);
 
 }  // namespace ragtile::gpu

@@ -1,4 +1,4 @@
-// The warps that fill the stages: one for the operands and two for their scales.
+// How the stages are filled: one warp brings the operands, and two bring their scales.
 #pragma once
 
 #include "cuda/gemm/storage.cuh"
@@ -22,13 +22,16 @@ class OperandLoads {
     bytes_ = shared_rows * plan::kSharedRowBytes;
   }
 
-  __device__ void issue(int depth, Stage<Tiling>& stage, ptx::Barrier& full) const {
+  __device__ void issue(int first_column, int slice, Stage<Tiling>& stage,
+                        ptx::Barrier& full) const {
+    const int depth = first_column + slice * plan::kSliceDepth;
     full.arrive_expecting(bytes_);
 #pragma unroll
     for (int panel = 0; panel < plan::kPanels; ++panel) {
       if (panel >= tile_.panels) break;
-      const ptx::BoxStart start{depth, tile_.column + panel * Tiling::kPanelColumns,
-                                Product::b_matrix(tile_.group)};
+      const ptx::BoxStart start{
+          depth, Product::b_row(parameters_.problem, tile_, panel, Tiling::kPanelColumns),
+          Product::b_matrix(tile_.group)};
       if (Tiling::kBlocks == 1 || !tile_.shares_weights) {
         ptx::load_box(&stage.panels[panel], parameters_.weights, start, full);
       } else if (panel == block_) {
@@ -53,30 +56,6 @@ class OperandLoads {
   uint32_t bytes_;
 };
 
-template <class Tiling, class Product>
-__device__ __forceinline__ void run_operand_loader(const GemmParameters& parameters,
-                                                   Storage<Tiling>& storage, int block) {
-  const Product product(parameters.problem);
-  RingCursor cursor(storage.stage_ring);
-  for_each_tile(storage, [&](const plan::Tile& tile) {
-    const plan::Depth depth = product.depth(tile.group);
-    // Early enough that the next tile is known when this one's last slice has been asked for.
-    const int slices_before_request = greater(depth.slices - Tiling::kStages, 0);
-    const OperandLoads<Tiling, Product> loads(parameters, tile, block);
-    for (int slice = 0;; ++slice, cursor.advance()) {
-      if (slice == slices_before_request && block == 0 && ptx::elect_one()) {
-        storage.tile_wanted.arrive();
-      }
-      if (slice == depth.slices) break;
-      cursor.wait_until_empty();
-      if (ptx::elect_one()) {
-        loads.issue(depth.first_column + slice * plan::kSliceDepth, storage.stages[cursor.slot()],
-                    cursor.full());
-      }
-    }
-  });
-}
-
 // The copy engine cannot start at any row of 4-byte scales, so these warps use plain loads, which
 // take any strides. Warp i serves slab i and panel i. Each lane holds one slice of 16 rows, so one
 // round of loads covers eight slices and reads whole sectors of row-major scales.
@@ -86,12 +65,12 @@ __device__ __forceinline__ void run_scale_loader(const plan::GemmProblem& proble
   constexpr int kSlicesPerRound = kWarpThreads / plan::kWarpsPerConsumer;
   const int own_slice = ptx::lane() % kSlicesPerRound;
   const int first_row = index * plan::kSlabRows + ptx::lane() / kSlicesPerRound * plan::kWarpRows;
-  RingCursor cursor(storage.stage_ring);
-  for_each_tile(storage, [&](const plan::Tile& tile) {
+  RingCursor cursor(storage.rings.stage_ring);
+  for_each_tile(storage.rings, [&](const plan::Tile& tile) {
     const plan::Depth depth = Product(problem).depth(tile.group);
     const int rows = tile.rows_from(first_row, plan::kWarpRows);
-    const int scale_row =
-        (tile.column + index * Tiling::kPanelColumns) / formats::Fp8Squares::kBlockRows;
+    const int scale_row = Product::b_row(problem, tile, index, Tiling::kPanelColumns) /
+                          formats::Fp8Squares::kBlockRows;
     const bool has_panel = index < tile.panels && ptx::lane() < kSlicesPerRound;
     for (int round = 0; round < depth.slices; round += kSlicesPerRound) {
       const int slices = lesser(depth.slices - round, kSlicesPerRound);

@@ -47,6 +47,15 @@ void run(const plan::WeightGradientProblem& problem, Queue queue) {
   launch_wide_or_paired<Product>(kernel, scope, problem, sms);
 }
 
+void run(const plan::GatedGemmProblem& problem, Queue queue) {
+  const DeviceScope scope(queue);
+  const int sms = usable_sms(scope, queue, problem.max_sms);
+  if (plan::wide_or_paired(problem.groups, problem.b.rows, sms) == Kernel::kPaired) {
+    return launch_gated_gemm<plan::Paired>(scope, problem, sms);
+  }
+  launch_gated_gemm<plan::Wide>(scope, problem, sms);
+}
+
 void check_groups(const plan::Groups& groups, Queue queue) {
   if (groups.kind == plan::Groups::Kind::kWhole || groups.count == 0) return;
   const DeviceScope scope(queue);

@@ -1,7 +1,8 @@
 // Turns the group sizes into tiles, on the device.
 #pragma once
 
-#include "cuda/gemm/storage.cuh"
+#include "cuda/gemm/rings.cuh"
+#include "cuda/ptx/scan.cuh"
 #include "plan/schedule.hpp"
 
 namespace ragtile::gpu {
@@ -34,12 +35,7 @@ struct WarpScan {
     const uint32_t own = row_tiles_of(ptx::lane());
     const uint32_t all = __reduce_add_sync(kAllLanes, own);
     if (all <= limit) return {kWarpThreads, all};
-    uint32_t running = own;
-#pragma unroll
-    for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-      const uint32_t earlier = __shfl_up_sync(kAllLanes, running, distance);
-      if (ptx::lane() >= distance) running += earlier;
-    }
+    const uint32_t running = running_sum(own);
     const int skipped = __popc(__ballot_sync(kAllLanes, running <= limit));
     return {skipped, __shfl_sync(kAllLanes, running - own, skipped)};
   }
@@ -59,17 +55,18 @@ __device__ __forceinline__ uint32_t draw_ticket(uint32_t* counter, uint32_t prev
 // Runs in the first block of a worker. Lane i works out the tile of block i and sends it there.
 template <class Tiling, class Product>
 __device__ __forceinline__ void run_scheduler(const GemmParameters& parameters,
-                                              Storage<Tiling>& storage) {
+                                              Rings<Tiling>& rings) {
   const auto& output_rows = Product::output_rows(parameters.problem);
   const auto [valid, row_tiles] = survey_groups(parameters.problem.groups, output_rows);
   const uint32_t workers = gridDim.x / Tiling::kBlocks;
   const int block = ptx::lane() % Tiling::kBlocks;
+  // A single worker is never idle, so the schedule halves no tile for it.
   plan::Schedule<Tiling, std::decay_t<decltype(output_rows)>> schedule(
-      output_rows, row_tiles, parameters.problem.out.columns, workers);
-  RingCursor cursor(storage.tile_ring);
+      output_rows, row_tiles, parameters.problem.b.rows, Product::kSplitsPanels ? workers : 1);
+  RingCursor cursor(rings.tile_ring);
   const auto send = [&](const plan::Tile& tile) {
     cursor.wait_until_empty();
-    plan::Tile& slot = storage.tiles[cursor.slot()];
+    plan::Tile& slot = rings.tiles[cursor.slot()];
     if (ptx::lane() < Tiling::kBlocks) {
       if constexpr (Tiling::kBlocks == 1) {
         slot = tile;
@@ -88,7 +85,7 @@ __device__ __forceinline__ void run_scheduler(const GemmParameters& parameters,
     if (ptx::uniform(int{tile.panels}) == 0) continue;
     send(tile);
     // Drawing late gives the last tiles to the workers that are really free.
-    storage.tile_wanted.wait(wanted_parity);
+    rings.tile_wanted.wait(wanted_parity);
     wanted_parity ^= 1;
   }
   send({valid ? plan::Tile::kDone : plan::Tile::kBadGroups});
@@ -97,10 +94,9 @@ __device__ __forceinline__ void run_scheduler(const GemmParameters& parameters,
 // Between two kernels the memory bus would idle for microseconds. So while the previous one ends,
 // a spare warp guesses this block's first tile and asks the L2 for its weights. That kernel may
 // still be writing the groups; then the guess is wrong, which costs a prefetch and nothing else.
-template <class Tiling>
+template <class Tiling, class Scratch>
 __device__ __forceinline__ void prefetch_first_weights(const GemmParameters& parameters,
-                                                       Storage<Tiling>& storage,
-                                                       Staging<Tiling>& scratch) {
+                                                       Rings<Tiling>& rings, Scratch& scratch) {
   plan::Groups guess = parameters.problem.groups;
   if (guess.count > sizeof scratch / sizeof(int32_t) || parameters.problem.b.empty()) return;
   if (guess.kind != plan::Groups::Kind::kWhole) {
@@ -119,7 +115,7 @@ __device__ __forceinline__ void prefetch_first_weights(const GemmParameters& par
   if (blockIdx.x / Tiling::kBlocks >= schedule.tickets()) return;
   const plan::Tile tile =
       schedule.tile(blockIdx.x / Tiling::kBlocks, blockIdx.x % Tiling::kBlocks, WarpScan{});
-  if (storage.tile_ring.full[0].has_passed(0)) return;  // too late: the real loads have begun
+  if (rings.tile_ring.full[0].has_passed(0)) return;  // too late: the real loads have begun
 
   constexpr int kLines = 512;  // about what the bus can move in that time, over all blocks
   const plan::View& weights = parameters.problem.b;

@@ -1,4 +1,4 @@
-#include "cuda/gemm/kernel.cuh"
+#include "cuda/gemm/fp8_roles.cuh"
 
 namespace ragtile::gpu {
 

@@ -1,10 +1,20 @@
 // Block FP8 for kernels that quantize on their way to something else.
 #pragma once
 
+#include "cuda/quantize/grid.cuh"
 #include "cuda/quantize/run.cuh"
 #include "formats/divider.hpp"
 
 namespace ragtile::gpu {
+
+// The largest magnitude among the values of kTeam neighbouring lanes, or NaN.
+template <int kTeam, int kCount>
+__device__ __forceinline__ float team_largest(const float (&values)[kCount]) {
+  uint32_t largest = 0;
+#pragma unroll
+  for (const float value : values) largest = max(largest, magnitude_bits(value));
+  return float_of(team_max<kTeam>(largest));
+}
 
 template <int kCount>
 struct Fp8Run {

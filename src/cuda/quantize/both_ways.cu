@@ -64,9 +64,8 @@ class SharedPatch {
 
 template <class Read>
 __device__ __forceinline__ void quantize_patch(Read read, uint32_t patch_largest,
-                                               plan::BlockFp8View out, bool pow2_scales) {
+                                               const plan::BlockFp8View& out, bool pow2_scales) {
   if (!out.data.present()) return;
-  out.data.column_stride = 1;  // as was checked; knowing it frees 30 registers
 #pragma unroll 1
   for (int run = 0; run < kRunsEach; ++run) {
     const Place place = place_of(run);
@@ -79,7 +78,7 @@ __device__ __forceinline__ void quantize_patch(Read read, uint32_t patch_largest
     if (place.column == 0 && place.row < out.scales.rows) {
       *out.scales.at<formats::Float32>(0, place.row, 0) = scale;
     }
-    codes.store(out.data, place);
+    codes.store(out.data.with_dense_rows(), place);
   }
 }
 

@@ -1,0 +1,110 @@
+"""An expert layer whose experts are spread over the ranks of a process group."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ragtile import _steps
+from ragtile._formats import ROW_ALIGNMENT, ceil_div, round_up
+from ragtile._library import native
+from ragtile._linear import result_dtype
+from ragtile._moe import (
+    Experts,
+    check_experts,
+    check_not_training,
+    checked_tokens,
+    run_experts,
+)
+from ragtile._quantize import dequantize
+from ragtile._quantized import Quantized
+
+
+class _Route(NamedTuple):
+    """How many rows go to each rank, and come from each."""
+
+    sent: list[int]
+    received: list[int]
+    group: "dist.ProcessGroup | None"
+
+    def reversed(self) -> "_Route":
+        return _Route(self.received, self.sent, self.group)
+
+    def carry(self, rows: Tensor) -> Tensor:
+        arrived = rows.new_empty(sum(self.received), rows.shape[1])
+        dist.all_to_all_single(arrived, rows.contiguous(), self.received, self.sent, self.group)
+        return arrived
+
+
+def _scales_start(width: int) -> int:
+    return round_up(width, ROW_ALIGNMENT)
+
+
+def _unpacked(packets: Tensor, width: int) -> Quantized:
+    """A packet is a row's codes and then its scales, so that one collective carries both."""
+    scales = packets[:, _scales_start(width) :].view(torch.float32)[:, : ceil_div(width, 128)]
+    return Quantized(packets[:, :width].view(torch.float8_e4m3fn), scales, "fp8_1x128")
+
+
+class _Dispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, places: Tensor, route: _Route) -> Tensor:
+        ctx.save_for_backward(places)
+        ctx.route = route
+        width = hidden.shape[1]
+        size = _scales_start(width) + round_up(4 * ceil_div(width, 128), ROW_ALIGNMENT)
+        packets = hidden.new_empty(sum(route.sent), size, dtype=torch.uint8)
+        rows = _unpacked(packets, width)
+        native.scatter(rows.data, rows.scales, hidden.detach(), places, None)
+        # In this type the values quantize to the same bytes again; FP16 has too few small ones.
+        dtype = torch.bfloat16 if hidden.dtype == torch.bfloat16 else torch.float32
+        return dequantize(_unpacked(route.carry(packets), width), dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        rows = ctx.route.reversed().carry(dy)
+        return _steps.sum_rows(rows, *ctx.saved_tensors, None, dy.dtype), None, None
+
+
+class _Return(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, route: _Route) -> Tensor:
+        ctx.route = route
+        return route.reversed().carry(rows)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return ctx.route.carry(dy), None
+
+
+def parallel_moe(
+    experts: Experts,
+    hidden: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    group: "dist.ProcessGroup | None",
+) -> Tensor:
+    """`experts` are this rank's, and the ids count those of all ranks."""
+    count, width, device = check_experts(experts)
+    tokens, ids, weights = checked_tokens(hidden, topk_ids, topk_weights, width, device)
+    check_not_training(experts, tokens, weights)
+    ranks = dist.get_world_size(group)
+
+    ends, places = _steps.sort(ids, ranks * count)
+    sent = ends.diff(prepend=ends.new_zeros(1))
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    # The one wait for the device: all_to_all_single takes its sizes from the host.
+    sent_rows, received_rows = torch.stack([sent, received]).view(2, ranks, count).sum(2).tolist()
+    route = _Route(sent_rows, received_rows, group)
+
+    rows = _Dispatch.apply(tokens, places, route)
+    own_ids = torch.repeat_interleave(received, output_size=len(rows))[:, None] % count
+    ones = torch.ones_like(own_ids, dtype=torch.float32)
+    rows = _Return.apply(run_experts(experts, rows, own_ids, ones, torch.bfloat16), route)
+    result: Tensor = _steps.Combine.apply(rows, weights, places, result_dtype(hidden))
+    return result.view(hidden.shape)

@@ -1,0 +1,120 @@
+"""ragtile as an experts implementation of transformers."""
+
+import functools
+import itertools
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import ragtile
+from ragtile._gating import ACTIVATIONS, checked_gating
+from ragtile._steps import apply_gating
+from ragtile._weight_cache import WeightCache, attach_cache, cached_or_plain
+
+__all__ = ["cache_weights", "register"]
+
+_WEIGHTS = ("gate_up_proj", "down_proj")
+_GATE_NUMBERS = ("limit", "alpha", "swiglu_limit", "swiglu_alpha")
+
+# activation, clamp, up_offset, interleaved
+_Gating = tuple[str, float | None, float, bool]
+
+
+def register() -> None:
+    """Makes `experts_implementation="ragtile"` available, for plain and for FP8 experts."""
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    ALL_EXPERTS_FUNCTIONS.register("ragtile", _forward)
+    ALL_FP8_EXPERTS_FUNCTIONS.register("ragtile", _forward)
+
+
+def cache_weights(model: torch.nn.Module) -> None:
+    """Quantizes all plain experts for every call until they change. Call again after each step."""
+    for module in model.modules():
+        if hasattr(module, "_apply_gate") and not _is_fp8(module):
+            _check_served(module)
+            for name in _WEIGHTS:
+                attach_cache(module, name, transposed=bool(module.is_transposed))
+
+
+def _is_fp8(experts: Any) -> bool:
+    return hasattr(experts, "down_proj_scale_inv")
+
+
+def _refusal(kind: type, reason: str) -> ValueError:
+    return ValueError(
+        f"ragtile cannot run {kind.__name__}: {reason}; choose another experts_implementation"
+    )
+
+
+def _check_served(experts: Any) -> None:
+    kind = type(experts)
+    if not experts.has_gate:
+        raise _refusal(kind, "it has no gate (has_gate=False)")
+    if not _is_fp8(experts):
+        return
+    if experts.gate_up_proj.dtype != torch.float8_e4m3fn:
+        raise _refusal(kind, f"its quantized weights are {experts.gate_up_proj.dtype}, not FP8")
+    if tuple(experts.block_size or ()) != (128, 128):
+        raise _refusal(kind, f"its block_size is {experts.block_size}, not (128, 128)")
+    if experts.activation_scheme != "dynamic":
+        raise _refusal(kind, f"its activation_scheme is {experts.activation_scheme!r}")
+
+
+@functools.cache
+def _find_gating(kind: Any, act_kind: type, numbers: tuple[float | None, ...]) -> _Gating:
+    """`_apply_gate` is any code, so ask which of our gatings computes what it does."""
+    refusal = _refusal(kind, f"its _apply_gate with {act_kind.__name__} is none that moe offers")
+    magnitudes = torch.logspace(-2, 4, 40, dtype=torch.float32, device="cpu")
+    values = torch.cat([-magnitudes, magnitudes])
+    pairs = torch.cartesian_prod(values, values)
+    probe = torch.cat([pairs, pairs.flip(0)], 1)  # two columns each tell the layouts apart
+    named = dict(zip(_GATE_NUMBERS, numbers, strict=True))
+    try:
+        wanted = kind._apply_gate(SimpleNamespace(act_fn=act_kind(), **named), probe)
+    except (AttributeError, TypeError) as error:  # it needs state that no gating of ours has
+        raise refusal from error
+    # PyTorch's own GELUs cancel to about this, in the activation that up then multiplies.
+    slack = 1e-5 * (wanted.abs() + probe.abs().amax(1, keepdim=True))
+    clamps = [None, *filter(None, (named["limit"], named["swiglu_limit"]))]
+    for options in itertools.product(ACTIVATIONS, clamps, (0.0, 1.0), (False, True)):
+        if ((apply_gating(probe, *checked_gating(*options)) - wanted).abs() <= slack).all():
+            return options
+    raise refusal
+
+
+@torch.compiler.assume_constant_result
+def _gating_for(kind: type, act_kind: type, *numbers: float | None) -> _Gating:
+    return _find_gating(kind, act_kind, numbers)
+
+
+def _weights_of(experts: Any, name: str) -> ragtile.Quantized | Tensor | WeightCache:
+    if not _is_fp8(experts):
+        return cached_or_plain(experts, name, transposed=experts.is_transposed)
+    scales = getattr(experts, f"{name}_scale_inv").detach().float()
+    return ragtile.Quantized(getattr(experts, name).detach(), scales, "fp8_128x128")
+
+
+def _forward(
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    _check_served(self)
+    numbers = (getattr(self, name, None) for name in _GATE_NUMBERS)
+    act_kind = type(getattr(self, "act_fn", None))
+    activation, clamp, up_offset, interleaved = _gating_for(type(self), act_kind, *numbers)
+    return ragtile.moe(
+        hidden_states,
+        _weights_of(self, "gate_up_proj"),
+        _weights_of(self, "down_proj"),
+        top_k_index,
+        top_k_weights,
+        gate_up_bias=self.gate_up_proj_bias if self.has_bias else None,
+        down_bias=self.down_proj_bias if self.has_bias else None,
+        activation=activation,
+        clamp=clamp,
+        up_offset=up_offset,
+        interleaved=interleaved,
+    ).to(hidden_states.dtype)

@@ -1,0 +1,153 @@
+"""Small models built with the real transformers package."""
+
+import copy
+
+import pytest
+import ragtile
+import torch
+import transformers
+from operands import assert_rows_close
+from ragtile.integrations import transformers as integration
+from reference import raw
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+pytestmark = pytest.mark.gemm
+
+COMMON = {
+    "vocab_size": 64,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+}
+MODELS = {
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 192},
+    "mixtral": {"num_local_experts": 4},
+    "deepseek_v3": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 128,
+        "first_k_dense_replace": 0,
+        "n_group": 1,
+        "topk_group": 1,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+    },
+    "gpt_oss": {"num_local_experts": 4, "head_dim": 32, "intermediate_size": 96},
+}
+
+
+def build(kind, device, dtype=torch.bfloat16, **changes):
+    integration.register()
+    config = transformers.AutoConfig.for_model(kind, **COMMON | MODELS[kind] | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="ragtile")
+    return model.to(device, dtype)
+
+
+def experts_of(model):
+    return model.model.layers[0].mlp.experts
+
+
+def text(device):
+    return torch.arange(1, 49, device=device).view(2, 24)
+
+
+@torch.no_grad()
+def logits(model, implementation="ragtile"):
+    model.set_experts_implementation(implementation)
+    return model(text(model.device)).logits.double()
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_logits_are_close_to_eager_experts(device, kind):
+    model = build(kind, device)
+    for name, parameter in experts_of(model).named_parameters():
+        if "bias" in name:
+            torch.nn.init.normal_(parameter)
+    eager, ours = logits(model, "eager"), logits(model)
+    assert_rows_close(ours, eager, 0.1)
+    assert not torch.equal(ours, eager)
+    integration.cache_weights(model)
+    assert torch.equal(logits(model), ours)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_training_follows_eager_experts(device, kind):
+    ours = build(kind, device, torch.float32)
+    eager = copy.deepcopy(ours)
+    eager.set_experts_implementation("eager")
+
+    def losses(model):
+        optimizer = torch.optim.SGD(experts_of(model).parameters(), lr=0.3)
+        for _ in range(4):
+            integration.cache_weights(model)
+            loss = model(text(device), labels=text(device)).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.item()
+
+    expected = list(losses(eager))
+    assert expected[-1] < 0.9 * expected[0]
+    assert list(losses(ours)) == pytest.approx(expected, rel=0.02)
+
+
+def with_fp8_experts(model, **options):
+    plain = experts_of(model)
+    config = transformers.FineGrainedFP8Config(**options)
+    others = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
+    replace_with_fp8_linear(model, others, config, pre_quantized=True)
+    return plain, experts_of(model).to_empty(device=plain.down_proj.device)
+
+
+@pytest.mark.parametrize("scale_format", ["float", "ue8m0"])
+def test_fp8_experts_are_used_as_stored(device, scale_format):
+    model = build("qwen3_moe", device, moe_intermediate_size=128)
+    reference = copy.deepcopy(model)
+    plain, fp8 = with_fp8_experts(model, scale_fmt=scale_format)
+    for name in ("gate_up_proj", "down_proj"):
+        q = ragtile.quantize(getattr(plain, name).detach(), "fp8_128x128", pow2_scales=True)
+        getattr(fp8, name).data.copy_(q.data)
+        getattr(fp8, f"{name}_scale_inv").data.copy_(q.scales)
+        getattr(experts_of(reference), name).data.copy_(ragtile.dequantize(q))
+    assert_rows_close(logits(model), logits(reference, "eager"), 0.07)
+
+
+@pytest.mark.parametrize(
+    ("hidden_act", "activation"),
+    [("gelu", "gelu"), ("gelu_pytorch_tanh", "gelu_tanh"), ("quick_gelu", "quick_gelu")],
+)
+def test_the_activation_is_the_model_s(hidden_act, activation):
+    experts = experts_of(build("mixtral", "cpu", hidden_act=hidden_act))
+    hidden, (weights, ids) = torch.randn(9, 128), torch.rand(9, 4).topk(2)
+    arguments = (hidden, experts.gate_up_proj, experts.down_proj, ids, weights)
+    expected = ragtile.moe(*arguments, activation=activation)
+    assert torch.equal(experts(hidden, ids, weights), expected)
+
+
+def test_experts_compile_whole(device):
+    torch.compiler.reset()
+    experts = experts_of(build("gpt_oss", device)).requires_grad_(False)
+    weights, ids = torch.rand(9, 4, device=device).topk(2)
+    inputs = (torch.randn(9, 128, device=device), ids, weights)
+    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    assert raw(compiled(*inputs)) == raw(experts(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: setattr(experts_of(m), "act_fn", torch.nn.ReLU()), "MixtralExperts.*ReLU"),
+        (lambda m: setattr(experts_of(m), "has_gate", False), "MixtralExperts: it has no gate"),
+        (lambda m: with_fp8_experts(m, weight_block_size=(64, 64)), r"block_size is \(64, 64\)"),
+        (lambda m: with_fp8_experts(m, activation_scheme="static"), "FP8Experts.*'static'"),
+    ],
+)
+def test_a_variant_that_cannot_be_served_is_refused_by_name(change, message):
+    model = build("mixtral", "cpu")
+    change(model)
+    with pytest.raises(ValueError, match=message):
+        logits(model)
