@@ -38,7 +38,10 @@ target_link_libraries(ragtile_core PUBLIC OpenMP::OpenMP_CXX)
 if(RAGTILE_HAS_CUDA)
   add_library(ragtile_hopper OBJECT
     src/cuda/gemm/gated.cu
+    src/cuda/gemm/mxfp4.cu
+    src/cuda/gemm/mxfp8.cu
     src/cuda/gemm/narrow.cu
+    src/cuda/gemm/nvfp4.cu
     src/cuda/gemm/paired.cu
     src/cuda/gemm/paired_gradient.cu
     src/cuda/gemm/wide.cu

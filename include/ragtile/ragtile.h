@@ -70,6 +70,7 @@ typedef enum ragtile_format {
   RAGTILE_FORMAT_MXFP8 = 3,
   RAGTILE_FORMAT_MXFP4 = 4,
   RAGTILE_FORMAT_NVFP4 = 5,
+  RAGTILE_FORMAT_BFLOAT16 = 6, /* plain `data` and no scales; only for a GEMM's `a` */
 } ragtile_format;
 
 typedef enum ragtile_scale_layout {
@@ -145,6 +146,7 @@ RAGTILE_API ragtile_status ragtile_dequantize(const ragtile_quantized* q, const 
 
 /* out[offs[g-1]:offs[g]] = a[offs[g-1]:offs[g]] * b[g]^T.
  * a: FP8_1X128 [M, K]; b: FP8_128X128 [G, N, K]; offs: INT32 [G]; out: contiguous [M, N].
+ * Or a is BFLOAT16, and b is MXFP8, MXFP4 or NVFP4.
  * Each row of `a.data` and `b.data` must be contiguous and start on a multiple of 16 bytes. */
 RAGTILE_API ragtile_status ragtile_grouped_gemm(const ragtile_quantized* a,
                                                 const ragtile_quantized* b,
@@ -184,6 +186,7 @@ RAGTILE_API ragtile_status ragtile_bias_gradient(const ragtile_tensor* dy,
                                                  const ragtile_tensor* out, void* stream);
 
 /* A whole expert layer. hidden and out: [T, H]; gate_up: [E, 2 I, H]; down: [E, H, I];
+ * the weights are FP8_128X128, MXFP8, MXFP4 or NVFP4, and their rows must lie as a GEMM's do.
  * topk_ids: INT32 or INT64 [T, k]; topk_weights: [T, k]. An id outside [0, E) adds nothing.
  * `workspace` is on the tensors' device, starts on a multiple of 16 bytes, overlaps none of them
  * and needs no clearing. `out` may be `hidden`. */

@@ -37,6 +37,14 @@ void ungrouped_gemm(const Quantized& a, const Quantized& b, const Tensor&, const
 }
 
 template <auto kMultiply>
+void multiply(nb::handle out, const Quantized& a, const Quantized& b, nb::handle groups,
+              nb::handle bias, GemmOptions options) {
+  const Tensor numbers = to_tensor(groups, kMultiply == masked_grouped_gemm ? "counts" : "offs");
+  options.bias = to_tensor(bias, "bias");
+  call(kMultiply, a, b, numbers, to_tensor(out, "out"), options);
+}
+
+template <auto kMultiply>
 void gemm_into(nb::handle out, nb::handle a_data, nb::handle a_scales, nb::handle b_data,
                nb::handle b_scales, nb::handle groups, nb::handle bias, bool zero_tail,
                bool validate, int32_t max_sms) {
@@ -44,17 +52,24 @@ void gemm_into(nb::handle out, nb::handle a_data, nb::handle a_scales, nb::handl
                     to_tensor(a_scales, "a.scales")};
   const Quantized b{RAGTILE_FORMAT_FP8_128X128, to_tensor(b_data, "b.data"),
                     to_tensor(b_scales, "b.scales")};
-  const Tensor numbers = to_tensor(groups, kMultiply == masked_grouped_gemm ? "counts" : "offs");
-  call(kMultiply, a, b, numbers, to_tensor(out, "out"),
-       GemmOptions{to_tensor(bias, "bias"), !zero_tail, validate, max_sms});
+  multiply<kMultiply>(out, a, b, groups, bias, {{}, !zero_tail, validate, max_sms});
 }
 
 template <auto kMultiply>
-void define_gemm(nb::module_& module, const char* name) {
+void decoding_gemm_into(nb::handle out, nb::handle a, const nb::tuple& b, nb::handle groups,
+                        nb::handle bias, bool zero_tail, bool validate, int32_t max_sms) {
+  multiply<kMultiply>(out, {RAGTILE_FORMAT_BFLOAT16, to_tensor(a, "a")}, to_quantized(b, "b"),
+                      groups, bias, {{}, !zero_tail, validate, max_sms});
+}
+
+template <auto kMultiply>
+void define_gemm(nb::module_& module, const char* name, const char* decoding_name) {
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
   module.def(name, gemm_into<kMultiply>, any, any, any, any, any, optional, optional, any, any,
              any);
+  module.def(decoding_name, decoding_gemm_into<kMultiply>, any, any, any, optional, optional, any,
+             any, any);
 }
 
 void raise_as_python(const std::exception_ptr& thrown, void* layout_error) {
@@ -82,9 +97,10 @@ NB_MODULE(_native, module) {
 
   module.def("quantize", quantize_into);
   module.def("dequantize", dequantize_into);
-  define_gemm<ragtile::grouped_gemm>(module, "grouped_gemm");
-  define_gemm<ragtile::masked_grouped_gemm>(module, "masked_grouped_gemm");
-  define_gemm<ungrouped_gemm>(module, "gemm");
+  define_gemm<ragtile::grouped_gemm>(module, "grouped_gemm", "decoding_grouped_gemm");
+  define_gemm<ragtile::masked_grouped_gemm>(module, "masked_grouped_gemm",
+                                            "decoding_masked_grouped_gemm");
+  define_gemm<ungrouped_gemm>(module, "gemm", "decoding_gemm");
   define_training(module);
   define_layer(module);
   module.attr("VERSION") = ragtile_version();

@@ -102,7 +102,10 @@ def parallel_moe(
     sent_rows, received_rows = torch.stack([sent, received]).view(2, ranks, count).sum(2).tolist()
     route = _Route(sent_rows, received_rows, group)
 
-    rows = _Dispatch.apply(tokens, places, route)
+    if isinstance(experts.gate_up, Quantized) and experts.gate_up.format != "fp8_128x128":
+        rows = route.carry(_steps.scatter(tokens, places, None, sum(route.sent), torch.bfloat16))
+    else:
+        rows = _Dispatch.apply(tokens, places, route)
     own_ids = torch.repeat_interleave(received, output_size=len(rows))[:, None] % count
     ones = torch.ones_like(own_ids, dtype=torch.float32)
     rows = _Return.apply(run_experts(experts, rows, own_ids, ones, torch.bfloat16), route)

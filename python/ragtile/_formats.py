@@ -72,7 +72,7 @@ def check_rank(name: str, tensor: torch.Tensor, format: str, scale_layout: str) 
 
 
 def empty_aligned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A tensor of bytes whose rows start a multiple of 16 bytes apart."""
+    """A tensor whose rows start a multiple of 16 elements apart."""
     strides = [1]
     # Where a gap is needed anyway, long rows get whole cache lines, which the GEMM reads faster.
     needs_lines = shape[-1] % ROW_ALIGNMENT and shape[-1] > 1024
@@ -85,3 +85,15 @@ def empty_aligned(shape: Sequence[int], dtype: torch.dtype, device: torch.device
 
 def aligned_copy(data: torch.Tensor, device: torch.device) -> torch.Tensor:
     return empty_aligned(data.shape, data.dtype, device).copy_(data)
+
+
+def with_aligned_rows(data: torch.Tensor) -> torch.Tensor:
+    """`data` if a GEMM can read it where it lies, and otherwise a copy."""
+    *sizes, columns = data.shape
+    *strides, column_stride = data.stride()
+    spaced = all(
+        size == 1 or (stride * data.element_size() % ROW_ALIGNMENT == 0 and stride >= columns)
+        for size, stride in zip(sizes, strides, strict=True)
+    )
+    aligned = (column_stride == 1 or columns == 1) and data.data_ptr() % ROW_ALIGNMENT == 0
+    return data if spaced and aligned else aligned_copy(data, data.device)

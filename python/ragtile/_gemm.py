@@ -10,25 +10,52 @@ from ragtile._checks import (
     check_tensor,
     checked_max_sms,
 )
-from ragtile._gemm_operators import GROUPED, MASKED, SINGLE, Operators
+from ragtile._gemm_operators import GROUPED, MASKED, SINGLE, Gemm, Operators
 from ragtile._quantized import Quantized, check_quantized
+from ragtile._weight_operands import weight_fields
+
+_MICROSCALED = ("mxfp8", "mxfp4", "nvfp4")
 
 
-def _check_operand(name: str, operand: Quantized, format: str) -> None:
-    check_quantized(name, operand)
-    if operand.format != format:
-        raise ValueError(f"{name} has format {operand.format}; it must be {format}")
-    if not 2 <= len(operand.shape) <= 3:
+def _check_rank(name: str, shape: torch.Size) -> None:
+    if not 2 <= len(shape) <= 3:
         raise ValueError(
-            f"{name} has shape {list(operand.shape)}; it must be a matrix or a stack of matrices"
+            f"{name} has shape {list(shape)}; it must be a matrix or a stack of matrices"
         )
+
+
+def _check_operand(name: str, operand: Quantized, formats: tuple[str, ...]) -> None:
+    if operand.format not in formats:
+        raise ValueError(f"{name} has format {operand.format}; it must be {' or '.join(formats)}")
+    _check_rank(name, operand.shape)
     check_no_gradient(name, operand.data)
     check_no_gradient(name, operand.scales)
 
 
+def _checked_operands(
+    variants: Gemm, a: Quantized | Tensor, b: Quantized
+) -> tuple[Operators, tuple[object, ...]]:
+    check_quantized("b", b)
+    if b.format in _MICROSCALED and not isinstance(a, Quantized):
+        check_input("a", a, (torch.bfloat16,))
+        _check_rank("a", a.shape)
+        _check_operand("b", b, _MICROSCALED)
+        check_no_gradient("b", b.global_scale)
+        return variants.decoding, (a, *weight_fields(b))
+    check_quantized("a", a)
+    assert isinstance(a, Quantized)
+    if b.format in _MICROSCALED:
+        raise ValueError(
+            f"b has format {b.format}, so a must be a plain BF16 tensor, not quantized"
+        )
+    _check_operand("a", a, ("fp8_1x128",))
+    _check_operand("b", b, ("fp8_128x128",))
+    return variants.fp8, (a.data, a.scales, b.data, b.scales)
+
+
 def _multiply(
-    operators: Operators,
-    a: Quantized,
+    variants: Gemm,
+    a: Quantized | Tensor,
     b: Quantized,
     groups: Tensor | None,
     bias: Tensor | None,
@@ -38,8 +65,7 @@ def _multiply(
     validate: bool,
     max_sms: int | None,
 ) -> Tensor:
-    _check_operand("a", a, "fp8_1x128")
-    _check_operand("b", b, "fp8_128x128")
+    operators, operands = _checked_operands(variants, a, b)
     if bias is not None:
         check_input("bias", bias, FLOATS)
     if out_dtype is not None:
@@ -47,7 +73,7 @@ def _multiply(
     check_flag("zero_tail", zero_tail)
     check_flag("validate", validate)
 
-    operands = (a.data, a.scales, b.data, b.scales, groups)
+    operands += (groups,)
     options = (bias, zero_tail, validate, checked_max_sms(max_sms))
     if out is None:
         if bias is None and out_dtype is None and options[1:] == (True, False, 0):
@@ -61,7 +87,7 @@ def _multiply(
 
 
 def grouped_gemm(
-    a: Quantized,
+    a: Quantized | Tensor,
     b: Quantized,
     offs: Tensor,
     *,
@@ -75,8 +101,9 @@ def grouped_gemm(
     """Multiplies rows `offs[g-1]:offs[g]` of `a` by `b[g]` transposed, for each group `g`.
 
     Args:
-        a: `fp8_1x128`, `[M, K]`, the groups' rows back to back.
-        b: `fp8_128x128`, `[G, N, K]`.
+        a: `[M, K]`, the groups' rows back to back.
+        b: `[G, N, K]`. It is `fp8_128x128` with `a` in `fp8_1x128`; or it is `mxfp8`, `mxfp4` or
+            `nvfp4` with `a` a plain BF16 tensor.
         offs: int32 `[G]`, each group's end row.
         bias: `[G, N]`, added in FP32.
         out: a contiguous `[M, N]` to write into.
@@ -90,7 +117,7 @@ def grouped_gemm(
 
 
 def masked_grouped_gemm(
-    a: Quantized,
+    a: Quantized | Tensor,
     b: Quantized,
     counts: Tensor,
     *,
@@ -111,7 +138,7 @@ def masked_grouped_gemm(
 
 
 def gemm(
-    a: Quantized,
+    a: Quantized | Tensor,
     b: Quantized,
     *,
     bias: Tensor | None = None,

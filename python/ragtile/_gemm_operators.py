@@ -1,63 +1,68 @@
 """The GEMMs as PyTorch operators, on plain tensors."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ragtile._checks import check_limits
-from ragtile._formats import ROW_ALIGNMENT, aligned_copy
+from ragtile._formats import aligned_copy, with_aligned_rows
 from ragtile._library import define, native
+from ragtile._quantize import native_parts
+from ragtile._weight_operands import WEIGHT_FIELDS, weight_schema
 
 _OPERANDS = "Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, Tensor? groups"
+_DECODING_OPERANDS = f"Tensor a, {weight_schema('b')}, Tensor? groups"
 _OPTIONS = "Tensor? bias=None, bool zero_tail=True, bool validate=False, int max_sms=0"
-
-
-def _has_aligned_rows(data: Tensor) -> bool:
-    *sizes, columns = data.shape
-    *strides, column_stride = data.stride()
-    for size, stride in zip(sizes, strides, strict=True):
-        if size > 1 and (stride % ROW_ALIGNMENT or stride < columns):
-            return False
-    return (column_stride == 1 or columns == 1) and data.data_ptr() % ROW_ALIGNMENT == 0
 
 
 def _has_even_rows(tensor: Tensor) -> bool:
     return tensor.dim() != 3 or tensor.stride(0) == tensor.shape[1] * tensor.stride(1)
 
 
-def _run_into(
+def _as_rows(a: Tensor) -> Tensor:
+    return with_aligned_rows(a) if _has_even_rows(a) else aligned_copy(a, a.device)
+
+
+def _options(
+    groups: Tensor | None,
+    bias: Tensor | None = None,
+    zero_tail: bool = True,
+    validate: bool = False,
+    max_sms: int = 0,
+) -> tuple[Any, ...]:
+    """The dispatcher drops trailing arguments that have their defaults."""
+    return groups, bias, zero_tail, validate, max_sms
+
+
+def _fill_fp8(
     multiply: Callable[..., None],
     out: Tensor,
     a: Tensor,
     a_scales: Tensor,
     b: Tensor,
     b_scales: Tensor,
-    groups: Tensor | None,
-    bias: Tensor | None = None,
-    zero_tail: bool = True,
-    validate: bool = False,
-    max_sms: int = 0,
+    *options: Any,
 ) -> None:
-    rest = (b_scales, groups, bias, zero_tail, validate, max_sms)
+    rest = (b_scales, *_options(*options))
     try:
         return multiply(out, a, a_scales, b, *rest)
     except native.LayoutError:
         pass  # asking first would cost every call a tenth of its host time
-    if not (_has_aligned_rows(a) and _has_even_rows(a)):
-        a = aligned_copy(a, a.device)
-    if not _has_aligned_rows(b):
-        b = aligned_copy(b, b.device)
     if not _has_even_rows(a_scales):
         a_scales = a_scales.contiguous()
-    return multiply(out, a, a_scales, b, *rest)
+    return multiply(out, _as_rows(a), a_scales, with_aligned_rows(b), *rest)
 
 
-def _empty_result(
-    a: Tensor, a_scales: Tensor, b: Tensor, *rest: Any, dtype: torch.dtype | None = None
-) -> Tensor:
-    return a.new_empty(*a.shape[:-1], b.shape[-2], dtype=dtype or torch.bfloat16)
+def _fill_decoding(multiply: Callable[..., None], out: Tensor, a: Tensor, *rest: Any) -> None:
+    (b, *fields), options = rest[:WEIGHT_FIELDS], _options(*rest[WEIGHT_FIELDS:])
+    try:
+        return multiply(out, a, native_parts(b, *fields), *options)
+    except native.LayoutError:
+        pass
+    return multiply(out, _as_rows(a), native_parts(with_aligned_rows(b), *fields), *options)
 
 
 class Operators(NamedTuple):
@@ -65,31 +70,50 @@ class Operators(NamedTuple):
     writing: Callable[..., None]
 
 
-def _define(name: str, multiply: Callable[..., None]) -> Operators:
-    def run(
-        a: Tensor, a_scales: Tensor, b: Tensor, *rest: Any, dtype: torch.dtype | None = None
-    ) -> Tensor:
+def _define(name: str, operands: str, b_place: int, fill: Callable[..., None]) -> Operators:
+    def empty(*arguments: Any, dtype: torch.dtype | None = None) -> Tensor:
+        a: Tensor = arguments[0]
+        return a.new_empty(
+            *a.shape[:-1], arguments[b_place].shape[-2], dtype=dtype or torch.bfloat16
+        )
+
+    def run(*arguments: Any, dtype: torch.dtype | None = None) -> Tensor:
         try:
-            out = _empty_result(a, a_scales, b, dtype=dtype)
+            out = empty(*arguments, dtype=dtype)
         except RuntimeError:  # if a limit is why there is no room, say that
-            check_limits("a", a.shape)
-            check_limits("b", b.shape)
+            check_limits("a", arguments[0].shape)
+            check_limits("b", arguments[b_place].shape)
             raise
-        _run_into(multiply, out, a, a_scales, b, *rest)
+        fill(out, *arguments)
         return out
 
     def run_into(out: Tensor, *arguments: Any) -> None:
-        _run_into(multiply, out, *arguments)
+        fill(out, *arguments)
         torch.autograd.graph.increment_version(out)
 
-    returning = f"({_OPERANDS}, {_OPTIONS}, *, ScalarType? dtype=None) -> Tensor"
-    writing = f"(Tensor(a!) out, {_OPERANDS}, {_OPTIONS}) -> ()"
+    returning = f"({operands}, {_OPTIONS}, *, ScalarType? dtype=None) -> Tensor"
+    writing = f"(Tensor(a!) out, {operands}, {_OPTIONS}) -> ()"
     return Operators(
-        define(name, returning, run, _empty_result),
+        define(name, returning, run, empty),
         define(f"{name}_into", writing, run_into, lambda *_: None),
     )
 
 
-GROUPED = _define("grouped_gemm", native.grouped_gemm)
-MASKED = _define("masked_grouped_gemm", native.masked_grouped_gemm)
-SINGLE = _define("gemm", native.gemm)
+class Gemm(NamedTuple):
+    fp8: Operators
+    decoding: Operators
+
+
+def _define_both(name: str) -> Gemm:
+    decoding = f"decoding_{name}"
+    return Gemm(
+        _define(name, _OPERANDS, 2, partial(_fill_fp8, getattr(native, name))),
+        _define(
+            decoding, _DECODING_OPERANDS, 1, partial(_fill_decoding, getattr(native, decoding))
+        ),
+    )
+
+
+GROUPED = _define_both("grouped_gemm")
+MASKED = _define_both("masked_grouped_gemm")
+SINGLE = _define_both("gemm")

@@ -39,7 +39,7 @@ class _GroupedLinear(torch.autograd.Function):
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         ctx.max_sms = max_sms
         options = (bias, True, False, max_sms)
-        return GROUPED.returning(*rows[:2], *weights[:2], offs, *options, dtype=dtype)
+        return GROUPED.fp8.returning(*rows[:2], *weights[:2], offs, *options, dtype=dtype)
 
     @staticmethod
     @once_differentiable
@@ -53,7 +53,7 @@ class _GroupedLinear(torch.autograd.Function):
             rows = quantize_both_ways(dy, offs, *formats)
         if wants_x:
             options = (None, True, False, ctx.max_sms)
-            dx = GROUPED.returning(
+            dx = GROUPED.fp8.returning(
                 *rows[:2], weight_data, weight_scales, offs, *options, dtype=x_dtype
             )
         if wants_weight:

@@ -1,13 +1,16 @@
 """The whole layer on quantized weights, as one PyTorch operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ragtile import _gating
+from ragtile._formats import with_aligned_rows
 from ragtile._library import define_filling, native
-from ragtile._weight_operands import WEIGHT_FIELDS, retry_aligned, weight_schema
+from ragtile._quantize import native_parts
+from ragtile._weight_operands import WEIGHT_FIELDS, weight_schema
 
 
 def _fill(
@@ -21,19 +24,22 @@ def _fill(
     max_sms: int,
     *rest: Any,
 ) -> None:
-    gate_up, down = rest[:WEIGHT_FIELDS], rest[WEIGHT_FIELDS : 2 * WEIGHT_FIELDS]
     options = (gate_up_bias, down_bias, rest[2 * WEIGHT_FIELDS :], max_sms)
 
     def allocate(size: int) -> Tensor:
         return hidden.new_empty(size, dtype=torch.uint8)
 
-    retry_aligned(
-        lambda first, second: native.moe(
-            out, hidden, first, second, ids, weights, *options, allocate
-        ),
-        gate_up,
-        down,
-    )
+    def run(place: Callable[[Tensor], Tensor]) -> None:
+        gate_up, down = (
+            native_parts(place(rest[first]), *rest[first + 1 : first + WEIGHT_FIELDS])
+            for first in (0, WEIGHT_FIELDS)
+        )
+        native.moe(out, hidden, gate_up, down, ids, weights, *options, allocate)
+
+    try:
+        run(lambda data: data)
+    except native.LayoutError:
+        run(with_aligned_rows)
 
 
 quantized_moe = define_filling(

@@ -29,6 +29,15 @@ grouped_gemm: Gemm
 masked_grouped_gemm: Gemm
 gemm: Gemm
 
+# out, a, b, offs or counts, bias, zero_tail, validate, max_sms
+DecodingGemm: TypeAlias = Callable[
+    [Tensor, Tensor, Parts, Tensor | None, Tensor | None, bool, bool, int], None
+]
+
+decoding_grouped_gemm: DecodingGemm
+decoding_masked_grouped_gemm: DecodingGemm
+decoding_gemm: DecodingGemm
+
 # format code, data, scales
 BlockFp8: TypeAlias = tuple[int, Tensor, Tensor]
 

@@ -23,7 +23,7 @@ _sort = define_filling(
     ),
     lambda out, ids, _: native.sort(out[0], out[1], ids),
 )
-_scatter = define_filling(
+scatter = define_filling(
     "scatter",
     "(Tensor tokens, Tensor places, Tensor? weights, SymInt rows, ScalarType dtype) -> Tensor",
     lambda tokens, places, weights, rows, dtype: tokens.new_empty(
@@ -67,7 +67,7 @@ class Scatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(places)
-        rows: Tensor = _scatter(tokens, places, None, places.numel(), tokens.dtype)
+        rows: Tensor = scatter(tokens, places, None, places.numel(), tokens.dtype)
         return rows
 
     @staticmethod
@@ -105,7 +105,7 @@ class Combine(torch.autograd.Function):
         rows, weights, places = ctx.saved_tensors
         drows = dweights = None
         if ctx.needs_input_grad[0]:
-            drows = _scatter(dy, places, weights, rows.shape[0], rows.dtype)
+            drows = scatter(dy, places, weights, rows.shape[0], rows.dtype)
         if ctx.needs_input_grad[1]:
             dweights = _slot_products(dy, rows, places).to(weights.dtype)
         return drows, dweights, None, None

@@ -1,11 +1,7 @@
 """Quantized weights as an operator's arguments, which must be tensors and plain values."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from ragtile._formats import aligned_copy
-from ragtile._library import native
-from ragtile._quantize import native_parts
 from ragtile._quantized import Quantized
 
 _FIELDS = (
@@ -27,12 +23,3 @@ def weight_schema(name: str) -> str:
 def weight_fields(q: Quantized) -> tuple[Any, ...]:
     layout = q.scale_layout == "swizzled", q.nibble_order == "high_first"
     return q.data, q.scales, q.global_scale, q.format, *layout, q.shape[-1]
-
-
-def retry_aligned(call: Callable[..., None], *weights: Sequence[Any]) -> None:
-    """Calls with each weight's parts; if their rows lie badly, again with copies."""
-    try:
-        return call(*(native_parts(*fields) for fields in weights))
-    except native.LayoutError:
-        pass
-    return call(*(native_parts(aligned_copy(data, data.device), *rest) for data, *rest in weights))

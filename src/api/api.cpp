@@ -22,9 +22,15 @@ void run_on_groups(ragtile_device device, void* stream, const Problem& problem,
 void multiply(const ragtile_quantized* a, const ragtile_quantized* b, Kind kind,
               const ragtile_tensor& numbers, const ragtile_tensor* out,
               const ragtile_gemm_options& options, void* stream) {
-  const plan::GemmProblem problem = plan::check_gemm(required(a, "a"), required(b, "b"), kind,
-                                                     numbers, required(out, "out"), options);
-  run_on_groups(out->device, stream, problem, options.validate);
+  const auto run = [&](auto check) {
+    const auto problem = check(*a, required(b, "b"), kind, numbers, required(out, "out"), options);
+    run_on_groups(out->device, stream, problem, options.validate);
+  };
+  if (required(a, "a").format == RAGTILE_FORMAT_BFLOAT16) {
+    run(plan::check_decoding_gemm);
+  } else {
+    run(plan::check_gemm);
+  }
 }
 
 }  // namespace

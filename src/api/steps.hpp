@@ -1,5 +1,5 @@
 // The steps of an expert layer one at a time, from which the Python package builds its backward
-// pass. They are not part of the C interface, and trust their caller for the tensors' shapes.
+// pass. They are not part of the C interface, and trust their caller for shapes and dense rows.
 #pragma once
 
 #include <ragtile/ragtile.hpp>

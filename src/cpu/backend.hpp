@@ -13,6 +13,7 @@ InstructionSet best_instruction_set();
 void run(const plan::QuantizeProblem& problem, InstructionSet set = best_instruction_set());
 void run(const plan::DequantizeProblem& problem, InstructionSet set = best_instruction_set());
 void run(const plan::GemmProblem& problem, InstructionSet set = best_instruction_set());
+void run(const plan::DecodingGemmProblem& problem, InstructionSet set = best_instruction_set());
 void run(const plan::BothWaysProblem& problem, InstructionSet set = best_instruction_set());
 void run(const plan::WeightGradientProblem& problem, InstructionSet set = best_instruction_set());
 void run(const plan::BiasGradientProblem& problem, InstructionSet set = best_instruction_set());

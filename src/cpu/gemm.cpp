@@ -34,7 +34,8 @@ void zero_spare_rows(const plan::GemmProblem& problem) {
 }
 
 // One group of a weight gradient is a GEMM on windows of the operands.
-plan::GemmProblem one_group(const plan::GemmProblem& problem, int32_t group) {
+plan::GemmProblem one_group(const plan::GemmProblem& problem, Block& block) {
+  const int32_t group = std::exchange(block.group, 0);
   const plan::Depth depth = plan::RaggedDepth(problem).depth(group);
   const auto columns = [](const plan::View& view, int32_t first, int32_t count) {
     return view.window(0, 0, first, view.rows, count);
@@ -47,8 +48,13 @@ plan::GemmProblem one_group(const plan::GemmProblem& problem, int32_t group) {
           .accumulate = problem.accumulate};
 }
 
-void multiply(const plan::GemmProblem& problem, const std::vector<Block>& row_blocks,
-              bool ragged_depth, InstructionSet set) {
+// The problem that one block belongs to, given the whole.
+using Part = plan::GemmProblem (*)(const plan::GemmProblem&, Block&);
+
+plan::GemmProblem whole(const plan::GemmProblem& problem, Block&) { return problem; }
+
+void multiply(const plan::GemmProblem& problem, const plan::QuantizedView* microscaled,
+              const std::vector<Block>& row_blocks, Part part_of, InstructionSet set) {
   const auto down = static_cast<int64_t>(row_blocks.size());
   const int32_t columns = problem.out.columns;
   // Narrower blocks decode the rows more often, so they are only for keeping all threads busy.
@@ -63,21 +69,24 @@ void multiply(const plan::GemmProblem& problem, const std::vector<Block>& row_bl
     Block block = row_blocks[index / across];
     block.column = static_cast<int32_t>(index % across) * width;
     block.columns = std::min(columns - block.column, width);
-    const plan::GemmProblem part =
-        ragged_depth ? one_group(problem, std::exchange(block.group, 0)) : problem;
-    BlockMultiplier<Simd>(part, block, scratch[thread_index()]).run();
+    const plan::GemmProblem part = part_of(problem, block);
+    BlockMultiplier<Simd>(part, microscaled, block, scratch[thread_index()]).run();
   });
+  if (problem.zero_tail) zero_spare_rows(problem);
 }
 
 }  // namespace
 
 void run(const plan::GemmProblem& problem, InstructionSet set) {
-  multiply(problem, split_rows(problem.groups), false, set);
-  if (problem.zero_tail) zero_spare_rows(problem);
+  multiply(problem, nullptr, split_rows(problem.groups), whole, set);
+}
+
+void run(const plan::DecodingGemmProblem& problem, InstructionSet set) {
+  multiply(problem, &problem.quantized, split_rows(problem.groups), whole, set);
 }
 
 void run(const plan::WeightGradientProblem& problem, InstructionSet set) {
-  multiply(problem, split_rows(plan::RaggedDepth::output_rows(problem)), true, set);
+  multiply(problem, nullptr, split_rows(plan::RaggedDepth::output_rows(problem)), one_group, set);
 }
 
 }  // namespace ragtile::cpu

@@ -1,11 +1,9 @@
 // Multiplies one block of one group. Operands are decoded to FP32 a slice at a time, in cache.
-// Products of E4M3 values are exact, and each output adds them in K order in a lane of its own, so
+// Their products are exact, and each output adds them in K order in a lane of its own, so
 // neither the block's shape nor the vector width changes a bit.
 #pragma once
 
-#include <cstring>
-
-#include "cpu/rows.hpp"
+#include "cpu/strip.hpp"
 #include "plan/dispatch.hpp"
 #include "plan/problems.hpp"
 
@@ -43,18 +41,18 @@ class BlockMultiplier {
   using Vector = typename Simd::Vector;
 
  public:
-  BlockMultiplier(const plan::GemmProblem& problem, const Block& block, Scratch& scratch)
-      : problem_(problem), block_(block), scratch_(scratch) {}
+  // `microscaled` is null for block FP8.
+  BlockMultiplier(const plan::GemmProblem& problem, const plan::QuantizedView* microscaled,
+                  const Block& block, Scratch& scratch)
+      : problem_(problem), microscaled_(microscaled), block_(block), scratch_(scratch) {}
 
   void run() {
     for (int row = 0; row < block_.rows; ++row)
       std::fill_n(scratch_.sums[row], kBlockColumns, 0.0F);
-    for (int slice = 0; slice < problem_.slices(); ++slice) {
+    for (int slice = 0; slice < ceil_div(problem_.a.columns, kDepth); ++slice) {
       decode_rows(slice);
       for (int column = 0; column < block_.columns; column += kStripColumns) {
-        decode_strip(slice, column);
-        const float weight_scale = *problem_.b_scales.at<float>(
-            block_.group, (block_.column + column) / formats::Fp8Squares::kBlockRows, slice);
+        const float weight_scale = decode_weights(slice, block_.column + column);
         for (int row = 0; row < block_.rows; row += kPatchRows) {
           add_patch<kPatchRows>(row, column, weight_scale);
         }
@@ -66,43 +64,32 @@ class BlockMultiplier {
  private:
   void decode_rows(int slice) {
     for (int row = 0; row < block_.rows; ++row) {
-      read_floats<formats::E4M3>(problem_.a, {0, block_.row + row, slice * kDepth}, kDepth,
-                                 scratch_.rows[row]);
-      scratch_.row_scales[row] = *problem_.a_scales.at<float>(0, block_.row + row, slice);
+      const Place place{0, block_.row + row, slice * kDepth};
+      if (microscaled_ != nullptr) {
+        read_floats<formats::BFloat16>(problem_.a, place, kDepth, scratch_.rows[row]);
+        scratch_.row_scales[row] = 1;
+      } else {
+        read_floats<formats::E4M3>(problem_.a, place, kDepth, scratch_.rows[row]);
+        scratch_.row_scales[row] = *problem_.a_scales.at<float>(0, place.row, slice);
+      }
     }
   }
 
-  // Lanes run along N but the weights along K. Transposing four codes at a time, and only then
-  // decoding, takes a quarter of the moves.
-  void decode_strip(int slice, int first_column) {
-    constexpr int kWords = kDepth / 4;
-    alignas(64) uint32_t words[kWords][kStripColumns];
-    for (int column = 0; column < kStripColumns; ++column) {
-      const Place place{block_.group, block_.column + first_column + column, slice * kDepth};
-      const int count = count_inside(problem_.b, place, kDepth);
-      const auto* codes = problem_.b.at<uint8_t>(place.matrix, place.row, place.column);
-      uint8_t padded[kDepth];
-      if (count < kDepth) {
-        std::fill(std::copy_n(codes, count, padded), padded + kDepth, 0);
-        codes = padded;
-      } else {
-        __builtin_prefetch(codes + kDepth, 0, 2);
-        __builtin_prefetch(codes + kDepth + 64, 0, 2);
-      }
-#pragma GCC unroll 32
-      for (int word = 0; word < kWords; ++word)
-        std::memcpy(&words[word][column], codes + 4 * word, 4);
+  // Fills the strip, and returns the scale that it still lacks.
+  float decode_weights(int slice, int32_t first_row) {
+    if (microscaled_ == nullptr) {
+      using Format = formats::Fp8Squares;
+      decode_strip<Format, kStripColumns>({.data = problem_.b}, block_.group, first_row, slice,
+                                          scratch_.strip);
+      return *problem_.b_scales.at<float>(block_.group, first_row / Format::kBlockRows, slice);
     }
-    for (int word = 0; word < kWords; ++word) {
-#pragma GCC unroll 4
-      for (int byte = 0; byte < 4; ++byte) {
-        float* const decoded = &scratch_.strip[(4 * word + byte) * kStripColumns];
-#pragma omp simd
-        for (int column = 0; column < kStripColumns; ++column) {
-          decoded[column] = formats::E4M3::decode(words[word][column] >> 8 * byte);
-        }
-      }
-    }
+    float scale = 1;
+    plan::visit_microscaled(microscaled_->format, [&]<class Format>(Format) {
+      decode_strip<Format, kStripColumns>(*microscaled_, block_.group, first_row, slice,
+                                          scratch_.strip);
+      scale = microscaled_->context<Format>(block_.group).global_scale;
+    });
+    return scale;
   }
 
   template <int kRows>
@@ -162,6 +149,7 @@ class BlockMultiplier {
   }
 
   const plan::GemmProblem& problem_;
+  const plan::QuantizedView* microscaled_;
   Block block_;
   Scratch& scratch_;
 };

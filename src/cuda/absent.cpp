@@ -14,6 +14,7 @@ namespace {
 void run(const plan::QuantizeProblem&, Queue queue) { refuse(queue); }
 void run(const plan::DequantizeProblem&, Queue queue) { refuse(queue); }
 void run(const plan::GemmProblem&, Queue queue) { refuse(queue); }
+void run(const plan::DecodingGemmProblem&, Queue queue) { refuse(queue); }
 void run(const plan::BothWaysProblem&, Queue queue) { refuse(queue); }
 void run(const plan::WeightGradientProblem&, Queue queue) { refuse(queue); }
 void run(const plan::BiasGradientProblem&, Queue queue) { refuse(queue); }

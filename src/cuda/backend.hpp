@@ -14,6 +14,7 @@ struct Queue {
 void run(const plan::QuantizeProblem& problem, Queue queue);
 void run(const plan::DequantizeProblem& problem, Queue queue);
 void run(const plan::GemmProblem& problem, Queue queue);
+void run(const plan::DecodingGemmProblem& problem, Queue queue);
 void run(const plan::BothWaysProblem& problem, Queue queue);
 void run(const plan::WeightGradientProblem& problem, Queue queue);
 void run(const plan::BiasGradientProblem& problem, Queue queue);

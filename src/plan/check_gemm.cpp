@@ -1,4 +1,5 @@
 #include "plan/arguments.hpp"
+#include "plan/dispatch.hpp"
 #include "plan/problems.hpp"
 #include "plan/schedule.hpp"
 
@@ -18,10 +19,8 @@ View as_one_matrix(const Argument& argument) {
        " apart, so that all rows are evenly spaced");
 }
 
-void check_operands(const QuantizedArgument& a, const QuantizedArgument& b, Kind kind) {
-  a.require_format(RAGTILE_FORMAT_FP8_1X128);
-  b.require_format(RAGTILE_FORMAT_FP8_128X128);
-  b.data.require_same_device(a.data);
+void check_operands(const Argument& a, const QuantizedArgument& b, Kind kind) {
+  b.data.require_same_device(a);
   const int32_t groups = b.view.data.matrices;
   if (kind == Kind::kWhole) {
     require(groups == 1, "b has shape ", b.shape(), "; it must be one matrix, [N, K]");
@@ -31,39 +30,35 @@ void check_operands(const QuantizedArgument& a, const QuantizedArgument& b, Kind
             RAGTILE_MAX_GROUPS);
   }
   if (kind == Kind::kCounts) {
-    require(a.data.rank() == 3 && a.view.data.matrices == groups, "a has shape ", a.shape(),
+    require(a.rank() == 3 && a.view().matrices == groups, "a has shape ", a.shape(),
             "; it must be [G, capacity, K], and b has G = ", groups);
   } else {
-    a.data.require_rank(2, 2, "[M, K]");
+    a.require_rank(2, 2, "[M, K]");
   }
-  require(a.view.columns == b.view.columns, "a has shape ", a.shape(), " and b has shape ",
+  require(a.view().columns == b.view.columns, "a has shape ", a.shape(), " and b has shape ",
           b.shape(), "; their last dimensions, K, must be equal");
-  require(int64_t{a.view.data.matrices} * a.view.data.rows <= RAGTILE_MAX_ROWS, "a has shape ",
-          a.shape(), "; the limit is ", RAGTILE_MAX_ROWS, " rows");
+  require(int64_t{a.view().matrices} * a.view().rows <= RAGTILE_MAX_ROWS, "a has shape ", a.shape(),
+          "; the limit is ", RAGTILE_MAX_ROWS, " rows");
 }
 
-}  // namespace
-
-GemmProblem check_gemm(const ragtile_quantized& a_tensors, const ragtile_quantized& b_tensors,
-                       Kind kind, const ragtile_tensor& numbers_tensor,
-                       const ragtile_tensor& out_tensor, const ragtile_gemm_options& options) {
-  const QuantizedArgument a(a_tensors, "a");
-  const QuantizedArgument b(b_tensors, "b");
+GemmProblem check_product(const Argument& a, const Argument& a_scales, const QuantizedArgument& b,
+                          Kind kind, const ragtile_tensor& numbers_tensor,
+                          const ragtile_tensor& out_tensor, const ragtile_gemm_options& options) {
   check_operands(a, b, kind);
-  const View& rows = a.view.data;
+  const View& rows = a.view();
   const View& weights = b.view.data;
 
   const Argument numbers(numbers_tensor, name_of(kind));
   if (kind != Kind::kWhole) {
     numbers.require_dtype({RAGTILE_DTYPE_INT32});
-    numbers.require_same_device(a.data);
+    numbers.require_same_device(a);
     numbers.require_shape({1, {weights.matrices}}, "one entry for each group of b");
   }
 
   const Argument bias(options.bias, "bias");
   if (bias.view().present()) {
     bias.require_float();
-    bias.require_same_device(a.data);
+    bias.require_same_device(a);
     const int32_t rank = kind == Kind::kWhole && bias.rank() != 2 ? 1 : 2;
     bias.require_shape(Shape::of(rank, 1, weights.matrices, weights.rows),
                        "one value for each row of b");
@@ -71,11 +66,11 @@ GemmProblem check_gemm(const ragtile_quantized& a_tensors, const ragtile_quantiz
 
   const Argument out(out_tensor, "out");
   out.require_float();
-  out.require_same_device(a.data);
-  out.require_shape(Shape::of(a.data.rank(), rows.matrices, rows.rows, weights.rows),
+  out.require_same_device(a);
+  out.require_shape(Shape::of(a.rank(), rows.matrices, rows.rows, weights.rows),
                     "the rows of a by the rows of b");
   out.require_contiguous();
-  out.require_writable({&a.data, &a.scales, &b.data, &b.scales, &numbers, &bias});
+  out.require_writable({&a, &a_scales, &b.data, &b.scales, &b.global_scale, &numbers, &bias});
   require(options.max_sms >= 0, "max_sms is ", options.max_sms, "; it must not be negative");
 
   const Groups groups{.kind = kind,
@@ -89,10 +84,10 @@ GemmProblem check_gemm(const ragtile_quantized& a_tensors, const ragtile_quantiz
           " groups can take ", tiles, " tiles; the limit is ", kMaxTiles);
 
   // Layouts come last, so that a caller who copies an operand does not do so in vain.
-  a.data.require_aligned_rows();
+  a.require_aligned_rows();
   b.data.require_aligned_rows();
-  return {.a = as_one_matrix(a.data),
-          .a_scales = as_one_matrix(a.scales),
+  return {.a = as_one_matrix(a),
+          .a_scales = as_one_matrix(a_scales),
           .b = weights,
           .b_scales = b.view.scales,
           .bias = bias.view(),
@@ -100,6 +95,32 @@ GemmProblem check_gemm(const ragtile_quantized& a_tensors, const ragtile_quantiz
           .groups = groups,
           .zero_tail = !options.keep_tail,
           .max_sms = options.max_sms};
+}
+
+}  // namespace
+
+GemmProblem check_gemm(const ragtile_quantized& a_tensors, const ragtile_quantized& b_tensors,
+                       Kind kind, const ragtile_tensor& numbers, const ragtile_tensor& out,
+                       const ragtile_gemm_options& options) {
+  const QuantizedArgument a(a_tensors, "a");
+  const QuantizedArgument b(b_tensors, "b");
+  a.require_format(RAGTILE_FORMAT_FP8_1X128);
+  b.require_format(RAGTILE_FORMAT_FP8_128X128);
+  return check_product(a.data, a.scales, b, kind, numbers, out, options);
+}
+
+DecodingGemmProblem check_decoding_gemm(const ragtile_quantized& a_tensors,
+                                        const ragtile_quantized& b_tensors, Kind kind,
+                                        const ragtile_tensor& numbers, const ragtile_tensor& out,
+                                        const ragtile_gemm_options& options) {
+  const Argument a(a_tensors.data, "a", ".data");
+  const Argument no_scales(a_tensors.scales, "a", ".scales");
+  a.require_dtype({RAGTILE_DTYPE_BFLOAT16});
+  require(!no_scales.view().present(), "a.scales is given, but plain rows have none");
+  const QuantizedArgument b(b_tensors, "b");
+  require(is_microscaled(b.view.format), "b has format ", name_of(b.view.format),
+          "; with plain rows it must be mxfp8, mxfp4 or nvfp4");
+  return {check_product(a, no_scales, b, kind, numbers, out, options), b.view};
 }
 
 void check_groups(const Groups& groups) {

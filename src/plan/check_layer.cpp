@@ -48,7 +48,8 @@ Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& 
   const QuantizedArgument gate_up(gate_up_tensors, "gate_up");
   const QuantizedArgument down(down_tensors, "down");
   for (const QuantizedArgument* weights : {&gate_up, &down}) {
-    weights->require_format(RAGTILE_FORMAT_FP8_128X128);
+    require(weights->view.format != RAGTILE_FORMAT_FP8_1X128, weights->name,
+            " has format fp8_1x128; it must be fp8_128x128, mxfp8, mxfp4 or nvfp4");
     weights->data.require_same_device(hidden);
   }
   const int32_t experts = gate_up.view.data.matrices;

@@ -14,9 +14,23 @@ auto visit_format(ragtile_format format, Visitor visit) {
     case RAGTILE_FORMAT_MXFP8: return visit(formats::Mxfp8{});
     case RAGTILE_FORMAT_MXFP4: return visit(formats::Mxfp4{});
     case RAGTILE_FORMAT_NVFP4: return visit(formats::Nvfp4{});
+    case RAGTILE_FORMAT_BFLOAT16: break;
   }
   fail(RAGTILE_INVALID_VALUE, "format is ", static_cast<int>(format),
-       "; it must be a RAGTILE_FORMAT value");
+       "; it must be a RAGTILE_FORMAT value that is quantized");
+}
+
+inline bool is_microscaled(ragtile_format format) {
+  return format == RAGTILE_FORMAT_MXFP8 || format == RAGTILE_FORMAT_MXFP4 ||
+         format == RAGTILE_FORMAT_NVFP4;
+}
+
+// `format` has been checked to be one of those.
+template <class Visitor>
+void visit_microscaled(ragtile_format format, Visitor visit) {
+  if (format == RAGTILE_FORMAT_MXFP8) return visit(formats::Mxfp8{});
+  if (format == RAGTILE_FORMAT_MXFP4) return visit(formats::Mxfp4{});
+  visit(formats::Nvfp4{});
 }
 
 // `dtype` has been checked to be one of the three.

@@ -19,10 +19,11 @@ class Workspace {
     return {data, dtype, 1, rows, columns, 0, pitch, 1};
   }
 
-  // Rows as a GEMM with these weights takes them.
+  // Rows as a GEMM with these weights takes them: BF16 with no scales, or block FP8.
   BlockFp8View take_operand(int32_t rows, const QuantizedView& weights) {
     const int32_t columns = weights.columns;
     const int32_t pitch = round_up(columns, kAlignment);
+    if (is_microscaled(weights.format)) return {take(RAGTILE_DTYPE_BFLOAT16, rows, columns, pitch)};
     return {take(RAGTILE_DTYPE_FLOAT8_E4M3, rows, columns, pitch),
             take(RAGTILE_DTYPE_FLOAT32, rows, ceil_div(columns, kSliceDepth))};
   }
@@ -53,7 +54,7 @@ class Planner {
     const BlockFp8View gated = workspace_.take_operand(slots_, layer_.down);
     const size_t first_half = workspace_.used();
     const BlockFp8View inputs = scatter();
-    if (can_fuse && has_whole_panels()) {
+    if (can_fuse && inputs.scales.present() && gated.scales.present() && has_whole_panels()) {
       const GemmProblem gemm = product(inputs, layer_.gate_up, layer_.gate_up_bias, gated.data);
       steps_.emplace_back(GatedGemmProblem{gemm, {gated.scales, layer_.gating}});
     } else {
@@ -81,7 +82,11 @@ class Planner {
 
   BlockFp8View scatter() {
     const BlockFp8View rows = workspace_.take_operand(slots_, layer_.gate_up);
-    steps_.emplace_back(QuantizingScatter{layer_.hidden, rows, routing()});
+    if (rows.scales.present()) {
+      steps_.emplace_back(QuantizingScatter{layer_.hidden, rows, routing()});
+    } else {
+      steps_.emplace_back(Scatter{layer_.hidden, rows.data, routing()});
+    }
     return rows;
   }
 
@@ -99,15 +104,20 @@ class Planner {
 
   View multiply(const BlockFp8View& rows, const QuantizedView& weights, const View& bias) {
     const View out = workspace_.take(RAGTILE_DTYPE_BFLOAT16, slots_, weights.data.rows);
-    steps_.emplace_back(product(rows, weights, bias, out));
+    const GemmProblem gemm = product(rows, weights, bias, out);
+    steps_.push_back(rows.scales.present() ? Step(gemm) : DecodingGemmProblem{gemm, weights});
     return out;
   }
 
   void gate(const View& both, const BlockFp8View& out) {
-    const View values = workspace_.take(RAGTILE_DTYPE_BFLOAT16, slots_, out.data.columns);
+    const bool quantizes = out.scales.present();
+    const int32_t columns = out.data.columns;
+    const View values =
+        quantizes ? workspace_.take(RAGTILE_DTYPE_BFLOAT16, slots_, columns) : out.data;
     steps_.emplace_back(Gate{Halves::of(both, layer_.interleaved), values, layer_.gating});
+    if (!quantizes) return;
     steps_.emplace_back(
-        QuantizeProblem{values, {RAGTILE_FORMAT_FP8_1X128, values.columns, out.data, out.scales}});
+        QuantizeProblem{values, {RAGTILE_FORMAT_FP8_1X128, columns, out.data, out.scales}});
   }
 
   const Layer& layer_;

@@ -33,8 +33,8 @@ Layer check_layer(const ragtile_tensor& hidden, const ragtile_quantized& gate_up
 void check_combination(const ragtile_tensor& hidden, const ragtile_tensor& topk_weights,
                        const ragtile_tensor& out, Layer& layer);
 
-using Step = std::variant<Sort, Scatter, QuantizingScatter, GemmProblem, GatedGemmProblem, Gate,
-                          QuantizeProblem, Combine>;
+using Step = std::variant<Sort, Scatter, QuantizingScatter, GemmProblem, GatedGemmProblem,
+                          DecodingGemmProblem, Gate, QuantizeProblem, Combine>;
 
 struct LayerPlan {
   std::vector<Step> steps;

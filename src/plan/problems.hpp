@@ -39,6 +39,11 @@ struct GemmProblem {
 // `a` is [1, N, P] and `b` is [1, K, P], both transposed copies of the groups; `out` is [G, N, K].
 struct WeightGradientProblem : GemmProblem {};
 
+// `a` is BF16 and has no scales; `b` and `b_scales` are those of `quantized`.
+struct DecodingGemmProblem : GemmProblem {
+  QuantizedView quantized;
+};
+
 struct GatedOutput {
   View scales;
   Gating gating;
@@ -100,6 +105,11 @@ DequantizeProblem check_dequantize(const ragtile_quantized& q, const ragtile_ten
 GemmProblem check_gemm(const ragtile_quantized& a, const ragtile_quantized& b, Groups::Kind kind,
                        const ragtile_tensor& numbers, const ragtile_tensor& out,
                        const ragtile_gemm_options& options);
+
+DecodingGemmProblem check_decoding_gemm(const ragtile_quantized& a, const ragtile_quantized& b,
+                                        Groups::Kind kind, const ragtile_tensor& numbers,
+                                        const ragtile_tensor& out,
+                                        const ragtile_gemm_options& options);
 
 // Either result may be null, and `offs` absent.
 BothWaysProblem check_both_ways(const ragtile_tensor& x, const ragtile_tensor& offs,

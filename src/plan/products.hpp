@@ -18,7 +18,7 @@ struct Depth {
 // The others say where they differ from this one.
 struct RaggedRows {
   static constexpr bool kRaggedDepth = false;
-  static constexpr bool kSplitsPanels = true;  // they may go to different consumers and blocks
+  static constexpr bool kSplitsPanels = true;  // whether a tile's two panels may be dealt apart
 
   RAGTILE_SHARED explicit RaggedRows(const GemmProblem& problem) : slices_(problem.slices()) {}
   [[nodiscard]] RAGTILE_SHARED Depth depth(int32_t) const { return {0, 0, slices_}; }
@@ -35,6 +35,9 @@ struct RaggedRows {
   }
   static RAGTILE_SHARED int32_t out_matrix(int32_t) { return 0; }
   static RAGTILE_SHARED StorePlan store_plan(int rows) { return plan_store(rows); }
+
+ protected:
+  RAGTILE_SHARED explicit RaggedRows(int32_t slices) : slices_(slices) {}
 
  private:
   int32_t slices_;
@@ -53,6 +56,15 @@ struct Gated : RaggedRows {
                                       int) {
     return tile.column / kPanels + panel * problem.out.columns;
   }
+};
+
+// BF16 rows by microscaled weights. Each consumer takes one panel, so half a tile is no faster.
+template <class Format>
+struct Decoded : RaggedRows {
+  static constexpr bool kSplitsPanels = false;
+
+  RAGTILE_SHARED explicit Decoded(const GemmProblem& problem)
+      : RaggedRows(ceil_div(problem.a.columns, Decoding<Format>::kSliceDepth)) {}
 };
 
 // The weight gradient: a group is some columns of two transposed copies, and one whole matrix of

@@ -97,7 +97,7 @@ struct Combine {
     float sums[Runs::kLength] = {};
     routing.for_each_slot(token, [&](int32_t row, float weight) {
       float values[Runs::kLength];
-      Runs::load(rows, row, column, values);
+      Runs::load(rows.with_dense_rows(), row, column, values);
       for (int i = 0; i < Runs::kLength; ++i) sums[i] = fmaf(weight, values[i], sums[i]);
     });
     Runs::store(tokens, token, column, sums);
@@ -124,7 +124,7 @@ struct SlotProducts {
       float first[Runs::kLength];
       float second[Runs::kLength];
       Runs::load(tokens, slot / routing.top_k, column, first);
-      Runs::load(rows, row, column, second);
+      Runs::load(rows.with_dense_rows(), row, column, second);
       for (int i = 0; i < Runs::kLength; ++i) sums[i] = fmaf(first[i], second[i], sums[i]);
     }
     float sum = 0;

@@ -14,21 +14,32 @@ constexpr int kTileRows = kSlabs * kSlabRows;
 constexpr int kConsumers = 2;  // warpgroups
 constexpr int kWarpsPerConsumer = kSlabRows / kWarpRows;
 
-// All that differs between the kernels. A panel never spans two weight scales.
+// Rows in shared memory are this long, so that a copy may start at any of them.
+constexpr int kSharedRowBytes = 128;
+
+// The shape of a kernel's work. A panel never spans two weight scales.
 template <int kPanelWidth, int kStageCount, int kBlockCount>
 struct Tiling {
   static constexpr int kPanelColumns = kPanelWidth;
   static constexpr int kTileColumns = kPanels * kPanelWidth;
   static constexpr int kStages = kStageCount;
   static constexpr int kBlocks = kBlockCount;  // that work together, as a cluster
+  static constexpr int kSliceDepth = kSharedRowBytes;
+  static constexpr int kWeightRowBytes = kSharedRowBytes;  // in a slice
+  static constexpr int kRowBoxes = 1;  // side by side, for a slice of the other operand
 };
 
 using Paired = Tiling<128, 4, 2>;
 using Wide = Tiling<128, 4, 1>;
 using Narrow = Tiling<32, 8, 1>;
 
-// Every row in shared memory is this long, so a copy may start at any of them.
-constexpr int kSharedRowBytes = 128;
+// BF16 rows take so much of a stage that there is room for only half a shared row of each weight.
+template <class Format>
+struct Decoding : Wide {
+  static constexpr int kWeightRowBytes = kSharedRowBytes / 2;
+  static constexpr int kSliceDepth = kWeightRowBytes * Format::Element::kPerByte;
+  static constexpr int kRowBoxes = kSliceDepth * 2 / kSharedRowBytes;
+};
 
 struct alignas(16) Tile {
   int32_t group;

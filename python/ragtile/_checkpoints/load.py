@@ -5,15 +5,13 @@ from torch import Tensor
 
 from ragtile._checkpoints import markers
 from ragtile._checkpoints.files import open_checkpoint
-from ragtile._formats import ROW_ALIGNMENT, aligned_copy
+from ragtile._formats import with_aligned_rows
 from ragtile._quantized import Quantized
 
 
 def _align(weight: Quantized) -> Quantized:
     """Once here, so that a GEMM need not copy the weight on every call."""
-    data = weight.data
-    if any(offset % ROW_ALIGNMENT for offset in (data.data_ptr(), *data.stride()[:-1])):
-        weight.data = aligned_copy(data, data.device)
+    weight.data = with_aligned_rows(weight.data)
     return weight
 
 

@@ -3,7 +3,7 @@
 
 #include "cuda/gemm/consumer.cuh"
 #include "cuda/gemm/kernel.cuh"
-#include "cuda/gemm/producer.cuh"
+#include "cuda/gemm/scale_loader.cuh"
 
 namespace ragtile::gpu {
 
@@ -14,7 +14,6 @@ struct Fp8Roles {
   using Out = typename Epilogue::Out;
   using Parameters = typename Epilogue::Parameters;
   using Shared = Storage<Tiling>;
-  using Loads = OperandLoads<Tiling, Product>;
 
   static constexpr int kScaleArrivals = plan::kTileRows / plan::kWarpRows;
 

@@ -10,8 +10,7 @@ namespace ragtile::gpu {
 template <class Tiling>
 class GatedEpilogue : public Outbox<formats::E4M3, Tiling, plan::Gated> {
   using Fragment = ptx::Fragment<Tiling::kPanelColumns>;
-  static constexpr int kRowLanes = 4;
-  static constexpr int kRowValues = Tiling::kPanelColumns / kRowLanes;
+  static constexpr int kRowValues = Tiling::kPanelColumns / ptx::kRowLanes;
   static_assert(Tiling::kPanelColumns == formats::Fp8Rows::kBlockColumns);
 
  public:
@@ -36,8 +35,8 @@ class GatedEpilogue : public Outbox<formats::E4M3, Tiling, plan::Gated> {
       apply<false>(sums, rows);
     }
     this->wait_for_staging();
-    stage(rows[0], ptx::fresh_lane() / kRowLanes, to);
-    stage(rows[1], ptx::fresh_lane() / kRowLanes + plan::kWarpRows / 2, to);
+    stage(rows[0], ptx::fresh_lane() / ptx::kRowLanes, to);
+    stage(rows[1], ptx::fresh_lane() / ptx::kRowLanes + plan::kWarpRows / 2, to);
     this->send(to);
   }
 
@@ -65,8 +64,8 @@ class GatedEpilogue : public Outbox<formats::E4M3, Tiling, plan::Gated> {
 
   __device__ __forceinline__ void stage(float (&values)[kRowValues], int row,
                                         const Destination& to) const {
-    const auto [scale, codes] = to_block_fp8(values, team_largest<kRowLanes>(values));
-    const int member = ptx::fresh_lane() % kRowLanes;
+    const auto [scale, codes] = to_block_fp8(values, team_largest<ptx::kRowLanes>(values));
+    const int member = ptx::fresh_lane() % ptx::kRowLanes;
     if (member == 0 && row < to.rows) {
       *output_.scales.at<formats::Float32>(0, to.row + row, to.column / plan::kSliceDepth) = scale;
     }
@@ -75,7 +74,7 @@ class GatedEpilogue : public Outbox<formats::E4M3, Tiling, plan::Gated> {
       auto* pairs =
           reinterpret_cast<uint16_t*>(this->staging_.boxes[0].bytes + ptx::swizzled(row, chunk));
       pairs[member] = static_cast<uint16_t>(codes.words[chunk]);
-      pairs[member + kRowLanes] = static_cast<uint16_t>(codes.words[chunk] >> 16);
+      pairs[member + ptx::kRowLanes] = static_cast<uint16_t>(codes.words[chunk] >> 16);
     }
   }
 

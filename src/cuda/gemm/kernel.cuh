@@ -2,6 +2,7 @@
 // says what a stage holds, and how it is loaded and multiplied.
 #pragma once
 
+#include "cuda/gemm/operand_loader.cuh"
 #include "cuda/gemm/other_rows.cuh"
 #include "cuda/gemm/scheduler.cuh"
 #include "cuda/runtime/launch.hpp"
@@ -27,29 +28,6 @@ __device__ __forceinline__ void set_up(const typename Roles::Parameters& paramet
   __syncthreads();
   ptx::meet_cluster<Roles::Tiling::kBlocks>();
   Roles::warm_up(parameters, storage, warp);
-}
-
-template <class Roles>
-__device__ __forceinline__ void run_operand_loader(const GemmParameters& parameters,
-                                                   typename Roles::Shared& storage, int block) {
-  const typename Roles::Product product(parameters.problem);
-  RingCursor cursor(storage.rings.stage_ring);
-  for_each_tile(storage.rings, [&](const plan::Tile& tile) {
-    const plan::Depth depth = product.depth(tile.group);
-    // Early enough that the next tile is known when this one's last slice has been asked for.
-    const int slices_before_request = greater(depth.slices - Roles::Tiling::kStages, 0);
-    const typename Roles::Loads loads(parameters, tile, block);
-    for (int slice = 0;; ++slice, cursor.advance()) {
-      if (slice == slices_before_request && block == 0 && ptx::elect_one()) {
-        storage.rings.tile_wanted.arrive();
-      }
-      if (slice == depth.slices) break;
-      cursor.wait_until_empty();
-      if (ptx::elect_one()) {
-        loads.issue(depth.first_column, slice, storage.stages[cursor.slot()], cursor.full());
-      }
-    }
-  });
 }
 
 template <class Roles>

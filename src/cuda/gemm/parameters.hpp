@@ -19,9 +19,17 @@ struct GatedParameters : GemmParameters {
   plan::GatedOutput output;
 };
 
+struct DecodingParameters : GemmParameters {
+  plan::QuantizedView quantized;
+};
+
 class DeviceScope;
 
-// Describes the problem's tensors to the copy engine.
+// Describes the operands to the copy engine.
+GemmParameters describe_loads(const DeviceScope& scope, const plan::GemmProblem& problem,
+                              int panel_columns, int weight_row_bytes);
+
+// For block FP8 operands; describes the output too.
 GemmParameters make_parameters(const DeviceScope& scope, const plan::GemmProblem& problem,
                                int panel_columns);
 
@@ -30,5 +38,9 @@ void launch_gemm(const DeviceScope& scope, const plan::GemmProblem& problem, int
 
 template <class Tiling>
 void launch_gated_gemm(const DeviceScope& scope, const plan::GatedGemmProblem& problem, int sms);
+
+template <class Format>
+void launch_decoding_gemm(const DeviceScope& scope, const plan::DecodingGemmProblem& problem,
+                          int sms);
 
 }  // namespace ragtile::gpu

@@ -3,7 +3,7 @@
 
 #include "cuda/gemm/parameters.hpp"
 #include "cuda/runtime/context.hpp"
-#include "plan/error.hpp"
+#include "plan/dispatch.hpp"
 #include "plan/kernel_choice.hpp"
 
 namespace ragtile::gpu {
@@ -54,6 +54,14 @@ void run(const plan::GatedGemmProblem& problem, Queue queue) {
     return launch_gated_gemm<plan::Paired>(scope, problem, sms);
   }
   launch_gated_gemm<plan::Wide>(scope, problem, sms);
+}
+
+void run(const plan::DecodingGemmProblem& problem, Queue queue) {
+  const DeviceScope scope(queue);
+  const int sms = usable_sms(scope, queue, problem.max_sms);
+  plan::visit_microscaled(problem.quantized.format, [&]<class Format>(Format) {
+    launch_decoding_gemm<Format>(scope, problem, sms);
+  });
 }
 
 void check_groups(const plan::Groups& groups, Queue queue) {

@@ -32,6 +32,12 @@ __device__ __forceinline__ float2 unpack_halves(uint32_t pair) {
   }
 }
 
+// Two BFloat16 products, subnormals kept. Needs sm_90.
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // For each number in a word, the larger magnitude, or NaN if either is. Its sign means nothing.
 template <class Number>
 __device__ __forceinline__ uint32_t larger_magnitudes(uint32_t a, uint32_t b) {

@@ -1,11 +1,12 @@
-// Hopper's warpgroup matrix multiply, for E4M3.
+// Hopper's warpgroup matrix multiply, for E4M3 and BF16.
 #pragma once
 
 #include "cuda/ptx/shared.cuh"
 
 namespace ragtile::gpu::ptx {
 
-constexpr int kWgmmaDepth = 32;
+constexpr int kWgmmaDepth = 32;  // in bytes
+constexpr int kRowLanes = 4;     // that share a row of a register operand or of a result
 
 // One thread's part of a result with 64 rows. In its warp's 16 rows, value 4i + 2h + j is at row
 // lane / 4 + 8h and column 8i + 2 (lane % 4) + j.
@@ -56,37 +57,44 @@ __device__ __forceinline__ void claim(Fragment<kColumns>& result) {
   for (float& value : result.values) asm volatile("" : "+f"(value)::"memory");
 }
 
-#define RAGTILE_EIGHT(i)                                                                  \
+// Each width needs its own text: the result's registers are operands 0 and up, and the rest follow.
+#define RAGTILE_TEXT_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define RAGTILE_TEXT_32 RAGTILE_TEXT_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define RAGTILE_TEXT_64                                                                           \
+  RAGTILE_TEXT_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
+                  "%31"
+#define RAGTILE_TEXT_128                                                                 \
+  RAGTILE_TEXT_64                                                                        \
+      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define RAGTILE_VALUES_16(i)                                                              \
   "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3]), \
       "+f"(d.values[i + 4]), "+f"(d.values[i + 5]), "+f"(d.values[i + 6]), "+f"(d.values[i + 7])
+#define RAGTILE_VALUES_32(i) RAGTILE_VALUES_16(i), RAGTILE_VALUES_16(i + 8)
+#define RAGTILE_VALUES_64(i) RAGTILE_VALUES_32(i), RAGTILE_VALUES_32(i + 16)
+#define RAGTILE_VALUES_128(i) RAGTILE_VALUES_64(i), RAGTILE_VALUES_64(i + 32)
 
-// d = a * b^T, or d += a * b^T, with `a` in registers.
-__device__ __forceinline__ void wgmma(Fragment<128>& d, const uint4& a, uint64_t b,
-                                      bool accumulate) {
-  asm volatile(
-      "{\n .reg .pred accumulate;\n setp.ne.b32 accumulate, %69, 0;\n"
-      " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-      "{%64, %65, %66, %67}, %68, accumulate, 1, 1;\n}"
-      : RAGTILE_EIGHT(0), RAGTILE_EIGHT(8), RAGTILE_EIGHT(16), RAGTILE_EIGHT(24), RAGTILE_EIGHT(32),
-        RAGTILE_EIGHT(40), RAGTILE_EIGHT(48), RAGTILE_EIGHT(56)
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int{accumulate}));
-}
+#define RAGTILE_WGMMA(width, types, operands, flag, options, accumulate)                   \
+  asm volatile("{\n .reg .pred accumulate;\n setp.ne.b32 accumulate, " flag                \
+               ", 0;\n"                                                                    \
+               " wgmma.mma_async.sync.aligned.m64n" #width types " {" RAGTILE_TEXT_##width \
+               "}, " operands ", accumulate, " options ";\n}"                              \
+               : RAGTILE_VALUES_##width(0)                                                 \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int{accumulate}))
 
-__device__ __forceinline__ void wgmma(Fragment<32>& d, const uint4& a, uint64_t b,
-                                      bool accumulate) {
-  asm volatile(
-      "{\n .reg .pred accumulate;\n setp.ne.b32 accumulate, %21, 0;\n"
-      " wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
-      "{%16, %17, %18, %19}, %20, accumulate, 1, 1;\n}"
-      : RAGTILE_EIGHT(0), RAGTILE_EIGHT(8)
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int{accumulate}));
-}
+// `wgmma` is d = a * b^T or d += a * b^T in E4M3; `wgmma_bf16` always adds. `a` is in registers.
+#define RAGTILE_DEFINE_WIDTH(width, operands, flag)                                            \
+  __device__ __forceinline__ void wgmma(Fragment<width>& d, const uint4& a, uint64_t b,        \
+                                        bool accumulate) {                                     \
+    RAGTILE_WGMMA(width, "k32.f32.e4m3.e4m3", operands, flag, "1, 1", accumulate);             \
+  }                                                                                            \
+  __device__ __forceinline__ void wgmma_bf16(Fragment<width>& d, const uint4& a, uint64_t b) { \
+    RAGTILE_WGMMA(width, "k16.f32.bf16.bf16", operands, flag, "1, 1, 0", true);                \
+  }
 
-#undef RAGTILE_EIGHT
+RAGTILE_DEFINE_WIDTH(16, "{%8, %9, %10, %11}, %12", "%13")
+RAGTILE_DEFINE_WIDTH(32, "{%16, %17, %18, %19}, %20", "%21")
+RAGTILE_DEFINE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")
+RAGTILE_DEFINE_WIDTH(128, "{%64, %65, %66, %67}, %68", "%69")
 
 }  // namespace ragtile::gpu::ptx

@@ -1,60 +1,9 @@
-// How the stages are filled: one warp brings the operands, and two bring their scales.
+// The two warps that bring the scales of block FP8 operands.
 #pragma once
 
 #include "cuda/gemm/storage.cuh"
 
 namespace ragtile::gpu {
-
-// The copies that bring one slice of a tile's operands.
-template <class Tiling, class Product>
-class OperandLoads {
- public:
-  __device__ OperandLoads(const GemmParameters& parameters, const plan::Tile& tile, int block)
-      : parameters_(parameters), tile_(tile), block_(block) {
-    int shared_rows = tile.panels * Tiling::kPanelColumns;
-#pragma unroll
-    for (int slab = 0; slab < plan::kSlabs; ++slab) {
-      const int rows =
-          tile.panels > 0 ? tile.rows_from(slab * plan::kSlabRows, plan::kSlabRows) : 0;
-      pool_entries_[slab] = rows > 0 ? plan::LoadPool::shortest_covering(rows) : kNoLoad;
-      if (rows > 0) shared_rows += plan::LoadPool::height(pool_entries_[slab]);
-    }
-    bytes_ = shared_rows * plan::kSharedRowBytes;
-  }
-
-  __device__ void issue(int first_column, int slice, Stage<Tiling>& stage,
-                        ptx::Barrier& full) const {
-    const int depth = first_column + slice * plan::kSliceDepth;
-    full.arrive_expecting(bytes_);
-#pragma unroll
-    for (int panel = 0; panel < plan::kPanels; ++panel) {
-      if (panel >= tile_.panels) break;
-      const ptx::BoxStart start{
-          depth, Product::b_row(parameters_.problem, tile_, panel, Tiling::kPanelColumns),
-          Product::b_matrix(tile_.group)};
-      if (Tiling::kBlocks == 1 || !tile_.shares_weights) {
-        ptx::load_box(&stage.panels[panel], parameters_.weights, start, full);
-      } else if (panel == block_) {
-        ptx::load_box_for_pair(&stage.panels[panel], parameters_.weights, start, full);
-      }
-    }
-#pragma unroll
-    for (int slab = 0; slab < plan::kSlabs; ++slab) {
-      if (pool_entries_[slab] == kNoLoad) break;
-      ptx::load_box(&stage.slabs[slab], parameters_.row_pool[pool_entries_[slab]],
-                    {depth, tile_.row + slab * plan::kSlabRows}, full);
-    }
-  }
-
- private:
-  static constexpr int kNoLoad = -1;
-
-  const GemmParameters& parameters_;
-  const plan::Tile& tile_;
-  int block_;
-  int pool_entries_[plan::kSlabs];
-  uint32_t bytes_;
-};
 
 // The copy engine cannot start at any row of 4-byte scales, so these warps use plain loads, which
 // take any strides. Warp i serves slab i and panel i. Each lane holds one slice of 16 rows, so one
