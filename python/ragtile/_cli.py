@@ -14,8 +14,15 @@ from rich.console import Console
 from rich.progress import track
 
 from ragtile import _machine
-from ragtile._bench import gemm_suite, quantize_suite, training_suite
+from ragtile._bench import (
+    gemm_suite,
+    layer_suite,
+    microscaled_suite,
+    quantize_suite,
+    training_suite,
+)
 from ragtile._bench.candidate import WrongResult
+from ragtile._bench.layers import layer_problems
 from ragtile._bench.report import Report
 from ragtile._checkpoints.command import quantize
 
@@ -33,6 +40,8 @@ class Suite(enum.StrEnum):
     unseen = enum.auto()
     edges = enum.auto()
     training = enum.auto()
+    layer = enum.auto()
+    microscaled = enum.auto()
 
 
 class Device(enum.StrEnum):
@@ -81,6 +90,13 @@ def _run_suite(
     if suite == Suite.training:
         selected = _select(training_suite.problems(device), match)
         return training_suite.run(selected, _peers(training_suite.PEERS, peer), device, sustained)
+    if suite == Suite.layer:
+        layers = _select(layer_problems(device), match)
+        return layer_suite.run(layers, _peers(layer_suite.PEERS, peer), device, sustained)
+    if suite == Suite.microscaled:
+        selected = _select(microscaled_suite.problems(device), match)
+        peers = _peers(microscaled_suite.PEERS, peer)
+        return microscaled_suite.run(selected, peers, device, sustained)
     if suite in (Suite.unseen, Suite.edges) and device.type == "cpu":
         _fail(f"the {suite} suite runs only on a Hopper GPU")
     problems, makers = gemm_suite.contents(suite, device)

@@ -80,7 +80,8 @@ def checked_tokens(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The three as matrices, with routing weights of a type that C++ takes."""
     check_tensor("hidden", hidden, FLOATS)
-    leading = {f"T{axis or ''}": size for axis, size in enumerate(hidden.shape[:-1])} or {"T": None}
+    sizes = hidden.shape[:-1] or [None]
+    leading = {f"T{axis or ''}": size for axis, size in enumerate(sizes)}
     check_like("hidden", hidden, FLOATS, {**leading, "H": width}, device)
     check_like("topk_ids", ids, (torch.int32, torch.int64), {**leading, "k": None}, device)
     if isinstance(weights, Tensor) and weights.is_floating_point() and weights.dtype not in FLOATS:

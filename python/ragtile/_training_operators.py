@@ -1,13 +1,13 @@
 """The steps of a backward pass as PyTorch operators, on plain tensors."""
 
 import functools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ragtile._checks import check_limits
-from ragtile._formats import FORMATS, ROW_ALIGNMENT, empty_aligned, round_up
+from ragtile._formats import FORMATS, ROW_ALIGNMENT, empty_aligned, round_up, with_aligned_rows
 from ragtile._library import define, define_filling, native
 
 if TYPE_CHECKING:
@@ -102,17 +102,25 @@ def _empty_weight_gradient(
     return dy.new_empty(offs.shape[0], dy.shape[0], x.shape[0], dtype=dtype)
 
 
+def _fill_weight_gradient(
+    accumulate: bool, out: Tensor, dy: Tensor, dy_scales: Tensor, x: Tensor, *rest: Any
+) -> None:
+    # A hook that offloads saved tensors gives them back without their pitch.
+    dy, x = with_aligned_rows(dy), with_aligned_rows(x)
+    native.weight_gradient(accumulate, out, dy, dy_scales, x, *rest)
+
+
 _OPERANDS = "Tensor dy, Tensor dy_scales, Tensor x, Tensor x_scales, Tensor offs, int max_sms"
 weight_gradient = define_filling(
     "weight_gradient",
     f"(ScalarType dtype, {_OPERANDS}) -> Tensor",
     _empty_weight_gradient,
-    lambda out, _, *operands: native.weight_gradient(False, out, *operands),
+    lambda out, _, *operands: _fill_weight_gradient(False, out, *operands),
 )
 add_weight_gradient = define(
     "add_weight_gradient",
     f"(Tensor(a!) out, {_OPERANDS}) -> ()",
-    functools.partial(native.weight_gradient, True),
+    functools.partial(_fill_weight_gradient, True),
     lambda *_: None,
 )
 bias_gradient = define_filling(

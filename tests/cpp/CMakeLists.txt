@@ -4,6 +4,7 @@ add_executable(ragtile_tests
   backend_test.cpp
   divider_test.cpp
   errors_test.cpp
+  layer_test.cpp
   schedule_test.cpp
   training_test.cpp)
 target_link_libraries(ragtile_tests PRIVATE ragtile_core GTest::gtest_main GTest::gmock)

@@ -72,6 +72,23 @@ def test_training_suite_times_each_job(device):
     assert report["summary"]["step, weights cached: speed-up over torch BF16, least"] > 0
 
 
+@pytest.mark.gemm
+def test_layer_suite_times_the_forward_pass_and_a_step(device):
+    name = "small-256" if device.type == "cpu" else "qwen30b-4096"
+    report = json.loads(run(f"bench --suite layer --json --device {device} --match {name}").stdout)
+    forward, step = report["rows"]
+    assert forward["figures"]["x its GEMMs"] > 0
+    assert list(step["microseconds"]) == ["ragtile", "transformers BF16"]
+
+
+@pytest.mark.gemm
+def test_microscaled_suite_times_each_format(device):
+    name = "four-rows" if device.type == "cpu" else "qwen30b-down-512"
+    output = run(f"bench --suite microscaled --device {device} --match {name} --peer FP8").stdout
+    for format in ("nvfp4", "mxfp4", "mxfp8"):
+        assert f"{format} decode: speed-up over ragtile FP8" in output
+
+
 def test_a_wrong_result_is_never_timed(monkeypatch):
     multiply = ragtile.grouped_gemm
     monkeypatch.setattr(

@@ -1,8 +1,10 @@
 import pytest
 import ragtile
 import torch
+from layers import quantized, random_layer, with_gradients
 from operands import normal, offsets
 from reference import FORMATS, raw
+from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = pytest.mark.gemm
 
@@ -41,6 +43,42 @@ def test_opcheck_gemms(device, name):
     torch.library.opcheck(getattr(torch.ops.ragtile, f"{name}_into"), (out, *arguments))
 
 
+class Recorder(TorchDispatchMode):
+    """Keeps one call of each of our operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator.namespace == "ragtile":
+            plain = [a.detach() if isinstance(a, torch.Tensor) else a for a in arguments]
+            self.calls[operator.name()] = operator, plain, options
+        return operator(*arguments, **options or {})
+
+
+def test_opcheck_every_other_operator(device):
+    layer = random_layer(9, 2, 2, 40, 24, device, biases=True)
+    x, weight, offs = layer["hidden"], layer["gate_up"], offsets([4, 5], device)
+    b, total = ragtile.quantize(weight, "nvfp4"), torch.zeros_like(weight, dtype=torch.float32)
+    with Recorder() as recorder:
+        ragtile.moe(**quantized(layer))
+        with_gradients(ragtile.moe, layer, x)
+        cache = ragtile.WeightCache(weight.clone().requires_grad_())
+        ragtile.grouped_linear(x, cache, offs, accumulate_into=total).sum().backward()
+        for multiply, arguments in (
+            (ragtile.grouped_gemm, (x, b, offs)),
+            (ragtile.masked_grouped_gemm, (x[:8].view(2, 4, 40), b, offs // 3)),
+            (ragtile.gemm, (x, ragtile.quantize(weight[0], "mxfp8"))),
+        ):
+            multiply(*arguments, out=multiply(*arguments))
+    registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("ragtile::")}
+    checked_above = ("ragtile::gemm", "ragtile::grouped_gemm", "ragtile::masked", "ragtile::deq")
+    assert {n for n in registered if not n.startswith(checked_above)} <= recorder.calls.keys()
+    for call in recorder.calls.values():
+        torch.library.opcheck(*call)
+
+
 def test_a_whole_graph_with_dynamic_rows_equals_eager(device):
     _, b, _ = normal([0, 0], 136, 200, device)
 
@@ -58,11 +96,11 @@ def test_a_whole_graph_with_dynamic_rows_equals_eager(device):
 
 def test_quantizers_compile(device):
     def round_trips(x):
-        quantized = [
+        results = [
             *(ragtile.quantize(x, format) for format in FORMATS),
             ragtile.quantize(x, "nvfp4", global_scale=0.01, scale_layout="swizzled"),
         ]
-        return quantized[2], [ragtile.dequantize(q) for q in quantized]
+        return results[2], [ragtile.dequantize(q) for q in results]
 
     compiled = torch.compile(round_trips, fullgraph=True)
     for rows in (5, 130):

@@ -170,6 +170,13 @@ def test_only_fp8_is_saved(device):
     assert 0.5 < sum(t.untyped_storage().nbytes() for t in saved) / x.nbytes < 0.54
 
 
+def test_saved_tensors_may_be_offloaded(device):
+    operands = (*tensors([5, 6], 100, 72, device), offsets([5, 6], device))
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        offloaded = products(*operands)
+    assert_same_bits(offloaded, products(*operands))
+
+
 def test_autocast_sets_the_output_and_leaves_the_gradients(device):
     x, weight, dy = tensors(SIZES, 64, 64, device, torch.float32)
     offs = offsets(SIZES, device)

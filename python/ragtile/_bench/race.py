@@ -15,10 +15,10 @@ _Inputs = TypeVar("_Inputs")
 Makers = Mapping[str, Callable[[_Inputs], Candidate]]
 
 
-def _allocated_bytes(candidate: Candidate) -> int:
+def _peak_bytes(call: Callable[[], object]) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    candidate.run()
+    call()
     return torch.cuda.max_memory_allocated() - before
 
 
@@ -44,8 +44,6 @@ def race(
             our_result = result
         elif candidates[0].tolerance == PROMISED_ERROR and result.dtype == our_result.dtype:
             row.same_bits[peer] = row.same_bits.get(peer, True) and torch.equal(result, our_result)
-        if device.type == "cuda" and name == peer:
-            row.allocated_bytes[name] = _allocated_bytes(candidates[0])
         calls[name] = [candidate.run for candidate in candidates]
 
     timings = measure(calls, device)
@@ -54,6 +52,8 @@ def race(
         peer = name.split("/")[0]
         row.unavailable.pop(peer, None)
         fastest[peer] = min(name, fastest.get(peer, name), key=lambda key: timings[key].median)
+    if device.type == "cuda":
+        row.allocated_bytes = {peer: _peak_bytes(calls[name][0]) for peer, name in fastest.items()}
     if sustained:
         timings = measure({name: calls[name] for name in fastest.values()}, device, sustained)
     row.microseconds = {peer: timings[name] for peer, name in fastest.items()}

@@ -86,7 +86,7 @@ def _find_gating(kind: Any, act_kind: type, numbers: tuple[float | None, ...]) -
     raise refusal
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _gating_for(kind: type, act_kind: type, *numbers: float | None) -> _Gating:
     return _find_gating(kind, act_kind, numbers)
 

@@ -60,13 +60,14 @@ __device__ __forceinline__ void claim(Fragment<kColumns>& result) {
 // Each width needs its own text: the result's registers are operands 0 and up, and the rest follow.
 #define RAGTILE_TEXT_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define RAGTILE_TEXT_32 RAGTILE_TEXT_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define RAGTILE_TEXT_64                                                                           \
-  RAGTILE_TEXT_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
-                  "%31"
-#define RAGTILE_TEXT_128                                                                 \
-  RAGTILE_TEXT_64                                                                        \
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define RAGTILE_TEXT_64                                                           \
+  RAGTILE_TEXT_32                                                                 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
+  "%31"
+#define RAGTILE_TEXT_128                                                             \
+  RAGTILE_TEXT_64                                                                    \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define RAGTILE_VALUES_16(i)                                                              \
   "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3]), \
       "+f"(d.values[i + 4]), "+f"(d.values[i + 5]), "+f"(d.values[i + 6]), "+f"(d.values[i + 7])

@@ -1,0 +1,100 @@
+"""Checks and times a whole expert layer beside its peers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Container, Iterable
+
+import torch
+from torch import Tensor
+
+import ragtile
+from ragtile._bench import layer_peers
+from ragtile._bench.candidate import Candidate
+from ragtile._bench.layers import TOP_K, Layer, LayerProblem
+from ragtile._bench.race import Makers, race
+from ragtile._bench.report import OURS, Report, Row
+from ragtile._bench.timing import input_sets, measure
+from ragtile._machine import describe
+
+# The references start from the unquantized weights and activations.
+_candidate = functools.partial(Candidate, tolerance=0.15)
+_LEAST_TRAINING_TOKENS = 256
+
+
+def _ours(layer: Layer) -> Candidate:
+    gate_up, down = layer.fp8
+    return _candidate(lambda: ragtile.moe(layer.hidden, gate_up, down, layer.ids, layer.weights))
+
+
+def _transformers(layer: Layer) -> Candidate:
+    forward = layer_peers.transformers_bf16(layer)
+    return _candidate(lambda: forward(layer.hidden, layer.gate_up, layer.down, layer.weights))
+
+
+def _deepgemm(layer: Layer, multiple: int) -> Candidate:
+    return _candidate(layer_peers.deepgemm_with_glue(layer, multiple))
+
+
+def _step(layer: Layer, leaves: list[Tensor], forward: Callable[[], Tensor]) -> Candidate:
+    def run() -> tuple[Tensor, ...]:
+        result = forward()
+        # The routing weights' gradient is timed too, but its rows are too short to check.
+        return result.detach(), *torch.autograd.grad(result, leaves, layer.dy)[:3]
+
+    return _candidate(run, lambda result: result.flatten(1))
+
+
+def _our_step(layer: Layer) -> Candidate:
+    hidden, *matrices, weights = leaves = layer.leaves()
+    gate_up, down = map(ragtile.WeightCache, matrices)
+    return _step(layer, leaves, lambda: ragtile.moe(hidden, gate_up, down, layer.ids, weights))
+
+
+def _transformers_step(layer: Layer) -> Candidate:
+    leaves = layer.leaves()
+    return _step(layer, leaves, functools.partial(layer_peers.transformers_bf16(layer), *leaves))
+
+
+PEERS: Makers[Layer] = {
+    "DeepGEMM/128": functools.partial(_deepgemm, multiple=128),
+    "DeepGEMM/64": functools.partial(_deepgemm, multiple=64),
+    "transformers BF16": _transformers,
+}
+
+
+def _two_gemms(layer: Layer) -> Callable[[], object]:
+    offs = layer.ids.flatten().bincount(minlength=layer.problem.experts).cumsum(0).int()
+    slots = layer.problem.tokens * TOP_K
+    inputs = [torch.randn(slots, weights.shape[2], device=offs.device) for weights in layer.fp8]
+    rows = [ragtile.quantize(values, "fp8_1x128") for values in inputs]
+    return lambda: [ragtile.grouped_gemm(a, b, offs) for a, b in zip(rows, layer.fp8, strict=True)]
+
+
+def _rows(
+    problem: LayerProblem, peers: Container[str], device: torch.device, sustained: bool
+) -> list[Row]:
+    torch.manual_seed(0)
+    torch.compiler.reset()  # each problem has its own compiled glue
+    sets = [Layer(problem, device) for _ in range(input_sets(problem.least_bytes, device))]
+
+    def timed(job: str, makers: Makers[Layer], with_gradients: bool) -> Row:
+        chosen = {name: make for name, make in makers.items() if name == OURS or name in peers}
+        row = Row(problem.name, {}, problem=dataclasses.asdict(problem), job=job)
+        race(row, chosen, sets, sets[0].references(with_gradients), sustained)
+        row.figures |= {f"{name} (MB)": size / 1e6 for name, size in row.allocated_bytes.items()}
+        return row
+
+    rows = [timed("forward", {OURS: _ours, **PEERS}, with_gradients=False)]
+    gemms = measure({OURS: list(map(_two_gemms, sets))}, device, sustained)[OURS]
+    rows[0].figures["x its GEMMs"] = rows[0].microseconds[OURS].median / gemms.median
+    if problem.tokens >= _LEAST_TRAINING_TOKENS:
+        steps = {OURS: _our_step, "transformers BF16": _transformers_step}
+        rows.append(timed("step, weights cached", steps, with_gradients=True))
+    return rows
+
+
+def run(
+    problems: Iterable[LayerProblem], peers: Container[str], device: torch.device, sustained: bool
+) -> Report:
+    rows = [row for problem in problems for row in _rows(problem, peers, device, sustained)]
+    return Report("layer", describe(device), rows)

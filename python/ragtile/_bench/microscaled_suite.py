@@ -1,0 +1,60 @@
+"""Checks and times the GEMM on microscaled weights, beside FP8 and BF16 ones of the same values."""
+
+from collections.abc import Iterable
+
+import torch
+
+import ragtile
+from ragtile._bench import torch_peers
+from ragtile._bench.candidate import Candidate
+from ragtile._bench.problems import Operands, Problem, workloads
+from ragtile._bench.race import Makers, race
+from ragtile._bench.report import OURS, Report, Row
+from ragtile._bench.timing import input_sets
+from ragtile._machine import describe
+
+_FP8_ERROR = 0.06
+
+
+class _Operands(Operands):
+    def __init__(self, problem: Problem, device: torch.device, format: str) -> None:
+        super().__init__(problem, device)
+        self.microscaled = ragtile.quantize(self.w, format)
+        self.w = ragtile.dequantize(self.microscaled)
+        self.b = ragtile.quantize(self.w, "fp8_128x128")
+
+    def reference(self) -> torch.Tensor:
+        weights = ragtile.dequantize(self.microscaled, torch.float32)
+        groups = zip(self.problem.spans, weights, strict=True)
+        return torch.cat([self.x[span].float() @ weight.T for span, weight in groups])
+
+
+def _ours(o: _Operands) -> Candidate:
+    return Candidate(lambda: ragtile.grouped_gemm(o.x, o.microscaled, o.offs))
+
+
+def _our_fp8(o: _Operands) -> Candidate:
+    return Candidate(lambda: ragtile.grouped_gemm(o.a, o.b, o.offs), tolerance=_FP8_ERROR)
+
+
+PEERS: Makers[_Operands] = {"ragtile FP8": _our_fp8, "torch BF16": torch_peers.grouped_bf16}
+
+
+def problems(device: torch.device) -> list[Problem]:
+    if device.type == "cpu":
+        return [problem for problem in workloads(device) if problem.suite == "decode"]
+    return [p for p in workloads(device) if p.suite in ("decode", "prefill") and p.m >= 256]
+
+
+def run(
+    problems: Iterable[Problem], peers: Makers[_Operands], device: torch.device, sustained: bool
+) -> Report:
+    rows = []
+    for problem in problems:
+        for format in ("nvfp4", "mxfp4", "mxfp8"):
+            torch.manual_seed(0)
+            count = input_sets(problem.least_bytes // 2, device)
+            sets = [_Operands(problem, device, format) for _ in range(count)]
+            row = Row(problem.name, {}, problem=problem.facts, job=f"{format} {problem.suite}")
+            rows.append(race(row, {OURS: _ours, **peers}, sets, [sets[0].reference()], sustained))
+    return Report("microscaled", describe(device), rows)
