@@ -18,7 +18,7 @@ def main(
     integration.register()
     tokenizer = AutoTokenizer.from_pretrained(model)
     network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
-    integration.cache_weights(network)  # or every call would quantize them again
+    integration.cache_weights(network, backward=False)  # or every call would quantize them
     chat = [{"role": "user", "content": prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     start = inputs["input_ids"].shape[1]

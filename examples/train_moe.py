@@ -22,7 +22,7 @@ BATCH, MICRO_BATCHES = 16, 2
 class Bf16GroupedLinear(ragtile.nn.GroupedLinear):
     """The same parameters, multiplied by PyTorch."""
 
-    def cache_weights(self) -> None:
+    def cache_weights(self, enabled: bool = True) -> None:
         pass
 
     def forward(self, x: Tensor, offs: Tensor) -> Tensor:

@@ -59,6 +59,12 @@ def check_no_gradient(name: str, tensor: torch.Tensor | None) -> None:
         )
 
 
+def check_first_derivative() -> None:
+    """For a backward pass. `once_differentiable` lets one with a constant `dy` through."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("create_graph is set, but ragtile's functions have no second derivative")
+
+
 def has_tangent(tensor: torch.Tensor) -> bool:
     return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 

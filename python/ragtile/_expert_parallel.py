@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ragtile import _steps
+from ragtile._checks import check_first_derivative
 from ragtile._formats import ROW_ALIGNMENT, ceil_div, round_up
 from ragtile._library import native
 from ragtile._linear import result_dtype
@@ -63,8 +63,8 @@ class _Dispatch(torch.autograd.Function):
         return dequantize(_unpacked(route.carry(packets), width), dtype)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        check_first_derivative()
         rows = ctx.route.reversed().carry(dy)
         return _steps.sum_rows(rows, *ctx.saved_tensors, None, dy.dtype), None, None
 
@@ -76,8 +76,8 @@ class _Return(torch.autograd.Function):
         return route.reversed().carry(rows)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        check_first_derivative()
         return ctx.route.carry(dy), None
 
 

@@ -2,9 +2,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ragtile._checks import FLOATS, check_like, checked_max_sms
+from ragtile._checks import FLOATS, check_first_derivative, check_like, checked_max_sms
 from ragtile._gemm_operators import GROUPED
 from ragtile._training_operators import (
     ROWS,
@@ -42,8 +41,8 @@ class _GroupedLinear(torch.autograd.Function):
         return GROUPED.fp8.returning(*rows[:2], *weights[:2], offs, *options, dtype=dtype)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        check_first_derivative()
         x_data, x_scales, weight_data, weight_scales, offs = ctx.saved_tensors
         x_dtype, weight_dtype, bias_dtype = ctx.dtypes
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
@@ -86,6 +85,10 @@ def linear(
     """`grouped_linear` on checked arguments."""
     training = torch.is_grad_enabled()
     if isinstance(weight, WeightCache):
+        if training and x.requires_grad and not weight._backward:
+            raise ValueError(
+                "an input requires a gradient, but a weight's cache has backward=False"
+            )
         offs = guarded(weight, offs, -1)  # bad offsets make every product NaN
         weights, weight = weight._copies, weight.weight
     else:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ragtile import _gating
+from ragtile._checks import check_first_derivative
 from ragtile._gating import Gating
 from ragtile._library import define_filling, native
 
@@ -41,7 +41,7 @@ _slot_products = define_filling(
     "slot_products",
     "(Tensor tokens, Tensor rows, Tensor places) -> Tensor",
     lambda tokens, _, places: tokens.new_empty(places.shape, dtype=torch.float32),
-    native.slot_products,
+    lambda out, tokens, *rest: native.slot_products(out, tokens.contiguous(), *rest),
 )
 apply_gating = define_filling(
     "gate",
@@ -71,8 +71,8 @@ class Scatter(torch.autograd.Function):
         return rows
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        check_first_derivative()
         return sum_rows(dy, *ctx.saved_tensors, None, dy.dtype), None
 
 
@@ -85,8 +85,8 @@ class Gate(torch.autograd.Function):
         return gated
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        check_first_derivative()
         return _gate_gradient(*ctx.saved_tensors, dy, *ctx.gating), None
 
 
@@ -100,8 +100,8 @@ class Combine(torch.autograd.Function):
         return tokens
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        check_first_derivative()
         rows, weights, places = ctx.saved_tensors
         drows = dweights = None
         if ctx.needs_input_grad[0]:

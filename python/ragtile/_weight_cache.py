@@ -36,6 +36,17 @@ def _stamp(weight: Tensor) -> tuple[object, ...]:
     return _layout(weight), weight.data_ptr(), None if weight.is_inference() else weight._version
 
 
+def _check_trackable(weight: Tensor) -> None:
+    if type(weight) not in (Tensor, torch.nn.Parameter) or weight.is_meta:
+        kind = "on the meta device" if weight.is_meta else f"a {type(weight).__name__}"
+        raise TypeError(f"weight is {kind}; only a whole tensor that stays in memory can be cached")
+    if weight.grad_fn is not None or (weight._base is not None and weight._base.requires_grad):
+        raise ValueError(
+            "weight is computed from a parameter, and would not follow its updates; "
+            "cache the parameter itself, with transposed=True if it is [G, K, N]"
+        )
+
+
 class WeightCache:
     """A weight with its FP8 copies. Pass it in place of the weight, which still gets the gradient.
 
@@ -43,13 +54,20 @@ class WeightCache:
     know of the change, turns a GPU's results into NaN.
     """
 
-    def __init__(self, weight: Tensor, *, transposed: bool = False) -> None:
-        """With `transposed`, the weight is stored as `[G, K, N]`."""
+    def __init__(self, weight: Tensor, *, transposed: bool = False, backward: bool = True) -> None:
+        """With `transposed`, the weight is stored as `[G, K, N]`. Without `backward`, the copy that
+        an input's gradient needs is left out."""
         check_weight("weight", weight)
         check_flag("transposed", transposed)
-        self._source, self._transposed = weight, transposed
+        check_flag("backward", backward)
+        _check_trackable(weight)
+        self._source, self._transposed, self._backward = weight, transposed, backward
         self._stamp: tuple[object, ...] | None = None
         self._allocate()
+
+    @property
+    def _formats(self) -> tuple[str, str | None]:
+        return SQUARES, SQUARES if self._backward else None
 
     @property
     def weight(self) -> Tensor:
@@ -61,25 +79,27 @@ class WeightCache:
         if self._layout != _layout(self.weight):
             self._allocate()
             return
-        quantize_both_ways_into(self._copies, self.weight.detach(), None, SQUARES, SQUARES)
+        quantize_both_ways_into(self._copies, self.weight.detach(), None, *self._formats)
         torch.autograd.graph.increment_version(self._copies)  # a pending backward pass must fail
         self._sample.copy_(_sample(self.weight))
         self._stamp = _stamp(self.weight)
 
     @torch.inference_mode(False)  # the copies may yet be saved for a backward pass
     def _allocate(self) -> None:
-        self._copies = quantize_both_ways(self.weight.detach(), None, SQUARES, SQUARES)
+        self._copies = quantize_both_ways(self.weight.detach(), None, *self._formats)
         self._sample = _sample(self.weight).clone()
         self._layout = _layout(self.weight)
         self._stamp = _stamp(self.weight)
+        for tensor in (*self._copies, self._sample):  # or compiled CUDA graphs would copy them
+            torch._dynamo.mark_static_address(tensor)
         _CACHES[self._sample.data_ptr()] = self
         _watch_optimizers()
 
-    def __getstate__(self) -> tuple[Tensor, bool]:
-        return self._source, self._transposed
+    def __getstate__(self) -> tuple[Tensor, bool, bool]:
+        return self._source, self._transposed, self._backward
 
-    def __setstate__(self, state: tuple[Tensor, bool]) -> None:
-        self._source, self._transposed = state
+    def __setstate__(self, state: tuple[Tensor, bool, bool]) -> None:
+        self._source, self._transposed, self._backward = state
         self._allocate()
 
 
@@ -92,7 +112,7 @@ def _expire_stepped(optimizer: Optimizer, *_: object) -> None:
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     stepped = {id(parameter) for parameter in parameters if parameter.grad is not None}
     for cache in _CACHES.values():
-        if id(cache._source) in stepped or id(cache._source._base) in stepped:
+        if id(cache._source) in stepped:
             cache._stamp = None
 
 
@@ -132,13 +152,24 @@ def uncached(weight: Tensor | WeightCache) -> Tensor:
     return weight.weight if isinstance(weight, WeightCache) else weight
 
 
-def attach_cache(module: torch.nn.Module, name: str, transposed: bool = False) -> None:
-    """Gives the module a fresh cache of its parameter `name`, outside its state dict."""
+def set_cache(
+    module: torch.nn.Module,
+    name: str,
+    enabled: bool,
+    *,
+    transposed: bool = False,
+    backward: bool = True,
+) -> None:
+    """Gives the module a fresh cache of its parameter `name`, outside its state dict, or none."""
+    check_flag("enabled", enabled)
     weight, cache = getattr(module, name), getattr(module, f"_{name}_cache", None)
-    if cache is not None and cache._source is weight:
+    if not enabled:
+        cache = None
+    elif cache is not None and cache._source is weight and cache._backward == backward:
         cache.refresh()
     else:
-        setattr(module, f"_{name}_cache", WeightCache(weight, transposed=transposed))
+        cache = WeightCache(weight, transposed=transposed, backward=backward)
+    setattr(module, f"_{name}_cache", cache)
 
 
 def cached_or_plain(
@@ -149,5 +180,8 @@ def cached_or_plain(
     if cache is None:
         return weight.mT if transposed else weight
     if cache._source is not weight:
-        raise ValueError(f"{name} has been replaced since it was cached; call cache_weights again")
+        raise ValueError(
+            f"{name} has been replaced since it was cached; call cache_weights again, "
+            "or with enabled=False if it is replaced on every call"
+        )
     return cache

@@ -1,7 +1,5 @@
 """Modules over `grouped_linear` and `moe`."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -12,8 +10,8 @@ from ragtile._gating import checked_gating
 from ragtile._linear import grouped_linear
 from ragtile._moe import Experts, check_experts
 from ragtile._quantized import Quantized
-from ragtile._quantized_buffers import QuantizedBuffers
-from ragtile._weight_cache import attach_cache, cached_or_plain
+from ragtile._shard import Shard
+from ragtile._weight_cache import WeightCache, cached_or_plain, set_cache
 
 __all__ = ["ExpertParallel", "GroupedLinear"]
 
@@ -47,9 +45,9 @@ class GroupedLinear(torch.nn.Module):
         for parameter in self.parameters():
             torch.nn.init.uniform_(parameter, -bound, bound)
 
-    def cache_weights(self) -> None:
+    def cache_weights(self, enabled: bool = True) -> None:
         """Quantizes the weight for all calls until it changes. Call again after each step."""
-        attach_cache(self, "weight")
+        set_cache(self, "weight", enabled)
 
     def forward(self, x: Tensor, offs: Tensor, *, accumulate_into: Tensor | None = None) -> Tensor:
         weight = cached_or_plain(self, "weight")
@@ -91,34 +89,37 @@ class ExpertParallel(torch.nn.Module):
             checked_gating(activation, clamp, up_offset, interleaved),
             checked_max_sms(max_sms),
         )
+        if isinstance(gate_up, WeightCache) or isinstance(down, WeightCache):
+            raise TypeError(
+                "gate_up or down is a WeightCache; pass its weight, and call cache_weights"
+            )
         count, _, _ = check_experts(Experts(gate_up, down, gate_up_bias, down_bias, *self._options))
-        ranks, rank = (1, 0) if sharded else (dist.get_world_size(group), dist.get_rank(group))
-        if count % ranks:
+        ranks, rank = dist.get_world_size(group), dist.get_rank(group)
+        if rank < 0:
+            raise ValueError("this process is not in group; only its ranks may make the module")
+        if not sharded and count % ranks:
             raise ValueError(
                 f"gate_up has {count} experts, which {ranks} ranks cannot share evenly"
             )
-        own = slice(rank * count // ranks, (rank + 1) * count // ranks)
-        self._trains = isinstance(gate_up, Tensor)
-        self.gate_up, self.down = self._keep(gate_up, own), self._keep(down, own)
-        self.gate_up_bias = None if gate_up_bias is None else self._keep(gate_up_bias, own)
-        self.down_bias = None if down_bias is None else self._keep(down_bias, own)
+        each = count if sharded else count // ranks
+        first = rank * each
+        own = slice(None) if sharded else slice(first, first + each)
+        # Under one name, a distributed checkpoint would take the ranks' experts for replicas.
+        self._shard_name = f"experts_{first}_to_{first + each - 1}"
+        self.add_module(self._shard_name, Shard(own, gate_up, down, gate_up_bias, down_bias))
 
-    def _keep(self, tensor: Quantized | Tensor, own: slice) -> Any:
-        if isinstance(tensor, Quantized):
-            return QuantizedBuffers(tensor, own)
-        return torch.nn.Parameter(tensor.detach()[own].clone(), requires_grad=self._trains)
+    @property
+    def experts(self) -> Shard:
+        """This rank's `gate_up`, `down`, `gate_up_bias` and `down_bias`."""
+        shard: Shard = getattr(self, self._shard_name)
+        return shard
 
-    def cache_weights(self) -> None:
+    def cache_weights(self, enabled: bool = True) -> None:
         """Quantizes plain weights for all calls until they change. Call again after each step."""
-        if self._trains:
-            attach_cache(self, "gate_up")
-            attach_cache(self, "down")
+        self.experts.cache_weights(enabled)
 
     def forward(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """All ranks call this together, each with its own tokens, of which there may be none."""
-        gate_up, down = (
-            cached_or_plain(self, name) if self._trains else getattr(self, name)()
-            for name in ("gate_up", "down")
-        )
-        experts = Experts(gate_up, down, self.gate_up_bias, self.down_bias, *self._options)
+        gate_up, down, gate_up_bias, down_bias = self.experts()
+        experts = Experts(gate_up, down, gate_up_bias, down_bias, *self._options)
         return parallel_moe(experts, hidden, topk_ids, topk_weights, self.group)

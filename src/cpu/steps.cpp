@@ -47,14 +47,20 @@ template void run(const plan::Gate&, InstructionSet);
 template void run(const plan::GateGradient&, InstructionSet);
 
 void run(const plan::Sort& step, InstructionSet) {
+  const auto expert_of = [&](uint32_t slot) {
+    const int64_t place = step.place_of(slot);
+    const bool wide = step.ids.dtype == RAGTILE_DTYPE_INT64;
+    return step.expert_of(wide ? static_cast<const int64_t*>(step.ids.data)[place]
+                               : static_cast<const int32_t*>(step.ids.data)[place]);
+  };
   std::vector<int32_t> counts(step.experts);
   for (uint32_t slot = 0; slot < step.slots(); ++slot) {
-    if (const int32_t expert = step.expert_of(slot); expert != plan::kNoExpert) ++counts[expert];
+    if (const int32_t expert = expert_of(slot); expert != plan::kNoExpert) ++counts[expert];
   }
   // Each end starts at its expert's first row, and passes its rows as they are dealt.
   std::exclusive_scan(counts.begin(), counts.end(), step.ends, 0);
   for (uint32_t slot = 0; slot < step.slots(); ++slot) {
-    const int32_t expert = step.expert_of(slot);
+    const int32_t expert = expert_of(slot);
     step.rows[slot] = expert == plan::kNoExpert ? expert : step.ends[expert]++;
   }
 }

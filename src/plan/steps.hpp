@@ -25,12 +25,12 @@ struct Sort {
 
   [[nodiscard]] RAGTILE_SHARED uint32_t slots() const { return ids.rows * ids.columns; }
 
-  [[nodiscard]] RAGTILE_SHARED int32_t expert_of(uint32_t slot) const {
-    const bool dense = ids.row_stride == ids.columns && ids.column_stride == 1;
-    const int64_t place =
-        dense ? slot : slot / ids.columns * ids.row_stride + slot % ids.columns * ids.column_stride;
-    const int64_t id = ids.dtype == RAGTILE_DTYPE_INT64 ? static_cast<int64_t*>(ids.data)[place]
-                                                        : static_cast<int32_t*>(ids.data)[place];
+  [[nodiscard]] RAGTILE_SHARED int64_t place_of(uint32_t slot) const {
+    if (ids.row_stride == ids.columns && ids.column_stride == 1) return slot;
+    return slot / ids.columns * ids.row_stride + slot % ids.columns * ids.column_stride;
+  }
+
+  [[nodiscard]] RAGTILE_SHARED int32_t expert_of(int64_t id) const {
     return id >= 0 && id < experts ? static_cast<int32_t>(id) : kNoExpert;
   }
 };
@@ -123,7 +123,7 @@ struct SlotProducts {
          column += parts * Runs::kLength) {
       float first[Runs::kLength];
       float second[Runs::kLength];
-      Runs::load(tokens, slot / routing.top_k, column, first);
+      Runs::load(tokens.with_dense_rows(), slot / routing.top_k, column, first);
       Runs::load(rows.with_dense_rows(), row, column, second);
       for (int i = 0; i < Runs::kLength; ++i) sums[i] = fmaf(first[i], second[i], sums[i]);
     }
@@ -133,17 +133,47 @@ struct SlotProducts {
   }
 };
 
-// The gate and up columns of the first GEMM's result.
+// The gate and up columns of the first GEMM's result. Alternating ones move as whole runs too.
 struct Halves {
-  View gate;
-  View up;
+  View first;   // the gate columns, or all if they alternate
+  View second;  // the up columns, or absent
 
   static Halves of(const View& both, bool interleaved) {
+    if (interleaved) return {both, {}};
     const int32_t columns = both.columns / 2;
-    Halves halves{both.window(0, 0, 0, both.rows, columns),
-                  both.window(0, 0, interleaved ? 1 : columns, both.rows, columns)};
-    if (interleaved) halves.gate.column_stride = halves.up.column_stride = 2 * both.column_stride;
-    return halves;
+    return {both.window(0, 0, 0, both.rows, columns),
+            both.window(0, 0, columns, both.rows, columns)};
+  }
+
+  template <class Runs, int kLength = Runs::kLength>
+  RAGTILE_SHARED void load(int32_t row, int32_t column, GateAndUp (&pairs)[kLength]) const {
+    float runs[2][kLength];
+    if (second.present()) {
+      Runs::load(first, row, column, runs[0]);
+      Runs::load(second, row, column, runs[1]);
+      for (int i = 0; i < kLength; ++i) pairs[i] = {runs[0][i], runs[1][i]};
+    } else {
+      Runs::load(first, row, 2 * column, runs[0]);
+      Runs::load(first, row, 2 * column + kLength, runs[1]);
+      for (int i = 0; i < 2 * kLength; i += 2) {
+        pairs[i / 2] = {runs[i / kLength][i % kLength], runs[i / kLength][i % kLength + 1]};
+      }
+    }
+  }
+
+  template <class Runs, int kLength = Runs::kLength>
+  RAGTILE_SHARED void store(int32_t row, int32_t column, const GateAndUp (&pairs)[kLength]) const {
+    const bool apart = second.present();
+    float runs[2][kLength];
+    for (int i = 0; i < kLength; ++i) {
+      const auto alternating = [&](int j) {
+        return j % 2 == 0 ? pairs[j / 2].gate : pairs[j / 2].up;
+      };
+      runs[0][i] = apart ? pairs[i].gate : alternating(i);
+      runs[1][i] = apart ? pairs[i].up : alternating(kLength + i);
+    }
+    Runs::store(first, row, apart ? column : 2 * column, runs[0]);
+    Runs::store(apart ? second : first, row, apart ? column : 2 * column + kLength, runs[1]);
   }
 };
 
@@ -156,12 +186,11 @@ struct Gate {
 
   template <class Runs>
   RAGTILE_SHARED void compute(int32_t row, int32_t column) const {
-    float gate[Runs::kLength];
-    float up[Runs::kLength];
-    Runs::load(inputs.gate, row, column, gate);
-    Runs::load(inputs.up, row, column, up);
-    for (int i = 0; i < Runs::kLength; ++i) gate[i] = gating.apply({gate[i], up[i]});
-    Runs::store(out, row, column, gate);
+    GateAndUp pairs[Runs::kLength];
+    inputs.load<Runs>(row, column, pairs);
+    float gated[Runs::kLength];
+    for (int i = 0; i < Runs::kLength; ++i) gated[i] = gating.apply(pairs[i]);
+    Runs::store(out, row, column, gated);
   }
 };
 
@@ -175,19 +204,15 @@ struct GateGradient {
 
   template <class Runs>
   RAGTILE_SHARED void compute(int32_t row, int32_t column) const {
-    float gate[Runs::kLength];
-    float up[Runs::kLength];
     float outer[Runs::kLength];
-    Runs::load(inputs.gate, row, column, gate);
-    Runs::load(inputs.up, row, column, up);
     Runs::load(dy, row, column, outer);
+    GateAndUp pairs[Runs::kLength];
+    inputs.load<Runs>(row, column, pairs);
     for (int i = 0; i < Runs::kLength; ++i) {
-      const GateAndUp inner = gating.derivatives({gate[i], up[i]});
-      gate[i] = outer[i] * inner.gate;
-      up[i] = outer[i] * inner.up;
+      const GateAndUp inner = gating.derivatives(pairs[i]);
+      pairs[i] = {outer[i] * inner.gate, outer[i] * inner.up};
     }
-    Runs::store(out.gate, row, column, gate);
-    Runs::store(out.up, row, column, up);
+    out.store<Runs>(row, column, pairs);
   }
 };
 

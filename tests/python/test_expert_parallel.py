@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from layers import quantized, random_layer, with_gradients
 from operands import assert_rows_close
 from reference import raw
+from torch.distributed import checkpoint
 
 pytestmark = pytest.mark.gemm
 
@@ -42,10 +43,27 @@ def assert_matches_one_process(layer, tokens, experts):
     result.backward(inputs["hidden"])
     for name, leaf in leaves.items():
         assert raw(leaf.grad) == raw(expected[name][tokens])
-    for name, parameter in module.named_parameters():
+    for name, parameter in module.experts.named_parameters():
         assert_rows_close(
             parameter.grad.flatten(1), expected[name][experts].flatten(1).double(), 0.08
         )
+
+
+def assert_a_checkpoint_keeps_every_rank(folder):
+    def random_weights():
+        return quantized(random_layer(9, EXPERTS, 3, 40, 24, "cpu", biases=True), "nvfp4")
+
+    layer = random_weights()
+    checkpoint.save(parallel(layer).state_dict(), checkpoint_id=folder / "saved")
+    module = parallel(random_weights())
+    state = module.state_dict()
+    checkpoint.load(state, checkpoint_id=folder / "saved")
+    module.load_state_dict(state)
+    result = module(*(layer[name] for name in TOKEN_TENSORS))
+    assert raw(result) == raw(ragtile.moe(**layer, clamp=5))
+    plain = random_layer(9, EXPERTS, 3, 40, 24, "cpu", biases=True)
+    with pytest.raises(ValueError, match=r"holds weights in .*low_first"):
+        parallel(quantized(plain, "nvfp4", nibble_order="high_first")).load_state_dict(state)
 
 
 def run_rank(rank, ranks, folder):
@@ -60,6 +78,7 @@ def run_rank(rank, ranks, folder):
         own = EXPERTS // ranks
         tokens = slice(max(rank - 1, 0) * 50, rank * 50)  # rank 0 has none
         assert_matches_one_process(layer, tokens, slice(rank * own, (rank + 1) * own))
+    assert_a_checkpoint_keeps_every_rank(folder)
     with pytest.raises(ValueError, match=f"3 experts, which {ranks} ranks cannot share"):
         parallel({name: layer[name][:3] for name in WEIGHTS})
     dist.destroy_process_group()

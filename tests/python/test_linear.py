@@ -117,7 +117,8 @@ def test_nan_stays_in_its_group(device):
 
 
 def test_a_group_s_bits_depend_on_nothing_else(device):
-    x, weight, dy = tensors(SIZES, 264, 520, device)
+    x, weight, dy = tensors(SIZES, 264, 520, device, torch.float32)
+    x[:-17, ::3] *= 1e-4  # tiny codes, which the next group's large ones follow in a slice
     first = products(x, weight, dy, offsets(SIZES, device))
     assert_same_bits(products(x, weight, dy, offsets(SIZES, device), max_sms=3), first)
     span = reference.spans(SIZES)[3]
@@ -199,9 +200,8 @@ def test_activation_checkpointing(device, reentrant):
 def test_a_second_derivative_is_refused(device):
     x, weight, _ = tensors([8], 16, 16, device)
     y = ragtile.grouped_linear(x.requires_grad_(), weight, offsets([8], device))
-    (dx,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        dx.sum().backward()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
 def test_a_whole_graph_with_dynamic_rows_equals_eager(device):

@@ -9,6 +9,7 @@ import transformers
 from operands import assert_rows_close
 from ragtile.integrations import transformers as integration
 from reference import raw
+from transformers.activations import ACT2FN
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 pytestmark = pytest.mark.gemm
@@ -117,20 +118,29 @@ def test_fp8_experts_are_used_as_stored(device, scale_format):
 
 
 @pytest.mark.parametrize(
-    ("hidden_act", "activation"),
-    [("gelu", "gelu"), ("gelu_pytorch_tanh", "gelu_tanh"), ("quick_gelu", "quick_gelu")],
+    ("act_fn", "activation"),
+    [
+        (ACT2FN["gelu"], "gelu"),
+        (ACT2FN["gelu_pytorch_tanh"], "gelu_tanh"),
+        (ACT2FN["quick_gelu"], "quick_gelu"),
+        (torch.nn.GELU("tanh"), "gelu_tanh"),
+        (torch.nn.functional.silu, "silu"),
+    ],
 )
-def test_the_activation_is_the_model_s(hidden_act, activation):
-    experts = experts_of(build("mixtral", "cpu", hidden_act=hidden_act))
+def test_the_activation_is_the_model_s(act_fn, activation):
+    experts = experts_of(build("mixtral", "cpu"))
+    del experts.act_fn
+    experts.act_fn = act_fn
     hidden, (weights, ids) = torch.randn(9, 128), torch.rand(9, 4).topk(2)
     arguments = (hidden, experts.gate_up_proj, experts.down_proj, ids, weights)
     expected = ragtile.moe(*arguments, activation=activation)
     assert torch.equal(experts(hidden, ids, weights), expected)
 
 
-def test_experts_compile_whole(device):
+@pytest.mark.parametrize("kind", ["gpt_oss", "mixtral"])
+def test_experts_compile_whole(device, kind):
     torch.compiler.reset()
-    experts = experts_of(build("gpt_oss", device)).requires_grad_(False)
+    experts = experts_of(build(kind, device)).requires_grad_(False)
     weights, ids = torch.rand(9, 4, device=device).topk(2)
     inputs = (torch.randn(9, 128, device=device), ids, weights)
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
@@ -142,6 +152,8 @@ def test_experts_compile_whole(device):
     [
         (lambda m: setattr(experts_of(m), "act_fn", torch.nn.ReLU()), "MixtralExperts.*ReLU"),
         (lambda m: setattr(experts_of(m), "has_gate", False), "MixtralExperts: it has no gate"),
+        (lambda m: setattr(experts_of(m), "_apply_gate", torch.neg), "not that of its class"),
+        (lambda m: (setattr(m.config, "intermediate_size", 96), with_fp8_experts(m)), "not divide"),
         (lambda m: with_fp8_experts(m, weight_block_size=(64, 64)), r"block_size is \(64, 64\)"),
         (lambda m: with_fp8_experts(m, activation_scheme="static"), "FP8Experts.*'static'"),
     ],

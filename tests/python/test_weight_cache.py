@@ -91,6 +91,30 @@ def test_a_cast_or_replaced_weight_needs_caching_again(layer, inputs):
     assert results(layer, *inputs) == results(uncached(layer), *inputs)
 
 
+@pytest.mark.parametrize(
+    "derive",
+    [torch.Tensor.bfloat16, lambda w: torch.cat([w, w], 1), torch.no_grad()(lambda w: w.mT)],
+)
+def test_a_tensor_that_would_not_follow_its_parameter_is_refused(layer, derive):
+    with pytest.raises(ValueError, match="computed from a parameter"):
+        ragtile.WeightCache(derive(layer.weight))
+
+
+def test_a_cache_can_be_dropped_or_be_for_the_forward_pass_only(layer, inputs):
+    layer.cache_weights()
+    step(layer)
+    layer.cache_weights(False)
+    assert results(layer, *inputs) == results(uncached(layer), *inputs)
+    (x, offs), cache = inputs, ragtile.WeightCache(layer.weight, backward=False)
+    assert torch.equal(
+        ragtile.grouped_linear(x.detach(), cache, offs, bias=layer.bias), layer(x, offs)
+    )
+    with pytest.raises(ValueError, match="backward=False"):
+        ragtile.grouped_linear(x, cache, offs)
+    with pytest.raises(TypeError, match="weight is on the meta device"):
+        layer.to("meta").cache_weights()
+
+
 def test_a_refresh_fails_a_pending_backward_pass(layer, inputs):
     layer.cache_weights()
     y = layer(*inputs)

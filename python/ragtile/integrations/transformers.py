@@ -11,7 +11,7 @@ from torch import Tensor
 import ragtile
 from ragtile._gating import ACTIVATIONS, checked_gating
 from ragtile._steps import apply_gating
-from ragtile._weight_cache import WeightCache, attach_cache, cached_or_plain
+from ragtile._weight_cache import WeightCache, cached_or_plain, set_cache
 
 __all__ = ["cache_weights", "register"]
 
@@ -31,13 +31,17 @@ def register() -> None:
     ALL_FP8_EXPERTS_FUNCTIONS.register("ragtile", _forward)
 
 
-def cache_weights(model: torch.nn.Module) -> None:
-    """Quantizes all plain experts for every call until they change. Call again after each step."""
+def cache_weights(model: torch.nn.Module, enabled: bool = True, *, backward: bool = True) -> None:
+    """Quantizes all plain experts for every call until they change. Call again after each step.
+
+    `enabled=False` drops the copies, and `backward=False` keeps only those for the forward pass.
+    """
     for module in model.modules():
         if hasattr(module, "_apply_gate") and not _is_fp8(module):
             _check_served(module)
             for name in _WEIGHTS:
-                attach_cache(module, name, transposed=bool(module.is_transposed))
+                transposed = bool(module.is_transposed)
+                set_cache(module, name, enabled, transposed=transposed, backward=backward)
 
 
 def _is_fp8(experts: Any) -> bool:
@@ -54,27 +58,42 @@ def _check_served(experts: Any) -> None:
     kind = type(experts)
     if not experts.has_gate:
         raise _refusal(kind, "it has no gate (has_gate=False)")
+    if "_apply_gate" in experts.__dict__:
+        raise _refusal(kind, "its _apply_gate is not that of its class")
     if not _is_fp8(experts):
         return
     if experts.gate_up_proj.dtype != torch.float8_e4m3fn:
         raise _refusal(kind, f"its quantized weights are {experts.gate_up_proj.dtype}, not FP8")
     if tuple(experts.block_size or ()) != (128, 128):
         raise _refusal(kind, f"its block_size is {experts.block_size}, not (128, 128)")
+    if experts.down_proj.shape[-1] % 128:
+        # Checkpoints differ on whether blocks restart at the up rows, and shapes cannot tell.
+        raise _refusal(kind, "its FP8 blocks do not divide its intermediate size")
     if experts.activation_scheme != "dynamic":
         raise _refusal(kind, f"its activation_scheme is {experts.activation_scheme!r}")
 
 
 @functools.cache
-def _find_gating(kind: Any, act_kind: type, numbers: tuple[float | None, ...]) -> _Gating:
-    """`_apply_gate` is any code, so ask which of our gatings computes what it does."""
-    refusal = _refusal(kind, f"its _apply_gate with {act_kind.__name__} is none that moe offers")
+def _find_gating(
+    kind: Any, act: Any, form: str | None, numbers: tuple[float | None, ...]
+) -> _Gating:
+    """`_apply_gate` is any code, so ask which of our gatings computes what it does.
+
+    The experts come as constants, which the compiler can follow: `act` is a function or a module's
+    class, and `form` is a GELU's `approximate`.
+    """
+    refusal = _refusal(
+        kind, f"its _apply_gate with {getattr(act, '__name__', act)} is none that moe offers"
+    )
     magnitudes = torch.logspace(-2, 4, 40, dtype=torch.float32, device="cpu")
     values = torch.cat([-magnitudes, magnitudes])
     pairs = torch.cartesian_prod(values, values)
     probe = torch.cat([pairs, pairs.flip(0)], 1)  # two columns each tell the layouts apart
     named = dict(zip(_GATE_NUMBERS, numbers, strict=True))
     try:
-        wanted = kind._apply_gate(SimpleNamespace(act_fn=act_kind(), **named), probe)
+        if isinstance(act, type):
+            act = act() if form is None else act(approximate=form)
+        wanted = kind._apply_gate(SimpleNamespace(act_fn=act, **named), probe)
     except (AttributeError, TypeError) as error:  # it needs state that no gating of ours has
         raise refusal from error
     # PyTorch's own GELUs cancel to about this, in the activation that up then multiplies.
@@ -87,8 +106,8 @@ def _find_gating(kind: Any, act_kind: type, numbers: tuple[float | None, ...]) -
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _gating_for(kind: type, act_kind: type, *numbers: float | None) -> _Gating:
-    return _find_gating(kind, act_kind, numbers)
+def _gating_for(kind: type, act: Any, form: str | None, *numbers: float | None) -> _Gating:
+    return _find_gating(kind, act, form, numbers)
 
 
 def _weights_of(experts: Any, name: str) -> ragtile.Quantized | Tensor | WeightCache:
@@ -103,8 +122,12 @@ def _forward(
 ) -> Tensor:
     _check_served(self)
     numbers = (getattr(self, name, None) for name in _GATE_NUMBERS)
-    act_kind = type(getattr(self, "act_fn", None))
-    activation, clamp, up_offset, interleaved = _gating_for(type(self), act_kind, *numbers)
+    act = getattr(self, "act_fn", None)
+    described = (
+        type(act) if isinstance(act, torch.nn.Module) else act,
+        getattr(act, "approximate", None),
+    )
+    activation, clamp, up_offset, interleaved = _gating_for(type(self), *described, *numbers)
     return ragtile.moe(
         hidden_states,
         _weights_of(self, "gate_up_proj"),

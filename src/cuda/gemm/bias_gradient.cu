@@ -10,6 +10,7 @@ constexpr int kRunLength = 8;
 constexpr int kRunsAcross = 8;
 constexpr int kColumns = kRunLength * kRunsAcross;
 constexpr int kRowsAtOnce = kPatchThreads / kRunsAcross;
+constexpr int kLoadsInFlight = 4;
 
 struct Parameters {
   plan::BiasGradientProblem problem;
@@ -31,14 +32,21 @@ __global__ void __launch_bounds__(kPatchThreads)
   const bool valid = groups.is_valid(group);
   const plan::RowRange rows = valid ? groups.rows(group) : plan::RowRange{};
   float sums[kRunLength] = {};
-#pragma unroll 4
-  for (uint32_t row = rows.begin + own_row; row < rows.end; row += kRowsAtOnce) {
-    Run<Input, kRunLength> run;
-    run.load(dy, {0, row, first_column + own_column});
-    float values[kRunLength];
-    run.unpack(values);
+  for (uint32_t first = rows.begin + own_row; first < rows.end;
+       first += kLoadsInFlight * kRowsAtOnce) {
+    Run<Input, kRunLength> runs[kLoadsInFlight];
 #pragma unroll
-    for (int i = 0; i < kRunLength; ++i) sums[i] += values[i];
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const uint32_t row = first + i * kRowsAtOnce;
+      runs[i].load(dy, {0, row < rows.end ? row : kNoRow, first_column + own_column});
+    }
+#pragma unroll
+    for (const auto& run : runs) {
+      float values[kRunLength];
+      run.unpack(values);
+#pragma unroll
+      for (int i = 0; i < kRunLength; ++i) sums[i] += values[i];
+    }
   }
 #pragma unroll
   for (int i = 0; i < kRunLength; ++i) partial_sums[own_row][own_column + i] = sums[i];

@@ -4,6 +4,7 @@
 
 #include "cuda/gemm/decoding_storage.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "cuda/quantize/run.cuh"
 #include "plan/dispatch.hpp"
 
 namespace ragtile::gpu {
@@ -78,13 +79,12 @@ class DecodingConsumer {
     for (int step = 0; step < CodeDecoder::kSteps; ++step) {
       const int block = (chunk * CodeDecoder::kSteps + step) * kStepDepth / Format::kBlockColumns;
       alignas(uint4) uint32_t scales[kColumnsEach];
-      reinterpret_cast<uint4&>(scales) =
-          reinterpret_cast<const uint4&>(stage.scales[panel_][block][own_column_]);
+      reinterpret_cast<uint4&>(scales) = reinterpret_cast<const uint4&>(
+          stage.scales[panel_][block][Stage::place_of(block, own_column_)]);
 #pragma unroll
       for (int i = 0; i < kColumnsEach; ++i) {
         const uint32_t row = own_column_ + i;
-        const uint4 codes =
-            stage.panels[panel_][row][chunk ^ row / 2 % kChunks];  // 64-byte swizzle
+        const uint4 codes = stage.panels[panel_][row][ptx::swizzled_half_row(row, chunk)];
         decoded[step][i] = decoder_.decode(codes, step, scales[i]);
       }
     }
@@ -126,7 +126,7 @@ class DecodingConsumer {
       float values[kColumnsEach];
 #pragma unroll
       for (int j = 0; j < kColumnsEach; ++j) {
-        values[j] = fmaf(sums[j / 2].values[i / 2 * 4 + j % 2 * 2 + i % 2], global_scale, bias[j]);
+        values[j] = fmaf(sums[j / 2].in_row(j % 2, i), global_scale, bias[j]);
       }
       Run<Out, kColumnsEach> run;
       run.pack(values);

@@ -14,6 +14,7 @@ struct DecodingRoles {
   using Parameters = DecodingParameters;
   using Shared = DecodingStorage<Format>;
 
+  static constexpr int kProducerRegisters = 56;  // a slice of scales is in flight at once
   static constexpr int kScaleArrivals = kScaleWarps;
 
   static __device__ __forceinline__ void set_up(Shared&, int) {}

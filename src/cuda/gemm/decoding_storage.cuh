@@ -4,7 +4,6 @@
 
 #include "cuda/gemm/decoders.cuh"
 #include "cuda/gemm/rings.cuh"
-#include "cuda/quantize/run.cuh"
 
 namespace ragtile::gpu {
 
@@ -16,6 +15,11 @@ struct DecodingStage {
   Box<plan::kSlabRows> slabs[Tiling::kRowBoxes * plan::kSlabs];
   uint4 panels[plan::kPanels][Tiling::kPanelColumns][Tiling::kWeightRowBytes / sizeof(uint4)];
   uint32_t scales[plan::kPanels][kScales][Tiling::kPanelColumns];  // as the decoder prepares them
+
+  // A warp writes a few rows of every scale at once, so each scale has its rows in another order.
+  static __device__ uint32_t place_of(uint32_t scale, uint32_t row) {
+    return row ^ scale * (kWarpThreads / kScales);
+  }
 };
 
 template <class Format>
@@ -24,56 +28,52 @@ struct DecodingStorage {
   Rings<plan::Decoding<Format>> rings;
 };
 
-constexpr int kScalesPerWord = 4;
-
-// In either layout, the four scales from a multiple of four are neighbours. Past an edge they are
-// 0.
-template <class Format>
-__device__ __forceinline__ uint32_t load_scale_word(const plan::QuantizedView& weights, int group,
-                                                    int row, int word) {
-  const int column = word * kScalesPerWord;
-  const plan::View scales{.data = weights.scale_at<Format>(group, row, column),
-                          .rows = row < weights.data.rows ? 1 : 0,
-                          .columns = ceil_div(weights.columns, Format::kBlockColumns) - column,
-                          .column_stride = weights.scales.column_stride};
-  Run<uint8_t, kScalesPerWord> run;
-  run.load(scales, {});
-  return run.words[0];
-}
-
-// One warp serves one panel. It converts each scale once, which four consumer lanes would repeat.
+// One warp serves one panel, and converts each scale once where four consumer lanes would each do
+// so. Its lanes lie along K first, so loads of single bytes touch few sectors and take any layout.
 template <class Format>
 __device__ __forceinline__ void run_microscale_loader(const DecodingParameters& parameters,
                                                       DecodingStorage<Format>& storage, int panel) {
-  using Tiling = plan::Decoding<Format>;
-  constexpr int kScales = DecodingStage<Format>::kScales;
-  constexpr int kRowsEach = Tiling::kPanelColumns / kWarpThreads;
-  constexpr int kWords = ceil_div(kScales, kScalesPerWord);
+  using Stage = DecodingStage<Format>;
+  using Scale = typename Format::Scale;
+  constexpr int kPanelColumns = Stage::Tiling::kPanelColumns;
+  constexpr int kRowsAtOnce = kWarpThreads / Stage::kScales;
+  constexpr int kLoads = kPanelColumns / kRowsAtOnce;
+  constexpr int kEvenRows = 32;  // in either layout, this many rows' scales are evenly spaced
+
+  const plan::QuantizedView& weights = parameters.quantized;
   const int slices = plan::Decoded<Format>(parameters.problem).depth(0).slices;
+  const auto own_scale = [] { return ptx::fresh_lane() % Stage::kScales; };
+  const auto own_row = [] { return ptx::fresh_lane() / Stage::kScales; };
+  const auto step_to = [&](int row) {
+    return weights.scale_at<Format>(0, row, 0) - weights.scale_at<Format>(0, row - kRowsAtOnce, 0);
+  };
+  const int64_t step = step_to(kRowsAtOnce);
+  const int64_t last_step = step_to(kEvenRows);
   RingCursor cursor(storage.rings.stage_ring);
   for_each_tile(storage.rings, [&](const plan::Tile& tile) {
 #pragma unroll 1
     for (int slice = 0; slice < slices; ++slice, cursor.advance()) {
-      const int first_row = tile.column + panel * Tiling::kPanelColumns + ptx::fresh_lane();
-      const uint32_t first_scale = slice * kScales;
-      uint32_t words[kRowsEach][kWords];
+      const int first_row = tile.column + panel * kPanelColumns + own_row();
+      const int block = slice * Stage::kScales + own_scale();
+      const int rows =
+          block * Format::kBlockColumns < weights.columns ? weights.data.rows - first_row : 0;
+      const Scale* next = weights.scale_at<Format>(tile.group, first_row, block);
+      uint32_t loaded[kLoads] = {};
 #pragma unroll
-      for (int i = 0; i < kRowsEach * kWords; ++i) {
-        words[i / kWords][i % kWords] = load_scale_word<Format>(
-            parameters.quantized, tile.group, first_row + i / kWords * kWarpThreads,
-            first_scale / kScalesPerWord + i % kWords);
+      for (int i = 0; i < kLoads; ++i) {
+        if (i * kRowsAtOnce < rows) loaded[i] = ptx::load_with_line(&next->code);
+        next += (i + 1) * kRowsAtOnce % kEvenRows == 0 ? last_step : step;
+        ptx::keep_in_register(next);  // or all the offsets would be, in its place
       }
       cursor.wait_until_empty();
-      auto& scales = storage.stages[cursor.slot()].scales[panel];
+      uint32_t* const scales = storage.stages[cursor.slot()].scales[panel][own_scale()];
+      const uint32_t first_place = Stage::place_of(own_scale(), own_row());
 #pragma unroll
-      for (int i = 0; i < kRowsEach * kScales; ++i) {
-        const int row = i / kScales;
-        const int place = first_scale % kScalesPerWord + i % kScales;
-        const uint32_t word = words[row][i % kScales / kScalesPerWord];
-        const typename Format::Scale scale{
-            static_cast<uint8_t>(word >> place % kScalesPerWord * 8)};
-        scales[i % kScales][row * kWarpThreads + ptx::lane()] =
-            Decoder<typename Format::Element>::prepare(scale.value());
+      for (int i = 0; i < kLoads; ++i) {
+        const int row = i * kRowsAtOnce;
+        scales[row - row % kWarpThreads + (first_place ^ row % kWarpThreads)] =
+            Decoder<typename Format::Element>::prepare(
+                Scale{static_cast<uint8_t>(loaded[i])}.value());
       }
       __syncwarp();
       if (ptx::lane() == 0) cursor.full().arrive();

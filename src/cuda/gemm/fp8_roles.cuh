@@ -15,6 +15,7 @@ struct Fp8Roles {
   using Parameters = typename Epilogue::Parameters;
   using Shared = Storage<Tiling>;
 
+  static constexpr int kProducerRegisters = 40;
   static constexpr int kScaleArrivals = plan::kTileRows / plan::kWarpRows;
 
   static __device__ __forceinline__ void set_up(Shared& storage, int warp) {

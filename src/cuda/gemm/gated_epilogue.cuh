@@ -53,12 +53,14 @@ class GatedEpilogue : public Outbox<formats::E4M3, Tiling, plan::Gated> {
     plan::Gating gating = output_.gating;
     gating.exact_gelu = kExactGelu;
 #pragma unroll
-    for (int i = 0; i < Fragment::kSize; i += 2) {
-      const float2 gate = rounded(sums[0].values[i], sums[0].values[i + 1]);
-      const float2 up = rounded(sums[1].values[i], sums[1].values[i + 1]);
+    for (int pair = 0; pair < kRowValues; ++pair) {
+      const int half = pair % 2;
+      const int i = pair / 2 * 2;
+      const float2 gate = rounded(sums[0].in_row(half, i), sums[0].in_row(half, i + 1));
+      const float2 up = rounded(sums[1].in_row(half, i), sums[1].in_row(half, i + 1));
       const float2 gated = rounded(gating.apply({gate.x, up.x}), gating.apply({gate.y, up.y}));
-      rows[i / 2 % 2][i / 4 * 2] = gated.x;
-      rows[i / 2 % 2][i / 4 * 2 + 1] = gated.y;
+      rows[half][i] = gated.x;
+      rows[half][i + 1] = gated.y;
     }
   }
 

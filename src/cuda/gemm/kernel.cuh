@@ -9,8 +9,10 @@
 
 namespace ragtile::gpu {
 
-constexpr int kConsumerRegisters = 232;
-constexpr int kProducerRegisters = 40;
+// What is left of a multiprocessor's registers for each consumer thread, in the hardware's steps.
+constexpr __device__ int consumer_registers(int producer_registers) {
+  return (512 - producer_registers) / plan::kConsumers / 8 * 8;
+}
 
 // Needs nothing from the previous kernel, so it overlaps that kernel's end.
 template <class Roles>
@@ -45,11 +47,11 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   ptx::wait_for_previous_kernel(parameters.problem.max_sms == 0);
 
   if (warp < kConsumerWarps) {
-    ptx::raise_registers_to<kConsumerRegisters>();
+    ptx::raise_registers_to<consumer_registers(Roles::kProducerRegisters)>();
     const bool valid = Roles::consume(parameters, storage, warp);
     fill_other_rows<typename Roles::Out, Product>(parameters.problem, valid, warp);
   } else {
-    ptx::lower_registers_to<kProducerRegisters>();
+    ptx::lower_registers_to<Roles::kProducerRegisters>();
     if (warp == kOperandWarp) {
       run_operand_loader<Roles>(parameters, storage, block);
     } else if (warp >= kFirstScaleWarp) {

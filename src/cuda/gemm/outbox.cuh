@@ -60,7 +60,7 @@ class Outbox {
         ptx::store_box(map, start, source);
       }
       if (second_row > 0) {
-        ptx::store_box(map, {column, to.row + second_row},
+        ptx::store_box(map, {column, start.row + second_row, start.matrix},
                        source + second_row * plan::kSharedRowBytes);
       }
     }

@@ -40,6 +40,7 @@ __device__ __forceinline__ void run_scale_loader(const plan::GemmProblem& proble
 #pragma unroll 1
       for (int slice = 0; slice < slices; ++slice, cursor.advance()) {
         cursor.wait_until_empty();
+        __syncwarp();  // a lane left behind could miss a phase
         StageScales& scales = storage.scales[cursor.slot()];
         if (slice == own_slice) {
 #pragma unroll
@@ -50,7 +51,6 @@ __device__ __forceinline__ void run_scale_loader(const plan::GemmProblem& proble
           if (has_panel) scales.panels[index] = panel_scale;
           cursor.full().arrive();
         }
-        __syncwarp();  // a lane left behind could miss a phase
       }
     }
   });

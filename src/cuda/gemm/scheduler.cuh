@@ -66,6 +66,7 @@ __device__ __forceinline__ void run_scheduler(const GemmParameters& parameters,
   RingCursor cursor(rings.tile_ring);
   const auto send = [&](const plan::Tile& tile) {
     cursor.wait_until_empty();
+    __syncwarp();  // a lane left behind could miss a phase
     plan::Tile& slot = rings.tiles[cursor.slot()];
     if (ptx::lane() < Tiling::kBlocks) {
       if constexpr (Tiling::kBlocks == 1) {

@@ -15,27 +15,29 @@ struct Parameters {
   int32_t experts_each;  // at most one for each lane
 };
 
-// Calls `visit(slot, expert)` in all lanes at once; past the stretch's end the slot is kNoSlot.
 constexpr uint32_t kNoSlot = UINT32_MAX;
 
-template <class Visitor>
+// Calls `visit(slot, expert)` in all lanes at once; past the stretch's end the slot is kNoSlot.
+template <class Id, class Visitor>
 __device__ __forceinline__ void walk_stretch(const plan::Sort& sort, int warp, Visitor visit) {
   const uint32_t length = round_up(ceil_div(sort.slots(), kWarps), kWarpThreads);
   const uint32_t end = lesser((warp + 1) * length, sort.slots());
   for (uint32_t first = warp * length; first < end; first += kLoadsInFlight * kWarpThreads) {
-    uint32_t slots[kLoadsInFlight];
-    int32_t experts[kLoadsInFlight];
+    const auto slot_of = [&](int i) { return first + i * kWarpThreads + ptx::lane(); };
+    Id ids[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      const uint32_t slot = first + i * kWarpThreads + ptx::lane();
-      slots[i] = slot < end ? slot : kNoSlot;
-      experts[i] = slot < end ? sort.expert_of(slot) : plan::kNoExpert;
+      ids[i] = static_cast<const Id*>(sort.ids.data)[sort.place_of(lesser(slot_of(i), end - 1))];
     }
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) visit(slots[i], experts[i]);
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const bool inside = slot_of(i) < end;
+      visit(inside ? slot_of(i) : kNoSlot, inside ? sort.expert_of(ids[i]) : plan::kNoExpert);
+    }
   }
 }
 
+template <class Id>
 __global__ void __launch_bounds__(kWarps* kWarpThreads)
     sort_kernel(const __grid_constant__ Parameters parameters) {
   // For each warp and expert: first a count of slots, then the next free row.
@@ -50,7 +52,7 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
   ptx::wait_for_previous_kernel();
 
   uint32_t earlier = 0;
-  walk_stretch(sort, warp, [&](uint32_t, int32_t expert) {
+  walk_stretch<Id>(sort, warp, [&](uint32_t, int32_t expert) {
     const uint32_t index = expert - first_expert;
     if (index < own_experts) atomicAdd(&table[warp][index], 1U);
     if (expert != plan::kNoExpert && expert < first_expert) ++earlier;
@@ -72,7 +74,7 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
   table[warp][ptx::lane()] = end - in_later_warps;
   __syncwarp();
 
-  walk_stretch(sort, warp, [&](uint32_t slot, int32_t expert) {
+  walk_stretch<Id>(sort, warp, [&](uint32_t slot, int32_t expert) {
     if (blockIdx.x == 0 && slot != kNoSlot && expert == plan::kNoExpert) sort.rows[slot] = expert;
     const uint32_t index = expert - first_expert;
     const bool own = index < own_experts;
@@ -93,7 +95,9 @@ void run(const plan::Sort& sort, Queue queue) {
   const int sms = scope.context().properties.multiProcessorCount;
   const Parameters parameters{sort, lesser(ceil_div(sort.experts, sms), kWarpThreads)};
   const dim3 grid(ceil_div(sort.experts, parameters.experts_each));
-  launch(scope, sort_kernel, {grid, kWarps * kWarpThreads}, parameters);
+  const bool wide = sort.ids.dtype == RAGTILE_DTYPE_INT64;
+  launch(scope, wide ? sort_kernel<int64_t> : sort_kernel<int32_t>, {grid, kWarps * kWarpThreads},
+         parameters);
 }
 
 }  // namespace ragtile::gpu

@@ -116,6 +116,11 @@ __device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t chunk) {
   return row * 128 + (chunk ^ row % 8) * 16;
 }
 
+// The chunk of a 64-byte row where the 64-byte swizzle puts one.
+__device__ __forceinline__ uint32_t swizzled_half_row(uint32_t row, uint32_t chunk) {
+  return chunk ^ row / 2 % 4;
+}
+
 __device__ __forceinline__ float2 load_float2(uint32_t address) {
   float2 pair;
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"

@@ -31,6 +31,11 @@ __device__ __forceinline__ void keep_in_register(uint32_t& value) {
   asm volatile("" : "+r"(value));
 }
 
+template <class Element>
+__device__ __forceinline__ void keep_in_register(const Element*& pointer) {
+  asm volatile("" : "+l"(pointer));
+}
+
 // The other half of programmatic dependent launch; see launch.hpp. With `admit_next` the next
 // kernel may take any free room on the GPU and wait there in its turn.
 __device__ __forceinline__ void wait_for_previous_kernel([[maybe_unused]] bool admit_next = true) {
@@ -49,6 +54,12 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
 __device__ __forceinline__ float load_with_line(const float* address) {
   float value;
   asm volatile("ld.global.L2::128B.f32 %0, [%1];" : "=f"(value) : "l"(address) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ uint32_t load_with_line(const uint8_t* address) {
+  uint32_t value;
+  asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
   return value;
 }
 

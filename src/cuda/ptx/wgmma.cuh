@@ -14,6 +14,11 @@ template <int kColumns>
 struct Fragment {
   static constexpr int kSize = kColumns / 2;
   float values[kSize];
+
+  // The thread's value number `index` in the first or second of its two rows.
+  [[nodiscard]] __device__ float in_row(int half, int index) const {
+    return values[index / 2 * 4 + half * 2 + index % 2];
+  }
 };
 
 // A K-major operand in shared memory, with rows of 128 bytes in the 128-byte swizzle.
