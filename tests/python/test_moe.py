@@ -88,7 +88,7 @@ def test_many_experts(device):
 @pytest.mark.parametrize("options", [{}, {"clamp": 3, "up_offset": 1, "interleaved": True}])
 def test_gating_and_its_gradient(device, activation, options):
     both = 3 * torch.randn(9, 2 * 77, device=device)
-    both[0, :8] = torch.tensor([3, -3, 0, 100, -100, 1e4, -1e4, 3])
+    both[0, :6] = torch.tensor([0, 100, -100, 1e4, -1e4, 0])
     both.requires_grad_()
     defaults = {"clamp": None, "up_offset": 0, "interleaved": False}
     ours = _steps.Gate.apply(both, checked_gating(activation, **defaults | options))

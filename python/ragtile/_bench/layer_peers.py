@@ -1,7 +1,6 @@
 """Other ways to run an expert layer."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -22,21 +21,24 @@ def _swiglu(both: Tensor) -> Tensor:
 def transformers_bf16(layer: Layer) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
     """Its `grouped_mm` experts, as a function of the layer's leaves."""
     try:
-        from transformers.integrations.moe import grouped_mm_experts_forward
+        from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
     except ImportError as error:
         raise Unavailable(str(error)) from error
 
+    problem = layer.problem
+    config = qwen.Qwen3MoeConfig(
+        num_experts=problem.experts,
+        hidden_size=problem.h,
+        moe_intermediate_size=problem.i,
+        experts_implementation="grouped_mm",
+    )
+    with torch.device("meta"):
+        experts = qwen.Qwen3MoeExperts(config)
+    del experts.gate_up_proj, experts.down_proj
+
     def forward(hidden: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor) -> Tensor:
-        experts = SimpleNamespace(
-            num_experts=len(down),
-            gate_up_proj=gate_up,
-            down_proj=down,
-            has_gate=True,
-            has_bias=False,
-            is_transposed=False,
-            _apply_gate=_swiglu,
-        )
-        result: Tensor = grouped_mm_experts_forward(experts, hidden, layer.ids, weights)
+        experts.gate_up_proj, experts.down_proj = gate_up, down
+        result: Tensor = experts(hidden, layer.ids, weights)
         return result
 
     return forward

@@ -16,10 +16,10 @@ from ragtile._weight_cache import WeightCache, cached_or_plain, set_cache
 __all__ = ["cache_weights", "register"]
 
 _WEIGHTS = ("gate_up_proj", "down_proj")
-_GATE_NUMBERS = ("limit", "alpha", "swiglu_limit", "swiglu_alpha")
 
 # activation, clamp, up_offset, interleaved
 _Gating = tuple[str, float | None, float, bool]
+_Settings = tuple[tuple[str, Any], ...]
 
 
 def register() -> None:
@@ -74,31 +74,24 @@ def _check_served(experts: Any) -> None:
 
 
 @functools.cache
-def _find_gating(
-    kind: Any, act: Any, form: str | None, numbers: tuple[float | None, ...]
-) -> _Gating:
-    """`_apply_gate` is any code, so ask which of our gatings computes what it does.
-
-    The experts come as constants, which the compiler can follow: `act` is a function or a module's
-    class, and `form` is a GELU's `approximate`.
-    """
-    refusal = _refusal(
-        kind, f"its _apply_gate with {getattr(act, '__name__', act)} is none that moe offers"
-    )
+def _find_gating(kind: Any, act: Any, form: str | None, settings: _Settings) -> _Gating:
+    """`_apply_gate` is any code, so ask which of our gatings computes what it does."""
+    act_name = getattr(act, "__name__", act)
+    refusal = _refusal(kind, f"its _apply_gate with {act_name} is none that moe offers")
     magnitudes = torch.logspace(-2, 4, 40, dtype=torch.float32, device="cpu")
     values = torch.cat([-magnitudes, magnitudes])
     pairs = torch.cartesian_prod(values, values)
     probe = torch.cat([pairs, pairs.flip(0)], 1)  # two columns each tell the layouts apart
-    named = dict(zip(_GATE_NUMBERS, numbers, strict=True))
+    named = dict(settings)
     try:
         if isinstance(act, type):
             act = act() if form is None else act(approximate=form)
-        wanted = kind._apply_gate(SimpleNamespace(act_fn=act, **named), probe)
+        wanted = kind._apply_gate(SimpleNamespace(**named | {"act_fn": act}), probe)
     except (AttributeError, TypeError) as error:  # it needs state that no gating of ours has
         raise refusal from error
     # PyTorch's own GELUs cancel to about this, in the activation that up then multiplies.
     slack = 1e-5 * (wanted.abs() + probe.abs().amax(1, keepdim=True))
-    clamps = [None, *filter(None, (named["limit"], named["swiglu_limit"]))]
+    clamps = [None, *filter(None, (named.get("limit"), named.get("swiglu_limit")))]
     for options in itertools.product(ACTIVATIONS, clamps, (0.0, 1.0), (False, True)):
         if ((apply_gating(probe, *checked_gating(*options)) - wanted).abs() <= slack).all():
             return options
@@ -106,8 +99,23 @@ def _find_gating(
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _gating_for(kind: type, act: Any, form: str | None, *numbers: float | None) -> _Gating:
-    return _find_gating(kind, act, form, numbers)
+def _gating_for(kind: type, act: Any, form: str | None, settings: _Settings) -> _Gating:
+    return _find_gating(kind, act, form, settings)
+
+
+def _gating_of(experts: Any) -> _Gating:
+    """Describes the experts by constants, which the compiler can follow."""
+    act = getattr(experts, "act_fn", None)
+    settings = tuple(
+        (name, value)
+        for name, value in experts.__dict__.items()
+        if not name.startswith("_") and (value is None or isinstance(value, int | float | str))
+    )
+    act_kind = type(act) if isinstance(act, torch.nn.Module) else act
+    gating: _Gating = _gating_for(
+        type(experts), act_kind, getattr(act, "approximate", None), settings
+    )
+    return gating
 
 
 def _weights_of(experts: Any, name: str) -> ragtile.Quantized | Tensor | WeightCache:
@@ -121,13 +129,7 @@ def _forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     _check_served(self)
-    numbers = (getattr(self, name, None) for name in _GATE_NUMBERS)
-    act = getattr(self, "act_fn", None)
-    described = (
-        type(act) if isinstance(act, torch.nn.Module) else act,
-        getattr(act, "approximate", None),
-    )
-    activation, clamp, up_offset, interleaved = _gating_for(type(self), *described, *numbers)
+    activation, clamp, up_offset, interleaved = _gating_of(self)
     return ragtile.moe(
         hidden_states,
         _weights_of(self, "gate_up_proj"),
