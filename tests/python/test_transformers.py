@@ -152,6 +152,7 @@ def test_experts_compile_whole(device, kind):
     [
         (lambda m: setattr(experts_of(m), "act_fn", torch.nn.ReLU()), "MixtralExperts.*ReLU"),
         (lambda m: setattr(experts_of(m), "has_gate", False), "MixtralExperts: it has no gate"),
+        (lambda m: setattr(experts_of(m), "has_post_expert_norm", True), "norm after each expert"),
         (lambda m: setattr(experts_of(m), "_apply_gate", torch.neg), "not that of its class"),
         (lambda m: (setattr(m.config, "intermediate_size", 96), with_fp8_experts(m)), "not divide"),
         (lambda m: with_fp8_experts(m, weight_block_size=(64, 64)), r"block_size is \(64, 64\)"),

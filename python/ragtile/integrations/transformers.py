@@ -1,6 +1,7 @@
 """ragtile as an experts implementation of transformers."""
 
 import functools
+import inspect
 import itertools
 from types import SimpleNamespace
 from typing import Any
@@ -58,6 +59,8 @@ def _check_served(experts: Any) -> None:
     kind = type(experts)
     if not experts.has_gate:
         raise _refusal(kind, "it has no gate (has_gate=False)")
+    if getattr(experts, "has_post_expert_norm", False):
+        raise _refusal(kind, "it has a norm after each expert (has_post_expert_norm=True)")
     if "_apply_gate" in experts.__dict__:
         raise _refusal(kind, "its _apply_gate is not that of its class")
     if not _is_fp8(experts):
@@ -103,14 +106,16 @@ def _gating_for(kind: type, act: Any, form: str | None, settings: _Settings) -> 
     return _find_gating(kind, act, form, settings)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _names_in_gate(kind: Any) -> tuple[str, ...]:
+    return tuple(inspect.unwrap(kind._apply_gate).__code__.co_names)
+
+
 def _gating_of(experts: Any) -> _Gating:
     """Describes the experts by constants, which the compiler can follow."""
     act = getattr(experts, "act_fn", None)
-    settings = tuple(
-        (name, value)
-        for name, value in experts.__dict__.items()
-        if not name.startswith("_") and (value is None or isinstance(value, int | float | str))
-    )
+    named = [(name, getattr(experts, name, None)) for name in _names_in_gate(type(experts))]
+    settings = tuple(item for item in named if item[1] is None or isinstance(item[1], int | float))
     act_kind = type(act) if isinstance(act, torch.nn.Module) else act
     gating: _Gating = _gating_for(
         type(experts), act_kind, getattr(act, "approximate", None), settings
