@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,43 +16,35 @@ from ragtile._gemm_operators import GROUPED, MASKED, SINGLE, Gemm, Operators
 from ragtile._quantized import Quantized, check_quantized
 from ragtile._weight_operands import weight_fields
 
-_MICROSCALED = ("mxfp8", "mxfp4", "nvfp4")
-
-
-def _check_rank(name: str, shape: torch.Size) -> None:
-    if not 2 <= len(shape) <= 3:
-        raise ValueError(
-            f"{name} has shape {list(shape)}; it must be a matrix or a stack of matrices"
-        )
-
 
 def _check_operand(name: str, operand: Quantized, formats: tuple[str, ...]) -> None:
+    check_quantized(name, operand)
     if operand.format not in formats:
         raise ValueError(f"{name} has format {operand.format}; it must be {' or '.join(formats)}")
-    _check_rank(name, operand.shape)
+    if not 2 <= len(operand.shape) <= 3:
+        raise _rank_error(name, operand.shape)
     check_no_gradient(name, operand.data)
     check_no_gradient(name, operand.scales)
 
 
-def _checked_operands(
-    variants: Gemm, a: Quantized | Tensor, b: Quantized
-) -> tuple[Operators, tuple[object, ...]]:
-    check_quantized("b", b)
-    if b.format in _MICROSCALED and not isinstance(a, Quantized):
-        check_input("a", a, (torch.bfloat16,))
-        _check_rank("a", a.shape)
-        _check_operand("b", b, _MICROSCALED)
-        check_no_gradient("b", b.global_scale)
-        return variants.decoding, (a, *weight_fields(b))
-    check_quantized("a", a)
-    assert isinstance(a, Quantized)
-    if b.format in _MICROSCALED:
+def _rank_error(name: str, shape: torch.Size) -> ValueError:
+    return ValueError(f"{name} has shape {list(shape)}; it must be a matrix or a stack of matrices")
+
+
+def _checked_operands(variants: Gemm, a: Any, b: Quantized) -> tuple[Operators, tuple[object, ...]]:
+    _check_operand("b", b, ("fp8_128x128", "mxfp8", "mxfp4", "nvfp4"))
+    if b.format == "fp8_128x128":
+        _check_operand("a", a, ("fp8_1x128",))
+        return variants.fp8, (a.data, a.scales, b.data, b.scales)
+    if isinstance(a, Quantized):
         raise ValueError(
             f"b has format {b.format}, so a must be a plain BF16 tensor, not quantized"
         )
-    _check_operand("a", a, ("fp8_1x128",))
-    _check_operand("b", b, ("fp8_128x128",))
-    return variants.fp8, (a.data, a.scales, b.data, b.scales)
+    check_input("a", a, (torch.bfloat16,))
+    if not 2 <= a.dim() <= 3:
+        raise _rank_error("a", a.shape)
+    check_no_gradient("b", b.global_scale)
+    return variants.decoding, (a, *weight_fields(b))
 
 
 def _multiply(

@@ -16,6 +16,7 @@ from ragtile._weight_operands import WEIGHT_FIELDS, weight_schema
 _OPERANDS = "Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, Tensor? groups"
 _DECODING_OPERANDS = f"Tensor a, {weight_schema('b')}, Tensor? groups"
 _OPTIONS = "Tensor? bias=None, bool zero_tail=True, bool validate=False, int max_sms=0"
+_DEFAULTS = (None, True, False, 0)  # the dispatcher drops trailing options that have them
 
 
 def _has_even_rows(tensor: Tensor) -> bool:
@@ -26,17 +27,6 @@ def _as_rows(a: Tensor) -> Tensor:
     return with_aligned_rows(a) if _has_even_rows(a) else aligned_copy(a, a.device)
 
 
-def _options(
-    groups: Tensor | None,
-    bias: Tensor | None = None,
-    zero_tail: bool = True,
-    validate: bool = False,
-    max_sms: int = 0,
-) -> tuple[Any, ...]:
-    """The dispatcher drops trailing arguments that have their defaults."""
-    return groups, bias, zero_tail, validate, max_sms
-
-
 def _fill_fp8(
     multiply: Callable[..., None],
     out: Tensor,
@@ -44,9 +34,10 @@ def _fill_fp8(
     a_scales: Tensor,
     b: Tensor,
     b_scales: Tensor,
+    groups: Tensor | None,
     *options: Any,
 ) -> None:
-    rest = (b_scales, *_options(*options))
+    rest = (b_scales, groups, *options, *_DEFAULTS[len(options) :])
     try:
         return multiply(out, a, a_scales, b, *rest)
     except native.LayoutError:
@@ -57,7 +48,8 @@ def _fill_fp8(
 
 
 def _fill_decoding(multiply: Callable[..., None], out: Tensor, a: Tensor, *rest: Any) -> None:
-    (b, *fields), options = rest[:WEIGHT_FIELDS], _options(*rest[WEIGHT_FIELDS:])
+    (b, *fields), (groups, *given) = rest[:WEIGHT_FIELDS], rest[WEIGHT_FIELDS:]
+    options = (groups, *given, *_DEFAULTS[len(given) :])
     try:
         return multiply(out, a, native_parts(b, *fields), *options)
     except native.LayoutError:

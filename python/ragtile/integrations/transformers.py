@@ -94,7 +94,10 @@ def _find_gating(kind: Any, act: Any, form: str | None, settings: _Settings) -> 
         raise refusal from error
     # PyTorch's own GELUs cancel to about this, in the activation that up then multiplies.
     slack = 1e-5 * (wanted.abs() + probe.abs().amax(1, keepdim=True))
-    clamps = [None, *filter(None, (named.get("limit"), named.get("swiglu_limit")))]
+    clamps: list[float | None] = [
+        None,
+        *filter(None, (named.get("limit"), named.get("swiglu_limit"))),
+    ]
     for options in itertools.product(ACTIVATIONS, clamps, (0.0, 1.0), (False, True)):
         if ((apply_gating(probe, *checked_gating(*options)) - wanted).abs() <= slack).all():
             return options
