@@ -1,4 +1,4 @@
-"""The checks that need Python objects. Shapes, strides and devices are checked in C++."""
+"""The checks that need Python objects, or the names that Python callers know arguments by."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence

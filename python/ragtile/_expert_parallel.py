@@ -11,13 +11,7 @@ from ragtile._checks import check_first_derivative
 from ragtile._formats import ROW_ALIGNMENT, ceil_div, round_up
 from ragtile._library import native
 from ragtile._linear import result_dtype
-from ragtile._moe import (
-    Experts,
-    check_experts,
-    check_not_training,
-    checked_tokens,
-    run_experts,
-)
+from ragtile._moe import Experts, checked_call, run_experts
 from ragtile._quantize import dequantize
 from ragtile._quantized import Quantized
 
@@ -89,10 +83,8 @@ def parallel_moe(
     group: "dist.ProcessGroup | None",
 ) -> Tensor:
     """`experts` are this rank's, and the ids count those of all ranks."""
-    count, width, device = check_experts(experts)
-    tokens, ids, weights = checked_tokens(hidden, topk_ids, topk_weights, width, device)
-    check_not_training(experts, tokens, weights)
-    ranks = dist.get_world_size(group)
+    tokens, ids, weights = checked_call(experts, hidden, topk_ids, topk_weights)
+    count, ranks = experts.count_here(), dist.get_world_size(group)
 
     ends, places = _steps.sort(ids, ranks * count)
     sent = ends.diff(prepend=ends.new_zeros(1))

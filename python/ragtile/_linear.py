@@ -123,7 +123,7 @@ def grouped_linear(
         max_sms: on a GPU, each GEMM uses at most this many multiprocessors.
     """
     plain = uncached(weight)
-    check_weight("weight", plain)
+    check_weight(plain)
     groups, n, k = plain.shape
     check_like("x", x, FLOATS, {"M": None, "K": k}, plain.device)
     check_like("offs", offs, (torch.int32,), {"G": groups}, plain.device)

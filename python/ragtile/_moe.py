@@ -34,6 +34,10 @@ class Experts(NamedTuple):
     gating: Gating
     max_sms: int
 
+    def count_here(self) -> int:
+        down = self.down.weight if isinstance(self.down, WeightCache) else self.down
+        return down.shape[0]
+
     def named_tensors(self) -> dict[str, Tensor | None]:
         """All that could ask for a gradient."""
         found = {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
@@ -54,8 +58,8 @@ def _check_weights(name: str, weights: Weights, sizes: dict[str, int | None]) ->
     return uncached(weights)
 
 
-def check_experts(experts: Experts) -> tuple[int, int, torch.device]:
-    """Returns their number, their H and their device."""
+def check_experts(experts: Experts) -> tuple[int, torch.device]:
+    """Returns their H and their device."""
     if isinstance(experts.gate_up, Quantized) != isinstance(experts.down, Quantized):
         raise TypeError("only one of gate_up and down is a Quantized; both must be, or neither")
     gate_up = _check_weights("gate_up", experts.gate_up, {"E": None, "2I": None, "H": None})
@@ -72,13 +76,14 @@ def check_experts(experts: Experts) -> tuple[int, int, torch.device]:
     ):
         if bias is not None:
             check_like(name, bias, FLOATS, sizes, gate_up.device)
-    return count, width, gate_up.device
+    return width, gate_up.device
 
 
-def checked_tokens(
-    hidden: Tensor, ids: Tensor, weights: Tensor, width: int, device: torch.device
+def checked_call(
+    experts: Experts, hidden: Tensor, ids: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The three as matrices, with routing weights of a type that C++ takes."""
+    """Returns the tensors as matrices, with routing weights of a type that C++ takes."""
+    width, device = check_experts(experts)
     check_tensor("hidden", hidden, FLOATS)
     sizes = hidden.shape[:-1] or [None]
     leading = {f"T{axis or ''}": size for axis, size in enumerate(sizes)}
@@ -87,16 +92,12 @@ def checked_tokens(
     if isinstance(weights, Tensor) and weights.is_floating_point() and weights.dtype not in FLOATS:
         weights = weights.float()
     check_like("topk_weights", weights, FLOATS, {**leading, "k": ids.shape[-1]}, device)
-    return hidden.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)
-
-
-def check_not_training(experts: Experts, hidden: Tensor, weights: Tensor) -> None:
-    """Quantized weights have no backward pass."""
-    if isinstance(experts.gate_up, Quantized):
+    if isinstance(experts.gate_up, Quantized):  # then there is no backward pass
         tensors = {"hidden": hidden, "topk_weights": weights, **experts.named_tensors()}
         for name, tensor in tensors.items():
             check_no_gradient(name, tensor)
             check_no_tangent(name, tensor)
+    return hidden.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)
 
 
 def _differentiable(
@@ -105,7 +106,7 @@ def _differentiable(
     gate_up, down, gate_up_bias, down_bias, gating, max_sms = experts
     assert not isinstance(gate_up, Quantized)
     assert not isinstance(down, Quantized)
-    ends, places = _steps.sort(ids, uncached(down).shape[0])
+    ends, places = _steps.sort(ids, experts.count_here())
     rows = _steps.Scatter.apply(hidden, places)
     rows = linear(rows, gate_up, ends, gate_up_bias, torch.bfloat16, max_sms=max_sms)
     rows = _steps.Gate.apply(rows, gating)
@@ -170,7 +171,5 @@ def moe(
     """
     gating = checked_gating(activation, clamp, up_offset, interleaved)
     experts = Experts(gate_up, down, gate_up_bias, down_bias, gating, checked_max_sms(max_sms))
-    _, width, device = check_experts(experts)
-    tokens, ids, weights = checked_tokens(hidden, topk_ids, topk_weights, width, device)
-    check_not_training(experts, tokens, weights)
+    tokens, ids, weights = checked_call(experts, hidden, topk_ids, topk_weights)
     return run_experts(experts, tokens, ids, weights, result_dtype(hidden)).view(hidden.shape)

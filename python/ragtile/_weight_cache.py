@@ -17,8 +17,8 @@ _SAMPLES_A_SIDE = 16
 _STALE = "the weight has changed since its WeightCache was refreshed; refresh it after each step"
 
 
-def check_weight(name: str, weight: Tensor) -> None:
-    check_like(name, weight, FLOATS, {"G": None, "N": None, "K": None})
+def check_weight(weight: Tensor) -> None:
+    check_like("weight", weight, FLOATS, {"G": None, "N": None, "K": None})
 
 
 def _sample(weight: Tensor) -> Tensor:
@@ -54,15 +54,16 @@ class WeightCache:
     know of the change, turns a GPU's results into NaN.
     """
 
+    _stamp: tuple[object, ...] | None  # None once an optimizer has stepped the weight
+
     def __init__(self, weight: Tensor, *, transposed: bool = False, backward: bool = True) -> None:
         """With `transposed`, the weight is stored as `[G, K, N]`. Without `backward`, the copy that
         an input's gradient needs is left out."""
-        check_weight("weight", weight)
+        check_weight(weight)
         check_flag("transposed", transposed)
         check_flag("backward", backward)
         _check_trackable(weight)
         self._source, self._transposed, self._backward = weight, transposed, backward
-        self._stamp: tuple[object, ...] | None = None
         self._allocate()
 
     @property

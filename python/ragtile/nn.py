@@ -93,7 +93,8 @@ class ExpertParallel(torch.nn.Module):
             raise TypeError(
                 "gate_up or down is a WeightCache; pass its weight, and call cache_weights"
             )
-        count, _, _ = check_experts(Experts(gate_up, down, gate_up_bias, down_bias, *self._options))
+        check_experts(Experts(gate_up, down, gate_up_bias, down_bias, *self._options))
+        count = down.shape[0]
         ranks, rank = dist.get_world_size(group), dist.get_rank(group)
         if rank < 0:
             raise ValueError("this process is not in group; only its ranks may make the module")

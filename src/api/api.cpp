@@ -16,7 +16,7 @@ void run_on_groups(ragtile_device device, void* stream, const Problem& problem,
   } else if (validate) {
     gpu::check_groups(problem.groups, {device.index, stream});
   }
-  if (problem.has_work()) run_on(device, stream, problem);
+  run_on(device, stream, problem);
 }
 
 void multiply(const ragtile_quantized* a, const ragtile_quantized* b, Kind kind,

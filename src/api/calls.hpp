@@ -42,11 +42,14 @@ inline bool is_cpu(ragtile_device device) { return device.type == RAGTILE_DEVICE
 
 template <class Problem>
 void run_on(ragtile_device device, void* stream, const Problem& problem) {
-  if (is_cpu(device)) {
-    cpu::run(problem);
-  } else {
-    gpu::run(problem, {device.index, stream});
+  if constexpr (requires { problem.has_work(); }) {
+    if (!problem.has_work()) return;
   }
+  // What the CPU lacks is never planned for it.
+  if constexpr (requires { cpu::run(problem); }) {
+    if (is_cpu(device)) return cpu::run(problem);
+  }
+  gpu::run(problem, {device.index, stream});
 }
 
 }  // namespace ragtile::api

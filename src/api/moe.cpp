@@ -5,17 +5,6 @@
 namespace ragtile::api {
 namespace {
 
-template <class Step>
-void run_step(ragtile_device device, void* stream, const Step& step) {
-  if constexpr (std::is_same_v<Step, plan::GatedGemmProblem>) {
-    if (step.has_work()) gpu::run(step, {device.index, stream});
-  } else if constexpr (requires { step.has_work(); }) {
-    if (step.has_work()) run_on(device, stream, step);
-  } else {
-    run_on(device, stream, step);
-  }
-}
-
 plan::Layer checked_layer(const ragtile_tensor* hidden, const ragtile_quantized* gate_up,
                           const ragtile_quantized* down, const ragtile_tensor* topk_ids,
                           const ragtile_moe_options* options) {
@@ -60,7 +49,7 @@ ragtile_status ragtile_moe(const ragtile_tensor* hidden, const ragtile_quantized
         " bytes, and not be null");
     if (layer.out.empty()) return;
     for (const plan::Step& step : steps) {
-      std::visit([&](const auto& next) { run_step(hidden->device, stream, next); }, step);
+      std::visit([&](const auto& next) { run_on(hidden->device, stream, next); }, step);
     }
   });
 }

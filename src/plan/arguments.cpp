@@ -259,6 +259,16 @@ void QuantizedArgument::require_format(ragtile_format expected) const {
           name_of(expected));
 }
 
+int32_t checked_max_sms(int32_t max_sms) {
+  require(max_sms >= 0, "max_sms is ", max_sms, "; it must not be negative");
+  return max_sms;
+}
+
+void require_group_limit(std::string_view owner, int32_t count, std::string_view noun) {
+  require(count <= RAGTILE_MAX_GROUPS, owner, " has ", count, " ", noun, "; the limit is ",
+          RAGTILE_MAX_GROUPS);
+}
+
 const char* name_of(ragtile_format format) {
   constexpr std::array kNames = {"fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4", "nvfp4"};
   return kNames.at(format - RAGTILE_FORMAT_FP8_1X128);

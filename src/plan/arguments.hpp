@@ -68,6 +68,11 @@ struct QuantizedArgument {
   QuantizedView view;
 };
 
+int32_t checked_max_sms(int32_t max_sms);
+
+// `owner` has `count` of them, and calls them `noun`.
+void require_group_limit(std::string_view owner, int32_t count, std::string_view noun);
+
 const char* name_of(ragtile_format format);
 
 }  // namespace ragtile::plan

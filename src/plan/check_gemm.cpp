@@ -26,8 +26,7 @@ void check_operands(const Argument& a, const QuantizedArgument& b, Kind kind) {
     require(groups == 1, "b has shape ", b.shape(), "; it must be one matrix, [N, K]");
   } else {
     b.data.require_rank(3, 3, "[G, N, K]");
-    require(groups <= RAGTILE_MAX_GROUPS, "b has ", groups, " groups; the limit is ",
-            RAGTILE_MAX_GROUPS);
+    require_group_limit("b", groups, "groups");
   }
   if (kind == Kind::kCounts) {
     require(a.rank() == 3 && a.view().matrices == groups, "a has shape ", a.shape(),
@@ -71,7 +70,7 @@ GemmProblem check_product(const Argument& a, const Argument& a_scales, const Qua
                     "the rows of a by the rows of b");
   out.require_contiguous();
   out.require_writable({&a, &a_scales, &b.data, &b.scales, &b.global_scale, &numbers, &bias});
-  require(options.max_sms >= 0, "max_sms is ", options.max_sms, "; it must not be negative");
+  const int32_t max_sms = checked_max_sms(options.max_sms);
 
   const Groups groups{.kind = kind,
                       .count = weights.matrices,
@@ -94,7 +93,7 @@ GemmProblem check_product(const Argument& a, const Argument& a_scales, const Qua
           .out = as_one_matrix(out),
           .groups = groups,
           .zero_tail = !options.keep_tail,
-          .max_sms = options.max_sms};
+          .max_sms = max_sms};
 }
 
 }  // namespace

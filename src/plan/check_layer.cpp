@@ -61,8 +61,7 @@ Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& 
   const Shape down_shape{3, {experts, width, rows / 2}};
   require(down.shape() == down_shape, "down has shape ", down.shape(),
           "; it must be [E, H, I] = ", down_shape);
-  require(experts <= RAGTILE_MAX_GROUPS, "gate_up has ", experts, " experts; the limit is ",
-          RAGTILE_MAX_GROUPS);
+  require_group_limit("gate_up", experts, "experts");
 
   const Argument ids(ids_tensor, "topk_ids");
   ids.require_dtype({RAGTILE_DTYPE_INT32, RAGTILE_DTYPE_INT64});
@@ -76,7 +75,7 @@ Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& 
           "topk_ids has shape ", ids.shape(), "; its slots, each a row of ", widest,
           ", pass the limit of ", RAGTILE_MAX_ROWS, " rows, ", RAGTILE_MAX_ELEMENTS,
           " elements or ", kMaxTiles, " tiles");
-  require(options.max_sms >= 0, "max_sms is ", options.max_sms, "; it must not be negative");
+  const int32_t max_sms = checked_max_sms(options.max_sms);
 
   const Layer layer{.hidden = hidden.view(),
                     .gate_up = gate_up.view,
@@ -86,7 +85,7 @@ Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& 
                     .down_bias = checked_bias(options.down_bias, "down_bias", down),
                     .gating = check_gating(options.gating),
                     .interleaved = options.gating.interleaved,
-                    .max_sms = options.max_sms};
+                    .max_sms = max_sms};
   gate_up.data.require_aligned_rows();
   down.data.require_aligned_rows();
   return layer;

@@ -14,8 +14,7 @@ Groups groups_of(const Argument& offs, int64_t rows, const Argument& neighbour) 
   offs.require_rank(1, 1, "[G]");
   offs.require_same_device(neighbour);
   const View& ends = offs.view();
-  require(ends.columns <= RAGTILE_MAX_GROUPS, "offs has ", ends.columns, " groups; the limit is ",
-          RAGTILE_MAX_GROUPS);
+  require_group_limit("offs", ends.columns, "groups");
   return {.kind = Kind::kEnds,
           .count = ends.columns,
           .total_rows = static_cast<int32_t>(rows),
@@ -147,7 +146,7 @@ WeightGradientProblem check_weight_gradient(const ragtile_quantized& dy_tensors,
   const int64_t tiles = most_tiles<Wide>(Matrices{result.matrices, result.rows}, result.columns);
   require(tiles <= kMaxTiles, "out has shape ", out.shape(), ", which takes ", tiles,
           " tiles; the limit is ", kMaxTiles);
-  require(options.max_sms >= 0, "max_sms is ", options.max_sms, "; it must not be negative");
+  const int32_t max_sms = checked_max_sms(options.max_sms);
 
   dy.data.require_aligned_rows();
   x.data.require_aligned_rows();
@@ -158,7 +157,7 @@ WeightGradientProblem check_weight_gradient(const ragtile_quantized& dy_tensors,
            .out = result,
            .groups = groups,
            .accumulate = options.accumulate,
-           .max_sms = options.max_sms}};
+           .max_sms = max_sms}};
 }
 
 BiasGradientProblem check_bias_gradient(const ragtile_tensor& dy_tensor,

@@ -4,6 +4,7 @@ import ragtile
 import torch
 from torch.nn import functional
 
+TOKEN_TENSORS = ("hidden", "topk_ids", "topk_weights")
 ACTIVATIONS = {
     "silu": functional.silu,
     "gelu": functional.gelu,

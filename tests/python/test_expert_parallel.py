@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import quantized, random_layer, with_gradients
+from layers import TOKEN_TENSORS, quantized, random_layer, with_gradients
 from operands import assert_rows_close
 from reference import raw
 from torch.distributed import checkpoint
@@ -14,7 +14,6 @@ from torch.distributed import checkpoint
 pytestmark = pytest.mark.gemm
 
 WEIGHTS = ("gate_up", "down", "gate_up_bias", "down_bias")
-TOKEN_TENSORS = ("hidden", "topk_ids", "topk_weights")
 EXPERTS = 8
 
 

@@ -3,7 +3,15 @@ import ragtile
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layers import ACTIVATIONS, exact_moe, gated, quantized, random_layer, with_gradients
+from layers import (
+    ACTIVATIONS,
+    TOKEN_TENSORS,
+    exact_moe,
+    gated,
+    quantized,
+    random_layer,
+    with_gradients,
+)
 from operands import assert_rows_close
 from ragtile import _steps
 from ragtile._gating import checked_gating
@@ -17,7 +25,6 @@ GATINGS = [
     {"activation": "gelu_tanh", "clamp": 1.5},
     {"activation": "quick_gelu", "clamp": 2, "up_offset": 1, "interleaved": True},
 ]
-TOKEN_TENSORS = ("hidden", "topk_ids", "topk_weights")
 
 
 def only_tokens(layer, tokens):
