@@ -4,6 +4,9 @@ import pytest
 import ragtile
 import torch
 from ragtile._bench import ceilings, gemm_suite, problems, timing
+from ragtile._bench.candidate import Candidate
+from ragtile._bench.race import race
+from ragtile._bench.report import Row
 from ragtile._cli import app
 from typer.testing import CliRunner
 
@@ -97,6 +100,17 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
     result = run("bench --device cpu --match four-rows")
     assert result.exit_code == 1
     assert "ragtile on four-rows: row 5 is off by 100.00%" in result.stderr
+
+
+def test_a_peer_s_known_fault_is_reported_beside_its_time():
+    ones = torch.ones(2, 3)
+    makers = {
+        "ragtile": lambda x: Candidate(lambda: x),
+        "peer": lambda x: Candidate(lambda: -x, known_fault="it has a race"),
+    }
+    row = race(Row("ones", {}), makers, [ones], [ones], sustained=False)
+    assert set(row.microseconds) == set(makers)
+    assert row.faults["peer"].endswith("row 0 is off by 200.00% of its norm; it has a race")
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,8 @@ class Candidate:
     run: Callable[[], torch.Tensor | tuple[torch.Tensor, ...]]
     live_rows: Callable[[torch.Tensor], torch.Tensor] = lambda result: result
     tolerance: float = PROMISED_ERROR
+    # With this, a wrong result is reported beside the time and does not end the run.
+    known_fault: str = ""
 
     def checked_results(self, name: str, references: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         outcome = self.run()

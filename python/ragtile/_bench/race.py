@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from ragtile._bench.candidate import PROMISED_ERROR, Candidate, Unavailable
+from ragtile._bench.candidate import PROMISED_ERROR, Candidate, Unavailable, WrongResult
 from ragtile._bench.report import OURS, Row
 from ragtile._bench.timing import Calls, measure
 
@@ -39,12 +39,18 @@ def race(
         except Unavailable as reason:
             row.unavailable.setdefault(peer, str(reason))
             continue
-        result = candidates[0].checked_results(f"{name} on {row.title}", references)[0]
+        calls[name] = [candidate.run for candidate in candidates]
+        try:
+            result = candidates[0].checked_results(f"{name} on {row.title}", references)[0]
+        except WrongResult as error:
+            if not candidates[0].known_fault:
+                raise
+            row.faults[peer] = f"{error}; {candidates[0].known_fault}"
+            continue
         if name == OURS:
             our_result = result
         elif candidates[0].tolerance == PROMISED_ERROR and result.dtype == our_result.dtype:
             row.same_bits[peer] = row.same_bits.get(peer, True) and torch.equal(result, our_result)
-        calls[name] = [candidate.run for candidate in candidates]
 
     timings = measure(calls, device)
     fastest: dict[str, str] = {}

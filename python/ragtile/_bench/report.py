@@ -27,6 +27,8 @@ class Row:
     # The peak during one call, beyond its inputs.
     allocated_bytes: dict[str, int] = field(default_factory=dict)
     unavailable: dict[str, str] = field(default_factory=dict)
+    # Peers that were timed though their result was wrong.
+    faults: dict[str, str] = field(default_factory=dict)
     problem: dict[str, Any] = field(default_factory=dict)
     # For a suite that does several things with each problem.
     job: str = ""
@@ -77,6 +79,7 @@ class Report:
                 notes.append(f"same bits as {peer}: {sum(verdicts)} of {len(verdicts)}")
         reasons = dict.fromkeys(item for row in self.rows for item in row.unavailable.items())
         notes += [f"{peer} left out: {reason}" for peer, reason in reasons]
+        notes += [fault for row in self.rows for fault in row.faults.values()]
         return Group(table, *map(escape, notes))
 
 

@@ -112,7 +112,8 @@ def _deepgemm_gradient(inputs: _Inputs) -> Candidate:
         deep_gemm.k_grouped_fp8_gemm_nt_contiguous(dy, x, total, depths, on_device, total)
         return total
 
-    return Candidate(run, tolerance=_FP8_ERROR)
+    fault = "in DeepGEMM 2.6.1 this kernel has a race, which its pull request 343 removes"
+    return Candidate(run, tolerance=_FP8_ERROR, known_fault=fault)
 
 
 class _Job(NamedTuple):
