@@ -45,7 +45,8 @@ if(RAGTILE_HAS_CUDA)
     src/cuda/gemm/paired.cu
     src/cuda/gemm/paired_gradient.cu
     src/cuda/gemm/wide.cu
-    src/cuda/gemm/wide_gradient.cu)
+    src/cuda/gemm/wide_gradient.cu
+    src/cuda/moe/sort.cu)
   target_include_directories(ragtile_hopper PRIVATE include src)
   set_target_properties(ragtile_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_sources(ragtile_core PRIVATE
@@ -53,11 +54,11 @@ if(RAGTILE_HAS_CUDA)
     src/cuda/gemm/bias_gradient.cu
     src/cuda/gemm/parameters.cpp
     src/cuda/gemm/run.cpp
-    src/cuda/moe/sort.cu
     src/cuda/moe/steps.cu
     src/cuda/quantize/both_ways.cu
     src/cuda/quantize/dequantize.cu
     src/cuda/quantize/global_scale.cu
+    src/cuda/quantize/guard.cu
     src/cuda/quantize/quantize.cu
     src/cuda/runtime/context.cpp
     src/cuda/runtime/counters.cpp

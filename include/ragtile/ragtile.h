@@ -167,7 +167,7 @@ RAGTILE_API ragtile_status ragtile_gemm(const ragtile_quantized* a, const ragtil
 /* Reads `x` once and quantizes both it and its transpose to block FP8. Either result may be NULL,
  * and the rows of their data must lie as a GEMM's do.
  * With `offs` NULL, x is [R, C] or [G, R, C], and `transposed` is [C, R] or [G, C, R].
- * With `offs`, x is [M, C], `out` is FP8_1X128, and `transposed` has data [C, M + 16 G] and
+ * With `offs`, x is [M, C], `out` is FP8_1X128, and `transposed` has data [C, M + 32 G] and
  * M / 128 + G + 1 columns of scales, because its blocks restart at each group. */
 RAGTILE_API ragtile_status ragtile_quantize_both_ways(
     const ragtile_tensor* x, const ragtile_tensor* offs, const ragtile_quantized* out,

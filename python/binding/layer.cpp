@@ -71,6 +71,10 @@ void define_layer(nb::module_& module) {
              to_tensor(out, "out"));
       },
       any, any, optional, any);
+  module.def("guard", [](handle out, handle numbers, handle sample_now, handle sample_then) {
+    call(steps::guard, to_tensor(sample_now, "weight"), to_tensor(sample_then, "sample"),
+         to_tensor(numbers, "offs"), to_tensor(out, "out"));
+  });
 }
 
 }  // namespace ragtile::binding

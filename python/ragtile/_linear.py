@@ -89,7 +89,7 @@ def linear(
             raise ValueError(
                 "an input requires a gradient, but a weight's cache has backward=False"
             )
-        offs = guarded(weight, offs, -1)  # bad offsets make every product NaN
+        offs = guarded(weight, offs)  # bad offsets make every product NaN
         weights, weight = weight._copies, weight.weight
     else:
         transposed = SQUARES if training and x.requires_grad else None

@@ -125,8 +125,8 @@ def run_experts(
     fields: list[object] = []
     for matrices in (experts.gate_up, experts.down):
         if isinstance(matrices, WeightCache):
-            weights = guarded(matrices, weights, torch.nan)
-            matrices = Quantized(*matrices._copies[:2], SQUARES)
+            data, scales = matrices._copies[:2]
+            matrices = Quantized(data, guarded(matrices, scales), SQUARES)
         elif isinstance(matrices, Tensor):
             matrices = Quantized(*quantize_both_ways(matrices, None, SQUARES, None)[:2], SQUARES)
         fields += weight_fields(matrices)

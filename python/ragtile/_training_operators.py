@@ -1,13 +1,14 @@
 """The steps of a backward pass as PyTorch operators, on plain tensors."""
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ragtile._checks import check_limits
-from ragtile._formats import FORMATS, ROW_ALIGNMENT, empty_aligned, round_up, with_aligned_rows
+from ragtile._formats import FORMATS, empty_aligned, round_up, with_aligned_rows
 from ragtile._library import define, define_filling, native
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 ROWS = "fp8_1x128"
 SQUARES = "fp8_128x128"
+_GROUP_ALIGNMENT = 32
 
 
 class BothWays(NamedTuple):
@@ -26,24 +28,31 @@ class BothWays(NamedTuple):
     transposed_scales: Tensor
 
 
+def _empty_scales(x: Tensor, shape: Sequence[int], format: str) -> Tensor:
+    """A patch has one scale in each of 128 rows, and writes them fastest side by side."""
+    if format == SQUARES:
+        return x.new_empty(shape, dtype=torch.float32)
+    return x.new_empty(*shape[:-2], shape[-1], shape[-2], dtype=torch.float32).mT
+
+
 def _empty_side(x: Tensor, shape: tuple[int, ...], format: str | None) -> tuple[Tensor, Tensor]:
     if format is None:
         return x.new_empty(0, dtype=torch.float8_e4m3fn), x.new_empty(0, dtype=torch.float32)
     return (
         empty_aligned(shape, torch.float8_e4m3fn, x.device),
-        x.new_empty(FORMATS[format].scale_shape(shape, False), dtype=torch.float32),
+        _empty_scales(x, FORMATS[format].scale_shape(shape, False), format),
     )
 
 
 def _empty_transposed_groups(x: Tensor, groups: int, format: str) -> tuple[Tensor, Tensor]:
     """The layout of src/plan/transposed.hpp."""
     rows, columns = x.shape
-    width = rows + ROW_ALIGNMENT * groups
-    strides = (round_up(width, ROW_ALIGNMENT), 1)
+    width = rows + _GROUP_ALIGNMENT * groups
+    strides = (round_up(width, _GROUP_ALIGNMENT), 1)
     block_rows, _ = FORMATS[format].scale_shape((columns, width), False)
     return (
         x.new_empty_strided((columns, width), strides, dtype=torch.float8_e4m3fn),
-        x.new_empty(block_rows, rows // 128 + groups + 1, dtype=torch.float32),
+        _empty_scales(x, (block_rows, rows // 128 + groups + 1), format),
     )
 
 

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ragtile._checks import FLOATS, check_flag, check_like
 from ragtile._formats import ceil_div
-from ragtile._library import define
+from ragtile._library import define_filling, native
 from ragtile._training_operators import SQUARES, quantize_both_ways, quantize_both_ways_into
 
 _SAMPLES_A_SIDE = 16
@@ -22,10 +22,10 @@ def check_weight(weight: Tensor) -> None:
 
 
 def _sample(weight: Tensor) -> Tensor:
-    """A grid of each matrix's elements, as integers so that NaN equals itself."""
-    rows, columns = (max(ceil_div(size, _SAMPLES_A_SIDE), 1) for size in weight.shape[1:])
-    bits = torch.int32 if weight.element_size() == 4 else torch.int16
-    return weight.detach()[:, ::rows, ::columns].view(bits)
+    """A grid of each matrix's elements."""
+    _, rows, columns = weight.shape
+    down, across = ceil_div(rows, _SAMPLES_A_SIDE) or 1, ceil_div(columns, _SAMPLES_A_SIDE) or 1
+    return weight.detach()[:, ::down, ::across]
 
 
 def _layout(weight: Tensor) -> tuple[object, ...]:
@@ -51,7 +51,7 @@ class WeightCache:
     """A weight with its FP8 copies. Pass it in place of the weight, which still gets the gradient.
 
     Call `refresh` whenever the weight has changed. A stale copy raises, or, where the host cannot
-    know of the change, turns a GPU's results into NaN.
+    know of the change, turns what a GPU computes from the changed matrices into NaN.
     """
 
     _stamp: tuple[object, ...] | None  # None once an optimizer has stepped the weight
@@ -122,31 +122,34 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_expire_stepped)
 
 
-def _run_guard(tensor: Tensor, poison: float, weight: Tensor, sample: Tensor) -> Tensor:
+def _compare_sample(out: Tensor, numbers: Tensor, weight: Tensor, sample: Tensor) -> None:
     cache = _CACHES.get(sample.data_ptr())
     if cache is not None and cache._sample is sample and cache._stamp != _stamp(cache.weight):
         raise ValueError(_STALE)
     # The host sees no write through `.data`, by another library's kernel or in a graph's replay.
-    fresh = (_sample(weight) == sample).all()
-    if weight.device.type == "cpu" and not fresh:
+    if not weight.is_cpu:
+        native.guard(out, numbers, _sample(weight), sample)
+    elif torch.allclose(_sample(weight), sample, rtol=0, atol=0, equal_nan=True):
+        out.copy_(numbers)
+    else:
         raise ValueError(_STALE)
-    return torch.where(fresh, tensor, poison).contiguous()
 
 
-_guard = define(
+_guard = define_filling(
     "guard",
-    "(Tensor tensor, Scalar poison, Tensor weight, Tensor sample) -> Tensor",
-    _run_guard,
-    lambda tensor, *_: tensor.new_empty(tensor.shape),
+    "(Tensor numbers, Tensor weight, Tensor sample) -> Tensor",
+    lambda numbers, *_: numbers.new_empty(numbers.shape),
+    _compare_sample,
 )
 
 
-def guarded(cache: WeightCache, tensor: Tensor, poison: float) -> Tensor:
-    """`tensor` if the cache is fresh. If not, it raises, or on a GPU gives `poison` for it."""
-    if cache._layout != _layout(cache.weight):
+def guarded(cache: WeightCache, numbers: Tensor) -> Tensor:
+    """A copy of offsets or scales. A stale cache raises, or on a GPU makes them -1 or NaN."""
+    weight = cache.weight.detach()
+    if cache._layout != _layout(weight):
         raise ValueError(_STALE)
-    result: Tensor = _guard(tensor, poison, cache.weight.detach(), cache._sample)
-    return result
+    result: Tensor = _guard(numbers.unsqueeze(-1).flatten(1), weight, cache._sample)
+    return result.view(numbers.shape)
 
 
 def uncached(weight: Tensor | WeightCache) -> Tensor:

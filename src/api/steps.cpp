@@ -58,11 +58,19 @@ void gate(const Tensor& both, const Tensor& dy, const ragtile_gating& gating, co
     return plan::Halves::of(view_of(tensor), gating.interleaved);
   };
   if (dy.dtype == RAGTILE_DTYPE_NONE) {
-    return run(out, stream,
-               [&] { return plan::Gate{halves(both), view_of(out), plan::check_gating(gating)}; });
+    return run(out, stream, [&] {
+      return plan::Gate{{halves(both), plan::check_gating(gating)}, view_of(out)};
+    });
   }
   run(out, stream, [&] {
     return plan::GateGradient{halves(both), view_of(dy), halves(out), plan::check_gating(gating)};
+  });
+}
+
+void guard(const Tensor& sample_now, const Tensor& sample_then, const Tensor& numbers,
+           const Tensor& out, void* stream) {
+  run(out, stream, [&] {
+    return plan::Guard{view_of(sample_now), view_of(sample_then), view_of(numbers), view_of(out)};
   });
 }
 

@@ -1,5 +1,5 @@
-// The steps of an expert layer one at a time, from which the Python package builds its backward
-// pass. They are not part of the C interface, and trust their caller for shapes and dense rows.
+// The steps from which the Python package builds its backward pass. They are not part of the C
+// interface, and trust their caller for shapes and dense rows.
 #pragma once
 
 #include <ragtile/ragtile.hpp>
@@ -26,5 +26,9 @@ void slot_products(const Tensor& tokens, const Tensor& rows, const Routing& rout
 // With `dy`, `out` gets the gradient of `both`, and without it the gated values.
 void gate(const Tensor& both, const Tensor& dy, const ragtile_gating& gating, const Tensor& out,
           void* stream);
+
+// For a GPU; see plan::Guard.
+void guard(const Tensor& sample_now, const Tensor& sample_then, const Tensor& numbers,
+           const Tensor& out, void* stream);
 
 }  // namespace ragtile::steps

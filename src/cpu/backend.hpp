@@ -18,11 +18,13 @@ void run(const plan::BothWaysProblem& problem, InstructionSet set = best_instruc
 void run(const plan::WeightGradientProblem& problem, InstructionSet set = best_instruction_set());
 void run(const plan::BiasGradientProblem& problem, InstructionSet set = best_instruction_set());
 void run(const plan::GatedGemmProblem&) = delete;  // only a GPU gains by fusing
+void run(const plan::Guard&) = delete;             // the host can compare, and raise
 
 void run(const plan::Sort& step, InstructionSet set = best_instruction_set());
-void run(const plan::QuantizingScatter& step, InstructionSet set = best_instruction_set());
 void run(const plan::SlotProducts& step, InstructionSet set = best_instruction_set());
 template <plan::RunStep Step>
+void run(const Step& step, InstructionSet set = best_instruction_set());
+template <plan::QuantizingStep Step>
 void run(const Step& step, InstructionSet set = best_instruction_set());
 
 }  // namespace ragtile::cpu

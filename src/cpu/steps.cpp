@@ -18,6 +18,21 @@ struct Runs {
     });
   }
 
+  template <int kRows, class Visitor>
+  static void load_each(const plan::View& view, const int32_t (&rows)[kRows], int32_t column,
+                        Visitor visit) {
+    for (int i = 0; i < kRows; ++i) {
+      if (rows[i] == plan::kNoExpert) continue;
+      float values[kLength];
+      load(view, rows[i], column, values);
+      visit(i, values);
+    }
+  }
+
+  static void round_to_bfloat16(float (&values)[kLength]) {
+    for (float& value : values) value = formats::BFloat16::from(value).value();
+  }
+
   static void store(const plan::View& view, int32_t row, int32_t column,
                     const float (&values)[kLength]) {
     plan::visit_float(view.dtype, [&]<class Number>(Number) {
@@ -65,11 +80,12 @@ void run(const plan::Sort& step, InstructionSet) {
   }
 }
 
-void run(const plan::QuantizingScatter& step, InstructionSet set) {
+template <plan::QuantizingStep Step>
+void run(const Step& step, InstructionSet set) {
   static_assert(Runs::kLength == formats::Fp8Rows::kBlockColumns);
-  for_each_run(step.tokens, set, [&](int32_t token, int32_t column) {
+  for_each_run(step.source(), set, [&](int32_t source, int32_t column) {
     float values[Runs::kLength];
-    Runs::load(step.tokens, token, column, values);
+    step.template read<Runs>(source, column, values);
     uint8_t codes[Runs::kLength];
     float scale = 0;
     const auto row_of = [](void* data, ragtile_dtype dtype, int32_t columns) {
@@ -80,13 +96,16 @@ void run(const plan::QuantizingScatter& step, InstructionSet set) {
         {.data = row_of(codes, RAGTILE_DTYPE_FLOAT8_E4M3, Runs::kLength),
          .scales = row_of(&scale, RAGTILE_DTYPE_FLOAT32, 1)}};
     ChunkQuantizer<formats::Fp8Rows, formats::Float32>(block, {}).run();
-    step.routing.for_each_slot(token, [&](int32_t row, float) {
+    step.for_each_target(source, [&](int32_t row) {
       visit_row<uint8_t>(step.rows.data, {0, row, column}, Runs::kLength,
                          [&](int i, uint8_t& code) { code = codes[i]; });
-      *step.rows.scales.at<float>(0, row, column / Runs::kLength) = scale;
+      *step.rows.scales.template at<float>(0, row, column / Runs::kLength) = scale;
     });
   });
 }
+
+template void run(const plan::QuantizingScatter&, InstructionSet);
+template void run(const plan::QuantizingGate&, InstructionSet);
 
 void run(const plan::SlotProducts& step, InstructionSet set) {
   parallel_for(set, step.slots(), kChunksPerTurn, [&](auto, int64_t slot) {

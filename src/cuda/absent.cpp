@@ -19,8 +19,8 @@ void run(const plan::BothWaysProblem&, Queue queue) { refuse(queue); }
 void run(const plan::WeightGradientProblem&, Queue queue) { refuse(queue); }
 void run(const plan::BiasGradientProblem&, Queue queue) { refuse(queue); }
 void run(const plan::GatedGemmProblem&, Queue queue) { refuse(queue); }
+void run(const plan::Guard&, Queue queue) { refuse(queue); }
 void run(const plan::Sort&, Queue queue) { refuse(queue); }
-void run(const plan::QuantizingScatter&, Queue queue) { refuse(queue); }
 void run(const plan::SlotProducts&, Queue queue) { refuse(queue); }
 void check_groups(const plan::Groups&, Queue queue) { refuse(queue); }
 
@@ -29,6 +29,13 @@ void run(const Step&, Queue queue) {
   refuse(queue);
 }
 
+template <plan::QuantizingStep Step>
+void run(const Step&, Queue queue) {
+  refuse(queue);
+}
+
+template void run(const plan::QuantizingScatter&, Queue);
+template void run(const plan::QuantizingGate&, Queue);
 template void run(const plan::Scatter&, Queue);
 template void run(const plan::Combine&, Queue);
 template void run(const plan::Gate&, Queue);

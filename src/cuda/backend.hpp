@@ -19,11 +19,13 @@ void run(const plan::BothWaysProblem& problem, Queue queue);
 void run(const plan::WeightGradientProblem& problem, Queue queue);
 void run(const plan::BiasGradientProblem& problem, Queue queue);
 void run(const plan::GatedGemmProblem& problem, Queue queue);
+void run(const plan::Guard& guard, Queue queue);
 
 void run(const plan::Sort& step, Queue queue);
-void run(const plan::QuantizingScatter& step, Queue queue);
 void run(const plan::SlotProducts& step, Queue queue);
 template <plan::RunStep Step>
+void run(const Step& step, Queue queue);
+template <plan::QuantizingStep Step>
 void run(const Step& step, Queue queue);
 
 // Waits for the stream and checks the groups on the host.

@@ -12,7 +12,7 @@ class Divider {
   // `step` is positive and finite, and `largest` bounds the dividends. Quotients are cut off near
   // `limit`, which must lie where the element type has saturated.
   RAGTILE_SHARED Divider(float step, float largest, float limit)
-      : extreme_(step < 0x1p-60F || step > 0x1p60F || largest > step * limit), step_(step) {
+      : step_(step), extreme_(step < 0x1p-60F || step > 0x1p60F || largest > step * limit) {
     if (extreme_) {
       factor_ = step < 0x1p-60F ? 0x1p90F : step > 0x1p60F ? 0x1p-90F : 1;
       step_ *= factor_;
@@ -35,11 +35,11 @@ class Divider {
   }
 
  private:
-  bool extreme_;
   float step_;
+  float reciprocal_;
+  bool extreme_;
   float factor_ = 1;
   float bound_ = 0;
-  float reciprocal_;
 };
 
 }  // namespace ragtile::formats

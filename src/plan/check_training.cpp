@@ -48,7 +48,7 @@ struct BlockFp8Argument {
   void require_transposed_groups(int64_t rows, const Groups& groups) const {
     require_shape(2, 1, rows, transposed_columns(groups.total_rows, groups.count),
                   transposed_slices(groups.total_rows, groups.count),
-                  "[C, M + 16 G], a transposed copy of G groups in [M, C]");
+                  "[C, M + 32 G], a transposed copy of G groups in [M, C]");
   }
 
   void require_output_for(const Argument& x, const Argument& offs) const {
@@ -104,7 +104,7 @@ BothWaysProblem check_both_ways(const ragtile_tensor& x_tensor, const ragtile_te
   }
   require(transposed_columns(rows, grouped ? problem.groups.count : 0) <= RAGTILE_MAX_COLUMNS,
           "x has shape ", x.shape(), "; the limit is ", RAGTILE_MAX_COLUMNS,
-          " rows, less 16 for each group");
+          " rows, less 32 for each group");
 
   // A transposed view is read along its columns, which only swaps the two results.
   if (!grouped && x.view().row_stride == 1 && x.view().column_stride != 1) {

@@ -110,14 +110,9 @@ class Planner {
   }
 
   void gate(const View& both, const BlockFp8View& out) {
-    const bool quantizes = out.scales.present();
-    const int32_t columns = out.data.columns;
-    const View values =
-        quantizes ? workspace_.take(RAGTILE_DTYPE_BFLOAT16, slots_, columns) : out.data;
-    steps_.emplace_back(Gate{Halves::of(both, layer_.interleaved), values, layer_.gating});
-    if (!quantizes) return;
-    steps_.emplace_back(
-        QuantizeProblem{values, {RAGTILE_FORMAT_FP8_1X128, columns, out.data, out.scales}});
+    const GatedValues gated{Halves::of(both, layer_.interleaved), layer_.gating};
+    steps_.push_back(out.scales.present() ? Step(QuantizingGate{gated, out})
+                                          : Gate{gated, out.data});
   }
 
   const Layer& layer_;

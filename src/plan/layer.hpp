@@ -34,7 +34,7 @@ void check_combination(const ragtile_tensor& hidden, const ragtile_tensor& topk_
                        const ragtile_tensor& out, Layer& layer);
 
 using Step = std::variant<Sort, Scatter, QuantizingScatter, GemmProblem, GatedGemmProblem,
-                          DecodingGemmProblem, Gate, QuantizeProblem, Combine>;
+                          DecodingGemmProblem, Gate, QuantizingGate, Combine>;
 
 struct LayerPlan {
   std::vector<Step> steps;

@@ -96,6 +96,17 @@ struct BothWaysProblem {
   }
 };
 
+// Copies each matrix's numbers. Where a sample of the matrix has changed, it sets all their bits,
+// which is a bad offset and a NaN.
+struct Guard {
+  View sample_now;
+  View sample_then;
+  View numbers;  // a row of 32-bit ones for each matrix
+  View out;
+
+  [[nodiscard]] bool has_work() const { return !out.empty(); }
+};
+
 QuantizeProblem check_quantize(const ragtile_tensor& x, const ragtile_quantized& out,
                                const ragtile_quantize_options& options);
 

@@ -18,7 +18,7 @@ struct Depth {
 // The others say where they differ from this one.
 struct RaggedRows {
   static constexpr bool kRaggedDepth = false;
-  static constexpr bool kSplitsPanels = true;  // whether a tile's two panels may be dealt apart
+  static constexpr bool kPanelsStandAlone = true;  // so that half a tile is a tile too
 
   RAGTILE_SHARED explicit RaggedRows(const GemmProblem& problem) : slices_(problem.slices()) {}
   [[nodiscard]] RAGTILE_SHARED Depth depth(int32_t) const { return {0, 0, slices_}; }
@@ -34,7 +34,6 @@ struct RaggedRows {
     return tile.column + panel * width;
   }
   static RAGTILE_SHARED int32_t out_matrix(int32_t) { return 0; }
-  static RAGTILE_SHARED StorePlan store_plan(int rows) { return plan_store(rows); }
 
  protected:
   RAGTILE_SHARED explicit RaggedRows(int32_t slices) : slices_(slices) {}
@@ -45,7 +44,7 @@ struct RaggedRows {
 
 // The first GEMM of an expert: a tile's panels are some gate rows and their up rows.
 struct Gated : RaggedRows {
-  static constexpr bool kSplitsPanels = false;
+  static constexpr bool kPanelsStandAlone = false;
 
   using RaggedRows::RaggedRows;
 
@@ -58,11 +57,9 @@ struct Gated : RaggedRows {
   }
 };
 
-// BF16 rows by microscaled weights. Each consumer takes one panel, so half a tile is no faster.
+// BF16 rows by microscaled weights.
 template <class Format>
 struct Decoded : RaggedRows {
-  static constexpr bool kSplitsPanels = false;
-
   RAGTILE_SHARED explicit Decoded(const GemmProblem& problem)
       : RaggedRows(ceil_div(problem.a.columns, Decoding<Format>::kSliceDepth)) {}
 };
@@ -85,8 +82,6 @@ struct RaggedDepth : RaggedRows {
   }
   static RAGTILE_SHARED int32_t b_matrix(int32_t) { return 0; }
   static RAGTILE_SHARED int32_t out_matrix(int32_t group) { return group; }
-  // Two boxes would add some rows twice. One is enough: the copy engine clips it to the matrix.
-  static RAGTILE_SHARED StorePlan store_plan(int) { return {StorePool::kSize - 1, 0}; }
 
  private:
   const Groups& groups_;

@@ -2,7 +2,7 @@
 //
 // Most are written once for both backends, as what happens to a run of one row. The backend's
 // `Runs` type says how long a run is and moves it as floats; past a view's edge it reads zeros and
-// writes nothing.
+// writes nothing. Its `load_each` visits a run of each of several rows in order, but for kNoExpert.
 #pragma once
 
 #include "plan/dispatch.hpp"
@@ -13,6 +13,10 @@ namespace ragtile::plan {
 
 template <class Step>
 concept RunStep = requires(const Step& step) { step.extent(); };
+
+// Reads a run of one row of `source()`, and writes it as block FP8 to some of `rows`.
+template <class Step>
+concept QuantizingStep = requires(const Step& step) { step.source(); };
 
 constexpr int32_t kNoExpert = -1;
 
@@ -44,9 +48,13 @@ struct Routing {
   template <class Visitor>
   RAGTILE_SHARED void for_each_slot(int32_t token, Visitor visit) const {
     for (int32_t choice = 0; choice < top_k; ++choice) {
-      const int32_t row = rows[int64_t{token} * top_k + choice];
-      if (row != kNoExpert) visit(row, weight(token, choice));
+      const int32_t own = row(token, choice);
+      if (own != kNoExpert) visit(own, weight(token, choice));
     }
+  }
+
+  [[nodiscard]] RAGTILE_SHARED int32_t row(int32_t token, int32_t choice) const {
+    return rows[int64_t{token} * top_k + choice];
   }
 
   [[nodiscard]] RAGTILE_SHARED float weight(int32_t token, int32_t choice) const {
@@ -82,10 +90,24 @@ struct QuantizingScatter {
   View tokens;
   BlockFp8View rows;
   Routing routing;
+
+  [[nodiscard]] const View& source() const { return tokens; }
+
+  template <class Runs>
+  RAGTILE_SHARED void read(int32_t token, int32_t column, float (&values)[Runs::kLength]) const {
+    Runs::load(tokens, token, column, values);
+  }
+
+  template <class Visitor>
+  RAGTILE_SHARED void for_each_target(int32_t token, Visitor visit) const {
+    routing.for_each_slot(token, [&](int32_t row, float) { visit(row); });
+  }
 };
 
 // Sums each token's rows, times their weights, in FP32 and in the order of its slots.
 struct Combine {
+  static constexpr int kBatch = 4;  // rows that a GPU has in flight at once
+
   View tokens;
   View rows;
   Routing routing;
@@ -95,11 +117,19 @@ struct Combine {
   template <class Runs>
   RAGTILE_SHARED void compute(int32_t token, int32_t column) const {
     float sums[Runs::kLength] = {};
-    routing.for_each_slot(token, [&](int32_t row, float weight) {
-      float values[Runs::kLength];
-      Runs::load(rows.with_dense_rows(), row, column, values);
-      for (int i = 0; i < Runs::kLength; ++i) sums[i] = fmaf(weight, values[i], sums[i]);
-    });
+    for (int32_t first = 0; first < routing.top_k; first += kBatch) {
+      int32_t sources[kBatch];
+      for (int i = 0; i < kBatch; ++i) {
+        sources[i] = first + i < routing.top_k ? routing.row(token, first + i) : kNoExpert;
+      }
+      float weights[kBatch];
+      for (int i = 0; i < kBatch; ++i) {
+        weights[i] = routing.weight(token, lesser(first + i, routing.top_k - 1));
+      }
+      Runs::load_each(rows.with_dense_rows(), sources, column, [&](int slot, const auto& values) {
+        for (int i = 0; i < Runs::kLength; ++i) sums[i] = fmaf(weights[slot], values[i], sums[i]);
+      });
+    }
     Runs::store(tokens, token, column, sums);
   }
 };
@@ -177,20 +207,50 @@ struct Halves {
   }
 };
 
-struct Gate {
+struct GatedValues {
   Halves inputs;
-  View out;
   Gating gating;
+
+  template <class Runs>
+  RAGTILE_SHARED void read(int32_t row, int32_t column, float (&values)[Runs::kLength]) const {
+    GateAndUp pairs[Runs::kLength];
+    inputs.load<Runs>(row, column, pairs);
+    gating.visit([&](const Gating& known) {
+      for (int i = 0; i < Runs::kLength; ++i) values[i] = known.apply(pairs[i]);
+    });
+  }
+};
+
+struct Gate {
+  GatedValues gated;
+  View out;
 
   [[nodiscard]] const View& extent() const { return out; }
 
   template <class Runs>
   RAGTILE_SHARED void compute(int32_t row, int32_t column) const {
-    GateAndUp pairs[Runs::kLength];
-    inputs.load<Runs>(row, column, pairs);
-    float gated[Runs::kLength];
-    for (int i = 0; i < Runs::kLength; ++i) gated[i] = gating.apply(pairs[i]);
-    Runs::store(out, row, column, gated);
+    float values[Runs::kLength];
+    gated.read<Runs>(row, column, values);
+    Runs::store(out, row, column, values);
+  }
+};
+
+// Gives the bits of Gate into BF16, and then quantizing.
+struct QuantizingGate {
+  GatedValues gated;
+  BlockFp8View rows;
+
+  [[nodiscard]] const View& source() const { return rows.data; }
+
+  template <class Runs>
+  RAGTILE_SHARED void read(int32_t row, int32_t column, float (&values)[Runs::kLength]) const {
+    gated.read<Runs>(row, column, values);
+    Runs::round_to_bfloat16(values);
+  }
+
+  template <class Visitor>
+  RAGTILE_SHARED void for_each_target(int32_t row, Visitor visit) const {
+    visit(row);
   }
 };
 

@@ -1,4 +1,4 @@
-// Where each group's rows lie in a transposed copy. A group starts on a multiple of 16 bytes and
+// Where each group's rows lie in a transposed copy. A group starts on a multiple of 32 bytes and
 // has scales of its own, and both places follow from its first row alone, so nothing is scanned.
 // Spare rows follow the last group as one more.
 #pragma once
@@ -11,8 +11,11 @@ namespace ragtile::plan {
 // Both operands of a GEMM have one scale for each slice of this many elements along K.
 constexpr int kSliceDepth = formats::Fp8Rows::kBlockColumns;
 
+// One sector of the L2. The copy engine would take 16, but partial sectors are slow to write.
+constexpr int kGroupAlignment = 32;
+
 constexpr int64_t transposed_columns(int64_t rows, int64_t groups) {
-  return rows + groups * kAlignment;
+  return rows + groups * kGroupAlignment;
 }
 
 constexpr int64_t transposed_slices(int64_t rows, int64_t groups) {
@@ -21,7 +24,7 @@ constexpr int64_t transposed_slices(int64_t rows, int64_t groups) {
 
 // Unsigned, so that bad offsets wrap harmlessly.
 RAGTILE_SHARED uint32_t first_column(uint32_t group, uint32_t first_row) {
-  return (first_row / kAlignment + group) * kAlignment;
+  return (first_row / kGroupAlignment + group) * kGroupAlignment;
 }
 
 RAGTILE_SHARED uint32_t first_slice(uint32_t group, uint32_t first_row) {
@@ -38,7 +41,19 @@ struct Band {
   int32_t columns;
 };
 
-RAGTILE_SHARED Band band_of(const Groups& groups, int32_t slice) {
+// A search tries kWays places at a time, and `last` gives the last that passes. The first always
+// does.
+struct Bisection {
+  static constexpr int kWays = 2;
+
+  template <class Test>
+  [[nodiscard]] int last(Test test) const {
+    return test(1) ? 1 : 0;
+  }
+};
+
+template <class Search = Bisection>
+RAGTILE_SHARED Band band_of(const Groups& groups, int32_t slice, Search search = {}) {
   const auto cut = [](int32_t length) { return greater(lesser(length, kSliceDepth), 0); };
   if (groups.kind == Groups::Kind::kWhole) {
     const int32_t row = slice * kSliceDepth;
@@ -51,14 +66,15 @@ RAGTILE_SHARED Band band_of(const Groups& groups, int32_t slice) {
                                                : groups.number(group - 1);
     return greater(lesser(row, groups.total_rows), 0);
   };
+  int32_t stride = 1;
+  while (stride * Search::kWays <= groups.count) stride *= Search::kWays;
   int32_t group = 0;
-  for (int32_t after = groups.count + 1; after - group > 1;) {
-    const int32_t middle = (group + after) / 2;
-    if (first_slice(middle, start_of(middle)) <= static_cast<uint32_t>(slice)) {
-      group = middle;
-    } else {
-      after = middle;
-    }
+  for (; stride > 0; stride /= Search::kWays) {
+    group += stride * search.last([&](int way) {
+      const int32_t other = group + way * stride;
+      return other <= groups.count &&
+             first_slice(other, start_of(other)) <= static_cast<uint32_t>(slice);
+    });
   }
   const RowRange rows{start_of(group), start_of(group + 1)};
   const auto done = static_cast<int32_t>(slice - first_slice(group, rows.begin)) * kSliceDepth;

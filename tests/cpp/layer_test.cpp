@@ -158,7 +158,7 @@ TEST(MoeWorkspace, GrowsWithTheSlotsAndIsChecked) {
   using Fp8Layer = Layer<formats::Fp8Squares>;
   const Fp8Layer one({}, RAGTILE_FORMAT_FP8_128X128, 1, 128);
   const Fp8Layer many({}, RAGTILE_FORMAT_FP8_128X128, 1000, 128);
-  constexpr size_t kSlotBytes = 4 + (kWidth + 8) + 4 * 128 + 2 * 128 + (128 + 4);
+  constexpr size_t kSlotBytes = 4 + (kWidth + 8) + 4 * 128 + (128 + 4);
   EXPECT_LE(one.workspace_size(), kTopK * kSlotBytes + 2048);
   EXPECT_LE(many.workspace_size(), 1000 * kTopK * kSlotBytes + 2048);
   EXPECT_THAT([&] { many.run(4096); },

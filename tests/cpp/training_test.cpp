@@ -18,7 +18,7 @@ constexpr int64_t kRows = 432;
 struct Operand {
   Operand(const Backend& backend, const Tensor& offs, ragtile_format format, int64_t columns)
       : plain(backend.device, RAGTILE_DTYPE_FLOAT32, {kRows, columns}),
-        data(backend.device, RAGTILE_DTYPE_FLOAT8_E4M3, {columns, kRows + 16 * kGroups}),
+        data(backend.device, RAGTILE_DTYPE_FLOAT8_E4M3, {columns, kRows + 32 * kGroups}),
         scales(backend.device, RAGTILE_DTYPE_FLOAT32,
                {format == RAGTILE_FORMAT_FP8_1X128 ? columns : ceil_div(columns, 128),
                 kRows / 128 + kGroups + 1}),
@@ -118,7 +118,7 @@ TEST(WeightGradient, NamesWhatDoesNotFit) {
   EXPECT_THAT(refusal(dy.transposed), HasSubstr("x has format fp8_1x128"));
   EXPECT_THAT(refusal(x.transposed, {.accumulate = true}), HasSubstr("out is bfloat16"));
   x.transposed.data.shape[1] = kRows;
-  EXPECT_THAT(refusal(x.transposed), HasSubstr("x.data has shape [8, 432]; it must be [8, 512]"));
+  EXPECT_THAT(refusal(x.transposed), HasSubstr("x.data has shape [8, 432]; it must be [8, 592]"));
 }
 
 TEST(Bands, StayInBoundsWhateverTheOffsets) {

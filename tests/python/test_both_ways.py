@@ -34,11 +34,11 @@ def test_blocks_restart_at_each_group(device, sizes, spare, columns, dtype, form
     quantize_both_ways_into(out, *arguments)
     assert_same_bytes(out.data, out.scales, ragtile.quantize(x, ROWS))
 
-    codes = np.zeros((columns, rows + 16 * len(sizes)), np.uint8)
+    codes = np.zeros((columns, rows + 32 * len(sizes)), np.uint8)
     scales = np.full(out.transposed_scales.shape, 2.0**-126, np.float32)
     for group, span in enumerate(reference.spans([*sizes, spare])):
         expected = reference.quantize(x[span].T, format)
-        column, block = 16 * (span.start // 16 + group), span.start // 128 + group
+        column, block = 32 * (span.start // 32 + group), span.start // 128 + group
         codes[:, column : column + expected.codes.shape[1]] = expected.codes
         scales[:, block : block + expected.scales.shape[1]] = expected.scales
     assert raw(out.transposed_data) == codes.tobytes()

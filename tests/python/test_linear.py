@@ -162,13 +162,26 @@ def test_accumulating_adds_each_gradient_once(device, k):
     assert weight.grad is None
 
 
+@pytest.mark.gpu
+def test_accumulating_is_exact_while_memory_is_saturated():
+    sizes = torch.randint(1000, (32,)).tolist()
+    x, dy = (torch.randn(sum(sizes), width, device="cuda") for width in (4096, 3072))
+    weight, offs = torch.randn(32, 3072, 4096, device="cuda"), offsets(sizes, "cuda")
+    _, _, dweight = products(x, weight, dy, offs)
+    total, expected = torch.zeros_like(weight), torch.zeros_like(weight)
+    for _ in range(50):
+        ragtile.grouped_linear(x, weight.requires_grad_(), offs, accumulate_into=total).backward(dy)
+        expected += dweight
+    assert torch.equal(total, expected)
+
+
 def test_only_fp8_is_saved(device):
     sizes = [256] * 8
     x, weight, _ = tensors(sizes, 16, 768, device)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         ragtile.grouped_linear(x, weight.requires_grad_(), offsets(sizes, device))
-    assert 0.5 < sum(t.untyped_storage().nbytes() for t in saved) / x.nbytes < 0.54
+    assert 0.5 < sum(t.untyped_storage().nbytes() for t in saved) / x.nbytes < 0.57
 
 
 def test_saved_tensors_may_be_offloaded(device):

@@ -75,7 +75,8 @@ def test_every_code_decodes_exactly_with_every_scale(device, format):
         scales = np.r_[0:127, 128:255].astype(np.uint8)
         steps = reference.decode(scales, reference.E4M3)
     else:
-        scales = np.arange(10, 246, dtype=np.uint8)  # where all results are normal numbers
+        # Where all results are normal numbers.
+        scales = np.arange(*((2, 253) if fp4 else (10, 246)), dtype=np.uint8)
         steps = reference.E8M0[scales]
     data = np.tile(codes, (len(scales), 1))
     like = ragtile.quantize(torch.zeros(1, 1), format)
@@ -89,6 +90,14 @@ def test_every_code_decodes_exactly_with_every_scale(device, format):
     values = reference.decode(codes, reference.E2M1 if fp4 else reference.E4M3)
     result = ragtile.gemm(identity, b.to(device), out_dtype=torch.float32)
     assert_rows_equal(result, torch.from_numpy(np.outer(values, steps)))
+
+
+@pytest.mark.parametrize("scale", [0, 1, 253])
+def test_mxfp4_zeros_stay_zero_with_extreme_scales(device, scale):
+    b = ragtile.quantize(torch.zeros(8, 64, device=device), "mxfp4")
+    b.scales.view(torch.uint8).fill_(scale)
+    a = torch.full((3, 64), 2.0**100, device=device, dtype=torch.bfloat16)
+    assert not ragtile.gemm(a, b, out_dtype=torch.float32).any()
 
 
 @each_format

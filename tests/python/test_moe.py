@@ -212,6 +212,19 @@ def test_cached_weights_give_the_same_bits_until_they_are_stale(device, training
         ragtile.moe(**layer | caches)
 
 
+@pytest.mark.parametrize("name", ["gate_up", "down"])
+def test_a_change_that_the_host_cannot_see_spoils_the_tokens_of_its_expert(device, name):
+    layer = random_layer(30, 3, 1, 128, 128, device)
+    cached = layer | {name: ragtile.WeightCache(layer[name])}
+    layer[name].data[1].neg_()
+    if device.type == "cpu":
+        with pytest.raises(ValueError, match="has changed"):
+            ragtile.moe(**cached)
+    else:
+        spoiled = ragtile.moe(**cached).isnan()
+        assert torch.equal(spoiled, (layer["topk_ids"] == 1).expand_as(spoiled))
+
+
 def test_compiles_whole_with_dynamic_tokens(device):
     torch.compiler.reset()
     layer = random_layer(129, 3, 2, 128, 128, device, biases=True)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/previous_sums.cuh"
 
 namespace ragtile::gpu {
 
@@ -47,13 +48,12 @@ class Slice {
   }
 
   // The next group's columns follow in a short slice. Zeros in one operand remove them, because a
-  // transposed copy has no NaN codes; up to the next multiple of 16 it has zeros of its own.
+  // transposed copy has no NaN codes; up to the end of a step it has zeros of its own.
   __device__ __forceinline__ void keep_first(int columns) {
+    static_assert(plan::kGroupAlignment == ptx::kWgmmaDepth);
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      if (columns <= step * ptx::kWgmmaDepth) steps_[step].x = steps_[step].y = 0;
-      if (columns <= step * ptx::kWgmmaDepth + plan::kAlignment)
-        steps_[step].z = steps_[step].w = 0;
+    for (int step = 1; step < kSteps; ++step) {
+      if (columns <= step * ptx::kWgmmaDepth) steps_[step] = {};
     }
   }
 
@@ -94,11 +94,15 @@ __device__ __forceinline__ void promote(Fragment& sums, Fragment& product, float
 template <class Tiling, class Product, class Epilogue>
 class Consumer {
   using Fragment = ptx::Fragment<Tiling::kPanelColumns>;
+  using Previous = PreviousSums<Tiling, Product>;
+  static constexpr bool kCanAdd =
+      Product::kRaggedDepth && sizeof(typename Epilogue::Out) == sizeof(float);
 
  public:
   __device__ Consumer(const typename Epilogue::Parameters& parameters, Storage<Tiling>& storage,
                       int warp)
-      : storage_(storage),
+      : parameters_(parameters),
+        storage_(storage),
         epilogue_(parameters, storage.staging[warp]),
         cursor_(storage.rings.stage_ring),
         product_(parameters.problem),
@@ -112,14 +116,14 @@ class Consumer {
       const int first_row = share.first_row(warp_ % kWarpgroupWarps);
       const Destination to = plan::destination_of<Tiling>(tile, share, warp_ % kWarpgroupWarps);
       const plan::Depth depth = depth_of(tile);
-      if constexpr (Product::kSplitsPanels) {
+      if constexpr (Product::kPanelsStandAlone) {
         if (depth.slices == 0) return store_empty_sums(to, share.panels);
       }
       if (share.panels == 2) return multiply<2>(to, depth, first_row, 0);
-      if constexpr (Product::kSplitsPanels) {
+      if constexpr (Product::kPanelsStandAlone) {
         if (share.panels == 1) return multiply<1>(to, depth, first_row, share.first_panel);
       }
-      keep_step<Tiling>(cursor_, depth.slices);
+      keep_step<Tiling>(cursor_, depth.slices + Previous::stages(parameters_, depth));
     });
     epilogue_.wait_for_staging();
     return end.group != plan::Tile::kBadGroups;
@@ -141,7 +145,9 @@ class Consumer {
     Fragment sums[kPanels] = {};
     Fragment product;
 
+    // Returns whether the next slice has been loaded.
     const auto add_slice = [&](bool is_last) {
+      bool loaded = false;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         slice.start_product(product, panel);
@@ -149,39 +155,61 @@ class Consumer {
         if (panel + 1 < kPanels) {
           ptx::wgmma_wait();
         } else {
-          finish_stage(slice, is_last);
+          loaded = finish_stage(slice, is_last);
         }
         promote(sums[panel], product, scales);
       }
+      return loaded;
     };
 
-    cursor_.wait_until_full();
-    slice.load(cursor_.slot());
+    // A late slice leaves the inner loop, so that slices on time cost one branch each.
+    int left = depth.slices - 1;
+    bool loaded = false;
 #pragma unroll 1
-    for (int left = depth.slices - 1; left > 0; --left) add_slice(false);
+    do {
+      cursor_.wait_until_full();
+      slice.load(cursor_.slot());
+#pragma unroll 1
+      for (loaded = true; loaded && left > 0; --left) loaded = add_slice(false);
+    } while (!loaded);
     if constexpr (Product::kRaggedDepth) {
       slice.keep_first(depth.columns - (depth.slices - 1) * plan::kSliceDepth);
     }
     add_slice(true);
-    epilogue_.store(sums, to);
+    if constexpr (kCanAdd) {
+      add_and_store(sums, to, first_row, first_panel);
+    } else {
+      epilogue_.store(sums, to);
+    }
   }
 
-  // Waits for the stage's last product, frees the stage and loads the next slice.
   template <int kPanels>
-  __device__ __forceinline__ void finish_stage(Slice<Tiling, kPanels>& slice, bool is_last) {
-    ptx::Barrier& empty = cursor_.empty();
-    cursor_.advance();
-    __syncwarp();
-    // A late slice means that memory is the limit; then the stage is not held a moment longer.
-    const bool late = !is_last && !cursor_.is_full();
-    if (late) {
-      ptx::wgmma_wait();
-      release_stage<Tiling>(empty);
-      cursor_.wait_until_full();
+  __device__ __forceinline__ void add_and_store(Fragment (&sums)[kPanels], Destination to,
+                                                int first_row, int first_panel) {
+    const int stages_each = parameters_.loads_previous_sums ? Previous::kStagesPerPanel : 0;
+    keep_step<Tiling>(cursor_, first_panel * stages_each);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      if (stages_each > 0) Previous::add(sums[panel], first_row, storage_.stages, cursor_);
+      epilogue_.store_panel(sums[panel], to.moved_right(panel * Tiling::kPanelColumns));
     }
+    keep_step<Tiling>(cursor_, (plan::kPanels - first_panel - kPanels) * stages_each);
+  }
+
+  // Waits for the stage's last product, frees the stage, and loads the next slice if it has come.
+  // Warps may disagree on that, so no wgmma instruction may depend on it.
+  template <int kPanels>
+  __device__ __forceinline__ bool finish_stage(Slice<Tiling, kPanels>& slice, bool is_last) {
+    ptx::Barrier& empty = cursor_.empty();
+    const uint32_t slot = cursor_.slot();
+    cursor_.advance();
+    const bool has_come = !is_last && __all_sync(kAllLanes, cursor_.is_full());
     ptx::wgmma_wait();
-    if (!is_last) slice.load(cursor_.slot());
-    if (!late) release_stage<Tiling>(empty);
+    // Loading this stage again is of no use, but cheaper than a branch.
+    if (!is_last) slice.load(has_come ? cursor_.slot() : slot);
+    __syncwarp();
+    release_stage<Tiling>(empty);
+    return has_come;
   }
 
   // There is nothing to sum, so the result is the bias, or zero.
@@ -194,6 +222,7 @@ class Consumer {
     }
   }
 
+  const GemmParameters& parameters_;
   Storage<Tiling>& storage_;
   Epilogue epilogue_;
   RingCursor<Tiling::kStages> cursor_;

@@ -1,5 +1,5 @@
-// Turns microscaled weights into wgmma's BF16 register operand. A code times its block's scale is
-// exact in BF16.
+// Turns microscaled codes and scales into pairs of BF16. A code times its block's scale is exact in
+// BF16.
 //
 // For each step of 16 along K, lane c of four needs elements 2c, 2c + 1, 2c + 8 and 2c + 9 of a
 // row. All four read the same 16 bytes, and each picks out its own.
@@ -11,65 +11,79 @@
 
 namespace ragtile::gpu {
 
+// Decodes the first or the second half of a word.
+__device__ __forceinline__ uint32_t decode_pair(formats::E4M3, uint32_t codes, int half = 0) {
+  float values[4];
+  ptx::decode_word(formats::E4M3{}, codes, values);
+  return ptx::pack_halves<formats::BFloat16>(values[2 * half], values[2 * half + 1]);
+}
+
+// A code is an exponent. The smallest is a subnormal, and the largest, infinity here, is NaN.
+__device__ __forceinline__ uint32_t decode_pair(formats::E8M0, uint32_t codes, int half) {
+  const uint32_t exponents = ptx::permute(codes, 0, half == 0 ? 0x4140 : 0x4342) << 7;
+  const uint32_t powers = __vmaxu2(exponents, 0x0040'0040);
+  return ptx::multiply_add_pairs(powers, 0, powers);
+}
+
+// `decode` takes its block's scale in both halves of a word. Its values are kShrunkBy times too
+// small.
 template <class Element>
 class Decoder;
 
+// A permute takes four codes as its selectors, and looks up for each the BF16 192 + 2 * value. One
+// fused multiply-add then removes the 192 and applies the scale.
 template <>
 class Decoder<formats::E2M1> {
  public:
-  static constexpr int kSteps = 2;  // in 16 bytes
+  static constexpr int kSteps = 2;        // in 16 bytes
+  static constexpr float kShrunkBy = 32;  // so that the scales 2^-127 to 2^126 all stay exact
 
   __device__ explicit Decoder(bool high_first)
-      : own_byte_(0x4440 + ptx::lane() % ptx::kRowLanes),
-        spread_(high_first ? 0x10'0001 : 0x1'0010) {}
-
-  // A block's scale as `decode` takes it.
-  static __device__ __forceinline__ uint32_t prepare(float scale) {
-    return ptx::pack_halves<formats::BFloat16>(scale, scale);
-  }
+      : own_bytes_(0x40 + ptx::lane() % ptx::kRowLanes * 0x11),
+        first_pair_(ptx::held(high_first ? 0x4041 : 0x4140)) {}
 
   [[nodiscard]] __device__ __forceinline__ uint2 decode(uint4 codes, int step,
                                                         uint32_t scale) const {
-    return {pair(step == 0 ? codes.x : codes.z, scale), pair(step == 0 ? codes.y : codes.w, scale)};
+    const uint32_t own = step == 0 ? ptx::permute(codes.x, codes.y, own_bytes_)
+                                   : ptx::permute(codes.z, codes.w, own_bytes_);
+    // A selector whose top bit is set gives zero, so each table answers for one sign.
+    const uint32_t low_bytes = ptx::permute(positive_, 0x4C48'4644, own) +
+                               ptx::permute(negative_, 0x3438'3A3C, own ^ 0x8888);
+    constexpr float kStep = 0.5F / kShrunkBy;
+    const uint32_t terms =
+        ptx::multiply_pairs(scale, ptx::pack_halves<formats::BFloat16>(kStep, -192 * kStep));
+    const auto pair = [&](uint32_t selectors) {
+      constexpr uint32_t kHighByte = 0x43;
+      return ptx::multiply_add_pairs(ptx::permute(low_bytes, kHighByte, selectors),
+                                     ptx::repeat_half(terms, 0), ptx::repeat_half(terms, 1));
+    };
+    return {pair(first_pair_), pair(first_pair_ + 0x0202)};
   }
 
  private:
-  // With its sign at a BF16's sign and its other bits across the lowest exponent bits and the first
-  // of the mantissa, a code is its value times 2^-126, subnormals included. Multiplying by two set
-  // bits makes two shifted copies in one instruction.
-  [[nodiscard]] __device__ __forceinline__ uint32_t pair(uint32_t word, uint32_t scale) const {
-    constexpr uint32_t kTwoTo126 = 0x7E80'7E80;
-    const uint32_t nibbles = __byte_perm(word, 0, own_byte_) * spread_ & 0x00F0'00F0;
-    const uint32_t tiny = nibbles * 0x104 & 0x81C0'81C0;
-    return ptx::multiply_pairs(ptx::multiply_pairs(tiny, kTwoTo126), scale);
-  }
-
-  uint32_t own_byte_;
-  uint32_t spread_;  // puts the even element at bit 4 and the odd one at bit 20
+  uint32_t own_bytes_;
+  uint32_t first_pair_;
+  uint32_t positive_ = ptx::held(0x4342'4140);  // the first half of each table
+  uint32_t negative_ = ptx::held(0x3D3E'3F40);
 };
 
 template <>
 class Decoder<formats::E4M3> {
  public:
   static constexpr int kSteps = 1;
+  static constexpr float kShrunkBy = 1;
 
   __device__ explicit Decoder(bool) : own_bytes_(0x10 + ptx::lane() % ptx::kRowLanes * 0x22) {}
 
-  static __device__ __forceinline__ uint32_t prepare(float scale) { return bits_of(scale); }
-
   [[nodiscard]] __device__ __forceinline__ uint2 decode(uint4 codes, int, uint32_t scale) const {
-    return {pair(codes.x, codes.y, scale), pair(codes.z, codes.w, scale)};
+    const auto pair = [&](uint32_t low, uint32_t high) {
+      return ptx::multiply_pairs(decode_pair(formats::E4M3{}, ptx::permute(low, high, own_bytes_)),
+                                 scale);
+    };
+    return {pair(codes.x, codes.y), pair(codes.z, codes.w)};
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ uint32_t pair(uint32_t low, uint32_t high,
-                                                         uint32_t scale) const {
-    float values[4];
-    ptx::decode_word(formats::E4M3{}, __byte_perm(low, high, own_bytes_), values);
-    return ptx::pack_halves<formats::BFloat16>(values[0] * float_of(scale),
-                                               values[1] * float_of(scale));
-  }
-
   uint32_t own_bytes_;
 };
 

@@ -2,6 +2,7 @@
 // so the weights are that one and the result is transposed. A warpgroup takes one panel.
 #pragma once
 
+#include "cuda/gemm/decoders.cuh"
 #include "cuda/gemm/decoding_storage.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/quantize/run.cuh"
@@ -12,7 +13,7 @@ namespace ragtile::gpu {
 template <class Out, class Format>
 class DecodingConsumer {
   using Tiling = plan::Decoding<Format>;
-  using Stage = DecodingStage<Format>;
+  using Stage = DecodingStage<Tiling>;
   using CodeDecoder = Decoder<typename Format::Element>;
 
   // A thread's two rows in each of two wgmmas are four neighbouring weight rows. So it holds four
@@ -24,6 +25,8 @@ class DecodingConsumer {
 
   template <int kRows>
   using Sums = ptx::Fragment<kRows>[kProducts];
+  using Scales = RowScales<Format>[kColumnsEach];
+  using Decoded = uint2[CodeDecoder::kSteps][kColumnsEach];  // 16 bytes of each row
 
  public:
   __device__ DecodingConsumer(const DecodingParameters& parameters,
@@ -51,43 +54,77 @@ class DecodingConsumer {
   }
 
  private:
+  // Half of the threads take each two rows in the other order, to spread a warp over the banks.
+  [[nodiscard]] __device__ bool swaps_rows() const { return own_column_ / 8 % 2 != 0; }
+  [[nodiscard]] __device__ uint32_t weight_row(int i) const {
+    return own_column_ + (i % 2 != swaps_rows()) + i / 2 * 2;
+  }
+
   template <int kRows>
   __device__ __forceinline__ void multiply(const plan::Tile& tile) {
+    const float global_scale = parameters_.quantized.context<Format>(tile.group).global_scale;
     Sums<kRows> sums = {};
-#pragma unroll 1
-    for (int slice = 0; slice < slices_; ++slice, cursor_.advance()) {
+    Scales scales;
+    Decoded first;
+    const auto begin_stage = [&] {
       cursor_.wait_until_full();
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        start_chunk<kRows>(sums, storage_.stages[cursor_.slot()], chunk);
+      for (int i = 0; i < kColumnsEach; ++i) {
+        scales[i] = storage_.scales_at(cursor_.step(), panel_)[weight_row(i)];
       }
+      decode(scales, 0, first);
+    };
+
+    // No product is waited for until the next chunk has been decoded.
+    if (slices_ > 0) begin_stage();
+#pragma unroll 1
+    for (int left = slices_; left > 0; --left) {
+      start_products<kRows>(sums, first, 0);
+#pragma unroll
+      for (int chunk = 1; chunk < kChunks; ++chunk) {
+        Decoded next;
+        decode(scales, chunk, next);
+        start_products<kRows>(sums, next, chunk);
+      }
+      ptx::Barrier& empty = cursor_.empty();
+      cursor_.advance();
+      ptx::wgmma_wait<kChunks - 1>();
+      if (left > 1) begin_stage();
       ptx::wgmma_wait();
       __syncwarp();
-      release_stage<Tiling>(cursor_.empty());
+      release_stage<Tiling>(empty);
     }
 #pragma unroll
     for (auto& fragment : sums) ptx::claim(fragment);
-    store<kRows>(sums, tile);
+    store<kRows>(sums, global_scale * CodeDecoder::kShrunkBy, tile);
   }
 
-  // Does not wait, so the next 16 bytes of each row are decoded while these are multiplied.
-  template <int kRows>
-  __device__ __forceinline__ void start_chunk(Sums<kRows>& sums, const Stage& stage,
-                                              int chunk) const {
-    uint2 decoded[CodeDecoder::kSteps][kColumnsEach];
+  // The swizzle is applied in two parts, of which the second is known at compile time.
+  [[nodiscard]] __device__ __forceinline__ uint4 codes_of(const Stage& stage, int i,
+                                                          int chunk) const {
+    const uint32_t known = ptx::swizzled_half_row(i, chunk);
+    const uint4* first =
+        &stage.panels[panel_][weight_row(i % 2)][ptx::swizzled_half_row(own_column_, known & 2)];
+    return first[i / 2 * 2 * kChunks + known % 2];
+  }
+
+  __device__ __forceinline__ void decode(const Scales& scales, int chunk, Decoded& decoded) const {
+    const Stage& stage = storage_.stages[cursor_.slot()];
 #pragma unroll
     for (int step = 0; step < CodeDecoder::kSteps; ++step) {
       const int block = (chunk * CodeDecoder::kSteps + step) * kStepDepth / Format::kBlockColumns;
-      alignas(uint4) uint32_t scales[kColumnsEach];
-      reinterpret_cast<uint4&>(scales) = reinterpret_cast<const uint4&>(
-          stage.scales[panel_][block][Stage::place_of(block, own_column_)]);
 #pragma unroll
       for (int i = 0; i < kColumnsEach; ++i) {
-        const uint32_t row = own_column_ + i;
-        const uint4 codes = stage.panels[panel_][row][ptx::swizzled_half_row(row, chunk)];
-        decoded[step][i] = decoder_.decode(codes, step, scales[i]);
+        const uint32_t scale = ptx::repeat_half(scales[i].pairs[block / 2], block % 2);
+        decoded[step][i] = decoder_.decode(codes_of(stage, i, chunk), step, scale);
       }
     }
+  }
+
+  template <int kRows>
+  __device__ __forceinline__ void start_products(Sums<kRows>& sums, const Decoded& decoded,
+                                                 int chunk) const {
+    const Stage& stage = storage_.stages[cursor_.slot()];
     ptx::wgmma_begin();
 #pragma unroll
     for (int step = 0; step < CodeDecoder::kSteps; ++step) {
@@ -107,10 +144,10 @@ class DecodingConsumer {
   }
 
   template <int kRows>
-  __device__ __forceinline__ void store(const Sums<kRows>& sums, const plan::Tile& tile) const {
+  __device__ __forceinline__ void store(const Sums<kRows>& sums, float global_scale,
+                                        const plan::Tile& tile) const {
     const plan::GemmProblem& problem = parameters_.problem;
     const uint32_t column = tile.column + panel_ * Tiling::kPanelColumns + own_column_;
-    const float global_scale = parameters_.quantized.context<Format>(tile.group).global_scale;
     float bias[kColumnsEach] = {};
     if (problem.bias.present()) {
       plan::visit_float(problem.bias.dtype, [&]<class Number>(Number) {
@@ -119,18 +156,30 @@ class DecodingConsumer {
         run.unpack(bias);
       });
     }
-    const uint32_t first_row = ptx::fresh_lane() % ptx::kRowLanes * 2;
+    const int first_row = ptx::fresh_lane() % ptx::kRowLanes * 2;
+    const auto store_rows = [&](auto store_row) {
 #pragma unroll
-    for (int i = 0; i < kRows / ptx::kRowLanes; ++i) {
-      const uint32_t row = first_row + i / 2 * 8 + i % 2;
-      float values[kColumnsEach];
+      for (int i = 0; i < kRows / ptx::kRowLanes; ++i) {
+        float values[kColumnsEach];
 #pragma unroll
-      for (int j = 0; j < kColumnsEach; ++j) {
-        values[j] = fmaf(sums[j / 2].in_row(j % 2, i), global_scale, bias[j]);
+        for (int j = 0; j < kColumnsEach; ++j) {
+          const auto& product = sums[j / 2];
+          const float sum = swaps_rows() ? product.in_row(1 - j % 2, i) : product.in_row(j % 2, i);
+          values[j] = fmaf(sum, global_scale, bias[j]);
+        }
+        Run<Out, kColumnsEach> run;
+        run.pack(values);
+        const int row = i / 2 * 8 + i % 2;
+        if (row < tile.rows - first_row) store_row(run, row);
       }
-      Run<Out, kColumnsEach> run;
-      run.pack(values);
-      if (row < tile.rows) run.store(problem.out.with_dense_rows(), {0, tile.row + row, column});
+    };
+    const plan::View out = problem.out.with_dense_rows();
+    const uint32_t top = tile.row + first_row;
+    if (Run<Out, kColumnsEach>::is_whole_in_every_row(out, column)) {
+      Out* const first = out.at<Out>(0, top, column);
+      store_rows([&](const auto& run, int row) { run.store_whole(first + row * out.row_stride); });
+    } else {
+      store_rows([&](const auto& run, int row) { run.store(out, {0, top + row, column}); });
     }
   }
 

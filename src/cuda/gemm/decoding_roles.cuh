@@ -3,6 +3,7 @@
 
 #include "cuda/gemm/decoding_consumer.cuh"
 #include "cuda/gemm/kernel.cuh"
+#include "cuda/gemm/microscale_loader.cuh"
 
 namespace ragtile::gpu {
 
@@ -14,15 +15,28 @@ struct DecodingRoles {
   using Parameters = DecodingParameters;
   using Shared = DecodingStorage<Format>;
 
-  static constexpr int kProducerRegisters = 56;  // a slice of scales is in flight at once
+  static constexpr int kProducerRegisters = 40;
   static constexpr int kScaleArrivals = kScaleWarps;
 
   static __device__ __forceinline__ void set_up(Shared&, int) {}
-  static __device__ __forceinline__ void warm_up(const Parameters&, Shared&, int) {}
+
+  static __device__ __forceinline__ void warm_up(const Parameters& parameters, Shared& storage,
+                                                 int warp) {
+    if (warp != kConsumerWarps - 1) return;
+    prefetch_first_weights<Product>(parameters, storage.rings, storage.scratch);
+  }
+
+  static __device__ __forceinline__ void announce(const Parameters& parameters,
+                                                  const plan::Tile& tile) {
+#pragma unroll 1
+    for (int panel = 0; panel < plan::kPanels; ++panel) {
+      MicroscaleLoader<Format>(parameters, panel).prefetch_start(tile);
+    }
+  }
 
   static __device__ __forceinline__ void load_scales(const Parameters& parameters, Shared& storage,
                                                      int index) {
-    run_microscale_loader(parameters, storage, index);
+    MicroscaleLoader<Format>(parameters, index).run(storage);
   }
 
   static __device__ __forceinline__ bool consume(const Parameters& parameters, Shared& storage,

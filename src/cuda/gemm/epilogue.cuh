@@ -52,7 +52,6 @@ class Epilogue : public Outbox<Out, Tiling, Product> {
     }
   }
 
- private:
   __device__ __forceinline__ void store_panel(Fragment& sums, Destination to) const {
     if (to.rows == 0) return;
     const plan::View& bias = this->parameters_.problem.bias;
@@ -70,6 +69,7 @@ class Epilogue : public Outbox<Out, Tiling, Product> {
     }
   }
 
+ private:
   static __device__ __forceinline__ void stage(const float* values, uint8_t* box) {
     const int lane = ptx::fresh_lane();
     if constexpr (sizeof(Out) == 2) {
@@ -84,8 +84,8 @@ class Epilogue : public Outbox<Out, Tiling, Product> {
     } else {
 #pragma unroll
       for (int i = 0; i < kBoxValues; i += 2) {
-        const uint32_t chunk = ptx::swizzled(lane / 4 + i % 4 * 4, i / 4 * 2 + lane % 4 / 2);
-        *reinterpret_cast<float2*>(box + chunk + lane % 2 * 8) = {values[i], values[i + 1]};
+        *reinterpret_cast<float2*>(box + ptx::place_of_floats(lane, i)) = {values[i],
+                                                                           values[i + 1]};
       }
     }
   }

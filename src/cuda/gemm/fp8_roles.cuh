@@ -24,14 +24,16 @@ struct Fp8Roles {
 
   static __device__ __forceinline__ void warm_up(const Parameters& parameters, Shared& storage,
                                                  int warp) {
-    if (std::is_same_v<Product, plan::RaggedRows> && warp == kConsumerWarps - 1) {
-      prefetch_first_weights(parameters, storage.rings, storage.staging[warp]);
+    if (!Product::kRaggedDepth && warp == kConsumerWarps - 1) {
+      prefetch_first_weights<Product>(parameters, storage.rings, storage.staging[warp]);
     }
   }
 
+  static __device__ __forceinline__ void announce(const Parameters&, const plan::Tile&) {}
+
   static __device__ __forceinline__ void load_scales(const Parameters& parameters, Shared& storage,
                                                      int index) {
-    run_scale_loader<Tiling, Product>(parameters.problem, storage, index);
+    run_scale_loader<Tiling, Product>(parameters, storage, index);
   }
 
   static __device__ __forceinline__ bool consume(const Parameters& parameters, Shared& storage,

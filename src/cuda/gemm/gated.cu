@@ -5,8 +5,9 @@ namespace ragtile::gpu {
 
 template <class Tiling>
 void launch_gated_gemm(const DeviceScope& scope, const plan::GatedGemmProblem& problem, int sms) {
-  const GatedParameters parameters{make_parameters(scope, problem, Tiling::kPanelColumns),
-                                   problem.output};
+  const GatedParameters parameters{
+      describe_loads(scope, problem, Tiling::kPanelColumns, Tiling::kWeightRowBytes),
+      problem.output};
   launch_roles<Fp8Roles<Tiling, plan::Gated, GatedEpilogue<Tiling>>>(scope, parameters, sms);
 }
 

@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
     } else if (warp >= kFirstScaleWarp) {
       Roles::load_scales(parameters, storage, warp - kFirstScaleWarp);
     } else if (block == 0) {
-      run_scheduler<Tiling, Product>(parameters, storage.rings);
+      run_scheduler<Roles>(parameters, storage.rings);
     }
   }
   // A block must outlive its partner's last arrival at its barriers.
@@ -66,6 +66,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
 
 template <class Roles>
 void launch_roles(const DeviceScope& scope, const typename Roles::Parameters& parameters, int sms) {
+  static_assert(sizeof(typename Roles::Shared) <= 227 * 1024, "the most that a block can have");
   constexpr int kBlocks = Roles::Tiling::kBlocks;
   const LaunchShape shape{dim3(sms - sms % kBlocks), kGemmThreads, sizeof(typename Roles::Shared),
                           kBlocks};

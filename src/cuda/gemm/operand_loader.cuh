@@ -1,7 +1,7 @@
 // The warp that has the copy engine fill the stages.
 #pragma once
 
-#include "cuda/gemm/rings.cuh"
+#include "cuda/gemm/previous_sums.cuh"
 
 namespace ragtile::gpu {
 
@@ -66,12 +66,14 @@ class OperandLoads {
 template <class Roles>
 __device__ __forceinline__ void run_operand_loader(const GemmParameters& parameters,
                                                    typename Roles::Shared& storage, int block) {
+  using Previous = PreviousSums<typename Roles::Tiling, typename Roles::Product>;
   const typename Roles::Product product(parameters.problem);
   RingCursor cursor(storage.rings.stage_ring);
   for_each_tile(storage.rings, [&](const plan::Tile& tile) {
     const plan::Depth depth = product.depth(tile.group);
-    // Early enough that the next tile is known when this one's last slice has been asked for.
-    const int slices_before_request = greater(depth.slices - Roles::Tiling::kStages, 0);
+    const int stages = depth.slices + Previous::stages(parameters, depth);
+    // Early enough that the next tile is known when this one's last stage has been asked for.
+    const int slices_before_request = greater(stages - Roles::Tiling::kStages, 0);
     const OperandLoads<typename Roles::Tiling, typename Roles::Product> loads(parameters, tile,
                                                                               block);
     for (int slice = 0;; ++slice, cursor.advance()) {
@@ -82,6 +84,14 @@ __device__ __forceinline__ void run_operand_loader(const GemmParameters& paramet
       cursor.wait_until_empty();
       if (ptx::elect_one()) {
         loads.issue(depth.first_column, slice, storage.stages[cursor.slot()], cursor.full());
+      }
+    }
+    if constexpr (Roles::Product::kRaggedDepth) {
+#pragma unroll 1
+      for (int part = 0; part < stages - depth.slices; ++part, cursor.advance()) {
+        cursor.wait_until_empty();
+        if (ptx::elect_one())
+          Previous::load(parameters, tile, part, storage.stages[cursor.slot()], cursor.full());
       }
     }
   });

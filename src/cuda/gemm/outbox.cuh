@@ -32,7 +32,7 @@ class Outbox {
   static constexpr int kPassColumns = kStagingBoxes * kBoxColumns;
 
   __device__ __forceinline__ void send(const Destination& to) const {
-    ptx::fence_before_store_box();
+    ptx::fence_before_copies();
     __syncwarp();
     if (parameters_.has_store_pool) {
       store_by_pool(to);
@@ -47,18 +47,14 @@ class Outbox {
  private:
   __device__ __forceinline__ void store_by_pool(const Destination& to) const {
     if (!ptx::elect_one()) return;
-    const auto [entry, second_row] = Product::store_plan(to.rows);
+    const auto [entry, second_row] = plan::plan_store(to.rows);
     const CUtensorMap& map = parameters_.store_pool[entry];
 #pragma unroll
     for (int box = 0; box < kStagingBoxes; ++box) {
       const int column = to.column + box * kBoxColumns;
       const uint8_t* source = staging_.boxes[box].bytes;
       const ptx::BoxStart start{column, to.row, Product::out_matrix(to.group)};
-      if (adds()) {
-        ptx::add_box(map, start, source);
-      } else {
-        ptx::store_box(map, start, source);
-      }
+      ptx::store_box(map, start, source);
       if (second_row > 0) {
         ptx::store_box(map, {column, start.row + second_row, start.matrix},
                        source + second_row * plan::kSharedRowBytes);

@@ -62,6 +62,9 @@ GemmParameters make_parameters(const DeviceScope& scope, const plan::GemmProblem
   GemmParameters parameters = describe_loads(scope, problem, panel_columns, plan::kSharedRowBytes);
   parameters.has_store_pool = plan::can_store_by_pool(problem.out, panel_columns);
   if (parameters.has_store_pool) describe_pool<plan::StorePool>(problem.out, parameters.store_pool);
+  parameters.loads_previous_sums = parameters.has_store_pool && problem.accumulate;
+  if (parameters.loads_previous_sums)
+    parameters.previous_sums = describe(problem.out, plan::kTileRows);
   return parameters;
 }
 

@@ -10,9 +10,11 @@ struct GemmParameters {
   CUtensorMap row_pool[plan::LoadPool::kSize];
   CUtensorMap weights;
   CUtensorMap store_pool[plan::StorePool::kSize];
+  CUtensorMap previous_sums;
   plan::GemmProblem problem;
   uint32_t* ticket_counter;
   bool has_store_pool;
+  bool loads_previous_sums;
 };
 
 struct GatedParameters : GemmParameters {

@@ -25,6 +25,7 @@ class RingCursor {
  public:
   __device__ explicit RingCursor(RingBarriers<kSlots>& barriers) : barriers_(barriers) {}
 
+  [[nodiscard]] __device__ uint32_t step() const { return step_; }
   [[nodiscard]] __device__ uint32_t slot() const { return step_ % kSlots; }
   [[nodiscard]] __device__ ptx::Barrier& full() const { return barriers_.full[slot()]; }
   [[nodiscard]] __device__ ptx::Barrier& empty() const { return barriers_.empty[slot()]; }

@@ -61,7 +61,7 @@ __device__ __forceinline__ void release_stage(ptx::Barrier& empty) {
   if (ptx::lane() < Tiling::kBlocks) arrive_in<Tiling::kBlocks>(ptx::lane(), empty);
 }
 
-// For a consumer that has no share of a tile.
+// Passes stages that hold nothing for this consumer.
 template <class Tiling>
 __device__ __forceinline__ void keep_step(RingCursor<Tiling::kStages>& cursor, int slices) {
 #pragma unroll 1

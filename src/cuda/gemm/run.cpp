@@ -11,13 +11,9 @@ namespace {
 
 using plan::Kernel;
 
-int usable_sms(const DeviceScope& scope, Queue queue, int max_sms) {
-  const cudaDeviceProp& device = scope.context().properties;
-  if (device.major != 9) {
-    plan::fail(RAGTILE_UNSUPPORTED, "the GEMM needs a Hopper GPU (sm_90), but cuda:", queue.device,
-               " is ", device.name, " (sm_", device.major, device.minor, ")");
-  }
-  return lesser(max_sms > 0 ? max_sms : INT_MAX, device.multiProcessorCount);
+int usable_sms(const DeviceScope& scope, int max_sms) {
+  scope.require_hopper();
+  return lesser(max_sms > 0 ? max_sms : INT_MAX, scope.context().properties.multiProcessorCount);
 }
 
 template <class Product>
@@ -32,7 +28,7 @@ void launch_wide_or_paired(Kernel kernel, const DeviceScope& scope,
 void run(const plan::GemmProblem& problem, Queue queue) {
   using Product = plan::RaggedRows;
   const DeviceScope scope(queue);
-  const int sms = usable_sms(scope, queue, problem.max_sms);
+  const int sms = usable_sms(scope, problem.max_sms);
   const Kernel kernel = plan::choose_kernel(problem.groups, problem.out.columns, sms);
   if (kernel == Kernel::kNarrow) return launch_gemm<plan::Narrow, Product>(scope, problem, sms);
   launch_wide_or_paired<Product>(kernel, scope, problem, sms);
@@ -41,7 +37,7 @@ void run(const plan::GemmProblem& problem, Queue queue) {
 void run(const plan::WeightGradientProblem& problem, Queue queue) {
   using Product = plan::RaggedDepth;
   const DeviceScope scope(queue);
-  const int sms = usable_sms(scope, queue, problem.max_sms);
+  const int sms = usable_sms(scope, problem.max_sms);
   const Kernel kernel =
       plan::wide_or_paired(Product::output_rows(problem), problem.out.columns, sms);
   launch_wide_or_paired<Product>(kernel, scope, problem, sms);
@@ -49,7 +45,7 @@ void run(const plan::WeightGradientProblem& problem, Queue queue) {
 
 void run(const plan::GatedGemmProblem& problem, Queue queue) {
   const DeviceScope scope(queue);
-  const int sms = usable_sms(scope, queue, problem.max_sms);
+  const int sms = usable_sms(scope, problem.max_sms);
   if (plan::wide_or_paired(problem.groups, problem.b.rows, sms) == Kernel::kPaired) {
     return launch_gated_gemm<plan::Paired>(scope, problem, sms);
   }
@@ -58,7 +54,7 @@ void run(const plan::GatedGemmProblem& problem, Queue queue) {
 
 void run(const plan::DecodingGemmProblem& problem, Queue queue) {
   const DeviceScope scope(queue);
-  const int sms = usable_sms(scope, queue, problem.max_sms);
+  const int sms = usable_sms(scope, problem.max_sms);
   plan::visit_microscaled(problem.quantized.format, [&]<class Format>(Format) {
     launch_decoding_gemm<Format>(scope, problem, sms);
   });

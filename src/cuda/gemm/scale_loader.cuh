@@ -1,6 +1,7 @@
 // The two warps that bring the scales of block FP8 operands.
 #pragma once
 
+#include "cuda/gemm/previous_sums.cuh"
 #include "cuda/gemm/storage.cuh"
 
 namespace ragtile::gpu {
@@ -9,9 +10,10 @@ namespace ragtile::gpu {
 // take any strides. Warp i serves slab i and panel i. Each lane holds one slice of 16 rows, so one
 // round of loads covers eight slices and reads whole sectors of row-major scales.
 template <class Tiling, class Product>
-__device__ __forceinline__ void run_scale_loader(const plan::GemmProblem& problem,
+__device__ __forceinline__ void run_scale_loader(const GemmParameters& parameters,
                                                  Storage<Tiling>& storage, int index) {
   constexpr int kSlicesPerRound = kWarpThreads / plan::kWarpsPerConsumer;
+  const plan::GemmProblem& problem = parameters.problem;
   const int own_slice = ptx::lane() % kSlicesPerRound;
   const int first_row = index * plan::kSlabRows + ptx::lane() / kSlicesPerRound * plan::kWarpRows;
   RingCursor cursor(storage.rings.stage_ring);
@@ -52,6 +54,13 @@ __device__ __forceinline__ void run_scale_loader(const plan::GemmProblem& proble
           cursor.full().arrive();
         }
       }
+    }
+#pragma unroll 1
+    for (int left = PreviousSums<Tiling, Product>::stages(parameters, depth); left > 0;
+         --left, cursor.advance()) {
+      cursor.wait_until_empty();
+      __syncwarp();
+      if (own_slice == 0) cursor.full().arrive();
     }
   });
 }

@@ -53,16 +53,17 @@ __device__ __forceinline__ uint32_t draw_ticket(uint32_t* counter, uint32_t prev
 }
 
 // Runs in the first block of a worker. Lane i works out the tile of block i and sends it there.
-template <class Tiling, class Product>
-__device__ __forceinline__ void run_scheduler(const GemmParameters& parameters,
+template <class Roles, class Tiling = typename Roles::Tiling>
+__device__ __forceinline__ void run_scheduler(const typename Roles::Parameters& parameters,
                                               Rings<Tiling>& rings) {
+  using Product = typename Roles::Product;
   const auto& output_rows = Product::output_rows(parameters.problem);
   const auto [valid, row_tiles] = survey_groups(parameters.problem.groups, output_rows);
   const uint32_t workers = gridDim.x / Tiling::kBlocks;
   const int block = ptx::lane() % Tiling::kBlocks;
   // A single worker is never idle, so the schedule halves no tile for it.
   plan::Schedule<Tiling, std::decay_t<decltype(output_rows)>> schedule(
-      output_rows, row_tiles, parameters.problem.b.rows, Product::kSplitsPanels ? workers : 1);
+      output_rows, row_tiles, parameters.problem.b.rows, Product::kPanelsStandAlone ? workers : 1);
   RingCursor cursor(rings.tile_ring);
   const auto send = [&](const plan::Tile& tile) {
     cursor.wait_until_empty();
@@ -85,6 +86,7 @@ __device__ __forceinline__ void run_scheduler(const GemmParameters& parameters,
     const plan::Tile tile = schedule.tile(ticket, block, WarpScan{});
     if (ptx::uniform(int{tile.panels}) == 0) continue;
     send(tile);
+    Roles::announce(parameters, tile);
     // Drawing late gives the last tiles to the workers that are really free.
     rings.tile_wanted.wait(wanted_parity);
     wanted_parity ^= 1;
@@ -95,7 +97,7 @@ __device__ __forceinline__ void run_scheduler(const GemmParameters& parameters,
 // Between two kernels the memory bus would idle for microseconds. So while the previous one ends,
 // a spare warp guesses this block's first tile and asks the L2 for its weights. That kernel may
 // still be writing the groups; then the guess is wrong, which costs a prefetch and nothing else.
-template <class Tiling, class Scratch>
+template <class Product, class Tiling, class Scratch>
 __device__ __forceinline__ void prefetch_first_weights(const GemmParameters& parameters,
                                                        Rings<Tiling>& rings, Scratch& scratch) {
   plan::Groups guess = parameters.problem.groups;
@@ -112,7 +114,8 @@ __device__ __forceinline__ void prefetch_first_weights(const GemmParameters& par
     guess.stride = 1;
   }
   plan::Schedule<Tiling> schedule(guess, survey_groups(guess, guess).row_tiles,
-                                  parameters.problem.out.columns, gridDim.x / Tiling::kBlocks);
+                                  parameters.problem.b.rows,
+                                  Product::kPanelsStandAlone ? gridDim.x / Tiling::kBlocks : 1);
   if (blockIdx.x / Tiling::kBlocks >= schedule.tickets()) return;
   const plan::Tile tile =
       schedule.tile(blockIdx.x / Tiling::kBlocks, blockIdx.x % Tiling::kBlocks, WarpScan{});
@@ -126,7 +129,10 @@ __device__ __forceinline__ void prefetch_first_weights(const GemmParameters& par
 #pragma unroll 1
   for (int row = ptx::lane() / lines_per_row; row < rows && column < weights.columns;
        row += kWarpThreads / lines_per_row) {
-    ptx::prefetch_to_l2(weights.at<uint8_t>(tile.group, tile.column + row, column));
+    const int first = Product::b_row(parameters.problem, tile, row / Tiling::kPanelColumns,
+                                     Tiling::kPanelColumns);
+    ptx::prefetch_to_l2(
+        weights.at<uint8_t>(tile.group, first + row % Tiling::kPanelColumns, column));
   }
 }
 

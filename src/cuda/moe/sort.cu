@@ -1,28 +1,32 @@
-// A stable counting sort in one launch, with no memory of its own. Each thread block reads all the
-// ids and places the slots of a few experts, so blocks never wait for each other. Each of its warps
-// takes one stretch of the slots, in order.
+// A stable counting sort in one launch, with no memory of its own. A cluster reads all the ids and
+// places the slots of some experts, so clusters never wait for each other. Each of its warps takes
+// one stretch of the slots, in order.
 #include "cuda/ptx/scan.cuh"
+#include "cuda/ptx/shared.cuh"
 #include "cuda/runtime/launch.hpp"
 
 namespace ragtile::gpu {
 namespace {
 
 constexpr int kWarps = 32;
-constexpr int kLoadsInFlight = 8;
+constexpr int kThreads = kWarps * kWarpThreads;
+constexpr int kMostBlocks = 8;  // in a cluster
+constexpr int kLoadsInFlight = 4;
 
-struct Parameters {
-  plan::Sort sort;
-  int32_t experts_each;  // at most one for each lane
-};
-
+// Bin 0 counts the experts of all earlier clusters, and each other bin is one expert.
+constexpr uint32_t kBins = 256;
+constexpr int kExpertsEach = kBins - 1;
 constexpr uint32_t kNoSlot = UINT32_MAX;
 
-// Calls `visit(slot, expert)` in all lanes at once; past the stretch's end the slot is kNoSlot.
+// Calls `visit(slot, bin)` in all lanes at once. Past the stretch's end the slot is kNoSlot; a slot
+// with no expert has bin kNoExpert, and one of a later cluster has some other bin past the last.
 template <class Id, class Visitor>
-__device__ __forceinline__ void walk_stretch(const plan::Sort& sort, int warp, Visitor visit) {
-  const uint32_t length = round_up(ceil_div(sort.slots(), kWarps), kWarpThreads);
-  const uint32_t end = lesser((warp + 1) * length, sort.slots());
-  for (uint32_t first = warp * length; first < end; first += kLoadsInFlight * kWarpThreads) {
+__device__ __forceinline__ void walk_stretch(const plan::Sort& sort, Visitor visit) {
+  const uint32_t stretch = blockIdx.x * kWarps + threadIdx.x / kWarpThreads;
+  const uint32_t length = round_up(ceil_div(sort.slots(), gridDim.x * kWarps), kWarpThreads);
+  const uint32_t end = lesser((stretch + 1) * length, sort.slots());
+  const int32_t first_expert = static_cast<int32_t>(blockIdx.y) * kExpertsEach;
+  for (uint32_t first = stretch * length; first < end; first += kLoadsInFlight * kWarpThreads) {
     const auto slot_of = [&](int i) { return first + i * kWarpThreads + ptx::lane(); };
     Id ids[kLoadsInFlight];
 #pragma unroll
@@ -32,58 +36,93 @@ __device__ __forceinline__ void walk_stretch(const plan::Sort& sort, int warp, V
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       const bool inside = slot_of(i) < end;
-      visit(inside ? slot_of(i) : kNoSlot, inside ? sort.expert_of(ids[i]) : plan::kNoExpert);
+      const int32_t expert = inside ? sort.expert_of(ids[i]) : plan::kNoExpert;
+      const int32_t bin =
+          expert == plan::kNoExpert ? expert : greater(expert - first_expert + 1, 0);
+      visit(inside ? slot_of(i) : kNoSlot, static_cast<uint32_t>(bin));
     }
   }
 }
 
+struct alignas(8) WarpBin {
+  uint32_t count;  // first of the warp's slots, then of the block's slots before the next one
+  uint32_t lanes;  // that hold such a slot now; __match_any_sync would take a turn for each value
+};
+
+struct Tables {
+  WarpBin by_warp[kWarps][kBins];
+  uint32_t in_block[kBins];
+  uint32_t in_bins_of_warp[kBins / kWarpThreads];
+  uint32_t first_row[kBins];  // of this block's slots
+};
+
+// Turns the counts into rows. Thread i takes bin i.
+__device__ __forceinline__ void deal_rows(const plan::Sort& sort, Tables& tables) {
+  const uint32_t bin = threadIdx.x;
+  if (bin < kBins) {
+    uint32_t count = 0;
+#pragma unroll 8
+    for (auto& bins : tables.by_warp) {
+      const uint32_t own = bins[bin].count;
+      bins[bin].count = count;
+      count += own;
+    }
+    tables.in_block[bin] = count;
+  }
+  ptx::sync_cluster();
+
+  uint32_t end = 0;
+  uint32_t from_this_block_on = 0;
+  if (bin < kBins) {
+    uint32_t count = 0;
+#pragma unroll
+    for (uint32_t block = 0; block < kMostBlocks; ++block) {
+      const uint32_t theirs =
+          block < gridDim.x ? ptx::load_from_block(tables.in_block[bin], block) : 0;
+      count += theirs;
+      if (block >= blockIdx.x) from_this_block_on += theirs;
+    }
+    end = running_sum(count);
+    if (ptx::lane() == kWarpThreads - 1) tables.in_bins_of_warp[bin / kWarpThreads] = end;
+  }
+  ptx::sync_cluster();  // also keeps each block until the others have read it
+
+  if (bin < kBins) {
+    for (uint32_t warp = 0; warp < bin / kWarpThreads; ++warp) end += tables.in_bins_of_warp[warp];
+    tables.first_row[bin] = end - from_this_block_on;
+    const int32_t expert = static_cast<int32_t>(blockIdx.y * kExpertsEach + bin) - 1;
+    if (blockIdx.x == 0 && bin > 0 && expert < sort.experts) sort.ends[expert] = end;
+  }
+  __syncthreads();
+}
+
 template <class Id>
-__global__ void __launch_bounds__(kWarps* kWarpThreads)
-    sort_kernel(const __grid_constant__ Parameters parameters) {
-  // For each warp and expert: first a count of slots, then the next free row.
-  __shared__ uint32_t table[kWarps][kWarpThreads];
-  __shared__ uint32_t earlier_by_warp[kWarps];
-  const auto& [sort, experts_each] = parameters;
-  const int warp = static_cast<int>(threadIdx.x / kWarpThreads);
-  const int32_t first_expert = static_cast<int32_t>(blockIdx.x) * experts_each;
-  const auto own_experts = static_cast<uint32_t>(lesser(experts_each, sort.experts - first_expert));
-  table[warp][ptx::lane()] = 0;
+__global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ plan::Sort sort) {
+  extern __shared__ uint4 shared[];
+  auto& tables = reinterpret_cast<Tables&>(shared[0]);
+  WarpBin* const own = tables.by_warp[threadIdx.x / kWarpThreads];
+#pragma unroll
+  for (uint32_t bin = 0; bin < kBins; bin += kWarpThreads) own[bin + ptx::lane()] = {};
   __syncwarp();
   ptx::wait_for_previous_kernel();
 
-  uint32_t earlier = 0;
-  walk_stretch<Id>(sort, warp, [&](uint32_t, int32_t expert) {
-    const uint32_t index = expert - first_expert;
-    if (index < own_experts) atomicAdd(&table[warp][index], 1U);
-    if (expert != plan::kNoExpert && expert < first_expert) ++earlier;
+  walk_stretch<Id>(sort, [&](uint32_t, uint32_t bin) {
+    if (bin < kBins) atomicAdd(&own[bin].count, 1U);
   });
-  earlier = __reduce_add_sync(kAllLanes, earlier);
-  if (ptx::lane() == 0) earlier_by_warp[warp] = earlier;
   __syncthreads();
+  deal_rows(sort, tables);
 
-  uint32_t count = 0;
-  uint32_t in_later_warps = 0;
-  for (int other = 0; other < kWarps; ++other) {
-    count += table[other][ptx::lane()];
-    if (other >= warp) in_later_warps += table[other][ptx::lane()];
-  }
-  const uint32_t end =
-      __reduce_add_sync(kAllLanes, earlier_by_warp[ptx::lane()]) + running_sum(count);
-  if (warp == 0 && ptx::lane() < own_experts) sort.ends[first_expert + ptx::lane()] = end;
-  __syncthreads();
-  table[warp][ptx::lane()] = end - in_later_warps;
-  __syncwarp();
-
-  walk_stretch<Id>(sort, warp, [&](uint32_t slot, int32_t expert) {
-    if (blockIdx.x == 0 && slot != kNoSlot && expert == plan::kNoExpert) sort.rows[slot] = expert;
-    const uint32_t index = expert - first_expert;
-    const bool own = index < own_experts;
-    if (!__any_sync(kAllLanes, own)) return;
-    const uint32_t peers = __match_any_sync(kAllLanes, own ? index : kNoSlot);
-    const int rank = __popc(peers & ((1U << ptx::lane()) - 1));
-    if (own) sort.rows[slot] = static_cast<int32_t>(table[warp][index] + rank);
+  walk_stretch<Id>(sort, [&](uint32_t slot, uint32_t bin) {
+    const bool has_no_expert = bin == static_cast<uint32_t>(plan::kNoExpert);
+    if (blockIdx.y == 0 && slot != kNoSlot && has_no_expert) sort.rows[slot] = plan::kNoExpert;
+    const bool places = bin > 0 && bin < kBins;
+    if (places) atomicOr(&own[bin].lanes, 1U << ptx::lane());
     __syncwarp();
-    if (own && rank == 0) table[warp][index] += __popc(peers);
+    const auto [count, lanes] = own[places ? bin : 0];
+    const int rank = __popc(lanes & ((1U << ptx::lane()) - 1));
+    if (places) sort.rows[slot] = static_cast<int32_t>(tables.first_row[bin] + count + rank);
+    __syncwarp();
+    if (places && rank == 0) own[bin] = {count + __popc(lanes), 0};
     __syncwarp();
   });
 }
@@ -92,12 +131,12 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
 
 void run(const plan::Sort& sort, Queue queue) {
   const DeviceScope scope(queue);
-  const int sms = scope.context().properties.multiProcessorCount;
-  const Parameters parameters{sort, lesser(ceil_div(sort.experts, sms), kWarpThreads)};
-  const dim3 grid(ceil_div(sort.experts, parameters.experts_each));
+  scope.require_hopper();
+  const int blocks = sort.slots() > kThreads ? kMostBlocks : 1;
+  const dim3 grid(blocks, ceil_div(sort.experts, kExpertsEach));
   const bool wide = sort.ids.dtype == RAGTILE_DTYPE_INT64;
-  launch(scope, wide ? sort_kernel<int64_t> : sort_kernel<int32_t>, {grid, kWarps * kWarpThreads},
-         parameters);
+  launch(scope, wide ? sort_kernel<int64_t> : sort_kernel<int32_t>,
+         {grid, kThreads, sizeof(Tables), blocks}, sort);
 }
 
 }  // namespace ragtile::gpu

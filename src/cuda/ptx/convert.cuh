@@ -32,9 +32,28 @@ __device__ __forceinline__ float2 unpack_halves(uint32_t pair) {
   }
 }
 
+// As __byte_perm, but where a selector's top bit is set, the byte's sign fills its place.
+__device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
+}
+
+// One half of a pair, in both halves. A multiplication takes this operand at no cost.
+__device__ __forceinline__ uint32_t repeat_half(uint32_t pair, int half) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+  return pair;
+}
+
 // Two BFloat16 products, subnormals kept. Needs sm_90.
 __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 

@@ -21,6 +21,21 @@ __device__ __forceinline__ uint32_t address_in_block(const void* pointer, int bl
   return address;
 }
 
+// As __syncthreads for a whole cluster, but orders only shared memory, which is far quicker.
+__device__ __forceinline__ void sync_cluster() {
+  isa::fence_sync_restrict(isa::sem_release, isa::space_shared, isa::scope_cluster);
+  asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+}
+
+__device__ __forceinline__ uint32_t load_from_block(const uint32_t& word, int block) {
+  uint32_t value;
+  asm volatile("ld.shared::cluster.u32 %0, [%1];"
+               : "=r"(value)
+               : "r"(address_in_block(&word, block))
+               : "memory");
+  return value;
+}
+
 struct Barrier {
   uint64_t state;
 
@@ -93,23 +108,14 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, BoxStart start
                             {start.column, start.row, start.matrix}, source);
 }
 
-// Adds where store_box overwrites. The map's elements must be FP32.
-__device__ __forceinline__ void add_box(const CUtensorMap& map, BoxStart start,
-                                        const void* source) {
-  isa::cp_reduce_async_bulk_tensor(isa::space_global, isa::space_shared, isa::op_add, &map,
-                                   {start.column, start.row, start.matrix}, source);
-}
-
 __device__ __forceinline__ void commit_stores() { isa::cp_async_bulk_commit_group(); }
 
 __device__ __forceinline__ void wait_until_stores_have_read() {
   isa::cp_async_bulk_wait_group_read(isa::n32_t<0>{});
 }
 
-// Lets the copy engine see this thread's writes to shared memory.
-__device__ __forceinline__ void fence_before_store_box() {
-  isa::fence_proxy_async(isa::space_shared);
-}
+// Puts this thread's reads and writes of shared memory before the copy engine's later ones.
+__device__ __forceinline__ void fence_before_copies() { isa::fence_proxy_async(isa::space_shared); }
 
 // Where the 128-byte swizzle puts a 16-byte chunk of a row.
 __device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t chunk) {

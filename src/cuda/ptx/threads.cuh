@@ -36,6 +36,11 @@ __device__ __forceinline__ void keep_in_register(const Element*& pointer) {
   asm volatile("" : "+l"(pointer));
 }
 
+// A constant that the compiler cannot know for one, and so does not load again at each use.
+__device__ __forceinline__ uint32_t held(uint32_t constant) {
+  return constant + threadIdx.y;  // all our blocks are one thread high
+}
+
 // The other half of programmatic dependent launch; see launch.hpp. With `admit_next` the next
 // kernel may take any free room on the GPU and wait there in its turn.
 __device__ __forceinline__ void wait_for_previous_kernel([[maybe_unused]] bool admit_next = true) {
@@ -57,10 +62,25 @@ __device__ __forceinline__ float load_with_line(const float* address) {
   return value;
 }
 
-__device__ __forceinline__ uint32_t load_with_line(const uint8_t* address) {
-  uint32_t value;
-  asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
-  return value;
+template <int kBytes>
+__device__ __forceinline__ void load_with_line(const void* address,
+                                               uint32_t (&words)[(kBytes + 3) / 4]) {
+  if constexpr (kBytes == 16) {
+    asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(address)
+                 : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile("ld.global.L2::128B.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(address)
+                 : "memory");
+  } else {
+    asm volatile("ld.global.L2::128B.u%2 %0, [%1];"
+                 : "=r"(words[0])
+                 : "l"(address), "n"(8 * kBytes)
+                 : "memory");
+  }
 }
 
 // True in one lane, and in the same one each time.

@@ -21,6 +21,11 @@ struct Fragment {
   }
 };
 
+// Where a swizzled box of FP32 rows has a lane's values `index` and `index + 1`.
+__device__ __forceinline__ uint32_t place_of_floats(int lane, int index) {
+  return swizzled(lane / 4 + index % 4 * 4, index / 4 * 2 + lane % 4 / 2) + lane % 2 * 8;
+}
+
 // A K-major operand in shared memory, with rows of 128 bytes in the 128-byte swizzle.
 class SharedOperand {
  public:
@@ -51,8 +56,10 @@ __device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
+// For all but the latest `kPending` commits.
+template <int kPending = 0>
 __device__ __forceinline__ void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // Call after the wait: the compiler may read a result no earlier than this.

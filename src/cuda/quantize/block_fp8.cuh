@@ -16,25 +16,30 @@ __device__ __forceinline__ float team_largest(const float (&values)[kCount]) {
   return float_of(team_max<kTeam>(largest));
 }
 
-template <int kCount>
-struct Fp8Run {
-  formats::Float32 scale;
-  Run<uint8_t, kCount> codes;
-};
+// Encodes the elements of one block, which may be a row or a square.
+class alignas(16) BlockEncoder {
+ public:
+  __device__ explicit BlockEncoder(float largest, bool pow2_scales = false)
+      : scale_(formats::block_scale<formats::Fp8Rows>(largest, {.pow2 = pow2_scales})),
+        divider_(scale_.value(), largest, formats::E4M3::kQuotientLimit) {}
 
-// `largest` is the largest magnitude in the whole block, which may be a row or a square.
-template <int kCount>
-__device__ __forceinline__ Fp8Run<kCount> to_block_fp8(float (&values)[kCount], float largest,
-                                                       bool pow2_scales = false) {
-  Fp8Run<kCount> run{formats::block_scale<formats::Fp8Rows>(largest, {.pow2 = pow2_scales})};
-  if (formats::can_divide_by(run.scale.value())) {
-    formats::Divider(run.scale.value(), largest, formats::E4M3::kQuotientLimit).divide(values);
+  [[nodiscard]] __device__ formats::Float32 scale() const { return scale_; }
+
+  template <int kCount>
+  __device__ __forceinline__ Run<uint8_t, kCount> encode(float (&values)[kCount]) const {
+    Run<uint8_t, kCount> codes;
+    divider_.divide(values);
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
-      run.codes.words[i / 4] = ptx::encode_word(formats::E4M3{}, &values[i]);
+      const uint32_t word = ptx::encode_word(formats::E4M3{}, &values[i]);
+      codes.words[i / 4] = formats::can_divide_by(scale_.value()) ? word : 0;
     }
+    return codes;
   }
-  return run;
-}
+
+ private:
+  formats::Float32 scale_;
+  formats::Divider divider_;
+};
 
 }  // namespace ragtile::gpu

@@ -1,5 +1,5 @@
-// A thread block reads a patch of 128 by 128 into shared memory, and quantizes it from there along
-// its rows and along its columns.
+// A thread block quantizes a patch of 128 by 128 along its rows and along its columns, both from
+// the same registers. A warp holds 16 rows, and each of its lanes four columns of them.
 #include "cuda/quantize/block_fp8.cuh"
 #include "cuda/quantize/grid.cuh"
 #include "plan/dispatch.hpp"
@@ -8,78 +8,171 @@ namespace ragtile::gpu {
 namespace {
 
 constexpr int kSide = plan::kSliceDepth;
-constexpr int kRunLength = 16;
-constexpr int kRunsAcross = kSide / kRunLength;
-constexpr int kRowsAtOnce = kPatchThreads / kRunsAcross;
-constexpr int kRunsEach = kSide / kRowsAtOnce;
+constexpr int kWarps = kPatchThreads / kWarpThreads;
+constexpr int kRowsEach = kSide / kWarps;
+constexpr int kColumnsEach = kSide / kWarpThreads;
 
-__device__ __forceinline__ Place place_of(int run) {
-  return {0, threadIdx.x / kRunsAcross + run * kRowsAtOnce, threadIdx.x % kRunsAcross * kRunLength};
-}
+// What concerns a column is kept in the order of lanes, so that a warp uses every bank.
+struct Shared {
+  uint32_t row_largest[kSide];
+  uint32_t column_largest[kWarps][kSide];
+  BlockEncoder encoders[2 * kSide];  // of the rows, then of the columns
+  Run<uint8_t, kRowsEach> transposed[kSide][kWarps];
+
+  static __device__ int place_of_column(int own) { return own * kWarpThreads + ptx::lane(); }
+  static __device__ int column_at(int place) {
+    return place % kWarpThreads * kColumnsEach + place / kWarpThreads;
+  }
+  __device__ Run<uint8_t, kRowsEach>& codes_of(int column, int warp) {
+    return transposed[column][warp ^ column / kColumnsEach % kWarps];
+  }
+};
 
 template <class Input>
-class SharedPatch {
-  using Bits = std::conditional_t<sizeof(Input) == 2, uint16_t, uint32_t>;
-  static constexpr int kPerWord = sizeof(uint32_t) / sizeof(Bits);
-  static constexpr int kPerVector = sizeof(uint4) / sizeof(Bits);
-
+class PatchQuantizer {
  public:
-  using Piece = Run<Input, kRunLength>;
+  __device__ PatchQuantizer(const plan::BothWaysProblem& problem, const plan::Patch& patch,
+                            Shared& shared)
+      : problem_(problem),
+        patch_(patch),
+        shared_(shared),
+        warp_(ptx::uniform(static_cast<int>(threadIdx.x / kWarpThreads))),
+        has_rows_(warp_ * kRowsEach < patch.band.rows) {}
 
-  __device__ __forceinline__ void write(Place place, const Piece& piece) {
-    copy(at(place.row, place.column), piece.words);
-  }
-
-  [[nodiscard]] __device__ __forceinline__ Piece read(Place place) {
-    Piece piece;
-    copy(piece.words, at(place.row, place.column));
-    return piece;
-  }
-
-  [[nodiscard]] __device__ __forceinline__ Piece read_transposed(Place place) {
-    const Bits* source = at(place.column, place.row);
-    Piece piece;
-#pragma unroll
-    for (int i = 0; i < kRunLength; ++i) {
-      piece.words[i / kPerWord] |= uint32_t{source[i * kSide]} << i % kPerWord * 16;
-    }
-    return piece;
+  __device__ __forceinline__ void run() {
+    values_.load(problem_.input(patch_), first());
+    if (problem_.straight.data.present() && !problem_.straight.squares) find_largest_in_rows();
+    const uint32_t largest = team_max<kPatchThreads>(find_largest_in_columns());  // has a barrier
+    choose_scale(largest);
+    __syncthreads();
+    if (problem_.transposed.data.present()) encode_columns();
+    if (problem_.straight.data.present() && has_rows_) write_rows();
+    if (!problem_.transposed.data.present()) return;
+    __syncthreads();
+    write_columns();
   }
 
  private:
-  static __device__ __forceinline__ void copy(void* to, const void* from) {
+  [[nodiscard]] __device__ Place first() const {
+    return {0, static_cast<uint32_t>(warp_ * kRowsEach),
+            static_cast<uint32_t>(ptx::fresh_lane() * kColumnsEach)};
+  }
+
+  __device__ __forceinline__ void find_largest_in_rows() {
+    uint32_t kept = 0;
+    if (has_rows_) {
 #pragma unroll
-    for (int i = 0; i < kRunLength / kPerVector; ++i) {
-      static_cast<uint4*>(to)[i] = static_cast<const uint4*>(from)[i];
+      for (int row = 0; row < kRowsEach; ++row) {
+        const uint32_t largest =
+            __reduce_max_sync(kAllLanes, values_.rows[row].largest_magnitude());
+        if (ptx::lane() == row) kept = largest;
+      }
+    }
+    if (ptx::lane() < kRowsEach) shared_.row_largest[first().row + ptx::lane()] = kept;
+  }
+
+  // Returns the largest of all the thread's values.
+  __device__ __forceinline__ uint32_t find_largest_in_columns() {
+    Run<Input, kColumnsEach> largest = values_.rows[0];
+#pragma unroll
+    for (int row = 1; row < kRowsEach; ++row) {
+#pragma unroll
+      for (int i = 0; i < largest.kWords; ++i) {
+        largest.words[i] =
+            ptx::larger_magnitudes<Input>(largest.words[i], values_.rows[row].words[i]);
+      }
+    }
+    float numbers[kColumnsEach];
+    largest.unpack(numbers);
+#pragma unroll
+    for (int own = 0; own < kColumnsEach; ++own) {
+      shared_.column_largest[warp_][Shared::place_of_column(own)] = magnitude_bits(numbers[own]);
+    }
+    return largest.largest_magnitude();
+  }
+
+  // There are as many threads as rows and columns, so each division is done once.
+  __device__ __forceinline__ void choose_scale(uint32_t patch_largest) {
+    const int place = static_cast<int>(threadIdx.x % kSide);
+    const auto choose = [&](const plan::BlockFp8View& out, int row, uint32_t own_largest) {
+      const BlockEncoder encoder(float_of(out.squares ? patch_largest : own_largest),
+                                 problem_.pow2_scales);
+      shared_.encoders[threadIdx.x] = encoder;
+      if (row < out.scales.rows) *out.scales.at<formats::Float32>(0, row, 0) = encoder.scale();
+    };
+    if (threadIdx.x < kSide) {
+      if (!problem_.straight.data.present()) return;
+      choose(problem_.straight_output(patch_), place, shared_.row_largest[place]);
+    } else if (problem_.transposed.data.present()) {
+      uint32_t largest = 0;
+#pragma unroll
+      for (const auto& by_warp : shared_.column_largest) largest = max(largest, by_warp[place]);
+      choose(problem_.transposed_output(patch_), Shared::column_at(place), largest);
     }
   }
 
-  // A warp reads eight rows that are a run apart. Shifting each by a vector spreads their banks.
-  __device__ Bits* at(uint32_t row, uint32_t column) {
-    return &elements_[row * kSide + row / kRunLength * kPerVector + column];
+  __device__ __forceinline__ void write_rows() const {
+    RunStack<uint8_t, kColumnsEach, kRowsEach> codes;
+#pragma unroll
+    for (int row = 0; row < kRowsEach; ++row) {
+      float numbers[kColumnsEach];
+      values_.rows[row].unpack(numbers);
+      codes.rows[row] = shared_.encoders[warp_ * kRowsEach + row].encode(numbers);
+    }
+    codes.store(problem_.straight_output(patch_).data.with_dense_rows(), first());
   }
 
-  alignas(uint4) Bits elements_[kSide * kSide + kRunsAcross * kPerVector];
+  __device__ __forceinline__ void encode_columns() const {
+#pragma unroll
+    for (int own = 0; own < kColumnsEach; ++own) {
+      Run<uint8_t, kRowsEach> codes;
+      if (has_rows_) {
+        float column[kRowsEach];
+#pragma unroll
+        for (int row = 0; row < kRowsEach; ++row) {
+          float numbers[kColumnsEach];
+          values_.rows[row].unpack(numbers);
+          column[row] = numbers[own];
+        }
+        codes = shared_.encoders[kSide + Shared::place_of_column(own)].encode(column);
+      }
+      shared_.codes_of(first().column + own, warp_) = codes;
+    }
+  }
+
+  // Neighbouring lanes take the codes of one column, to write whole lines.
+  __device__ __forceinline__ void write_columns() const {
+    const uint32_t first_column = threadIdx.x / kWarps * kColumnsEach;
+    const uint32_t warp = threadIdx.x % kWarps;
+    RunStack<uint8_t, kRowsEach, kColumnsEach> codes;
+#pragma unroll
+    for (int i = 0; i < kColumnsEach; ++i) codes.rows[i] = shared_.codes_of(first_column + i, warp);
+    codes.store(problem_.transposed_output(patch_).data.with_dense_rows(),
+                {0, first_column, warp * kRowsEach});
+  }
+
+  const plan::BothWaysProblem& problem_;
+  const plan::Patch& patch_;
+  Shared& shared_;
+  int warp_;
+  bool has_rows_;
+  RunStack<Input, kColumnsEach, kRowsEach> values_;
 };
 
-template <class Read>
-__device__ __forceinline__ void quantize_patch(Read read, uint32_t patch_largest,
-                                               const plan::BlockFp8View& out, bool pow2_scales) {
-  if (!out.data.present()) return;
-#pragma unroll 1
-  for (int run = 0; run < kRunsEach; ++run) {
-    const Place place = place_of(run);
-    const auto piece = read(place);
-    const float largest =
-        float_of(out.squares ? patch_largest : team_max<kRunsAcross>(piece.largest_magnitude()));
-    float values[kRunLength];
-    piece.unpack(values);
-    const auto [scale, codes] = to_block_fp8(values, largest, pow2_scales);
-    if (place.column == 0 && place.row < out.scales.rows) {
-      *out.scales.at<formats::Float32>(0, place.row, 0) = scale;
-    }
-    codes.store(out.data.with_dense_rows(), place);
+struct WarpSearch {
+  static constexpr int kWays = kWarpThreads;
+
+  template <class Test>
+  __device__ int last(Test test) const {
+    return floor_log2(__ballot_sync(kAllLanes, test(ptx::lane())));
   }
+};
+
+// In uniform registers, since the others are all needed.
+__device__ __forceinline__ plan::Band find_band(const plan::Groups& groups, int32_t slice) {
+  const plan::Band band = plan::band_of(groups, slice, WarpSearch{});
+  return {slice, ptx::uniform(band.row), ptx::uniform(band.rows), ptx::uniform(band.column),
+          ptx::uniform(band.columns)};
 }
 
 struct Parameters {
@@ -87,8 +180,12 @@ struct Parameters {
   PatchGrid<kPatchThreads> grid;
 };
 
+// The other types need more registers, so the compiler chooses.
 template <class Input>
-__global__ void __launch_bounds__(kPatchThreads)
+constexpr int kBlocksPerSm = std::is_same_v<Input, formats::BFloat16> ? 4 : 0;
+
+template <class Input>
+__global__ void __launch_bounds__(kPatchThreads, kBlocksPerSm<Input>)
     both_ways_kernel(const __grid_constant__ Parameters parameters) {
   extern __shared__ uint4 shared[];
   const plan::BothWaysProblem& problem = parameters.problem;
@@ -96,25 +193,9 @@ __global__ void __launch_bounds__(kPatchThreads)
   ptx::wait_for_previous_kernel();
   if (!seat.has_patch) return;
   const plan::Patch patch{static_cast<int32_t>(seat.matrix),
-                          plan::band_of(problem.groups, seat.patch_row),
+                          find_band(problem.groups, seat.patch_row),
                           static_cast<int32_t>(seat.patch_column) * kSide};
-  Run<Input, kRunLength> pieces[kRunsEach];
-#pragma unroll
-  for (int run = 0; run < kRunsEach; ++run) pieces[run].load(problem.input(patch), place_of(run));
-
-  auto& values = reinterpret_cast<SharedPatch<Input>&>(shared[0]);
-  uint32_t largest = 0;
-#pragma unroll
-  for (int run = 0; run < kRunsEach; ++run) {
-    values.write(place_of(run), pieces[run]);
-    largest = max(largest, pieces[run].largest_magnitude());
-  }
-  largest = team_max<kPatchThreads>(largest);  // its barrier also completes the patch
-
-  quantize_patch([&](Place place) { return values.read(place); }, largest,
-                 problem.straight_output(patch), problem.pow2_scales);
-  quantize_patch([&](Place place) { return values.read_transposed(place); }, largest,
-                 problem.transposed_output(patch), problem.pow2_scales);
+  PatchQuantizer<Input>(problem, patch, reinterpret_cast<Shared&>(shared[0])).run();
 }
 
 }  // namespace
@@ -125,7 +206,7 @@ void run(const plan::BothWaysProblem& problem, Queue queue) {
                               {problem.x.matrices, problem.bands(), problem.patches_across()}};
   plan::visit_float(problem.x.dtype, [&]<class Input>(Input) {
     LaunchShape shape = parameters.grid.shape();
-    shape.shared_bytes = sizeof(SharedPatch<Input>);
+    shape.shared_bytes = sizeof(Shared);
     launch(scope, both_ways_kernel<Input>, shape, parameters);
   });
 }

@@ -42,10 +42,7 @@ class Run {
     const Bits* source = view.at<Bits>(place.matrix, place.row, place.column);
     const int count = count_inside(view, place);
     if (is_vector(view, source, count)) {
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        reinterpret_cast<Vector*>(words)[i] = reinterpret_cast<const Vector*>(source)[i];
-      }
+      load_whole(source);
     } else if (count > 0) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i, source += view.column_stride) {
@@ -58,16 +55,42 @@ class Run {
     Bits* target = view.at<Bits>(place.matrix, place.row, place.column);
     const int count = count_inside(view, place);
     if (is_vector(view, target, count)) {
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        reinterpret_cast<Vector*>(target)[i] = reinterpret_cast<const Vector*>(words)[i];
-      }
+      store_whole(target);
     } else if (count > 0) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i, target += view.column_stride) {
         if (i < count)
           *target = static_cast<Bits>(words[i / kPerWord] >> i % kPerWord * kElementBits);
       }
+    }
+  }
+
+  // Whether `view` has a whole, aligned run at this column of each of its rows.
+  static __device__ __forceinline__ bool is_whole_in_every_row(const plan::View& view,
+                                                               uint32_t column) {
+    return is_vector(view, view.at<Bits>(0, 0, column), view.columns - static_cast<int>(column)) &&
+           view.row_stride * sizeof(Element) % sizeof(Vector) == 0;
+  }
+
+  __device__ __forceinline__ void load_whole(const void* source) {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      reinterpret_cast<Vector*>(words)[i] = static_cast<const Vector*>(source)[i];
+    }
+  }
+
+  // For data that is read once: it leaves the L2 first, so what the last kernel wrote can stay.
+  __device__ __forceinline__ void stream_whole(const void* source) {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      reinterpret_cast<Vector*>(words)[i] = __ldcs(static_cast<const Vector*>(source) + i);
+    }
+  }
+
+  __device__ __forceinline__ void store_whole(void* target) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      static_cast<Vector*>(target)[i] = reinterpret_cast<const Vector*>(words)[i];
     }
   }
 
@@ -118,6 +141,41 @@ class Run {
                                                    int count) {
     return count >= kCount && view.column_stride == 1 &&
            reinterpret_cast<uintptr_t>(address) % sizeof(Vector) == 0;
+  }
+};
+
+// The runs at one column of neighbouring rows of a matrix, whose edges are checked once for all.
+template <class Element, int kCount, int kRows>
+struct RunStack {
+  Run<Element, kCount> rows[kRows];
+
+  __device__ __forceinline__ void load(const plan::View& view, Place first) {
+    for_each(
+        view, first, [](auto& run, const Element* source) { run.load_whole(source); },
+        [&](auto& run, Place place) { run.load(view, place); });
+  }
+
+  __device__ __forceinline__ void store(const plan::View& view, Place first) {
+    for_each(
+        view, first, [](const auto& run, Element* target) { run.store_whole(target); },
+        [&](const auto& run, Place place) { run.store(view, place); });
+  }
+
+ private:
+  template <class Whole, class Any>
+  __device__ __forceinline__ void for_each(const plan::View& view, Place first, Whole whole,
+                                           Any any) {
+    if (Run<Element, kCount>::is_whole_in_every_row(view, first.column)) {
+      const int inside = view.rows - static_cast<int>(first.row);
+      Element* next = view.at<Element>(0, first.row, first.column);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i, next += view.row_stride) {
+        if (i < inside) whole(rows[i], next);
+      }
+    } else {
+#pragma unroll
+      for (uint32_t i = 0; i < kRows; ++i) any(rows[i], {0, first.row + i, first.column});
+    }
   }
 };
 

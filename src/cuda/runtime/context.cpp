@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "plan/error.hpp"
+
 namespace ragtile::gpu {
 namespace {
 
@@ -55,6 +57,14 @@ DeviceScope::Switch::~Switch() {
 DeviceScope::DeviceScope(Queue queue)
     : switch_(queue.device),
       context_(current_context(queue.device)),
-      stream_(static_cast<cudaStream_t>(queue.stream)) {}
+      stream_(static_cast<cudaStream_t>(queue.stream)),
+      device_(queue.device) {}
+
+void DeviceScope::require_hopper() const {
+  const cudaDeviceProp& gpu = context_.properties;
+  if (gpu.major == 9) return;
+  plan::fail(RAGTILE_UNSUPPORTED, "the GEMM needs a Hopper GPU (sm_90), but cuda:", device_, " is ",
+             gpu.name, " (sm_", gpu.major, gpu.minor, ")");
+}
 
 }  // namespace ragtile::gpu

@@ -35,6 +35,7 @@ class DeviceScope {
 
   [[nodiscard]] Context& context() const { return context_; }
   [[nodiscard]] cudaStream_t stream() const { return stream_; }
+  void require_hopper() const;
 
  private:
   class Switch {
@@ -51,6 +52,7 @@ class DeviceScope {
   Switch switch_;
   Context& context_;
   cudaStream_t stream_;
+  int device_;
 };
 
 }  // namespace ragtile::gpu
