@@ -1,5 +1,7 @@
 import pytest
 import torch
+import torch._functorch.config
+import torch._inductor.config
 from hypothesis import HealthCheck, settings
 from ragtile._machine import runs_on_gpu
 
@@ -12,6 +14,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# PyTorch keys these by an operator's name, so they could hold an earlier checkout's strides.
+torch._inductor.config.fx_graph_cache = False
+torch._functorch.config.enable_autograd_cache = False
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
