@@ -1,6 +1,8 @@
 // What an expert does between its two GEMMs: activation(gate) * (up + offset), after a clamp.
 #pragma once
 
+#include <numbers>
+
 #include "formats/arithmetic.hpp"
 
 namespace ragtile::plan {
@@ -42,7 +44,7 @@ struct Gating {
   }
 
  private:
-  static constexpr float kLog2E = 1.44269504F;
+  static constexpr float kLog2E = std::numbers::log2e_v<float>;
 
   // Comparisons, not fminf, so that NaN stays NaN.
   [[nodiscard]] RAGTILE_SHARED GateAndUp prepared(GateAndUp input) const {
