@@ -1,16 +1,24 @@
 """Padding-free FP8 grouped GEMM and low-precision quantizers for mixture-of-experts models."""
 
+import torch as _torch  # noqa: F401  (first, so that the compiled module shares its OpenMP runtime)
+
+try:
+    import ragtile._native as _native
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"ragtile's compiled library, {__path__[0]}/_native.*.so, is missing; install ragtile again"
+    ) from error
+
 from ragtile import nn
 from ragtile._checkpoints.load import load
 from ragtile._gemm import gemm, grouped_gemm, masked_grouped_gemm
-from ragtile._library import native as _backend
 from ragtile._linear import grouped_linear
-from ragtile._moe import moe
+from ragtile._moe.layer import moe
 from ragtile._quantize import dequantize, quantize
 from ragtile._quantized import Quantized
 from ragtile._weight_cache import WeightCache
 
-__version__ = _backend.VERSION
+__version__ = _native.VERSION
 __all__ = [
     "Quantized",
     "WeightCache",

@@ -6,7 +6,7 @@ from numbers import Integral
 
 import torch
 
-from ragtile._library import native
+from ragtile import _native
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -100,9 +100,9 @@ def check_limits(name: str, shape: Sequence[int]) -> None:
     """Refuses a tensor before memory is allocated for its result."""
     rows = max(math.prod(shape[:-2]), *shape[-2:-1], 1)
     for what, size, limit in (
-        ("rows or matrices", rows, native.MAX_ROWS),
-        ("columns", shape[-1], native.MAX_COLUMNS),
-        ("elements", math.prod(shape), native.MAX_ELEMENTS),
+        ("rows or matrices", rows, _native.MAX_ROWS),
+        ("columns", shape[-1], _native.MAX_COLUMNS),
+        ("elements", math.prod(shape), _native.MAX_ELEMENTS),
     ):
         if size > limit:
             raise ValueError(f"{name} has shape {list(shape)}; the limit is {limit} {what}")

@@ -12,9 +12,9 @@ from ragtile._checks import (
     check_tensor,
     checked_max_sms,
 )
-from ragtile._gemm_operators import GROUPED, MASKED, SINGLE, Gemm, Operators
+from ragtile._ops.gemm import GROUPED, MASKED, SINGLE, Gemm, Operators
+from ragtile._ops.operand import weight_fields
 from ragtile._quantized import Quantized, check_quantized
-from ragtile._weight_operands import weight_fields
 
 
 def _check_operand(name: str, operand: Quantized, formats: tuple[str, ...]) -> None:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ragtile._checks import FLOATS, check_first_derivative, check_like, checked_max_sms
-from ragtile._gemm_operators import GROUPED
-from ragtile._training_operators import (
+from ragtile._ops.gemm import GROUPED
+from ragtile._ops.training import (
     ROWS,
     SQUARES,
     BothWays,

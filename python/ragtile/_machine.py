@@ -6,17 +6,17 @@ from importlib.metadata import version
 
 import torch
 
-from ragtile._library import native
+from ragtile import _native
 
 
 def _cpu_name() -> str:
     threads = torch.get_num_threads()
-    return f"{platform.machine()} CPU ({native.CPU_INSTRUCTION_SET}, {threads} threads)"
+    return f"{platform.machine()} CPU ({_native.CPU_INSTRUCTION_SET}, {threads} threads)"
 
 
 def _gpu_summary(index: int) -> str:
     major, minor = torch.cuda.get_device_capability(index)
-    built = [int(number) for number in native.CUDA_ARCHITECTURES.split()]
+    built = [int(number) for number in _native.CUDA_ARCHITECTURES.split()]
     if not built:
         abilities = "not usable by this build"
     elif major == 9:
@@ -29,9 +29,9 @@ def _gpu_summary(index: int) -> str:
 
 
 def overview() -> dict[str, str]:
-    architectures = ", ".join(f"sm_{number}" for number in native.CUDA_ARCHITECTURES.split())
+    architectures = ", ".join(f"sm_{number}" for number in _native.CUDA_ARCHITECTURES.split())
     facts = {
-        "ragtile": native.VERSION,
+        "ragtile": _native.VERSION,
         "PyTorch": torch.__version__,
         "CPU backend": _cpu_name(),
         "CUDA backend": (
@@ -45,7 +45,7 @@ def overview() -> dict[str, str]:
 
 
 def runs_on_gpu(needs_gemm: bool) -> bool:
-    if not (native.CUDA_ARCHITECTURES and torch.cuda.is_available()):
+    if not (_native.CUDA_ARCHITECTURES and torch.cuda.is_available()):
         return False
     major, _ = torch.cuda.get_device_capability()
     return major == 9 if needs_gemm else major >= 8
@@ -56,7 +56,7 @@ def describe(device: torch.device) -> dict[str, object]:
     peers = {name: sys.modules.get(name) for name in ("deep_gemm", "comfy_kitchen")}
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
-        "ragtile": native.VERSION,
+        "ragtile": _native.VERSION,
         "torch": torch.__version__,
         "cuda": torch.version.cuda if device.type == "cuda" else None,
         **{

@@ -1,7 +1,6 @@
 """Quantized weights for reuse between optimizer steps, and the guards against a stale copy."""
 
 import functools
-import weakref
 
 import torch
 from torch import Tensor
@@ -9,23 +8,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ragtile._checks import FLOATS, check_flag, check_like
-from ragtile._formats import ceil_div
-from ragtile._library import define_filling, native
-from ragtile._training_operators import SQUARES, quantize_both_ways, quantize_both_ways_into
-
-_SAMPLES_A_SIDE = 16
-_STALE = "the weight has changed since its WeightCache was refreshed; refresh it after each step"
+from ragtile._ops.staleness import CACHES, STALE, check_staleness, sample_of
+from ragtile._ops.training import SQUARES, quantize_both_ways, quantize_both_ways_into
 
 
 def check_weight(weight: Tensor) -> None:
     check_like("weight", weight, FLOATS, {"G": None, "N": None, "K": None})
-
-
-def _sample(weight: Tensor) -> Tensor:
-    """A grid of each matrix's elements."""
-    _, rows, columns = weight.shape
-    down, across = ceil_div(rows, _SAMPLES_A_SIDE) or 1, ceil_div(columns, _SAMPLES_A_SIDE) or 1
-    return weight.detach()[:, ::down, ::across]
 
 
 def _layout(weight: Tensor) -> tuple[object, ...]:
@@ -82,19 +70,25 @@ class WeightCache:
             return
         quantize_both_ways_into(self._copies, self.weight.detach(), None, *self._formats)
         torch.autograd.graph.increment_version(self._copies)  # a pending backward pass must fail
-        self._sample.copy_(_sample(self.weight))
+        self._sample.copy_(sample_of(self.weight))
         self._stamp = _stamp(self.weight)
 
     @torch.inference_mode(False)  # the copies may yet be saved for a backward pass
     def _allocate(self) -> None:
         self._copies = quantize_both_ways(self.weight.detach(), None, *self._formats)
-        self._sample = _sample(self.weight).clone()
+        self._sample = sample_of(self.weight).clone()
         self._layout = _layout(self.weight)
         self._stamp = _stamp(self.weight)
         for tensor in (*self._copies, self._sample):  # or compiled CUDA graphs would copy them
             torch._dynamo.mark_static_address(tensor)
-        _CACHES[self._sample.data_ptr()] = self
+        CACHES[self._sample.data_ptr()] = self
         _watch_optimizers()
+
+    def _is_stale(self) -> bool:
+        return self._stamp != _stamp(self.weight)
+
+    def _expire(self) -> None:
+        self._stamp = None
 
     def __getstate__(self) -> tuple[Tensor, bool, bool]:
         return self._source, self._transposed, self._backward
@@ -104,17 +98,13 @@ class WeightCache:
         self._allocate()
 
 
-# By the address of the sample, which is all that an operator in a compiled graph is told.
-_CACHES: weakref.WeakValueDictionary[int, WeightCache] = weakref.WeakValueDictionary()
-
-
 def _expire_stepped(optimizer: Optimizer, *_: object) -> None:
     """Fused optimizers leave a tensor's version alone."""
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     stepped = {id(parameter) for parameter in parameters if parameter.grad is not None}
-    for cache in _CACHES.values():
+    for cache in CACHES.values():
         if id(cache._source) in stepped:
-            cache._stamp = None
+            cache._expire()
 
 
 @functools.cache
@@ -122,33 +112,12 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_expire_stepped)
 
 
-def _compare_sample(out: Tensor, numbers: Tensor, weight: Tensor, sample: Tensor) -> None:
-    cache = _CACHES.get(sample.data_ptr())
-    if cache is not None and cache._sample is sample and cache._stamp != _stamp(cache.weight):
-        raise ValueError(_STALE)
-    # The host sees no write through `.data`, by another library's kernel or in a graph's replay.
-    if not weight.is_cpu:
-        native.guard(out, numbers, _sample(weight), sample)
-    elif torch.allclose(_sample(weight), sample, rtol=0, atol=0, equal_nan=True):
-        out.copy_(numbers)
-    else:
-        raise ValueError(_STALE)
-
-
-_guard = define_filling(
-    "guard",
-    "(Tensor numbers, Tensor weight, Tensor sample) -> Tensor",
-    lambda numbers, *_: numbers.new_empty(numbers.shape),
-    _compare_sample,
-)
-
-
 def guarded(cache: WeightCache, numbers: Tensor) -> Tensor:
     """A copy of offsets or scales. A stale cache raises, or on a GPU makes them -1 or NaN."""
     weight = cache.weight.detach()
     if cache._layout != _layout(weight):
-        raise ValueError(_STALE)
-    result: Tensor = _guard(numbers.unsqueeze(-1).flatten(1), weight, cache._sample)
+        raise ValueError(STALE)
+    result: Tensor = check_staleness(numbers.unsqueeze(-1).flatten(1), weight, cache._sample)
     return result.view(numbers.shape)
 
 

@@ -5,12 +5,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ragtile._checks import checked_max_sms
-from ragtile._expert_parallel import parallel_moe
-from ragtile._gating import checked_gating
 from ragtile._linear import grouped_linear
-from ragtile._moe import Experts, check_experts
+from ragtile._moe.expert_parallel import parallel_moe
+from ragtile._moe.gating import checked_gating
+from ragtile._moe.layer import Experts, check_experts
+from ragtile._moe.shard import Shard
 from ragtile._quantized import Quantized
-from ragtile._shard import Shard
 from ragtile._weight_cache import WeightCache, cached_or_plain, set_cache
 
 __all__ = ["ExpertParallel", "GroupedLinear"]

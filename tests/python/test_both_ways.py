@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from operands import offsets
-from ragtile._training_operators import ROWS, SQUARES, quantize_both_ways, quantize_both_ways_into
+from ragtile._ops.training import ROWS, SQUARES, quantize_both_ways, quantize_both_ways_into
 from reference import FLOATS, raw
 
 

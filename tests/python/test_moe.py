@@ -13,8 +13,9 @@ from layers import (
     with_gradients,
 )
 from operands import assert_rows_close
-from ragtile import _steps
-from ragtile._gating import checked_gating
+from ragtile._moe.autograd import Gate
+from ragtile._moe.gating import checked_gating
+from ragtile._ops.rows import sort
 from reference import FLOATS, raw
 
 pytestmark = pytest.mark.gemm
@@ -78,7 +79,7 @@ def test_the_smallest_shapes(device, h, i):
 def test_the_sort_is_stable(device, tokens, top_k, experts, dtype, strided):
     ids = torch.randint(-1, experts + 1, (tokens, top_k + strided), dtype=dtype, device=device)
     ids = ids[:, :top_k]
-    ends, places = _steps.sort(ids, experts)
+    ends, places = sort(ids, experts)
     live = (ids >= 0) & (ids < experts)
     assert torch.equal(ends, ids[live].bincount(minlength=experts).cumsum(0).int())
     assert torch.equal(places[live], ids[live].argsort(stable=True).argsort().int())
@@ -98,7 +99,7 @@ def test_gating_and_its_gradient(device, activation, options):
     both[0, :6] = torch.tensor([0, 100, -100, 1e4, -1e4, 0])
     both.requires_grad_()
     defaults = {"clamp": None, "up_offset": 0, "interleaved": False}
-    ours = _steps.Gate.apply(both, checked_gating(activation, **defaults | options))
+    ours = Gate.apply(both, checked_gating(activation, **defaults | options))
     exact = gated(both.double(), activation, **options).float()
     dy = torch.randn_like(exact)
     torch.testing.assert_close(

@@ -16,7 +16,7 @@ from ragtile._bench.report import OURS, Report, Row
 from ragtile._bench.timing import input_sets
 from ragtile._formats import round_up
 from ragtile._machine import describe
-from ragtile._training_operators import (
+from ragtile._ops.training import (
     ROWS,
     SQUARES,
     add_weight_gradient,

@@ -8,11 +8,11 @@ from comfy_kitchen.registry import registry
 from torch import Tensor
 
 import ragtile
+from ragtile import _native
 from ragtile._checks import FLOATS, check_tensor
 from ragtile._formats import FORMATS, round_up
-from ragtile._library import native
 from ragtile._machine import runs_on_gpu
-from ragtile._quantize import native_parts
+from ragtile._ops.quantize import native_parts
 from ragtile._quantized import checked_global_scale
 
 __all__ = ["dequantize_mxfp8", "dequantize_nvfp4", "quantize_mxfp8", "quantize_nvfp4", "register"]
@@ -37,7 +37,7 @@ def _quantize(
     scales = x.new_empty(spec.scale_shape(shape, swizzled=True), dtype=spec.scale_dtype)
     global_scale = checked_global_scale(global_scale, format, x)
     out = native_parts(data, scales, global_scale, format, True, high_first, shape[1])
-    native.quantize(x, out, False, False, pad)
+    _native.quantize(x, out, False, False, pad)
     return data, scales
 
 

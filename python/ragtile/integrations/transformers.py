@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import ragtile
-from ragtile._gating import ACTIVATIONS, checked_gating
-from ragtile._steps import apply_gating
+from ragtile._moe.gating import ACTIVATIONS, checked_gating
+from ragtile._ops.rows import apply_gating
 from ragtile._weight_cache import WeightCache, cached_or_plain, set_cache
 
 __all__ = ["cache_weights", "register"]

@@ -6,12 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ragtile import _steps
+from ragtile import _native
 from ragtile._checks import check_first_derivative
 from ragtile._formats import ROW_ALIGNMENT, ceil_div, round_up
-from ragtile._library import native
 from ragtile._linear import result_dtype
-from ragtile._moe import Experts, checked_call, run_experts
+from ragtile._moe.autograd import Combine
+from ragtile._moe.layer import Experts, checked_call, run_experts
+from ragtile._ops.rows import scatter, sort, sum_rows
 from ragtile._quantize import dequantize
 from ragtile._quantized import Quantized
 
@@ -51,7 +52,7 @@ class _Dispatch(torch.autograd.Function):
         size = _scales_start(width) + round_up(4 * ceil_div(width, 128), ROW_ALIGNMENT)
         packets = hidden.new_empty(sum(route.sent), size, dtype=torch.uint8)
         rows = _unpacked(packets, width)
-        native.scatter(rows.data, rows.scales, hidden.detach(), places, None)
+        _native.scatter(rows.data, rows.scales, hidden.detach(), places, None)
         # In this type the values quantize to the same bytes again; FP16 has too few small ones.
         dtype = torch.bfloat16 if hidden.dtype == torch.bfloat16 else torch.float32
         return dequantize(_unpacked(route.carry(packets), width), dtype)
@@ -60,7 +61,7 @@ class _Dispatch(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
         check_first_derivative()
         rows = ctx.route.reversed().carry(dy)
-        return _steps.sum_rows(rows, *ctx.saved_tensors, None, dy.dtype), None, None
+        return sum_rows(rows, *ctx.saved_tensors, None, dy.dtype), None, None
 
 
 class _Return(torch.autograd.Function):
@@ -86,7 +87,7 @@ def parallel_moe(
     tokens, ids, weights = checked_call(experts, hidden, topk_ids, topk_weights)
     count, ranks = experts.count_here(), dist.get_world_size(group)
 
-    ends, places = _steps.sort(ids, ranks * count)
+    ends, places = sort(ids, ranks * count)
     sent = ends.diff(prepend=ends.new_zeros(1))
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent, group=group)
@@ -95,11 +96,11 @@ def parallel_moe(
     route = _Route(sent_rows, received_rows, group)
 
     if isinstance(experts.gate_up, Quantized) and experts.gate_up.format != "fp8_128x128":
-        rows = route.carry(_steps.scatter(tokens, places, None, sum(route.sent), torch.bfloat16))
+        rows = route.carry(scatter(tokens, places, None, sum(route.sent), torch.bfloat16))
     else:
         rows = _Dispatch.apply(tokens, places, route)
     own_ids = torch.repeat_interleave(received, output_size=len(rows))[:, None] % count
     ones = torch.ones_like(own_ids, dtype=torch.float32)
     rows = _Return.apply(run_experts(experts, rows, own_ids, ones, torch.bfloat16), route)
-    result: Tensor = _steps.Combine.apply(rows, weights, places, result_dtype(hidden))
+    result: Tensor = Combine.apply(rows, weights, places, result_dtype(hidden))
     return result.view(hidden.shape)

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ragtile import _native
 from ragtile._checks import check_limits
 from ragtile._formats import aligned_copy, with_aligned_rows
-from ragtile._library import define, native
-from ragtile._quantize import native_parts
-from ragtile._weight_operands import WEIGHT_FIELDS, weight_schema
+from ragtile._ops.operand import WEIGHT_FIELDS, weight_schema
+from ragtile._ops.quantize import native_parts
+from ragtile._ops.registry import define
 
 _OPERANDS = "Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, Tensor? groups"
 _DECODING_OPERANDS = f"Tensor a, {weight_schema('b')}, Tensor? groups"
@@ -40,7 +41,7 @@ def _fill_fp8(
     rest = (b_scales, groups, *options, *_DEFAULTS[len(options) :])
     try:
         return multiply(out, a, a_scales, b, *rest)
-    except native.LayoutError:
+    except _native.LayoutError:
         pass  # asking first would cost every call a tenth of its host time
     if not _has_even_rows(a_scales):
         a_scales = a_scales.contiguous()
@@ -52,7 +53,7 @@ def _fill_decoding(multiply: Callable[..., None], out: Tensor, a: Tensor, *rest:
     options = (groups, *given, *_DEFAULTS[len(given) :])
     try:
         return multiply(out, a, native_parts(b, *fields), *options)
-    except native.LayoutError:
+    except _native.LayoutError:
         pass
     return multiply(out, _as_rows(a), native_parts(with_aligned_rows(b), *fields), *options)
 
@@ -99,9 +100,9 @@ class Gemm(NamedTuple):
 def _define_both(name: str) -> Gemm:
     decoding = f"decoding_{name}"
     return Gemm(
-        _define(name, _OPERANDS, 2, partial(_fill_fp8, getattr(native, name))),
+        _define(name, _OPERANDS, 2, partial(_fill_fp8, getattr(_native, name))),
         _define(
-            decoding, _DECODING_OPERANDS, 1, partial(_fill_decoding, getattr(native, decoding))
+            decoding, _DECODING_OPERANDS, 1, partial(_fill_decoding, getattr(_native, decoding))
         ),
     )
 

@@ -1,20 +1,9 @@
-"""The compiled module, and the registration of its functions as PyTorch operators."""
+"""Registers functions as PyTorch operators."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import torch  # first, so that the compiled module shares its OpenMP runtime
-
-try:
-    import ragtile._native as native
-except ModuleNotFoundError as error:
-    raise ImportError(
-        f"ragtile's compiled library, {Path(__file__).with_name('_native.*.so')}, is missing; "
-        "install ragtile again"
-    ) from error
-
-__all__ = ["define", "define_filling", "native"]
+import torch
 
 # A fraction of the cost per call of torch.library.custom_op.
 _LIBRARY = torch.library.Library("ragtile", "DEF")

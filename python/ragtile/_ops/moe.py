@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragtile import _gating
+from ragtile import _native
 from ragtile._formats import with_aligned_rows
-from ragtile._library import define_filling, native
-from ragtile._quantize import native_parts
-from ragtile._weight_operands import WEIGHT_FIELDS, weight_schema
+from ragtile._ops.operand import WEIGHT_FIELDS, weight_schema
+from ragtile._ops.quantize import native_parts
+from ragtile._ops.registry import define_filling
+from ragtile._ops.rows import GATING
 
 
 def _fill(
@@ -34,11 +35,11 @@ def _fill(
             native_parts(place(rest[first]), *rest[first + 1 : first + WEIGHT_FIELDS])
             for first in (0, WEIGHT_FIELDS)
         )
-        native.moe(out, hidden, gate_up, down, ids, weights, *options, allocate)
+        _native.moe(out, hidden, gate_up, down, ids, weights, *options, allocate)
 
     try:
         run(lambda data: data)
-    except native.LayoutError:
+    except _native.LayoutError:
         run(with_aligned_rows)
 
 
@@ -46,7 +47,7 @@ quantized_moe = define_filling(
     "moe",
     "(ScalarType dtype, Tensor hidden, Tensor ids, Tensor weights, Tensor? gate_up_bias,"
     f" Tensor? down_bias, int max_sms, {weight_schema('gate_up')}, {weight_schema('down')},"
-    f" {_gating.SCHEMA}) -> Tensor",
+    f" {GATING}) -> Tensor",
     lambda dtype, hidden, *_: hidden.new_empty(hidden.shape, dtype=dtype),
     _fill,
 )

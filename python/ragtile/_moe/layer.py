@@ -3,7 +3,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ragtile import _steps
 from ragtile._checks import (
     FLOATS,
     check_device,
@@ -15,13 +14,15 @@ from ragtile._checks import (
     checked_max_sms,
     has_tangent,
 )
-from ragtile._gating import Gating, checked_gating
 from ragtile._linear import linear, result_dtype
-from ragtile._moe_operator import quantized_moe
+from ragtile._moe.autograd import Combine, Gate, Scatter
+from ragtile._moe.gating import Gating, checked_gating
+from ragtile._ops.moe import quantized_moe
+from ragtile._ops.operand import weight_fields
+from ragtile._ops.rows import sort
+from ragtile._ops.training import SQUARES, quantize_both_ways
 from ragtile._quantized import Quantized
-from ragtile._training_operators import SQUARES, quantize_both_ways
 from ragtile._weight_cache import WeightCache, guarded, uncached
-from ragtile._weight_operands import weight_fields
 
 Weights = Quantized | Tensor | WeightCache
 
@@ -106,12 +107,12 @@ def _differentiable(
     gate_up, down, gate_up_bias, down_bias, gating, max_sms = experts
     assert not isinstance(gate_up, Quantized)
     assert not isinstance(down, Quantized)
-    ends, places = _steps.sort(ids, experts.count_here())
-    rows = _steps.Scatter.apply(hidden, places)
+    ends, places = sort(ids, experts.count_here())
+    rows = Scatter.apply(hidden, places)
     rows = linear(rows, gate_up, ends, gate_up_bias, torch.bfloat16, max_sms=max_sms)
-    rows = _steps.Gate.apply(rows, gating)
+    rows = Gate.apply(rows, gating)
     rows = linear(rows, down, ends, down_bias, torch.bfloat16, max_sms=max_sms)
-    tokens: Tensor = _steps.Combine.apply(rows, weights, places, dtype)
+    tokens: Tensor = Combine.apply(rows, weights, places, dtype)
     return tokens
 
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ragtile import _native
 from ragtile._checks import check_limits
 from ragtile._formats import FORMATS, empty_aligned, round_up, with_aligned_rows
-from ragtile._library import define, define_filling, native
+from ragtile._ops.registry import define, define_filling
 
 if TYPE_CHECKING:
     from ragtile._native import BlockFp8
@@ -72,7 +73,7 @@ def quantize_both_ways_into(
     def side(format: str | None, data: Tensor, scales: Tensor) -> "BlockFp8 | None":
         return None if format is None else (FORMATS[format].code, data, scales)
 
-    native.quantize_both_ways(x, offs, side(format, *out[:2]), side(transposed_format, *out[2:]))
+    _native.quantize_both_ways(x, offs, side(format, *out[:2]), side(transposed_format, *out[2:]))
 
 
 def _run_both_ways(
@@ -116,7 +117,7 @@ def _fill_weight_gradient(
 ) -> None:
     # A hook that offloads saved tensors gives them back without their pitch.
     dy, x = with_aligned_rows(dy), with_aligned_rows(x)
-    native.weight_gradient(accumulate, out, dy, dy_scales, x, *rest)
+    _native.weight_gradient(accumulate, out, dy, dy_scales, x, *rest)
 
 
 _OPERANDS = "Tensor dy, Tensor dy_scales, Tensor x, Tensor x_scales, Tensor offs, int max_sms"
@@ -136,5 +137,5 @@ bias_gradient = define_filling(
     "bias_gradient",
     "(Tensor dy, Tensor offs) -> Tensor",
     lambda dy, offs: dy.new_empty(offs.shape[0], dy.shape[1], dtype=torch.float32),
-    native.bias_gradient,
+    _native.bias_gradient,
 )

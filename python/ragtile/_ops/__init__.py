@@ -1,0 +1,1 @@
+"""Every PyTorch operator. Only this package passes tensors to the compiled module."""
