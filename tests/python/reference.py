@@ -54,27 +54,27 @@ def quantize(x, format, global_scale=None, pow2_scales=False):
     table = E2M1 if is_fp4(format) else E4M3
     padded = np.pad(x, ((0, -rows % height), (0, -columns % width)))
     blocks = padded.reshape(len(padded) // height, height, padded.shape[1] // width, width)
-    largest = np.abs(blocks).max(axis=(1, 3))
-    finite = np.isfinite(largest)
-    ideal = np.where(finite, largest, 0) / np.float32(table[-1])
+    amax = np.abs(blocks).max(axis=(1, 3))
+    finite = np.isfinite(amax)
+    ideal = np.where(finite, amax, 0) / np.float32(table[-1])
 
     if global_scale is None:
         global_scale = np.abs(x[np.isfinite(x)]).max(initial=0) / np.float32(2688) or 1
     global_scale = np.float32(global_scale)
     if format == "nvfp4":
         scales = np.where(finite, encode(ideal / global_scale, E4M3), 0x7F).astype(np.uint8)
-        steps = decode(scales, E4M3) * global_scale
+        effective = decode(scales, E4M3) * global_scale
     elif format.startswith("mx"):
         scales = np.where(finite, np.searchsorted(E8M0, ideal), 0xFF).astype(np.uint8)
-        steps = np.append(E8M0, np.nan).astype(np.float32)[scales]
+        effective = np.append(E8M0, np.nan).astype(np.float32)[scales]
     else:
         ideal = np.maximum(ideal, np.float32(2.0**-126))
         ideal = E8M0[np.searchsorted(E8M0, ideal)] if pow2_scales else ideal
-        scales = steps = np.where(finite, ideal, np.nan).astype(np.float32)
+        scales = effective = np.where(finite, ideal, np.nan).astype(np.float32)
 
-    steps = steps.repeat(height, 0).repeat(width, 1)[:rows, :columns]
-    codes = np.where(steps > 0, encode(x / steps, table), 0).astype(np.uint8)
-    return Matrix(codes, scales, global_scale, decode(codes, table) * steps)
+    effective = effective.repeat(height, 0).repeat(width, 1)[:rows, :columns]
+    codes = np.where(effective > 0, encode(x / effective, table), 0).astype(np.uint8)
+    return Matrix(codes, scales, global_scale, decode(codes, table) * effective)
 
 
 def pack(codes, nibble_order):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from layers import exact_moe, quantized, random_layer
 from operands import assert_rows_close, assert_rows_equal, offsets
 from reference import FLOATS, raw
+from rounded_layer import TOLERANCE, rounded_moe
 
 pytestmark = pytest.mark.gemm
 
@@ -73,11 +74,11 @@ def test_every_code_decodes_exactly_with_every_scale(device, format):
     codes = np.resize(np.arange(16) if fp4 else np.r_[0:127, 128:255], 256).astype(np.uint8)
     if format == "nvfp4":
         scales = np.r_[0:127, 128:255].astype(np.uint8)
-        steps = reference.decode(scales, reference.E4M3)
+        effective_scales = reference.decode(scales, reference.E4M3)
     else:
         # Where all results are normal numbers.
         scales = np.arange(*((2, 253) if fp4 else (10, 246)), dtype=np.uint8)
-        steps = reference.E8M0[scales]
+        effective_scales = reference.E8M0[scales]
     data = np.tile(codes, (len(scales), 1))
     like = ragtile.quantize(torch.zeros(1, 1), format)
     b = ragtile.Quantized(
@@ -89,7 +90,7 @@ def test_every_code_decodes_exactly_with_every_scale(device, format):
     identity = torch.eye(256, device=device, dtype=torch.bfloat16)
     values = reference.decode(codes, reference.E2M1 if fp4 else reference.E4M3)
     result = ragtile.gemm(identity, b.to(device), out_dtype=torch.float32)
-    assert_rows_equal(result, torch.from_numpy(np.outer(values, steps)))
+    assert_rows_equal(result, torch.from_numpy(np.outer(values, effective_scales)))
 
 
 @pytest.mark.parametrize("scale", [0, 1, 253])
@@ -101,7 +102,7 @@ def test_mxfp4_zeros_stay_zero_with_extreme_scales(device, scale):
 
 
 @each_format
-def test_a_nan_block_spoils_only_its_column(device, format):
+def test_a_nan_block_poisons_only_its_column(device, format):
     a, w, offs = operands([5], 70, 100, device)
     w[0, 3, 40] = torch.nan
     result = ragtile.grouped_gemm(a, ragtile.quantize(w, format), offs)
@@ -141,6 +142,7 @@ def test_bad_offsets_are_loud(device):
 @each_format
 def test_moe(device, format):
     layer = quantized(random_layer(70, 4, 2, 200, 131, device, biases=True), format)
+    assert_rows_close(ragtile.moe(**layer), rounded_moe(**layer), TOLERANCE)
     assert_rows_close(ragtile.moe(**layer), exact_moe(**layer), 0.01)
 
 
@@ -148,7 +150,7 @@ def test_moe(device, format):
 def test_moe_with_one_weight_in_fp8(device, name):
     plain = random_layer(70, 4, 2, 256, 256, device)
     layer = quantized(plain, "nvfp4") | {name: quantized(plain)[name]}
-    assert_rows_close(ragtile.moe(**layer), exact_moe(**layer), 0.07)
+    assert_rows_close(ragtile.moe(**layer), rounded_moe(**layer), TOLERANCE)
 
 
 def test_the_expert_layer_of_gpt_oss(device):

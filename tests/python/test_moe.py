@@ -17,6 +17,7 @@ from ragtile._moe.autograd import Gate
 from ragtile._moe.gating import checked_gating
 from ragtile._ops.rows import sort
 from reference import FLOATS, raw
+from rounded_layer import TOLERANCE, rounded_moe
 
 pytestmark = pytest.mark.gemm
 
@@ -43,29 +44,28 @@ def only_tokens(layer, tokens):
     biases=st.booleans(),
     gating=st.sampled_from(GATINGS),
 )
-def test_is_close_to_float64_and_training_has_its_bits(
+def test_matches_the_reference_and_training_has_its_bits(
     device, tokens, experts, top_k, h, i, dtype, biases, gating
 ):
     layer = random_layer(tokens, experts, top_k, h, i, device, dtype, biases)
     result = ragtile.moe(**quantized(layer), **gating)
     assert result.dtype == dtype
-    exact = exact_moe(**quantized(layer), **gating)
-    assert (result - exact).norm() <= 0.07 * exact.norm()
-    assert_rows_close(result, exact, 0.1)
+    assert_rows_close(result, rounded_moe(**layer, **gating), TOLERANCE)
     assert raw(ragtile.moe(**layer, **gating)) == raw(result)
     layer["hidden"].requires_grad_()
     assert raw(ragtile.moe(**layer, **gating).detach()) == raw(result)
 
 
-def test_each_token_of_a_wide_layer_is_within_7_percent(device):
+def test_each_token_of_a_wide_layer_is_within_7_percent_of_float64(device):
     layer = quantized(random_layer(300, 4, 2, 512, 768, device))
+    assert_rows_close(ragtile.moe(**layer), rounded_moe(**layer), TOLERANCE)
     assert_rows_close(ragtile.moe(**layer), exact_moe(**layer), 0.07)
 
 
 @pytest.mark.parametrize(("h", "i"), [(1, 1), (3, 128), (130, 2)])
 def test_the_smallest_shapes(device, h, i):
     layer = quantized(random_layer(50, 3, 2, h, i, device, biases=True))
-    assert_rows_close(ragtile.moe(**layer).flatten(), exact_moe(**layer).flatten(), 0.07)
+    assert_rows_close(ragtile.moe(**layer).flatten(), rounded_moe(**layer).flatten(), TOLERANCE)
 
 
 @settings(max_examples=25)
@@ -79,17 +79,17 @@ def test_the_smallest_shapes(device, h, i):
 def test_the_sort_is_stable(device, tokens, top_k, experts, dtype, strided):
     ids = torch.randint(-1, experts + 1, (tokens, top_k + strided), dtype=dtype, device=device)
     ids = ids[:, :top_k]
-    ends, places = sort(ids, experts)
+    ends, slot_rows = sort(ids, experts)
     live = (ids >= 0) & (ids < experts)
     assert torch.equal(ends, ids[live].bincount(minlength=experts).cumsum(0).int())
-    assert torch.equal(places[live], ids[live].argsort(stable=True).argsort().int())
-    assert (places[~live] == -1).all()
+    assert torch.equal(slot_rows[live], ids[live].argsort(stable=True).argsort().int())
+    assert (slot_rows[~live] == -1).all()
 
 
 def test_many_experts(device):
     layer = random_layer(40, 4100, 2, 16, 8, device)
     layer["topk_ids"][0, 0] = 4099
-    assert_rows_close(ragtile.moe(**layer).flatten(), exact_moe(**layer).flatten(), 0.1)
+    assert_rows_close(ragtile.moe(**layer).flatten(), rounded_moe(**layer).flatten(), TOLERANCE)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -182,13 +182,16 @@ def test_strides_leading_dimensions_and_foreign_weights(device):
 
 
 @pytest.mark.parametrize("gating", [GATINGS[0], GATINGS[1], GATINGS[3] | {"clamp": 9}])
-def test_gradients_are_close_to_float64_and_repeat(device, gating):
+def test_gradients_match_the_reference_and_repeat(device, gating):
     layer = random_layer(260, 4, 2, 256, 192, device, biases=True)
     dy = torch.randn_like(layer["hidden"])
     actual = with_gradients(ragtile.moe, layer, dy, **gating)
     again = with_gradients(ragtile.moe, layer, dy, **gating)
+    rounded = with_gradients(rounded_moe, layer, dy, **gating)
     for name, exact in with_gradients(exact_moe, layer, dy, **gating).items():
         rows = 1 if name == "topk_weights" else len(exact)  # a token has only two of those
+        shape = (1, -1) if name == "topk_weights" else (-1, exact.shape[-1])
+        assert_rows_close(actual[name].view(shape), rounded[name].double().view(shape), TOLERANCE)
         assert_rows_close(actual[name].view(rows, -1), exact.double().view(rows, -1), 0.11)
         assert raw(actual[name]) == raw(again[name])
 
@@ -214,7 +217,7 @@ def test_cached_weights_give_the_same_bits_until_they_are_stale(device, training
 
 
 @pytest.mark.parametrize("name", ["gate_up", "down"])
-def test_a_change_that_the_host_cannot_see_spoils_the_tokens_of_its_expert(device, name):
+def test_a_change_that_the_host_cannot_see_poisons_the_tokens_of_its_expert(device, name):
     layer = random_layer(30, 3, 1, 128, 128, device)
     cached = layer | {name: ragtile.WeightCache(layer[name])}
     layer[name].data[1].neg_()
@@ -222,8 +225,8 @@ def test_a_change_that_the_host_cannot_see_spoils_the_tokens_of_its_expert(devic
         with pytest.raises(ValueError, match="has changed"):
             ragtile.moe(**cached)
     else:
-        spoiled = ragtile.moe(**cached).isnan()
-        assert torch.equal(spoiled, (layer["topk_ids"] == 1).expand_as(spoiled))
+        poisoned = ragtile.moe(**cached).isnan()
+        assert torch.equal(poisoned, (layer["topk_ids"] == 1).expand_as(poisoned))
 
 
 def test_compiles_whole_with_dynamic_tokens(device):

@@ -9,6 +9,7 @@ import transformers
 from operands import assert_rows_close
 from ragtile.integrations import transformers as integration
 from reference import raw
+from rounded_layer import TOLERANCE, rounded_moe
 from transformers.activations import ACT2FN
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
@@ -62,6 +63,26 @@ def logits(model, implementation="ragtile"):
     return model(text(model.device)).logits.double()
 
 
+@torch.no_grad()
+def assert_experts_match_the_reference(experts, gate_up, down, **options):
+    hidden = torch.randn(48, 128, device=down.device, dtype=torch.bfloat16)
+    weights, ids = torch.rand(48, 4, device=down.device).topk(2)
+    expected = rounded_moe(hidden, gate_up, down, ids, weights, **options)
+    assert_rows_close(experts(hidden, ids, weights), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_experts_match_the_reference(device, kind):
+    experts = experts_of(build(kind, device))
+    weights, options = (experts.gate_up_proj, experts.down_proj), {}
+    if kind == "gpt_oss":
+        weights = [matrices.mT for matrices in weights]
+        options = {"activation": "quick_gelu", "clamp": 7, "up_offset": 1, "interleaved": True}
+        options["gate_up_bias"] = torch.nn.init.normal_(experts.gate_up_proj_bias, std=4)
+        options["down_bias"] = torch.nn.init.normal_(experts.down_proj_bias)
+    assert_experts_match_the_reference(experts, *weights, **options)
+
+
 @pytest.mark.parametrize("kind", MODELS)
 def test_logits_are_close_to_eager_experts(device, kind):
     model = build(kind, device)
@@ -109,11 +130,14 @@ def test_fp8_experts_are_used_as_stored(device, scale_format):
     model = build("qwen3_moe", device, moe_intermediate_size=128)
     reference = copy.deepcopy(model)
     plain, fp8 = with_fp8_experts(model, scale_fmt=scale_format)
+    stored = []
     for name in ("gate_up_proj", "down_proj"):
         q = ragtile.quantize(getattr(plain, name).detach(), "fp8_128x128", pow2_scales=True)
         getattr(fp8, name).data.copy_(q.data)
         getattr(fp8, f"{name}_scale_inv").data.copy_(q.scales)
         getattr(experts_of(reference), name).data.copy_(ragtile.dequantize(q))
+        stored.append(q)
+    assert_experts_match_the_reference(fp8, *stored)
     assert_rows_close(logits(model), logits(reference, "eager"), 0.07)
 
 
