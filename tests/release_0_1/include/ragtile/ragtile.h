@@ -1,0 +1,218 @@
+/* The C interface of ragtile. docs/c-interface.md is the guide; docs/formats.md defines the
+ * formats.
+ *
+ * Zero-initialize every struct: zero is each field's default, and later releases may add fields.
+ * A call runs on the device of its tensors. On a GPU it is queued on `stream`, a cudaStream_t; on
+ * the CPU it ignores `stream` and returns when done. Calls are thread-safe. */
+#ifndef RAGTILE_RAGTILE_H
+#define RAGTILE_RAGTILE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define RAGTILE_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define RAGTILE_MAX_RANK 3
+#define RAGTILE_MAX_GROUPS (1 << 20)
+#define RAGTILE_MAX_ROWS INT32_MAX
+#define RAGTILE_MAX_COLUMNS (1 << 30)
+#define RAGTILE_MAX_ELEMENTS ((int64_t)1 << 40)
+
+typedef enum ragtile_status {
+  RAGTILE_OK = 0,
+  RAGTILE_INVALID_VALUE = 1, /* a shape, stride, device, option or offset breaks a rule */
+  RAGTILE_INVALID_DTYPE = 2,
+  RAGTILE_INVALID_LAYOUT = 3, /* a GEMM's operand is fine but for where its rows lie; copy it */
+  RAGTILE_UNSUPPORTED = 4,    /* this build or this GPU cannot run the call */
+  RAGTILE_RUNTIME_ERROR = 5,  /* CUDA or the host failed */
+} ragtile_status;
+
+typedef enum ragtile_dtype {
+  RAGTILE_DTYPE_NONE = 0, /* marks an optional tensor as absent */
+  RAGTILE_DTYPE_BFLOAT16 = 1,
+  RAGTILE_DTYPE_FLOAT16 = 2,
+  RAGTILE_DTYPE_FLOAT32 = 3,
+  RAGTILE_DTYPE_FLOAT8_E4M3 = 4,
+  RAGTILE_DTYPE_FLOAT8_E8M0 = 5,
+  RAGTILE_DTYPE_UINT8 = 6,
+  RAGTILE_DTYPE_INT32 = 7,
+  RAGTILE_DTYPE_INT64 = 8,
+} ragtile_dtype;
+
+typedef enum ragtile_device_type {
+  RAGTILE_DEVICE_CPU = 0,
+  RAGTILE_DEVICE_CUDA = 1,
+} ragtile_device_type;
+
+typedef struct ragtile_device {
+  ragtile_device_type type;
+  int32_t index; /* the CUDA ordinal */
+} ragtile_device;
+
+/* A view of memory that the caller owns. Strides count elements. */
+typedef struct ragtile_tensor {
+  void* data;
+  ragtile_dtype dtype;
+  ragtile_device device;
+  int32_t rank;
+  int64_t shape[RAGTILE_MAX_RANK];
+  int64_t strides[RAGTILE_MAX_RANK];
+} ragtile_tensor;
+
+typedef enum ragtile_format {
+  RAGTILE_FORMAT_FP8_1X128 = 1,
+  RAGTILE_FORMAT_FP8_128X128 = 2,
+  RAGTILE_FORMAT_MXFP8 = 3,
+  RAGTILE_FORMAT_MXFP4 = 4,
+  RAGTILE_FORMAT_NVFP4 = 5,
+  RAGTILE_FORMAT_BFLOAT16 = 6, /* plain `data` and no scales; only for a GEMM's `a` */
+} ragtile_format;
+
+typedef enum ragtile_scale_layout {
+  RAGTILE_SCALES_ROW_MAJOR = 0,
+  RAGTILE_SCALES_SWIZZLED = 1,
+} ragtile_scale_layout;
+
+typedef enum ragtile_nibble_order {
+  RAGTILE_NIBBLES_LOW_FIRST = 0,
+  RAGTILE_NIBBLES_HIGH_FIRST = 1,
+} ragtile_nibble_order;
+
+/* A quantized matrix [R, K], or a stack of them [G, R, K]. */
+typedef struct ragtile_quantized {
+  ragtile_format format;
+  ragtile_tensor data;
+  ragtile_tensor scales;
+  ragtile_tensor global_scale; /* NVFP4 only: FLOAT32, one value or [G] */
+  ragtile_scale_layout scale_layout;
+  ragtile_nibble_order nibble_order;
+  int64_t columns; /* K, needed when FP4 data ends in half a byte; 0 means all that `data` holds */
+} ragtile_quantized;
+
+typedef struct ragtile_quantize_options {
+  bool pow2_scales;       /* block FP8: round each scale up to a power of two */
+  bool find_global_scale; /* NVFP4: write `global_scale`, one per matrix, in place of reading it */
+  bool zero_extend;       /* allow more rows and columns than `x` has, as if zeros followed it */
+} ragtile_quantize_options;
+
+typedef struct ragtile_gemm_options {
+  ragtile_tensor bias; /* optional, [G, N] */
+  bool keep_tail;      /* leave the rows that belong to no group as they are, not zero */
+  bool validate;       /* GPU: wait for `stream` and check the groups on the host */
+  int32_t max_sms;     /* GPU: use at most this many multiprocessors; 0 means all */
+} ragtile_gemm_options;
+
+typedef struct ragtile_weight_gradient_options {
+  bool accumulate; /* add to `out`, which must be FLOAT32 */
+  bool validate;   /* these two as in ragtile_gemm_options */
+  int32_t max_sms;
+} ragtile_weight_gradient_options;
+
+typedef enum ragtile_activation {
+  RAGTILE_ACTIVATION_SILU = 0,
+  RAGTILE_ACTIVATION_GELU = 1,
+  RAGTILE_ACTIVATION_GELU_TANH = 2,
+  RAGTILE_ACTIVATION_QUICK_GELU = 3, /* x * sigmoid(1.702 x) */
+} ragtile_activation;
+
+/* activation(min(gate, clamp)) * (min(max(up, -clamp), clamp) + up_offset) */
+typedef struct ragtile_gating {
+  ragtile_activation activation;
+  float clamp; /* 0 means none */
+  float up_offset;
+  bool interleaved; /* gate and up rows alternate; otherwise the gate rows come first */
+} ragtile_gating;
+
+typedef struct ragtile_moe_options {
+  ragtile_gating gating;
+  ragtile_tensor gate_up_bias; /* optional, [E, 2 I] */
+  ragtile_tensor down_bias;    /* optional, [E, H] */
+  int32_t max_sms;             /* for each GEMM, as in ragtile_gemm_options */
+} ragtile_moe_options;
+
+/* In each call `options` may be NULL. */
+
+/* Fills the data and scales of `out` from `x`, which is BFLOAT16, FLOAT16 or FLOAT32. */
+RAGTILE_API ragtile_status ragtile_quantize(const ragtile_tensor* x, const ragtile_quantized* out,
+                                            const ragtile_quantize_options* options, void* stream);
+
+RAGTILE_API ragtile_status ragtile_dequantize(const ragtile_quantized* q, const ragtile_tensor* out,
+                                              void* stream);
+
+/* out[offs[g-1]:offs[g]] = a[offs[g-1]:offs[g]] * b[g]^T.
+ * a: FP8_1X128 [M, K]; b: FP8_128X128 [G, N, K]; offs: INT32 [G]; out: contiguous [M, N].
+ * Or a is BFLOAT16, and b is MXFP8, MXFP4 or NVFP4.
+ * Each row of `a.data` and `b.data` must be contiguous and start on a multiple of 16 bytes. */
+RAGTILE_API ragtile_status ragtile_grouped_gemm(const ragtile_quantized* a,
+                                                const ragtile_quantized* b,
+                                                const ragtile_tensor* offs,
+                                                const ragtile_tensor* out,
+                                                const ragtile_gemm_options* options, void* stream);
+
+/* out[g, :counts[g]] = a[g, :counts[g]] * b[g]^T, with a [G, capacity, K], out [G, capacity, N]. */
+RAGTILE_API ragtile_status ragtile_masked_grouped_gemm(
+    const ragtile_quantized* a, const ragtile_quantized* b, const ragtile_tensor* counts,
+    const ragtile_tensor* out, const ragtile_gemm_options* options, void* stream);
+
+/* One group: b is [N, K] and the bias [N]. */
+RAGTILE_API ragtile_status ragtile_gemm(const ragtile_quantized* a, const ragtile_quantized* b,
+                                        const ragtile_tensor* out,
+                                        const ragtile_gemm_options* options, void* stream);
+
+/* Reads `x` once and quantizes both it and its transpose to block FP8. Either result may be NULL,
+ * and the rows of their data must lie as a GEMM's do.
+ * With `offs` NULL, x is [R, C] or [G, R, C], and `transposed` is [C, R] or [G, C, R].
+ * With `offs`, x is [M, C], `out` is FP8_1X128, and `transposed` has data [C, M + 32 G] and
+ * M / 128 + G + 1 columns of scales, because its blocks restart at each group. */
+RAGTILE_API ragtile_status ragtile_quantize_both_ways(
+    const ragtile_tensor* x, const ragtile_tensor* offs, const ragtile_quantized* out,
+    const ragtile_quantized* transposed, const ragtile_quantize_options* options, void* stream);
+
+/* out[g] = dy[offs[g-1]:offs[g]]^T * x[offs[g-1]:offs[g]], with out contiguous [G, N, K].
+ * `dy` (FP8_1X128) and `x` (FP8_128X128) are the `transposed` results of the call above for these
+ * `offs`. */
+RAGTILE_API ragtile_status ragtile_weight_gradient(
+    const ragtile_quantized* dy, const ragtile_quantized* x, const ragtile_tensor* offs,
+    const ragtile_tensor* out, const ragtile_weight_gradient_options* options, void* stream);
+
+/* out[g] is the sum of the rows dy[offs[g-1]:offs[g]]. dy: [M, N]; out: FLOAT32 [G, N]. */
+RAGTILE_API ragtile_status ragtile_bias_gradient(const ragtile_tensor* dy,
+                                                 const ragtile_tensor* offs,
+                                                 const ragtile_tensor* out, void* stream);
+
+/* A whole expert layer. hidden and out: [T, H]; gate_up: [E, 2 I, H]; down: [E, H, I];
+ * the weights are FP8_128X128, MXFP8, MXFP4 or NVFP4, and their rows must lie as a GEMM's do.
+ * topk_ids: INT32 or INT64 [T, k]; topk_weights: [T, k]. An id outside [0, E) adds nothing.
+ * `workspace` is on the tensors' device, starts on a multiple of 16 bytes, overlaps none of them
+ * and needs no clearing. `out` may be `hidden`. */
+RAGTILE_API ragtile_status ragtile_moe(
+    const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
+    const ragtile_tensor* topk_ids, const ragtile_tensor* topk_weights, const ragtile_tensor* out,
+    void* workspace, size_t workspace_bytes, const ragtile_moe_options* options, void* stream);
+
+/* The bytes that ragtile_moe needs for these arguments, which also serve for fewer tokens. */
+RAGTILE_API ragtile_status ragtile_moe_workspace_size(
+    const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
+    const ragtile_tensor* topk_ids, const ragtile_moe_options* options, size_t* bytes);
+
+/* Why the calling thread's latest failed call failed. Valid until its next failure. */
+RAGTILE_API const char* ragtile_last_error(void);
+
+RAGTILE_API const char* ragtile_version(void);
+
+/* The instruction set that the CPU backend uses here: "avx512", "avx2" or "baseline". */
+RAGTILE_API const char* ragtile_cpu_instruction_set(void);
+
+/* The GPU architectures that the quantizers were built for, as "80 90"; "" without CUDA. */
+RAGTILE_API const char* ragtile_cuda_architectures(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
