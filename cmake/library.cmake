@@ -4,11 +4,13 @@ add_library(ragtile::ragtile ALIAS ragtile)
 target_link_libraries(ragtile PRIVATE ragtile_core)
 # Keeps the static CUDA runtime from meeting the application's own.
 target_link_options(ragtile PRIVATE LINKER:--exclude-libs,ALL)
+# A kernel that the dispatch names but no file instantiates must fail the build, not the first call.
+target_link_options(ragtile PRIVATE LINKER:--no-undefined)
 target_include_directories(ragtile INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-set_target_properties(ragtile PROPERTIES
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+# Programs ask the loader for the SONAME that they were linked against, so it stays release 0.1's.
+set_target_properties(ragtile PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0.1)
 
 include(CMakePackageConfigHelpers)
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)

@@ -28,6 +28,17 @@ if(NOT RAGTILE_HAS_CUDA)
   return()
 endif()
 
+# Joins the numbers in RAGTILE_CUDA_ARCHITECTURES, without those that have the optional suffix.
+function(list_architectures result separator)
+  set(chosen ${RAGTILE_CUDA_ARCHITECTURES})
+  if(ARGN)
+    list(FILTER chosen EXCLUDE REGEX "${ARGN}$")
+  endif()
+  string(REGEX MATCHALL "[0-9]+" numbers "${chosen}")
+  list(JOIN numbers "${separator}" numbers)
+  set(${result} "${numbers}" PARENT_SCOPE)
+endfunction()
+
 set(CMAKE_CUDA_ARCHITECTURES ${RAGTILE_CUDA_ARCHITECTURES})
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

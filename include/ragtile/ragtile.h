@@ -1,7 +1,10 @@
 /* The C interface of ragtile. docs/c-interface.md is the guide; docs/formats.md defines the
  * formats.
  *
- * Zero-initialize every struct: zero is each field's default, and later releases may add fields.
+ * Zero-initialize every struct: zero is each field's default. The structs below never change, so a
+ * program that was built against any release runs with all later ones. New options go in new
+ * structs, whose first field is their size in bytes.
+ *
  * A call runs on the device of its tensors. On a GPU it is queued on `stream`, a cudaStream_t; on
  * the CPU it ignores `stream` and returns when done. Calls are thread-safe. */
 #ifndef RAGTILE_RAGTILE_H
@@ -27,8 +30,8 @@ typedef enum ragtile_status {
   RAGTILE_OK = 0,
   RAGTILE_INVALID_VALUE = 1, /* a shape, stride, device, option or offset breaks a rule */
   RAGTILE_INVALID_DTYPE = 2,
-  RAGTILE_INVALID_LAYOUT = 3, /* a GEMM's operand is fine but for where its rows lie; copy it */
-  RAGTILE_UNSUPPORTED = 4,    /* this build or this GPU cannot run the call */
+  RAGTILE_INVALID_LAYOUT = 3, /* an operand's rows are not contiguous and 16-byte aligned */
+  RAGTILE_UNSUPPORTED = 4,    /* this build, driver or GPU cannot run the call */
   RAGTILE_RUNTIME_ERROR = 5,  /* CUDA or the host failed */
 } ragtile_status;
 
@@ -96,13 +99,13 @@ typedef struct ragtile_quantized {
 
 typedef struct ragtile_quantize_options {
   bool pow2_scales;       /* block FP8: round each scale up to a power of two */
-  bool find_global_scale; /* NVFP4: write `global_scale`, one per matrix, in place of reading it */
+  bool find_global_scale; /* NVFP4: write `global_scale`, one per matrix, instead of reading it */
   bool zero_extend;       /* allow more rows and columns than `x` has, as if zeros followed it */
 } ragtile_quantize_options;
 
 typedef struct ragtile_gemm_options {
   ragtile_tensor bias; /* optional, [G, N] */
-  bool keep_tail;      /* leave the rows that belong to no group as they are, not zero */
+  bool keep_tail;      /* do not write zeros to the rows that belong to no group */
   bool validate;       /* GPU: wait for `stream` and check the groups on the host */
   int32_t max_sms;     /* GPU: use at most this many multiprocessors; 0 means all */
 } ragtile_gemm_options;
@@ -135,7 +138,7 @@ typedef struct ragtile_moe_options {
   int32_t max_sms;             /* for each GEMM, as in ragtile_gemm_options */
 } ragtile_moe_options;
 
-/* In each call `options` may be NULL. */
+/* In each call `options` may be NULL. No output may overlap an input or another output. */
 
 /* Fills the data and scales of `out` from `x`, which is BFLOAT16, FLOAT16 or FLOAT32. */
 RAGTILE_API ragtile_status ragtile_quantize(const ragtile_tensor* x, const ragtile_quantized* out,
@@ -165,7 +168,7 @@ RAGTILE_API ragtile_status ragtile_gemm(const ragtile_quantized* a, const ragtil
                                         const ragtile_gemm_options* options, void* stream);
 
 /* Reads `x` once and quantizes both it and its transpose to block FP8. Either result may be NULL,
- * and the rows of their data must lie as a GEMM's do.
+ * and the rows of their data must be contiguous and 16-byte aligned.
  * With `offs` NULL, x is [R, C] or [G, R, C], and `transposed` is [C, R] or [G, C, R].
  * With `offs`, x is [M, C], `out` is FP8_1X128, and `transposed` has data [C, M + 32 G] and
  * M / 128 + G + 1 columns of scales, because its blocks restart at each group. */
@@ -186,7 +189,7 @@ RAGTILE_API ragtile_status ragtile_bias_gradient(const ragtile_tensor* dy,
                                                  const ragtile_tensor* out, void* stream);
 
 /* A whole expert layer. hidden and out: [T, H]; gate_up: [E, 2 I, H]; down: [E, H, I];
- * the weights are FP8_128X128, MXFP8, MXFP4 or NVFP4, and their rows must lie as a GEMM's do.
+ * the weights are FP8_128X128, MXFP8, MXFP4 or NVFP4, with contiguous, 16-byte aligned rows.
  * topk_ids: INT32 or INT64 [T, k]; topk_weights: [T, k]. An id outside [0, E) adds nothing.
  * `workspace` is on the tensors' device, starts on a multiple of 16 bytes, overlaps none of them
  * and needs no clearing. `out` may be `hidden`. */
@@ -199,6 +202,10 @@ RAGTILE_API ragtile_status ragtile_moe(
 RAGTILE_API ragtile_status ragtile_moe_workspace_size(
     const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
     const ragtile_tensor* topk_ids, const ragtile_moe_options* options, size_t* bytes);
+
+/* Whether this build can multiply rows in format `a` by weights in format `b` on `device`. If it
+ * cannot, ragtile_last_error gives the reason. */
+RAGTILE_API bool ragtile_supports(ragtile_device device, ragtile_format a, ragtile_format b);
 
 /* Why the calling thread's latest failed call failed. Valid until its next failure. */
 RAGTILE_API const char* ragtile_last_error(void);

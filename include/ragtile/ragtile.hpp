@@ -51,6 +51,10 @@ Tensor tensor(void* data, ragtile_dtype dtype, const std::int64_t (&shape)[kRank
   return result;
 }
 
+inline bool supports(Device device, ragtile_format a, ragtile_format b) {
+  return ragtile_supports(device, a, b);
+}
+
 inline void quantize(const Tensor& x, const Quantized& out, const QuantizeOptions& options = {},
                      void* stream = nullptr) {
   detail::check(ragtile_quantize(&x, &out, &options, stream));

@@ -1,5 +1,5 @@
 // The expert layer, and its steps for the backward pass.
-#include "api/steps.hpp"
+#include "api/internal.hpp"
 #include "functions.hpp"
 #include "tensors.hpp"
 
@@ -31,7 +31,7 @@ void moe_into(nb::handle out, nb::handle hidden, const nb::tuple& gate_up, const
        to_tensor(out, "out"), to_tensor(workspace, "workspace").data, bytes, options);
 }
 
-steps::Routing to_routing(nb::handle places, nb::handle weights) {
+internal::SlotRouting to_routing(nb::handle places, nb::handle weights) {
   return {to_tensor(places, "places"), to_tensor(weights, "topk_weights")};
 }
 
@@ -43,37 +43,37 @@ void define_layer(nb::module_& module) {
   const auto optional = nb::arg().none();
   module.def("moe", moe_into, any, any, any, any, any, any, optional, optional, any, any, any);
   module.def("sort", [](handle ends, handle places, handle ids) {
-    call(steps::sort, to_tensor(ids, "topk_ids"), to_tensor(ends, "ends"),
+    call(internal::sort, to_tensor(ids, "topk_ids"), to_tensor(ends, "ends"),
          to_tensor(places, "places"));
   });
   module.def(
       "scatter",
       [](handle out, handle out_scales, handle tokens, handle places, handle weights) {
-        call(steps::scatter, to_tensor(tokens, "hidden"), to_routing(places, weights),
+        call(internal::scatter, to_tensor(tokens, "hidden"), to_routing(places, weights),
              to_tensor(out, "out"), to_tensor(out_scales, "out.scales"));
       },
       any, optional, any, any, optional);
   module.def(
       "combine",
       [](handle out, handle rows, handle places, handle weights) {
-        call(steps::combine, to_tensor(rows, "rows"), to_routing(places, weights),
+        call(internal::combine, to_tensor(rows, "rows"), to_routing(places, weights),
              to_tensor(out, "out"));
       },
       any, any, any, optional);
   module.def("slot_products", [](handle out, handle tokens, handle rows, handle places) {
-    call(steps::slot_products, to_tensor(tokens, "dy"), to_tensor(rows, "rows"),
+    call(internal::slot_products, to_tensor(tokens, "dy"), to_tensor(rows, "rows"),
          to_routing(places, nb::none()), to_tensor(out, "out"));
   });
   module.def(
       "gate",
       [](handle out, handle both, handle dy, const nb::tuple& gating) {
-        call(steps::gate, to_tensor(both, "rows"), to_tensor(dy, "dy"), to_gating(gating),
+        call(internal::gate, to_tensor(both, "rows"), to_tensor(dy, "dy"), to_gating(gating),
              to_tensor(out, "out"));
       },
       any, any, optional, any);
   module.def("guard", [](handle out, handle numbers, handle sample_now, handle sample_then) {
-    call(steps::guard, to_tensor(sample_now, "weight"), to_tensor(sample_then, "sample"),
-         to_tensor(numbers, "offs"), to_tensor(out, "out"));
+    call(internal::check_staleness, to_tensor(sample_now, "weight"),
+         to_tensor(sample_then, "sample"), to_tensor(numbers, "offs"), to_tensor(out, "out"));
   });
 }
 

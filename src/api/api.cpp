@@ -6,15 +6,15 @@
 namespace ragtile::api {
 namespace {
 
-using Kind = plan::Groups::Kind;
+using Kind = Groups::Kind;
 
 template <class Problem>
 void run_on_groups(ragtile_device device, void* stream, const Problem& problem,
                    bool validate = false) {
   if (is_cpu(device)) {
-    plan::check_groups(problem.groups);
+    check_groups(problem.groups);
   } else if (validate) {
-    gpu::check_groups(problem.groups, {device.index, stream});
+    on_gpu(device, stream, [&](auto queue) { gpu::check_groups(problem.groups, queue); });
   }
   run_on(device, stream, problem);
 }
@@ -22,15 +22,10 @@ void run_on_groups(ragtile_device device, void* stream, const Problem& problem,
 void multiply(const ragtile_quantized* a, const ragtile_quantized* b, Kind kind,
               const ragtile_tensor& numbers, const ragtile_tensor* out,
               const ragtile_gemm_options& options, void* stream) {
-  const auto run = [&](auto check) {
-    const auto problem = check(*a, required(b, "b"), kind, numbers, required(out, "out"), options);
-    run_on_groups(out->device, stream, problem, options.validate);
-  };
-  if (required(a, "a").format == RAGTILE_FORMAT_BFLOAT16) {
-    run(plan::check_decoding_gemm);
-  } else {
-    run(plan::check_gemm);
-  }
+  required(a, "a");
+  const auto problem =
+      check_gemm(*a, required(b, "b"), kind, numbers, required(out, "out"), options);
+  run_on_groups(out->device, stream, problem, options.validate);
 }
 
 }  // namespace
@@ -43,7 +38,7 @@ ragtile_status ragtile_quantize(const ragtile_tensor* x, const ragtile_quantized
                                 const ragtile_quantize_options* options, void* stream) {
   return guarded([&] {
     const auto problem =
-        plan::check_quantize(required(x, "x"), required(out, "out"), or_defaults(options));
+        check_quantize(required(x, "x"), required(out, "out"), or_defaults(options));
     run_on(x->device, stream, problem);
   });
 }
@@ -51,7 +46,7 @@ ragtile_status ragtile_quantize(const ragtile_tensor* x, const ragtile_quantized
 ragtile_status ragtile_dequantize(const ragtile_quantized* q, const ragtile_tensor* out,
                                   void* stream) {
   return guarded([&] {
-    const auto problem = plan::check_dequantize(required(q, "q"), required(out, "out"));
+    const auto problem = check_dequantize(required(q, "q"), required(out, "out"));
     run_on(out->device, stream, problem);
   });
 }
@@ -83,8 +78,8 @@ ragtile_status ragtile_quantize_both_ways(const ragtile_tensor* x, const ragtile
                                           const ragtile_quantized* transposed,
                                           const ragtile_quantize_options* options, void* stream) {
   return guarded([&] {
-    const auto problem = plan::check_both_ways(required(x, "x"), or_defaults(offs), out, transposed,
-                                               or_defaults(options));
+    const auto problem =
+        check_both_ways(required(x, "x"), or_defaults(offs), out, transposed, or_defaults(options));
     run_on_groups(x->device, stream, problem);
   });
 }
@@ -95,8 +90,8 @@ ragtile_status ragtile_weight_gradient(const ragtile_quantized* dy, const ragtil
                                        void* stream) {
   return guarded([&] {
     const auto problem =
-        plan::check_weight_gradient(required(dy, "dy"), required(x, "x"), required(offs, "offs"),
-                                    required(out, "out"), or_defaults(options));
+        check_weight_gradient(required(dy, "dy"), required(x, "x"), required(offs, "offs"),
+                              required(out, "out"), or_defaults(options));
     run_on_groups(out->device, stream, problem, or_defaults(options).validate);
   });
 }
@@ -105,9 +100,18 @@ ragtile_status ragtile_bias_gradient(const ragtile_tensor* dy, const ragtile_ten
                                      const ragtile_tensor* out, void* stream) {
   return guarded([&] {
     const auto problem =
-        plan::check_bias_gradient(required(dy, "dy"), required(offs, "offs"), required(out, "out"));
+        check_bias_gradient(required(dy, "dy"), required(offs, "offs"), required(out, "out"));
     run_on_groups(out->device, stream, problem);
   });
+}
+
+bool ragtile_supports(ragtile_device device, ragtile_format a, ragtile_format b) {
+  const auto check = [&] {
+    require_gemm_pair({a, b}, RAGTILE_UNSUPPORTED);
+    if (is_cpu(device)) return;
+    on_gpu(device, nullptr, [&](auto queue) { gpu::require_gemm(queue.device, {a, b}); });
+  };
+  return guarded(check) == RAGTILE_OK;
 }
 
 const char* ragtile_last_error() { return last_error.c_str(); }

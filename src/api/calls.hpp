@@ -5,9 +5,9 @@
 
 #include <string>
 
+#include "core/error.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
-#include "plan/error.hpp"
 
 namespace ragtile::api {
 
@@ -18,7 +18,7 @@ ragtile_status guarded(Call call) noexcept {
   try {
     call();
     return RAGTILE_OK;
-  } catch (const plan::Failure& failure) {
+  } catch (const Failure& failure) {
     last_error = failure.what();
     return failure.status;
   } catch (const std::exception& exception) {
@@ -29,7 +29,7 @@ ragtile_status guarded(Call call) noexcept {
 
 template <class Value>
 const Value& required(const Value* pointer, const char* name) {
-  if (pointer == nullptr) plan::fail(RAGTILE_INVALID_VALUE, name, " is null");
+  if (pointer == nullptr) fail(RAGTILE_INVALID_VALUE, name, " is null");
   return *pointer;
 }
 
@@ -40,16 +40,30 @@ Options or_defaults(const Options* options) {
 
 inline bool is_cpu(ragtile_device device) { return device.type == RAGTILE_DEVICE_CPU; }
 
+// Calls `call(queue)`. Give it an `auto` parameter, so that a build without CUDA never instantiates
+// it.
+template <class Call>
+void on_gpu(ragtile_device device, [[maybe_unused]] void* stream, [[maybe_unused]] Call call) {
+  require(device.type == RAGTILE_DEVICE_CUDA, "the device has type ", static_cast<int>(device.type),
+          "; it must be a RAGTILE_DEVICE value");
+#ifdef RAGTILE_HAS_CUDA
+  call(gpu::Queue{device.index, stream});
+#else
+  fail(RAGTILE_UNSUPPORTED, "the tensors are on cuda:", device.index,
+       ", but this ragtile was built without CUDA; build it again with nvcc on the PATH");
+#endif
+}
+
+// Both backends must take a problem, unless it says that it is planned only for a GPU.
 template <class Problem>
 void run_on(ragtile_device device, void* stream, const Problem& problem) {
   if constexpr (requires { problem.has_work(); }) {
     if (!problem.has_work()) return;
   }
-  // What the CPU lacks is never planned for it.
-  if constexpr (requires { cpu::run(problem); }) {
+  if constexpr (!requires { Problem::kGpuOnly; }) {
     if (is_cpu(device)) return cpu::run(problem);
   }
-  gpu::run(problem, {device.index, stream});
+  on_gpu(device, stream, [&](auto queue) { gpu::run(problem, queue); });
 }
 
 }  // namespace ragtile::api

@@ -3,11 +3,11 @@
 #include <array>
 
 #include "cpu/rows.hpp"
-#include "plan/problems.hpp"
+#include "ops/quantize.hpp"
 
 namespace ragtile::cpu {
 
-// One row of blocks, kChunkColumns wide. Each step is a loop of its own, so that each vectorizes.
+// One row of blocks, kChunkColumns wide. Each pass is a loop of its own, so that each vectorizes.
 template <class Format, class Input>
 class ChunkQuantizer {
   static constexpr int kWidth = Format::kBlockColumns;
@@ -15,7 +15,7 @@ class ChunkQuantizer {
 
  public:
   // The row of `start` counts blocks.
-  ChunkQuantizer(const plan::QuantizeProblem& problem, Place start)
+  ChunkQuantizer(const QuantizeProblem& problem, Coordinate start)
       : problem_(problem),
         start_(start),
         blocks_(std::min(problem.out.scales.columns - start.column / kWidth, kMostBlocks)) {}
@@ -23,7 +23,7 @@ class ChunkQuantizer {
   void run() {
     for (int row = 0; row < Format::kBlockRows; ++row) {
       read(row);
-      raise_largest();
+      update_amax();
     }
     write_scales();
     for (int row = 0; row < Format::kBlockRows; ++row) {
@@ -34,7 +34,7 @@ class ChunkQuantizer {
   }
 
  private:
-  [[nodiscard]] Place place(int row, int column) const {
+  [[nodiscard]] Coordinate place(int row, int column) const {
     return {start_.matrix, start_.row * Format::kBlockRows + row, column};
   }
 
@@ -42,24 +42,24 @@ class ChunkQuantizer {
     read_floats<Input>(problem_.x, place(row, start_.column), blocks_ * kWidth, values_.data());
   }
 
-  void raise_largest() {
+  void update_amax() {
     for (int block = 0; block < blocks_; ++block) {
-      uint32_t largest = largest_[block];
-#pragma omp simd reduction(max : largest)
+      uint32_t amax = amax_[block];
+#pragma omp simd reduction(max : amax)
       for (int i = 0; i < kWidth; ++i) {
-        largest = greater(largest, magnitude_bits(values_[block * kWidth + i]));
+        amax = max(amax, magnitude_bits(values_[block * kWidth + i]));
       }
-      largest_[block] = largest;
+      amax_[block] = amax;
     }
   }
 
   void write_scales() {
-    const plan::QuantizedView out = problem_.out;  // a copy, which no store below can change
+    const QuantizedView out = problem_.out;  // a copy, which no store below can change
     const auto context = out.context<Format>(start_.matrix, problem_.pow2_scales);
     const int blocks = blocks_;
     for (int block = 0; block < blocks; ++block) {
-      scales_[block] = formats::block_scale<Format>(float_of(largest_[block]), context);
-      steps_[block] = Format::step(scales_[block], context);
+      scales_[block] = formats::block_scale<Format>(float_of(amax_[block]), context);
+      effective_scales_[block] = Format::effective_scale(scales_[block], context);
     }
     for (int block = 0; block < blocks; ++block) {
       *out.scale_at<Format>(start_.matrix, start_.row, start_.column / kWidth + block) =
@@ -70,20 +70,20 @@ class ChunkQuantizer {
   void divide() {
     for (int block = 0; block < blocks_; ++block) {
       float* const values = &values_[block * kWidth];
-      const float step = steps_[block];
-      if (!formats::can_divide_by(step)) {
+      const float effective_scale = effective_scales_[block];
+      if (!formats::can_divide_by(effective_scale)) {
         std::fill_n(values, kWidth, 0.0F);
         continue;
       }
 #pragma omp simd
-      for (int i = 0; i < kWidth; ++i) values[i] /= step;
+      for (int i = 0; i < kWidth; ++i) values[i] /= effective_scale;
     }
   }
 
   void write_codes(int row) {
     using Element = typename Format::Element;
-    const plan::View& data = problem_.out.data;
-    const Place first = place(row, start_.column / Element::kPerByte);
+    const View& data = problem_.out.data;
+    const Coordinate first = place(row, start_.column / Element::kPerByte);
     const float* const values = values_.data();
     const int even_shift = problem_.out.high_first ? 4 : 0;
     visit_row<uint8_t>(
@@ -98,12 +98,12 @@ class ChunkQuantizer {
   }
 
   alignas(64) std::array<float, kChunkColumns> values_;
-  const plan::QuantizeProblem& problem_;
-  Place start_;
+  const QuantizeProblem& problem_;
+  Coordinate start_;
   int blocks_;
-  std::array<uint32_t, kMostBlocks> largest_{};
+  std::array<uint32_t, kMostBlocks> amax_{};
   std::array<typename Format::Scale, kMostBlocks> scales_;
-  std::array<float, kMostBlocks> steps_;
+  std::array<float, kMostBlocks> effective_scales_;
 };
 
 }  // namespace ragtile::cpu

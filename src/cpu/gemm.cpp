@@ -1,15 +1,16 @@
+#include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
 
 #include "cpu/gemm_block.hpp"
 #include "cpu/parallel.hpp"
-#include "plan/products.hpp"
+#include "schedule/products.hpp"
 
 namespace ragtile::cpu {
 namespace {
 
-// Even parts, since each part decodes the weights again however few rows it has.
+// The parts are even, because each one decodes the weights again however few rows it has.
 template <class RowGroups>
 std::vector<Block> split_rows(const RowGroups& groups) {
   std::vector<Block> blocks;
@@ -23,9 +24,9 @@ std::vector<Block> split_rows(const RowGroups& groups) {
   return blocks;
 }
 
-void zero_spare_rows(const plan::GemmProblem& problem) {
-  const plan::View& out = problem.out;
-  const int64_t row_bytes = int64_t{out.columns} * plan::size_of(out.dtype);
+void zero_spare_rows(const GemmProblem& problem) {
+  const View& out = problem.out;
+  const int64_t row_bytes = int64_t{out.columns} * size_of(out.dtype);
   for (int32_t row = problem.groups.first_spare_candidate(); row < out.rows; ++row) {
     if (problem.groups.is_spare(row)) {
       std::memset(static_cast<char*>(out.data) + row * row_bytes, 0, row_bytes);
@@ -33,28 +34,32 @@ void zero_spare_rows(const plan::GemmProblem& problem) {
   }
 }
 
-// One group of a weight gradient is a GEMM on windows of the operands.
-plan::GemmProblem one_group(const plan::GemmProblem& problem, Block& block) {
-  const int32_t group = std::exchange(block.group, 0);
-  const plan::Depth depth = plan::RaggedDepth(problem).depth(group);
-  const auto columns = [](const plan::View& view, int32_t first, int32_t count) {
-    return view.window(0, 0, first, view.rows, count);
+// One group of a weight gradient is a dense GEMM on windows of the operands.
+MGroupedGemm one_group(const GemmProblem& problem, int32_t group) {
+  const KRange range = KGrouped(problem).k_range(group);
+  const auto data = [&](const View& view) {
+    return view.window(0, 0, range.first_column, view.rows, range.columns);
   };
-  return {.a = columns(problem.a, depth.first_column, depth.columns),
-          .a_scales = columns(problem.a_scales, depth.first_slice, depth.slices),
-          .b = columns(problem.b, depth.first_column, depth.columns),
-          .b_scales = columns(problem.b_scales, depth.first_slice, depth.slices),
-          .out = problem.out.window(group, 0, 0, problem.out.rows, problem.out.columns),
-          .accumulate = problem.accumulate};
+  const auto scales = [&](const View& view) {
+    return view.window(0, 0, range.first_k_block, view.rows, range.k_blocks);
+  };
+  const GemmProblem dense{
+      .a = data(problem.a),
+      .a_scales = scales(problem.a_scales),
+      .b = data(problem.b),
+      .b_scales = scales(problem.b_scales),
+      .out = problem.out.window(group, 0, 0, problem.out.rows, problem.out.columns),
+      .accumulate = problem.accumulate};
+  return {dense,
+          RAGTILE_FORMAT_FP8_1X128,
+          {RAGTILE_FORMAT_FP8_128X128, range.columns, dense.b, dense.b_scales}};
 }
 
-// The problem that one block belongs to, given the whole.
-using Part = plan::GemmProblem (*)(const plan::GemmProblem&, Block&);
+// Gives the problem that a block belongs to, and makes the block's group relative to it.
+using ProblemOf = std::function<MGroupedGemm(Block&)>;
 
-plan::GemmProblem whole(const plan::GemmProblem& problem, Block&) { return problem; }
-
-void multiply(const plan::GemmProblem& problem, const plan::QuantizedView* microscaled,
-              const std::vector<Block>& row_blocks, Part part_of, InstructionSet set) {
+void multiply(const GemmProblem& problem, const std::vector<Block>& row_blocks,
+              const ProblemOf& problem_of, InstructionSet set) {
   const auto down = static_cast<int64_t>(row_blocks.size());
   const int32_t columns = problem.out.columns;
   // Narrower blocks decode the rows more often, so they are only for keeping all threads busy.
@@ -69,24 +74,23 @@ void multiply(const plan::GemmProblem& problem, const plan::QuantizedView* micro
     Block block = row_blocks[index / across];
     block.column = static_cast<int32_t>(index % across) * width;
     block.columns = std::min(columns - block.column, width);
-    const plan::GemmProblem part = part_of(problem, block);
-    BlockMultiplier<Simd>(part, microscaled, block, scratch[thread_index()]).run();
+    const MGroupedGemm part = problem_of(block);
+    BlockMultiplier<Simd>(part, block, scratch[thread_index()]).run();
   });
   if (problem.zero_tail) zero_spare_rows(problem);
 }
 
 }  // namespace
 
-void run(const plan::GemmProblem& problem, InstructionSet set) {
-  multiply(problem, nullptr, split_rows(problem.groups), whole, set);
+void run(const MGroupedGemm& problem, InstructionSet set) {
+  multiply(problem, split_rows(problem.groups), [&](Block&) { return problem; }, set);
 }
 
-void run(const plan::DecodingGemmProblem& problem, InstructionSet set) {
-  multiply(problem, &problem.quantized, split_rows(problem.groups), whole, set);
-}
-
-void run(const plan::WeightGradientProblem& problem, InstructionSet set) {
-  multiply(problem, nullptr, split_rows(plan::RaggedDepth::output_rows(problem)), one_group, set);
+void run(const KGroupedGemm& problem, InstructionSet set) {
+  const auto problem_of = [&](Block& block) {
+    return one_group(problem, std::exchange(block.group, 0));
+  };
+  multiply(problem, split_rows(KGrouped::output_rows(problem)), problem_of, set);
 }
 
 }  // namespace ragtile::cpu

@@ -1,11 +1,10 @@
-// Multiplies one block of one group. Operands are decoded to FP32 a slice at a time, in cache.
+// Multiplies one block of one group. Operands are decoded to FP32 a k block at a time, in cache.
 // Their products are exact, and each output adds them in K order in a lane of its own, so
 // neither the block's shape nor the vector width changes a bit.
 #pragma once
 
 #include "cpu/strip.hpp"
-#include "plan/dispatch.hpp"
-#include "plan/problems.hpp"
+#include "ops/gemm.hpp"
 
 namespace ragtile::cpu {
 
@@ -23,10 +22,10 @@ struct Block {
 
 // One thread's working memory.
 struct alignas(64) Scratch {
-  float rows[kBlockRows][plan::kSliceDepth];
+  float rows[kBlockRows][kBlockK];
   float row_scales[kBlockRows];
-  alignas(64) float strip[plan::kSliceDepth * kMostStripColumns];
-  float sums[kBlockRows][kBlockColumns + 16];  // padded, or its rows would share cache sets
+  alignas(64) float strip[kBlockK * kMostStripColumns];
+  float accumulator[kBlockRows][kBlockColumns + 16];  // padded, or its rows would share cache sets
 };
 
 template <class Simd>
@@ -35,24 +34,27 @@ class BlockMultiplier {
   static constexpr int kStripVectors = 2;
   static constexpr int kStripColumns = kStripVectors * Simd::kLanes;
   static constexpr int kPatchRows = Simd::kRegisters * 3 / 4 / kStripVectors;
-  static constexpr int kDepth = plan::kSliceDepth;
+
   static_assert(kStripColumns <= kMostStripColumns);
 
   using Vector = typename Simd::Vector;
 
  public:
-  // `microscaled` is null for block FP8.
-  BlockMultiplier(const plan::GemmProblem& problem, const plan::QuantizedView* microscaled,
-                  const Block& block, Scratch& scratch)
-      : problem_(problem), microscaled_(microscaled), block_(block), scratch_(scratch) {}
+  BlockMultiplier(const MGroupedGemm& problem, const Block& block, Scratch& scratch)
+      : problem_(problem), block_(block), scratch_(scratch) {}
 
   void run() {
     for (int row = 0; row < block_.rows; ++row)
-      std::fill_n(scratch_.sums[row], kBlockColumns, 0.0F);
-    for (int slice = 0; slice < ceil_div(problem_.a.columns, kDepth); ++slice) {
-      decode_rows(slice);
+      std::fill_n(scratch_.accumulator[row], kBlockColumns, 0.0F);
+    for (int k_block = 0; k_block < ceil_div(problem_.a.columns, kBlockK); ++k_block) {
+      visit_operand_formats(problem_.formats(), [&]<class Operands>(Operands) {
+        decode_rows(typename Operands::A{}, k_block);
+      });
       for (int column = 0; column < block_.columns; column += kStripColumns) {
-        const float weight_scale = decode_weights(slice, block_.column + column);
+        float weight_scale = 1;
+        visit_operand_formats(problem_.formats(), [&]<class Operands>(Operands) {
+          weight_scale = decode_weights<typename Operands::B>(k_block, block_.column + column);
+        });
         for (int row = 0; row < block_.rows; row += kPatchRows) {
           add_patch<kPatchRows>(row, column, weight_scale);
         }
@@ -62,34 +64,33 @@ class BlockMultiplier {
   }
 
  private:
-  void decode_rows(int slice) {
+  void decode_rows(formats::BFloat16, int k_block) {
     for (int row = 0; row < block_.rows; ++row) {
-      const Place place{0, block_.row + row, slice * kDepth};
-      if (microscaled_ != nullptr) {
-        read_floats<formats::BFloat16>(problem_.a, place, kDepth, scratch_.rows[row]);
-        scratch_.row_scales[row] = 1;
-      } else {
-        read_floats<formats::E4M3>(problem_.a, place, kDepth, scratch_.rows[row]);
-        scratch_.row_scales[row] = *problem_.a_scales.at<float>(0, place.row, slice);
-      }
+      read_floats<formats::BFloat16>(problem_.a, {0, block_.row + row, k_block * kBlockK}, kBlockK,
+                                     scratch_.rows[row]);
+      scratch_.row_scales[row] = 1;
     }
   }
 
-  // Fills the strip, and returns the scale that it still lacks.
-  float decode_weights(int slice, int32_t first_row) {
-    if (microscaled_ == nullptr) {
-      using Format = formats::Fp8Squares;
-      decode_strip<Format, kStripColumns>({.data = problem_.b}, block_.group, first_row, slice,
-                                          scratch_.strip);
-      return *problem_.b_scales.at<float>(block_.group, first_row / Format::kBlockRows, slice);
+  void decode_rows(formats::Fp8_1x128, int k_block) {
+    for (int row = 0; row < block_.rows; ++row) {
+      read_floats<formats::E4M3>(problem_.a, {0, block_.row + row, k_block * kBlockK}, kBlockK,
+                                 scratch_.rows[row]);
+      scratch_.row_scales[row] = *problem_.a_scales.at<float>(0, block_.row + row, k_block);
     }
-    float scale = 1;
-    plan::visit_microscaled(microscaled_->format, [&]<class Format>(Format) {
-      decode_strip<Format, kStripColumns>(*microscaled_, block_.group, first_row, slice,
-                                          scratch_.strip);
-      scale = microscaled_->context<Format>(block_.group).global_scale;
-    });
-    return scale;
+  }
+
+  // Fills the strip, and returns the scale that has not been applied to it.
+  template <class Format>
+  float decode_weights(int k_block, int32_t first_row) {
+    const QuantizedView& weights = problem_.weights;
+    decode_strip<Format, kStripColumns>(weights, block_.group, first_row, k_block, scratch_.strip);
+    if constexpr (Format::kBlockRows > 1) {
+      return weights.scale_at<Format>(block_.group, first_row / Format::kBlockRows, k_block)
+          ->value();
+    } else {
+      return weights.context<Format>(block_.group).global_scale;
+    }
   }
 
   template <int kRows>
@@ -101,7 +102,7 @@ class BlockMultiplier {
     const auto* const rows = &scratch_.rows[first_row];
     Vector products[kRows][kStripVectors] = {};
 #pragma GCC unroll 4
-    for (int k = 0; k < kDepth; ++k) {
+    for (int k = 0; k < kBlockK; ++k) {
 #pragma GCC unroll 12
       for (int row = 0; row < kRows; ++row) {
         for (int v = 0; v < kStripVectors; ++v) {
@@ -115,10 +116,11 @@ class BlockMultiplier {
       const float scale = scratch_.row_scales[first_row + row] * weight_scale;
       for (int v = 0; v < kStripVectors; ++v) {
         const Vector product = products[row][v];
-        float* const sums = &scratch_.sums[first_row + row][column + v * Simd::kLanes];
+        float* const accumulator =
+            &scratch_.accumulator[first_row + row][column + v * Simd::kLanes];
 #pragma omp simd
         for (int lane = 0; lane < Simd::kLanes; ++lane) {
-          sums[lane] = fmaf(scale, product[lane], sums[lane]);
+          accumulator[lane] = fmaf(scale, product[lane], accumulator[lane]);
         }
       }
     }
@@ -127,29 +129,29 @@ class BlockMultiplier {
   void store() {
     if (problem_.bias.present()) {
       float bias[kBlockColumns];
-      plan::visit_float(problem_.bias.dtype, [&]<class Number>(Number) {
+      visit_float(problem_.bias.dtype, [&]<class Number>(Number) {
         read_floats<Number>(problem_.bias, {0, block_.group, block_.column}, kBlockColumns, bias);
       });
       for (int row = 0; row < block_.rows; ++row) {
-        for (int i = 0; i < kBlockColumns; ++i) scratch_.sums[row][i] += bias[i];
+        for (int i = 0; i < kBlockColumns; ++i) scratch_.accumulator[row][i] += bias[i];
       }
     }
     if (problem_.accumulate) {
       for (int row = 0; row < block_.rows; ++row) {
-        visit_row<float>(problem_.out, {0, block_.row + row, block_.column}, block_.columns,
-                         [sums = scratch_.sums[row]](int i, float old) { sums[i] += old; });
+        visit_row<float>(
+            problem_.out, {0, block_.row + row, block_.column}, block_.columns,
+            [accumulator = scratch_.accumulator[row]](int i, float old) { accumulator[i] += old; });
       }
     }
-    plan::visit_float(problem_.out.dtype, [&]<class Out>(Out) {
+    visit_float(problem_.out.dtype, [&]<class Out>(Out) {
       for (int row = 0; row < block_.rows; ++row) {
         write_floats<Out>(problem_.out, {0, block_.row + row, block_.column}, block_.columns,
-                          scratch_.sums[row]);
+                          scratch_.accumulator[row]);
       }
     });
   }
 
-  const plan::GemmProblem& problem_;
-  const plan::QuantizedView* microscaled_;
+  const MGroupedGemm& problem_;
   Block block_;
   Scratch& scratch_;
 };

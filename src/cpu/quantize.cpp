@@ -3,27 +3,27 @@
 
 #include "cpu/chunk_quantizer.hpp"
 #include "cpu/parallel.hpp"
-#include "plan/dispatch.hpp"
+#include "formats/table.hpp"
 
 namespace ragtile::cpu {
 namespace {
 
 template <class Input>
-void find_global_scale(const plan::View& x, const plan::View& scales, InstructionSet set) {
+void find_global_scale(const View& x, const View& scales, InstructionSet set) {
   for (int32_t matrix = 0; matrix < x.matrices; ++matrix) *scales.at<float>(0, 0, matrix) = 0;
 
   const Chunks chunks{x.matrices, x.rows, ceil_div(x.columns, kChunkColumns)};
   parallel_for(set, chunks.count(), kChunksPerTurn, [&](auto, int64_t index) {
-    const Place start = chunks[index];
+    const Coordinate start = chunks[index];
     std::array<float, kChunkColumns> values;
     const int count = count_inside(x, start, kChunkColumns);
     read_floats<Input>(x, start, count, values.data());
     uint32_t bits = 0;
-    for (int i = 0; i < count; ++i) bits = greater(bits, formats::finite_magnitude_bits(values[i]));
+    for (int i = 0; i < count; ++i) bits = max(bits, formats::finite_magnitude_bits(values[i]));
 
-    const std::atomic_ref largest(*scales.at<float>(0, 0, start.matrix));
-    float seen = largest.load(std::memory_order_relaxed);
-    while (bits_of(seen) < bits && !largest.compare_exchange_weak(seen, float_of(bits))) {
+    const std::atomic_ref amax(*scales.at<float>(0, 0, start.matrix));
+    float seen = amax.load(std::memory_order_relaxed);
+    while (bits_of(seen) < bits && !amax.compare_exchange_weak(seen, float_of(bits))) {
     }
   });
 
@@ -36,16 +36,16 @@ void find_global_scale(const plan::View& x, const plan::View& scales, Instructio
 
 }  // namespace
 
-void run(const plan::QuantizeProblem& problem, InstructionSet set) {
+void run(const QuantizeProblem& problem, InstructionSet set) {
   if (problem.find_global_scale) {
-    plan::visit_float(problem.x.dtype, [&]<class Input>(Input) {
+    visit_float(problem.x.dtype, [&]<class Input>(Input) {
       find_global_scale<Input>(problem.x, problem.out.global_scale, set);
     });
   }
-  plan::visit_format_and_float(
+  visit_format_and_float(
       problem.out.format, problem.x.dtype, [&]<class Format, class Input>(Format, Input) {
         // The padding of swizzled scales is blocks of zeros like any other, with no codes to write.
-        const plan::View& scales = problem.out.scales;
+        const View& scales = problem.out.scales;
         const Chunks chunks{scales.matrices, scales.rows,
                             ceil_div(scales.columns, kChunkColumns / Format::kBlockColumns)};
         parallel_for(set, chunks.count(), ceil_div(kChunksPerTurn, Format::kBlockRows),

@@ -3,23 +3,23 @@
 
 #include <algorithm>
 
-#include "plan/views.hpp"
+#include "core/view.hpp"
 
 namespace ragtile::cpu {
 
-struct Place {
+struct Coordinate {
   int32_t matrix;
   int32_t row;
   int32_t column;
 };
 
-inline int count_inside(const plan::View& view, Place place, int count) {
+inline int count_inside(const View& view, Coordinate place, int count) {
   return place.row < view.rows ? std::clamp(view.columns - place.column, 0, count) : 0;
 }
 
 // Calls `visit(i, element)` for those of `count` elements that lie in the view; returns how many.
 template <class Element, class Visitor>
-int visit_row(const plan::View& view, Place place, int count, Visitor visit) {
+int visit_row(const View& view, Coordinate place, int count, Visitor visit) {
   const int inside = count_inside(view, place, count);
   if (inside == 0) return 0;
   auto* const elements = view.at<Element>(place.matrix, place.row, place.column);
@@ -35,14 +35,14 @@ int visit_row(const plan::View& view, Place place, int count, Visitor visit) {
 
 // What lies past the view's edges reads as zero.
 template <class Number>
-void read_floats(const plan::View& view, Place place, int count, float* values) {
+void read_floats(const View& view, Coordinate place, int count, float* values) {
   const int inside = visit_row<Number>(
       view, place, count, [values](int i, const Number& number) { values[i] = number.value(); });
   std::fill(values + inside, values + count, 0.0F);
 }
 
 template <class Number>
-void write_floats(const plan::View& view, Place place, int count, const float* values) {
+void write_floats(const View& view, Coordinate place, int count, const float* values) {
   visit_row<Number>(view, place, count,
                     [values](int i, Number& number) { number = Number::from(values[i]); });
 }
@@ -58,14 +58,14 @@ struct Chunks {
   int32_t width = kChunkColumns;
 
   [[nodiscard]] int64_t count() const { return int64_t{matrices} * rows * across; }
-  [[nodiscard]] Place operator[](int64_t index) const {
+  [[nodiscard]] Coordinate operator[](int64_t index) const {
     const int64_t row = index / across;
     return {static_cast<int32_t>(row / rows), static_cast<int32_t>(row % rows),
             static_cast<int32_t>(index % across) * width};
   }
 };
 
-// Enough single-row chunks to be worth a thread's turn.
+// A thread takes this many single-row chunks at a time, so that scheduling costs little.
 constexpr int kChunksPerTurn = 64;
 
 }  // namespace ragtile::cpu

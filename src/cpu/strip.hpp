@@ -1,20 +1,20 @@
-// Decodes a few rows of weights, one slice deep, with the rows along a vector's lanes.
+// Decodes a few rows of weights, one k block deep, with the rows along a vector's lanes.
 #pragma once
 
 #include <cstring>
 
 #include "cpu/rows.hpp"
-#include "plan/transposed.hpp"
+#include "ops/gemm.hpp"
 
 namespace ragtile::cpu {
 
-// Fills `strip[k][kColumns]`. A square's scale is left to the caller, as is a global scale, so that
-// each value has few enough bits for its products to be exact.
+// Fills `strip[k][kColumns]`. The scale of a 128 x 128 block is left to the caller, as is a global
+// scale, so that each value has few enough bits for its products to be exact.
 template <class Format, int kColumns>
-void decode_strip(const plan::QuantizedView& weights, int32_t matrix, int32_t first_row, int slice,
+void decode_strip(const QuantizedView& weights, int32_t matrix, int32_t first_row, int k_block,
                   float* strip) {
   using Element = typename Format::Element;
-  constexpr int kBytes = plan::kSliceDepth / Element::kPerByte;
+  constexpr int kBytes = kBlockK / Element::kPerByte;
   constexpr int kWords = kBytes / 4;
   constexpr int kPerWord = 4 * Element::kPerByte;
 
@@ -22,7 +22,7 @@ void decode_strip(const plan::QuantizedView& weights, int32_t matrix, int32_t fi
   // decoding, takes a fraction of the moves.
   alignas(64) uint32_t words[kWords][kColumns];
   for (int column = 0; column < kColumns; ++column) {
-    const Place place{matrix, first_row + column, slice * kBytes};
+    const Coordinate place{matrix, first_row + column, k_block * kBytes};
     const int count = count_inside(weights.data, place, kBytes);
     const auto* codes = weights.data.at<uint8_t>(place.matrix, place.row, place.column);
     uint8_t padded[kBytes];
@@ -53,17 +53,17 @@ void decode_strip(const plan::QuantizedView& weights, int32_t matrix, int32_t fi
   if constexpr (Format::kBlockRows == 1) {
     constexpr int kWidth = Format::kBlockColumns;
     const int rows = std::min(weights.data.rows - first_row, kColumns);
-    const int depth = std::min(weights.columns - slice * plan::kSliceDepth, plan::kSliceDepth);
+    const int depth = std::min(weights.columns - k_block * kBlockK, kBlockK);
     for (int first = 0; first < depth; first += kWidth) {
-      const int block = (slice * plan::kSliceDepth + first) / kWidth;
+      const int block = (k_block * kBlockK + first) / kWidth;
       typename Format::Scale scales[kColumns] = {};
       for (int i = 0; i < rows; ++i)
         scales[i] = *weights.scale_at<Format>(matrix, first_row + i, block);
-      float steps[kColumns];
-      for (int i = 0; i < kColumns; ++i) steps[i] = scales[i].value();
+      float effective_scales[kColumns];
+      for (int i = 0; i < kColumns; ++i) effective_scales[i] = scales[i].value();
       for (int k = first; k < first + kWidth; ++k) {
 #pragma omp simd
-        for (int i = 0; i < kColumns; ++i) strip[k * kColumns + i] *= steps[i];
+        for (int i = 0; i < kColumns; ++i) strip[k * kColumns + i] *= effective_scales[i];
       }
     }
   }

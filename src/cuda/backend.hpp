@@ -1,8 +1,9 @@
-// The CUDA backend, as the API sees it. A build without nvcc links absent.cpp in its place.
+// The CUDA backend, as the API sees it.
 #pragma once
 
-#include "plan/problems.hpp"
-#include "plan/steps.hpp"
+#include "ops/moe/plan.hpp"
+#include "ops/quantize.hpp"
+#include "ops/training.hpp"
 
 namespace ragtile::gpu {
 
@@ -11,24 +12,27 @@ struct Queue {
   void* stream;
 };
 
-void run(const plan::QuantizeProblem& problem, Queue queue);
-void run(const plan::DequantizeProblem& problem, Queue queue);
-void run(const plan::GemmProblem& problem, Queue queue);
-void run(const plan::DecodingGemmProblem& problem, Queue queue);
-void run(const plan::BothWaysProblem& problem, Queue queue);
-void run(const plan::WeightGradientProblem& problem, Queue queue);
-void run(const plan::BiasGradientProblem& problem, Queue queue);
-void run(const plan::GatedGemmProblem& problem, Queue queue);
-void run(const plan::Guard& guard, Queue queue);
+void run(const QuantizeProblem& problem, Queue queue);
+void run(const DequantizeProblem& problem, Queue queue);
+void run(const MGroupedGemm& problem, Queue queue);
+void run(const KGroupedGemm& problem, Queue queue);
+void run(const GatedGemm& problem, Queue queue);
+void run(const BothWaysProblem& problem, Queue queue);
+void run(const BiasGradientProblem& problem, Queue queue);
+void run(const StalenessCheck& problem, Queue queue);
 
-void run(const plan::Sort& step, Queue queue);
-void run(const plan::SlotProducts& step, Queue queue);
-template <plan::RunStep Step>
-void run(const Step& step, Queue queue);
-template <plan::QuantizingStep Step>
-void run(const Step& step, Queue queue);
+void run(const Sort& op, Queue queue);
+void run(const SlotProducts& op, Queue queue);
+template <RowOp Op>
+void run(const Op& op, Queue queue);
+template <QuantizingRowOp Op>
+void run(const Op& op, Queue queue);
 
 // Waits for the stream and checks the groups on the host.
-void check_groups(const plan::Groups& groups, Queue queue);
+void check_groups(const Groups& groups, Queue queue);
+
+// Each fails with the reason if the device cannot run those kernels. Neither creates a context.
+void require_quantizers(int device);
+void require_gemm(int device, FormatPair formats);
 
 }  // namespace ragtile::gpu

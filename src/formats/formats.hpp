@@ -1,5 +1,5 @@
 // The block formats. Each names its block, its element and scale types, and two rules: the scale
-// for a block's largest magnitude, and the step, by which elements are divided and multiplied.
+// for a block's amax, and the effective scale, by which elements are divided and multiplied.
 #pragma once
 
 #include "formats/numbers.hpp"
@@ -17,12 +17,15 @@ struct BlockFp8 {
   using Scale = Float32;
   static constexpr int kBlockRows = kRows;
   static constexpr int kBlockColumns = 128;
+  static constexpr bool kHasGlobalScale = false;
 
-  static RAGTILE_SHARED float ideal_scale(float largest, ScaleContext context) {
-    const float scale = greater(largest / Element::kLargest, 0x1p-126F);
+  static RAGTILE_HOST_DEVICE float ideal_scale(float amax, ScaleContext context) {
+    const float scale = max(amax / Element::kMax, 0x1p-126F);
     return context.pow2 ? E8M0::from(scale).value() : scale;
   }
-  static RAGTILE_SHARED float step(Scale scale, ScaleContext) { return scale.value(); }
+  static RAGTILE_HOST_DEVICE float effective_scale(Scale scale, ScaleContext) {
+    return scale.value();
+  }
 };
 
 template <class ElementType>
@@ -31,13 +34,16 @@ struct Microscaled {
   using Scale = E8M0;
   static constexpr int kBlockRows = 1;
   static constexpr int kBlockColumns = 32;
+  static constexpr bool kHasGlobalScale = false;
 
-  static RAGTILE_SHARED float ideal_scale(float largest, ScaleContext) {
-    return largest / Element::kLargest;
+  static RAGTILE_HOST_DEVICE float ideal_scale(float amax, ScaleContext) {
+    return amax / Element::kMax;
   }
-  static RAGTILE_SHARED float step(Scale scale, ScaleContext) { return scale.value(); }
-  // Exactly 1 / step, so multiplying by it is dividing.
-  static RAGTILE_SHARED float inverse_step(Scale scale) {
+  static RAGTILE_HOST_DEVICE float effective_scale(Scale scale, ScaleContext) {
+    return scale.value();
+  }
+  // This reciprocal is exact, so a multiplication can replace the division.
+  static RAGTILE_HOST_DEVICE float inverse_scale(Scale scale) {
     return power_of_two(kFloatBias - scale.code);
   }
 };
@@ -47,36 +53,37 @@ struct Nvfp4 {
   using Scale = E4M3;
   static constexpr int kBlockRows = 1;
   static constexpr int kBlockColumns = 16;
+  static constexpr bool kHasGlobalScale = true;
 
-  static RAGTILE_SHARED float ideal_scale(float largest, ScaleContext context) {
-    if (largest == 0) return 0;  // whatever the global scale, so that padding is always zero
-    return largest / Element::kLargest / context.global_scale;
+  static RAGTILE_HOST_DEVICE float ideal_scale(float amax, ScaleContext context) {
+    if (amax == 0) return 0;  // whatever the global scale, so that padding is always zero
+    return amax / Element::kMax / context.global_scale;
   }
-  static RAGTILE_SHARED float step(Scale scale, ScaleContext context) {
+  static RAGTILE_HOST_DEVICE float effective_scale(Scale scale, ScaleContext context) {
     return scale.value() * context.global_scale;
   }
-  static RAGTILE_SHARED float default_global_scale(float largest_finite) {
-    const float scale = largest_finite / (Element::kLargest * Scale::kLargest);
+  static RAGTILE_HOST_DEVICE float default_global_scale(float finite_amax) {
+    const float scale = finite_amax / (Element::kMax * Scale::kMax);
     return scale == 0 ? 1 : scale;
   }
 };
 
-using Fp8Rows = BlockFp8<1>;
-using Fp8Squares = BlockFp8<128>;
+using Fp8_1x128 = BlockFp8<1>;
+using Fp8_128x128 = BlockFp8<128>;
 using Mxfp8 = Microscaled<E4M3>;
 using Mxfp4 = Microscaled<E2M1>;
 
-// `largest` is NaN or infinity if the block holds one; the scale is then NaN.
+// `amax` is NaN or infinity if the block holds one; the scale is then NaN.
 template <class Format>
-RAGTILE_SHARED typename Format::Scale block_scale(float largest, ScaleContext context) {
-  const float ideal = Format::ideal_scale(largest, context);
-  return Format::Scale::from(is_finite(largest) ? ideal : float_of(kFloatNan));
+RAGTILE_HOST_DEVICE typename Format::Scale block_scale(float amax, ScaleContext context) {
+  const float ideal = Format::ideal_scale(amax, context);
+  return Format::Scale::from(is_finite(amax) ? ideal : float_of(kFloatNan));
 }
 
-// A block whose step is zero or NaN gets zero codes.
-RAGTILE_SHARED bool can_divide_by(float step) { return fabsf(step) > 0; }
+// A block whose effective scale is zero or NaN gets zero codes.
+RAGTILE_HOST_DEVICE bool can_divide_by(float effective_scale) { return fabsf(effective_scale) > 0; }
 
-RAGTILE_SHARED uint32_t finite_magnitude_bits(float value) {
+RAGTILE_HOST_DEVICE uint32_t finite_magnitude_bits(float value) {
   return is_finite(value) ? magnitude_bits(value) : 0;
 }
 
@@ -85,7 +92,8 @@ struct Swizzle {
   static constexpr int kTileRows = 128;
   static constexpr int kTileColumns = 4;
 
-  static RAGTILE_SHARED int64_t offset(uint32_t row, uint32_t column, uint32_t padded_columns) {
+  static RAGTILE_HOST_DEVICE int64_t offset(uint32_t row, uint32_t column,
+                                            uint32_t padded_columns) {
     const int64_t tile_row_start = int64_t{row - row % kTileRows} * padded_columns;
     const uint32_t in_tile = row % 32 * 16 + row % kTileRows / 32 * 4 + column % kTileColumns;
     return tile_row_start + int64_t{column - column % kTileColumns} * kTileRows + in_tile;

@@ -9,8 +9,7 @@ add_executable(ragtile_tests
   training_test.cpp)
 target_link_libraries(ragtile_tests PRIVATE ragtile_core GTest::gtest_main GTest::gmock)
 if(RAGTILE_HAS_CUDA)
-  # Their oracles are the toolkit's headers.
-  target_sources(ragtile_tests PRIVATE numbers_test.cpp device_numbers_test.cu)
-  target_compile_definitions(ragtile_tests PRIVATE RAGTILE_HAS_CUDA)
+  # These need the toolkit's headers.
+  target_sources(ragtile_tests PRIVATE device_numbers_test.cu numbers_test.cpp runtime_test.cpp)
 endif()
 add_test(NAME ragtile_tests COMMAND ragtile_tests)

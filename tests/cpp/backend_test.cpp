@@ -3,7 +3,7 @@
 #include <random>
 
 #include "backends.hpp"
-#include "plan/dispatch.hpp"
+#include "formats/table.hpp"
 
 namespace ragtile {
 namespace {
@@ -44,8 +44,8 @@ auto round_trip(const Backend& backend, ragtile_format format, int64_t rows, int
     quantize(x.view, q, options);
     dequantize(q, decoded.view);
   } else {
-    cpu::run(plan::check_quantize(x.view, q, options), backend.set);
-    cpu::run(plan::check_dequantize(q, decoded.view), backend.set);
+    cpu::run(check_quantize(x.view, q, options), backend.set);
+    cpu::run(check_dequantize(q, decoded.view), backend.set);
   }
   return std::array{data.read(), scales.read(), global_scale.read(), decoded.read()};
 }
@@ -55,7 +55,7 @@ using Quantizers = OnBackend;
 TEST_P(Quantizers, GiveTheBytesOfTheBaseline) {
   for (int code = RAGTILE_FORMAT_FP8_1X128; code <= RAGTILE_FORMAT_NVFP4; ++code) {
     const auto format = static_cast<ragtile_format>(code);
-    plan::visit_format(format, [&]<class Format>(Format) {
+    visit_format(format, [&]<class Format>(Format) {
       for (const auto& [rows, columns] : {std::pair{129, 80}, {3, 1101}, {1, 1}, {128, 256}}) {
         EXPECT_TRUE(round_trip<Format>(GetParam(), format, rows, columns) ==
                     round_trip<Format>(kBaseline, format, rows, columns))
@@ -76,23 +76,37 @@ struct GemmCase {
   int64_t spare;
   int64_t n;
   int64_t k;
+  int64_t capacity = 0;  // for a masked GEMM
+
+  // The group of each row, or -1.
+  [[nodiscard]] std::vector<int64_t> owners() const {
+    std::vector<int64_t> owners;
+    for (int64_t group = 0; group < std::ssize(sizes); ++group) {
+      owners.insert(owners.end(), sizes[group], group);
+      if (capacity > 0) owners.resize((group + 1) * capacity, -1);
+    }
+    owners.resize(owners.size() + spare, -1);
+    return owners;
+  }
 };
 
 // Small integers and power-of-two scales, so that every sum is exact.
 void expect_exact_gemm(const Backend& backend, const GemmCase& test, ragtile_dtype dtype,
                        int max_sms) {
-  std::vector<int32_t> ends = test.sizes;
-  std::partial_sum(ends.begin(), ends.end(), ends.begin());
-  const auto groups = static_cast<int64_t>(ends.size());
-  const int64_t m = ends.back() + test.spare;
-  const int64_t slices = ceil_div(test.k, 128);
-  const int64_t panels = ceil_div(test.n, 128);
+  const bool masked = test.capacity > 0;
+  std::vector<int32_t> numbers = test.sizes;
+  if (!masked) std::partial_sum(numbers.begin(), numbers.end(), numbers.begin());
+  const std::vector<int64_t> owners = test.owners();
+  const int64_t groups = std::ssize(numbers);
+  const int64_t m = std::ssize(owners);
+  const int64_t k_blocks = ceil_div(test.k, 128);
+  const int64_t n_blocks = ceil_div(test.n, 128);
 
   const Device device = backend.device;
   Buffer a(device, RAGTILE_DTYPE_FLOAT8_E4M3, {m, test.k});
   Buffer b(device, RAGTILE_DTYPE_FLOAT8_E4M3, {groups, test.n, test.k});
-  Buffer a_scales(device, RAGTILE_DTYPE_FLOAT32, {m, slices});
-  Buffer b_scales(device, RAGTILE_DTYPE_FLOAT32, {groups, panels, slices});
+  Buffer a_scales(device, RAGTILE_DTYPE_FLOAT32, {m, k_blocks});
+  Buffer b_scales(device, RAGTILE_DTYPE_FLOAT32, {groups, n_blocks, k_blocks});
   Buffer bias(device, RAGTILE_DTYPE_FLOAT32, {groups, test.n});
   Buffer offs(device, RAGTILE_DTYPE_INT32, {groups});
   const Buffer out(device, dtype, {m, test.n});
@@ -107,32 +121,39 @@ void expect_exact_gemm(const Backend& backend, const GemmCase& test, ragtile_dty
   a_scales.write(x_scales);
   b_scales.write(w_scales);
   bias.write(biases);
-  offs.write(ends);
+  offs.write(numbers);
 
-  const Quantized rows{RAGTILE_FORMAT_FP8_1X128, a.view, a_scales.view};
+  const auto by_group = [&](const Tensor& flat) {
+    return masked ? tensor(flat.data, flat.dtype, {groups, test.capacity, flat.shape[1]}, device)
+                  : flat;
+  };
+  const Quantized rows{RAGTILE_FORMAT_FP8_1X128, by_group(a.view), by_group(a_scales.view)};
   const Quantized weights{RAGTILE_FORMAT_FP8_128X128, b.view, b_scales.view};
   const GemmOptions options{.bias = bias.view, .max_sms = max_sms};
-  if (device.type == RAGTILE_DEVICE_CUDA) {
-    grouped_gemm(rows, weights, offs.view, out.view, options);
+  if (device.type == RAGTILE_DEVICE_CPU) {
+    const auto kind = masked ? Groups::Kind::kCounts : Groups::Kind::kEnds;
+    cpu::run(check_gemm(rows, weights, kind, offs.view, by_group(out.view), options), backend.set);
+  } else if (masked) {
+    masked_grouped_gemm(rows, weights, offs.view, by_group(out.view), options);
   } else {
-    const auto kind = plan::Groups::Kind::kEnds;
-    cpu::run(plan::check_gemm(rows, weights, kind, offs.view, out.view, options), backend.set);
+    grouped_gemm(rows, weights, offs.view, out.view, options);
   }
 
   std::vector<float> expected(m * test.n);
-  for (int64_t row = 0; row < ends.back(); ++row) {
-    const int64_t group = std::ranges::upper_bound(ends, row) - ends.begin();
+  for (int64_t row = 0; row < m; ++row) {
+    const int64_t group = owners[row];
+    if (group < 0) continue;
     for (int64_t column = 0; column < test.n; ++column) {
       float sum = biases[group * test.n + column];
       for (int64_t k = 0; k < test.k; ++k) {
-        sum += x[row * test.k + k].value() * x_scales[row * slices + k / 128] *
+        sum += x[row * test.k + k].value() * x_scales[row * k_blocks + k / 128] *
                w[(group * test.n + column) * test.k + k].value() *
-               w_scales[(group * panels + column / 128) * slices + k / 128];
+               w_scales[(group * n_blocks + column / 128) * k_blocks + k / 128];
       }
       expected[row * test.n + column] = sum;
     }
   }
-  plan::visit_float(dtype, [&]<class Out>(Out) {
+  visit_float(dtype, [&]<class Out>(Out) {
     const auto actual = out.read<Out>();
     for (int64_t i = 0; i < m * test.n; ++i) {
       ASSERT_EQ(actual[i].value(), Out::from(expected[i]).value())
@@ -151,6 +172,15 @@ TEST_P(Gemm, IsExactOnIntegers) {
     expect_exact_gemm(GetParam(), {{387, 3, 250}, 0, 648, 144}, RAGTILE_DTYPE_BFLOAT16, max_sms);
     expect_exact_gemm(GetParam(), {{201, 135}, 2, 260, 16}, RAGTILE_DTYPE_FLOAT32, max_sms);
     expect_exact_gemm(GetParam(), {{5, 70}, 3, 131, 128}, RAGTILE_DTYPE_FLOAT16, max_sms);
+  }
+}
+
+TEST_P(Gemm, IsExactWhenMasked) {
+  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
+  for (const int max_sms : {1, 4, 0}) {
+    expect_exact_gemm(GetParam(), {{150, 0, 67, 1}, 0, 392, 272, 150}, RAGTILE_DTYPE_BFLOAT16,
+                      max_sms);
+    expect_exact_gemm(GetParam(), {{3, 7}, 0, 131, 128, 7}, RAGTILE_DTYPE_FLOAT32, max_sms);
   }
 }
 

@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "plan/views.hpp"
+#include "core/view.hpp"
 
 #ifdef RAGTILE_HAS_CUDA
 #include <cuda_runtime_api.h>
@@ -22,7 +22,7 @@ class Buffer {
   template <size_t kRank>
   Buffer(Device device, ragtile_dtype dtype, const int64_t (&shape)[kRank])
       : view(tensor(nullptr, dtype, shape, device)),
-        bytes_(shape[0] * view.strides[0] * plan::size_of(dtype)) {
+        bytes_(shape[0] * view.strides[0] * size_of(dtype)) {
     if (device.type == RAGTILE_DEVICE_CPU) {
       memory_.reset(std::malloc(bytes_), std::free);
     } else {
@@ -48,7 +48,7 @@ class Buffer {
     return elements;
   }
 
-  [[nodiscard]] size_t size() const { return bytes_ / plan::size_of(view.dtype); }
+  [[nodiscard]] size_t size() const { return bytes_ / size_of(view.dtype); }
 
   Tensor view;
 

@@ -86,6 +86,45 @@ TEST_F(Errors, OutputThatOverlapsItself) {
                  "out has a stride of 16, which makes its elements overlap");
 }
 
+TEST_F(Errors, CodesThatOverlapTheirScales) {
+  a.scales.data = static_cast<char*>(a.data.data) + 112;
+  expect_failure(ragtile_quantize(&values.view, &a, nullptr, nullptr), RAGTILE_INVALID_VALUE,
+                 "overlaps");
+}
+
+TEST_F(Errors, NoneForScalesPackedAfterEachRowsCodes) {
+  const Buffer packed{{}, RAGTILE_DTYPE_UINT8, {4, 48}};
+  a.data.data = packed.view.data;
+  a.data.strides[0] = 48;
+  a.scales.data = static_cast<char*>(packed.view.data) + 32;
+  a.scales.strides[0] = 12;
+  EXPECT_EQ(ragtile_quantize(&values.view, &a, nullptr, nullptr), RAGTILE_OK);
+}
+
+TEST_F(Errors, StraightAndTransposedResultsThatOverlap) {
+  const Buffer square{{}, RAGTILE_DTYPE_FLOAT32, {32, 32}};
+  const Buffer straight{{}, RAGTILE_DTYPE_FLOAT8_E4M3, {32, 32}};
+  const Buffer transposed{{}, RAGTILE_DTYPE_FLOAT8_E4M3, {32, 32}};
+  const Quantized first{RAGTILE_FORMAT_FP8_128X128, straight.view, block_scale.view};
+  const Quantized second{RAGTILE_FORMAT_FP8_128X128, transposed.view, block_scale.view};
+  expect_failure(
+      ragtile_quantize_both_ways(&square.view, nullptr, &first, &second, nullptr, nullptr),
+      RAGTILE_INVALID_VALUE, "overlaps");
+}
+
+TEST(Supports, AnswersForEachPairAndSaysWhyNot) {
+  EXPECT_TRUE(ragtile_supports({}, RAGTILE_FORMAT_FP8_1X128, RAGTILE_FORMAT_FP8_128X128));
+  EXPECT_TRUE(ragtile_supports({}, RAGTILE_FORMAT_BFLOAT16, RAGTILE_FORMAT_NVFP4));
+  EXPECT_FALSE(ragtile_supports({}, RAGTILE_FORMAT_NVFP4, RAGTILE_FORMAT_NVFP4));
+  EXPECT_THAT(ragtile_last_error(), HasSubstr("with b in nvfp4 it must be bfloat16"));
+  EXPECT_FALSE(ragtile_supports({}, RAGTILE_FORMAT_BFLOAT16, ragtile_format{}));
+  EXPECT_FALSE(
+      ragtile_supports({RAGTILE_DEVICE_CUDA, 99}, RAGTILE_FORMAT_BFLOAT16, RAGTILE_FORMAT_MXFP4));
+  EXPECT_EQ(
+      ragtile_supports({RAGTILE_DEVICE_CUDA, 0}, RAGTILE_FORMAT_BFLOAT16, RAGTILE_FORMAT_MXFP4),
+      gpu_generation() == 9);
+}
+
 TEST_F(Errors, OptionThatTheFormatLacksIsAnException) {
   EXPECT_THAT([&] { quantize(values.view, a, {.find_global_scale = true}); },
               testing::ThrowsMessage<Error>(HasSubstr("find_global_scale is set, but fp8_1x128")));

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "backends.hpp"
-#include "plan/dispatch.hpp"
+#include "formats/table.hpp"
 
 namespace ragtile {
 namespace {
@@ -142,7 +142,7 @@ TEST_P(Moe, IsCloseToFloat64) {
   if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   const Device device = GetParam().device;
   for (const Case test : {Case{300, 256, 2}, Case{40, 128, 1}, Case{100, 96, 0}}) {
-    expect_close<formats::Fp8Squares>(device, RAGTILE_FORMAT_FP8_128X128, test);
+    expect_close<formats::Fp8_128x128>(device, RAGTILE_FORMAT_FP8_128X128, test);
     expect_close<formats::Mxfp8>(device, RAGTILE_FORMAT_MXFP8, test);
     expect_close<formats::Mxfp4>(device, RAGTILE_FORMAT_MXFP4, test);
     expect_close<formats::Nvfp4>(device, RAGTILE_FORMAT_NVFP4, test);
@@ -155,7 +155,7 @@ INSTANTIATE_TEST_SUITE_P(, Moe,
                          kName);
 
 TEST(MoeWorkspace, GrowsWithTheSlotsAndIsChecked) {
-  using Fp8Layer = Layer<formats::Fp8Squares>;
+  using Fp8Layer = Layer<formats::Fp8_128x128>;
   const Fp8Layer one({}, RAGTILE_FORMAT_FP8_128X128, 1, 128);
   const Fp8Layer many({}, RAGTILE_FORMAT_FP8_128X128, 1000, 128);
   constexpr size_t kSlotBytes = 4 + (kWidth + 8) + 4 * 128 + (128 + 4);
@@ -163,6 +163,17 @@ TEST(MoeWorkspace, GrowsWithTheSlotsAndIsChecked) {
   EXPECT_LE(many.workspace_size(), 1000 * kTopK * kSlotBytes + 2048);
   EXPECT_THAT([&] { many.run(4096); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("workspace_bytes is 4096")));
+}
+
+TEST(MoeWorkspace, MustNotOverlapTheOutput) {
+  const Layer<formats::Fp8_128x128> layer({}, RAGTILE_FORMAT_FP8_128X128, 1, 128);
+  const Buffer workspace({}, RAGTILE_DTYPE_UINT8, {static_cast<int64_t>(layer.workspace_size())});
+  const Tensor out = tensor(workspace.view.data, RAGTILE_DTYPE_FLOAT32, {1, kWidth});
+  const auto run = [&] {
+    moe(layer.hidden.view, layer.gate_up.view, layer.down.view, layer.ids.view, layer.weights.view,
+        out, workspace.view.data, workspace.size());
+  };
+  EXPECT_THAT(run, testing::ThrowsMessage<Error>(testing::HasSubstr("workspace overlaps out")));
 }
 
 }  // namespace

@@ -10,16 +10,16 @@
 
 namespace ragtile::formats {
 
-RAGTILE_SHARED uint32_t toolkit_e4m3(float x) {
+RAGTILE_HOST_DEVICE uint32_t toolkit_e4m3(float x) {
   return __nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E4M3);
 }
 
-RAGTILE_SHARED uint32_t toolkit_e2m1(float x) {
+RAGTILE_HOST_DEVICE uint32_t toolkit_e2m1(float x) {
   return __nv_cvt_float_to_fp4(x, __NV_E2M1, cudaRoundNearest) & 0xF;
 }
 
 // One bit for each encoder that differs: E8M0, E4M3, E2M1, BFloat16, Float16 from the lowest up.
-RAGTILE_SHARED uint32_t differing_encoders(float x) {
+RAGTILE_HOST_DEVICE uint32_t differing_encoders(float x) {
   const bool e8m0 =
       E8M0::from(x).code != __nv_cvt_float_to_e8m0(fabsf(x), __NV_SATFINITE, cudaRoundPosInf);
   const bool e4m3 = E4M3::from(x).code != toolkit_e4m3(x);

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "backends.hpp"
-#include "plan/dispatch.hpp"
+#include "formats/table.hpp"
 
 namespace ragtile {
 namespace {
@@ -29,7 +29,7 @@ struct Operand {
     if (backend.device.type == RAGTILE_DEVICE_CUDA) {
       quantize_both_ways(plain.view, &offs, nullptr, &transposed);
     } else {
-      cpu::run(plan::check_both_ways(plain.view, offs, nullptr, &transposed, {}), backend.set);
+      cpu::run(check_both_ways(plain.view, offs, nullptr, &transposed, {}), backend.set);
     }
   }
 
@@ -59,7 +59,7 @@ void expect_exact_gradient(const Backend& backend, int64_t n, int64_t k, ragtile
   if (backend.device.type == RAGTILE_DEVICE_CUDA) {
     weight_gradient(dy.transposed, x.transposed, offs.view, out.view, options);
   } else {
-    cpu::run(plan::check_weight_gradient(dy.transposed, x.transposed, offs.view, out.view, options),
+    cpu::run(check_weight_gradient(dy.transposed, x.transposed, offs.view, out.view, options),
              backend.set);
   }
 
@@ -69,7 +69,7 @@ void expect_exact_gradient(const Backend& backend, int64_t n, int64_t k, ragtile
       for (int64_t j = 0; j < k; ++j) sums[j] += dy.values[row * n + i] * x.values[row * k + j];
     }
   }
-  plan::visit_float(dtype, [&]<class Out>(Out) {
+  visit_float(dtype, [&]<class Out>(Out) {
     const auto actual = out.read<Out>();
     for (size_t i = 0; i < actual.size(); ++i) {
       ASSERT_EQ(actual[i].value(), Out::from(expected[i]).value()) << "row " << i / k;
@@ -126,11 +126,12 @@ TEST(Bands, StayInBoundsWhateverTheOffsets) {
   for (int trial = 0; trial < 2000; ++trial) {
     std::vector<int32_t> ends(random() % 9);
     for (int32_t& end : ends) end = static_cast<int32_t>(random() >> random() % 32);
-    const plan::Groups groups{plan::Groups::Kind::kEnds, static_cast<int32_t>(ends.size()),
-                              static_cast<int32_t>(random() % 1000), 0, ends.data()};
-    for (int slice = 0; slice < plan::transposed_slices(groups.total_rows, groups.count); ++slice) {
+    const Groups groups{Groups::Kind::kEnds, static_cast<int32_t>(ends.size()),
+                        static_cast<int32_t>(random() % 1000), 0, ends.data()};
+    for (int k_block = 0; k_block < transposed_k_blocks(groups.total_rows, groups.count);
+         ++k_block) {
       // A window clips what passes the far edge, so only the near one matters.
-      const plan::Band band = plan::band_of(groups, slice);
+      const Band band = band_of(groups, k_block);
       ASSERT_GE(band.row, 0);
       ASSERT_GE(band.column, 0);
     }

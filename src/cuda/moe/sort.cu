@@ -1,7 +1,7 @@
 // A stable counting sort in one launch, with no memory of its own. A cluster reads all the ids and
 // places the slots of some experts, so clusters never wait for each other. Each of its warps takes
-// one stretch of the slots, in order.
-#include "cuda/ptx/scan.cuh"
+// one range of the slots, in order.
+#include "cuda/common/scan.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/runtime/launch.hpp"
 
@@ -18,27 +18,26 @@ constexpr uint32_t kBins = 256;
 constexpr int kExpertsEach = kBins - 1;
 constexpr uint32_t kNoSlot = UINT32_MAX;
 
-// Calls `visit(slot, bin)` in all lanes at once. Past the stretch's end the slot is kNoSlot; a slot
+// Calls `visit(slot, bin)` in all lanes at once. Past the range's end the slot is kNoSlot; a slot
 // with no expert has bin kNoExpert, and one of a later cluster has some other bin past the last.
 template <class Id, class Visitor>
-__device__ __forceinline__ void walk_stretch(const plan::Sort& sort, Visitor visit) {
-  const uint32_t stretch = blockIdx.x * kWarps + threadIdx.x / kWarpThreads;
+__device__ __forceinline__ void walk_range(const Sort& sort, Visitor visit) {
+  const uint32_t range = blockIdx.x * kWarps + threadIdx.x / kWarpThreads;
   const uint32_t length = round_up(ceil_div(sort.slots(), gridDim.x * kWarps), kWarpThreads);
-  const uint32_t end = lesser((stretch + 1) * length, sort.slots());
+  const uint32_t end = min((range + 1) * length, sort.slots());
   const int32_t first_expert = static_cast<int32_t>(blockIdx.y) * kExpertsEach;
-  for (uint32_t first = stretch * length; first < end; first += kLoadsInFlight * kWarpThreads) {
+  for (uint32_t first = range * length; first < end; first += kLoadsInFlight * kWarpThreads) {
     const auto slot_of = [&](int i) { return first + i * kWarpThreads + ptx::lane(); };
     Id ids[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      ids[i] = static_cast<const Id*>(sort.ids.data)[sort.place_of(lesser(slot_of(i), end - 1))];
+      ids[i] = static_cast<const Id*>(sort.ids.data)[sort.offset_of(min(slot_of(i), end - 1))];
     }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       const bool inside = slot_of(i) < end;
-      const int32_t expert = inside ? sort.expert_of(ids[i]) : plan::kNoExpert;
-      const int32_t bin =
-          expert == plan::kNoExpert ? expert : greater(expert - first_expert + 1, 0);
+      const int32_t expert = inside ? sort.expert_of(ids[i]) : kNoExpert;
+      const int32_t bin = expert == kNoExpert ? expert : max(expert - first_expert + 1, 0);
       visit(inside ? slot_of(i) : kNoSlot, static_cast<uint32_t>(bin));
     }
   }
@@ -57,7 +56,7 @@ struct Tables {
 };
 
 // Turns the counts into rows. Thread i takes bin i.
-__device__ __forceinline__ void deal_rows(const plan::Sort& sort, Tables& tables) {
+__device__ __forceinline__ void assign_rows(const Sort& sort, Tables& tables) {
   const uint32_t bin = threadIdx.x;
   if (bin < kBins) {
     uint32_t count = 0;
@@ -69,7 +68,7 @@ __device__ __forceinline__ void deal_rows(const plan::Sort& sort, Tables& tables
     }
     tables.in_block[bin] = count;
   }
-  ptx::sync_cluster();
+  ptx::barrier_cluster_shared();
 
   uint32_t end = 0;
   uint32_t from_this_block_on = 0;
@@ -78,14 +77,14 @@ __device__ __forceinline__ void deal_rows(const plan::Sort& sort, Tables& tables
 #pragma unroll
     for (uint32_t block = 0; block < kMostBlocks; ++block) {
       const uint32_t theirs =
-          block < gridDim.x ? ptx::load_from_block(tables.in_block[bin], block) : 0;
+          block < gridDim.x ? ptx::ld_shared_cluster(tables.in_block[bin], block) : 0;
       count += theirs;
       if (block >= blockIdx.x) from_this_block_on += theirs;
     }
-    end = running_sum(count);
+    end = warp_inclusive_sum(count);
     if (ptx::lane() == kWarpThreads - 1) tables.in_bins_of_warp[bin / kWarpThreads] = end;
   }
-  ptx::sync_cluster();  // also keeps each block until the others have read it
+  ptx::barrier_cluster_shared();  // also keeps each block until the others have read it
 
   if (bin < kBins) {
     for (uint32_t warp = 0; warp < bin / kWarpThreads; ++warp) end += tables.in_bins_of_warp[warp];
@@ -97,24 +96,24 @@ __device__ __forceinline__ void deal_rows(const plan::Sort& sort, Tables& tables
 }
 
 template <class Id>
-__global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ plan::Sort sort) {
+__global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ Sort sort) {
   extern __shared__ uint4 shared[];
   auto& tables = reinterpret_cast<Tables&>(shared[0]);
   WarpBin* const own = tables.by_warp[threadIdx.x / kWarpThreads];
 #pragma unroll
   for (uint32_t bin = 0; bin < kBins; bin += kWarpThreads) own[bin + ptx::lane()] = {};
   __syncwarp();
-  ptx::wait_for_previous_kernel();
+  ptx::griddepcontrol_wait();
 
-  walk_stretch<Id>(sort, [&](uint32_t, uint32_t bin) {
+  walk_range<Id>(sort, [&](uint32_t, uint32_t bin) {
     if (bin < kBins) atomicAdd(&own[bin].count, 1U);
   });
   __syncthreads();
-  deal_rows(sort, tables);
+  assign_rows(sort, tables);
 
-  walk_stretch<Id>(sort, [&](uint32_t slot, uint32_t bin) {
-    const bool has_no_expert = bin == static_cast<uint32_t>(plan::kNoExpert);
-    if (blockIdx.y == 0 && slot != kNoSlot && has_no_expert) sort.rows[slot] = plan::kNoExpert;
+  walk_range<Id>(sort, [&](uint32_t slot, uint32_t bin) {
+    const bool has_no_expert = bin == static_cast<uint32_t>(kNoExpert);
+    if (blockIdx.y == 0 && slot != kNoSlot && has_no_expert) sort.rows[slot] = kNoExpert;
     const bool places = bin > 0 && bin < kBins;
     if (places) atomicOr(&own[bin].lanes, 1U << ptx::lane());
     __syncwarp();
@@ -129,14 +128,19 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
 
 }  // namespace
 
-void run(const plan::Sort& sort, Queue queue) {
+void run(const Sort& sort, Queue queue) {
   const DeviceScope scope(queue);
   scope.require_hopper();
-  const int blocks = sort.slots() > kThreads ? kMostBlocks : 1;
-  const dim3 grid(blocks, ceil_div(sort.experts, kExpertsEach));
-  const bool wide = sort.ids.dtype == RAGTILE_DTYPE_INT64;
-  launch(scope, wide ? sort_kernel<int64_t> : sort_kernel<int32_t>,
-         {grid, kThreads, sizeof(Tables), blocks}, sort);
+  const auto kernel =
+      sort.ids.dtype == RAGTILE_DTYPE_INT64 ? sort_kernel<int64_t> : sort_kernel<int32_t>;
+  LaunchShape shape{dim3(kMostBlocks, ceil_div(sort.experts, kExpertsEach)), kThreads,
+                    sizeof(Tables)};
+  shape.cluster_blocks =
+      sort.slots() > kThreads
+          ? min(largest_cluster(scope, reinterpret_cast<const void*>(kernel), shape), kMostBlocks)
+          : 1;
+  shape.grid.x = shape.cluster_blocks;
+  launch(scope, kernel, shape, sort);
 }
 
 }  // namespace ragtile::gpu

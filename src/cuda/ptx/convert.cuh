@@ -33,7 +33,7 @@ __device__ __forceinline__ float2 unpack_halves(uint32_t pair) {
 }
 
 // As __byte_perm, but where a selector's top bit is set, the byte's sign fills its place.
-__device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+__device__ __forceinline__ uint32_t prmt(uint32_t low, uint32_t high, uint32_t selectors) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
   return low;
 }
@@ -47,19 +47,19 @@ __device__ __forceinline__ uint32_t repeat_half(uint32_t pair, int half) {
 }
 
 // Two BFloat16 products, subnormals kept. Needs sm_90.
-__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+__device__ __forceinline__ uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 
-__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+__device__ __forceinline__ uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 
 // For each number in a word, the larger magnitude, or NaN if either is. Its sign means nothing.
 template <class Number>
-__device__ __forceinline__ uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+__device__ __forceinline__ uint32_t max_abs(uint32_t a, uint32_t b) {
   if constexpr (sizeof(Number) == 4) {
     return max(a & ~kFloatSign, b & ~kFloatSign);
   } else {

@@ -1,4 +1,4 @@
-// Shared memory: barriers, bulk copies and matrix loads and stores.
+// Shared memory: mbarriers, TMA, and matrix loads and stores.
 #pragma once
 
 #include <cuda.h>
@@ -13,7 +13,7 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 }
 
 // The same place in the shared memory of another block of the cluster.
-__device__ __forceinline__ uint32_t address_in_block(const void* pointer, int block) {
+__device__ __forceinline__ uint32_t mapa(const void* pointer, int block) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
       : "=r"(address)
@@ -22,49 +22,50 @@ __device__ __forceinline__ uint32_t address_in_block(const void* pointer, int bl
 }
 
 // As __syncthreads for a whole cluster, but orders only shared memory, which is far quicker.
-__device__ __forceinline__ void sync_cluster() {
-  isa::fence_sync_restrict(isa::sem_release, isa::space_shared, isa::scope_cluster);
+__device__ __forceinline__ void barrier_cluster_shared() {
+  // CUDA 12.8 assembles this fence, but its headers have no function for it.
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
 }
 
-__device__ __forceinline__ uint32_t load_from_block(const uint32_t& word, int block) {
+__device__ __forceinline__ uint32_t ld_shared_cluster(const uint32_t& word, int block) {
   uint32_t value;
   asm volatile("ld.shared::cluster.u32 %0, [%1];"
                : "=r"(value)
-               : "r"(address_in_block(&word, block))
+               : "r"(mapa(&word, block))
                : "memory");
   return value;
 }
 
-struct Barrier {
+struct Mbarrier {
   uint64_t state;
 
   __device__ void init(uint32_t arrivals) { isa::mbarrier_init(&state, arrivals); }
 
   __device__ void arrive() { isa::mbarrier_arrive(&state); }
 
-  __device__ void arrive_in_block(int block) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, block))
+  __device__ void arrive_cluster(int block) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(mapa(this, block))
                  : "memory");
   }
 
-  __device__ void arrive_expecting(uint32_t bytes) {
+  __device__ void arrive_expect_tx(uint32_t bytes) {
     isa::mbarrier_arrive_expect_tx(isa::sem_release, isa::scope_cta, isa::space_shared, &state,
                                    bytes);
   }
 
   // Writes 16 bytes to `destination` in another block, and arrives there once they have landed.
-  __device__ void send_to_block(int block, void* destination, uint4 value) {
+  __device__ void st_async(int block, void* destination, uint4 value) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], 16;\n"
         "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%1], {%2, %3, %4, %5}, [%0];"
         :
-        : "r"(address_in_block(this, block)), "r"(address_in_block(destination, block)),
-          "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+        : "r"(mapa(this, block)), "r"(mapa(destination, block)), "r"(value.x), "r"(value.y),
+          "r"(value.z), "r"(value.w)
         : "memory");
   }
 
-  __device__ bool has_passed(uint32_t parity) {
+  __device__ bool test_wait(uint32_t parity) {
     return isa::mbarrier_test_wait_parity(&state, parity);
   }
 
@@ -74,12 +75,12 @@ struct Barrier {
   }
 };
 
-// Makes initialized barriers visible to the cluster and to the copy engine.
-__device__ __forceinline__ void publish_barriers() {
+// Makes initialized barriers visible to the cluster and to TMA.
+__device__ __forceinline__ void fence_mbarrier_init() {
   isa::fence_mbarrier_init(isa::sem_release, isa::scope_cluster);
 }
 
-__device__ __forceinline__ void prefetch(const CUtensorMap& map) {
+__device__ __forceinline__ void prefetch_tensormap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
@@ -89,33 +90,33 @@ struct BoxStart {
   int32_t matrix = 0;
 };
 
-__device__ __forceinline__ void load_box(void* destination, const CUtensorMap& map, BoxStart start,
-                                         Barrier& full) {
+__device__ __forceinline__ void tma_load(void* destination, const CUtensorMap& map, BoxStart start,
+                                         Mbarrier& full) {
   isa::cp_async_bulk_tensor(isa::space_cluster, isa::space_global, destination, &map,
                             {start.column, start.row, start.matrix}, &full.state);
 }
 
 // Loads to the same place, and signals the same barrier, in both blocks of a pair.
-__device__ __forceinline__ void load_box_for_pair(void* destination, const CUtensorMap& map,
-                                                  BoxStart start, Barrier& full) {
+__device__ __forceinline__ void tma_load_multicast(void* destination, const CUtensorMap& map,
+                                                   BoxStart start, Mbarrier& full) {
   isa::cp_async_bulk_tensor(isa::space_cluster, isa::space_global, destination, &map,
                             {start.column, start.row, start.matrix}, &full.state, uint16_t{0b11});
 }
 
-__device__ __forceinline__ void store_box(const CUtensorMap& map, BoxStart start,
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, BoxStart start,
                                           const void* source) {
   isa::cp_async_bulk_tensor(isa::space_global, isa::space_shared, &map,
                             {start.column, start.row, start.matrix}, source);
 }
 
-__device__ __forceinline__ void commit_stores() { isa::cp_async_bulk_commit_group(); }
+__device__ __forceinline__ void tma_store_commit_group() { isa::cp_async_bulk_commit_group(); }
 
-__device__ __forceinline__ void wait_until_stores_have_read() {
+__device__ __forceinline__ void tma_store_wait_group_read() {
   isa::cp_async_bulk_wait_group_read(isa::n32_t<0>{});
 }
 
-// Puts this thread's reads and writes of shared memory before the copy engine's later ones.
-__device__ __forceinline__ void fence_before_copies() { isa::fence_proxy_async(isa::space_shared); }
+// Puts this thread's reads and writes of shared memory before TMA's later ones.
+__device__ __forceinline__ void fence_proxy_async() { isa::fence_proxy_async(isa::space_shared); }
 
 // Where the 128-byte swizzle puts a 16-byte chunk of a row.
 __device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t chunk) {
@@ -127,7 +128,7 @@ __device__ __forceinline__ uint32_t swizzled_half_row(uint32_t row, uint32_t chu
   return chunk ^ row / 2 % 4;
 }
 
-__device__ __forceinline__ float2 load_float2(uint32_t address) {
+__device__ __forceinline__ float2 ld_shared_f32x2(uint32_t address) {
   float2 pair;
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
                : "=f"(pair.x), "=f"(pair.y)
@@ -137,7 +138,7 @@ __device__ __forceinline__ float2 load_float2(uint32_t address) {
 }
 
 // Four 8 x 16-byte matrices; lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
-__device__ __forceinline__ uint4 load_matrices(uint32_t address) {
+__device__ __forceinline__ uint4 ldmatrix_x4(uint32_t address) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
@@ -146,7 +147,7 @@ __device__ __forceinline__ uint4 load_matrices(uint32_t address) {
   return words;
 }
 
-__device__ __forceinline__ void store_matrices(uint32_t address, uint4 words) {
+__device__ __forceinline__ void stmatrix_x4(uint32_t address, uint4 words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
                : "memory");

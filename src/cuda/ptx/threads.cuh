@@ -13,8 +13,9 @@ namespace ptx {
 
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 
-// What is derived from this is worked out where it is used, and holds no register across a loop.
-__device__ __forceinline__ int fresh_lane() {
+// As lane(), but what is derived from it is recomputed at each use, and holds no register across a
+// loop.
+__device__ __forceinline__ int laneid() {
   uint32_t lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return static_cast<int>(lane % kWarpThreads);
@@ -26,7 +27,7 @@ __device__ __forceinline__ Value uniform(Value value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
-// Stops the compiler from working a value out again inside a loop.
+// Stops the compiler from recomputing a value inside a loop.
 __device__ __forceinline__ void keep_in_register(uint32_t& value) {
   asm volatile("" : "+r"(value));
 }
@@ -36,17 +37,19 @@ __device__ __forceinline__ void keep_in_register(const Element*& pointer) {
   asm volatile("" : "+l"(pointer));
 }
 
-// A constant that the compiler cannot know for one, and so does not load again at each use.
-__device__ __forceinline__ uint32_t held(uint32_t constant) {
+// Hides a constant from the compiler, which then keeps it in a register and does not rematerialize
+// it.
+__device__ __forceinline__ uint32_t opaque(uint32_t constant) {
   return constant + threadIdx.y;  // all our blocks are one thread high
 }
 
-// The other half of programmatic dependent launch; see launch.hpp. With `admit_next` the next
-// kernel may take any free room on the GPU and wait there in its turn.
-__device__ __forceinline__ void wait_for_previous_kernel([[maybe_unused]] bool admit_next = true) {
+// The other half of programmatic dependent launch; see launch.hpp. With `launch_dependents` the
+// next kernel may take any free room on the GPU and wait there in its turn.
+__device__ __forceinline__ void griddepcontrol_wait(
+    [[maybe_unused]] bool launch_dependents = true) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (admit_next) asm volatile("griddepcontrol.launch_dependents;");
+  if (launch_dependents) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -56,15 +59,15 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
 }
 
 // Also brings the rest of its cache line to the L2.
-__device__ __forceinline__ float load_with_line(const float* address) {
+__device__ __forceinline__ float ld_global_l2_128b(const float* address) {
   float value;
   asm volatile("ld.global.L2::128B.f32 %0, [%1];" : "=f"(value) : "l"(address) : "memory");
   return value;
 }
 
 template <int kBytes>
-__device__ __forceinline__ void load_with_line(const void* address,
-                                               uint32_t (&words)[(kBytes + 3) / 4]) {
+__device__ __forceinline__ void ld_global_l2_128b(const void* address,
+                                                  uint32_t (&words)[(kBytes + 3) / 4]) {
   if constexpr (kBytes == 16) {
     asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -92,19 +95,19 @@ __device__ __forceinline__ bool elect_one() {
 }
 
 template <int kRegisters>
-__device__ __forceinline__ void lower_registers_to() {
+__device__ __forceinline__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <int kRegisters>
-__device__ __forceinline__ void raise_registers_to() {
+__device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 // Orders nothing but arrival: data between blocks travels by mbarriers.
-template <int kBlocks>
-__device__ __forceinline__ void meet_cluster() {
-  if constexpr (kBlocks > 1) {
+template <int kClusterBlocks>
+__device__ __forceinline__ void barrier_cluster() {
+  if constexpr (kClusterBlocks > 1) {
     asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
   }
 }

@@ -5,8 +5,8 @@
 
 namespace ragtile::gpu::ptx {
 
-constexpr int kWgmmaDepth = 32;  // in bytes
-constexpr int kRowLanes = 4;     // that share a row of a register operand or of a result
+constexpr int kWgmmaKBytes = 32;
+constexpr int kRowLanes = 4;  // that share a row of a register operand or of a result
 
 // One thread's part of a result with 64 rows. In its warp's 16 rows, value 4i + 2h + j is at row
 // lane / 4 + 8h and column 8i + 2 (lane % 4) + j.
@@ -22,18 +22,18 @@ struct Fragment {
 };
 
 // Where a swizzled box of FP32 rows has a lane's values `index` and `index + 1`.
-__device__ __forceinline__ uint32_t place_of_floats(int lane, int index) {
+__device__ __forceinline__ uint32_t offset_of_floats(int lane, int index) {
   return swizzled(lane / 4 + index % 4 * 4, index / 4 * 2 + lane % 4 / 2) + lane % 2 * 8;
 }
 
 // A K-major operand in shared memory, with rows of 128 bytes in the 128-byte swizzle.
-class SharedOperand {
+class MatrixDescriptor {
  public:
-  __device__ explicit SharedOperand(const void* tile)
+  __device__ explicit MatrixDescriptor(const void* tile)
       : start_(shared_address(tile) >> 4 & 0x3FFF) {}
 
-  [[nodiscard]] __device__ SharedOperand after(uint32_t steps, uint32_t bytes) const {
-    SharedOperand moved = *this;
+  [[nodiscard]] __device__ MatrixDescriptor after(uint32_t steps, uint32_t bytes) const {
+    MatrixDescriptor moved = *this;
     moved.start_ += steps * (bytes >> 4);
     return moved;
   }
@@ -48,23 +48,23 @@ class SharedOperand {
   uint32_t start_;
 };
 
-__device__ __forceinline__ void wgmma_begin() {
+__device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void wgmma_commit() {
+__device__ __forceinline__ void wgmma_commit_group() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // For all but the latest `kPending` commits.
 template <int kPending = 0>
-__device__ __forceinline__ void wgmma_wait() {
+__device__ __forceinline__ void wgmma_wait_group() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // Call after the wait: the compiler may read a result no earlier than this.
 template <int kColumns>
-__device__ __forceinline__ void claim(Fragment<kColumns>& result) {
+__device__ __forceinline__ void fence_operand(Fragment<kColumns>& result) {
 #pragma unroll
   for (float& value : result.values) asm volatile("" : "+f"(value)::"memory");
 }

@@ -5,6 +5,6 @@
 namespace ragtile::gpu {
 
 // Writes NVFP4's default global scale for each matrix of `x`.
-void find_global_scale(const DeviceScope& scope, const plan::View& x, const plan::View& scales);
+void find_global_scale(const DeviceScope& scope, const View& x, const View& scales);
 
 }  // namespace ragtile::gpu

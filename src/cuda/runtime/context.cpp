@@ -2,16 +2,10 @@
 
 #include <map>
 
-#include "plan/error.hpp"
+#include "cuda/runtime/device.hpp"
 
 namespace ragtile::gpu {
 namespace {
-
-cudaDeviceProp properties_of(int device) {
-  cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, device), "describe the device");
-  return properties;
-}
 
 Context& current_context(int device) {
   static std::mutex mutex;
@@ -60,11 +54,12 @@ DeviceScope::DeviceScope(Queue queue)
       stream_(static_cast<cudaStream_t>(queue.stream)),
       device_(queue.device) {}
 
-void DeviceScope::require_hopper() const {
-  const cudaDeviceProp& gpu = context_.properties;
-  if (gpu.major == 9) return;
-  plan::fail(RAGTILE_UNSUPPORTED, "the GEMM needs a Hopper GPU (sm_90), but cuda:", device_, " is ",
-             gpu.name, " (sm_", gpu.major, gpu.minor, ")");
+void DeviceScope::require_hopper() const { gpu::require_hopper(context_.properties, device_); }
+
+int DeviceScope::hopper_sms(int max_sms) const {
+  require_hopper();
+  const int all = context_.properties.multiProcessorCount;
+  return max_sms > 0 ? min(max_sms, all) : all;
 }
 
 }  // namespace ragtile::gpu

@@ -36,6 +36,8 @@ class DeviceScope {
   [[nodiscard]] Context& context() const { return context_; }
   [[nodiscard]] cudaStream_t stream() const { return stream_; }
   void require_hopper() const;
+  // Requires a Hopper GPU, and returns how many of its SMs a kernel may use. 0 sets no limit.
+  [[nodiscard]] int hopper_sms(int max_sms) const;
 
  private:
   class Switch {

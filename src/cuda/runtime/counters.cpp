@@ -38,26 +38,14 @@ std::span<uint32_t> allocate_zeros() {
 
 }  // namespace
 
-uint32_t* Counters::for_stream(cudaStream_t stream) {
-  cudaStreamCaptureStatus status{};
-  Id capture = 0;
-  check(cudaStreamGetCaptureInfo(stream, &status, &capture), "inspect the stream");
-  const bool capturing = status == cudaStreamCaptureStatusActive;
-  // A stream cannot be asked for its id during a capture; its handle is unique for that long.
-  Id id = reinterpret_cast<uintptr_t>(stream);
-  if (!capturing) check(cudaStreamGetId(stream, &id), "identify the stream");
-
+uint32_t* Counters::for_launch(cudaStream_t stream) {
   const std::lock_guard lock(mutex_);
-  StreamCounters& counters = streams_[id];
-  if (!capturing) {
-    if (counters.eager == nullptr) counters.eager = take();
-    return counters.eager;
-  }
-  if (counters.capture != capture) {
-    counters.captured = take();
-    counters.capture = capture;
-  }
-  return counters.captured;
+  if (is_capturing(stream)) return take();
+  unsigned long long id = 0;
+  check(cudaStreamGetId(stream, &id), "identify the stream");
+  uint32_t*& counter = by_stream_[id];
+  if (counter == nullptr) counter = take();
+  return counter;
 }
 
 uint32_t* Counters::take() {

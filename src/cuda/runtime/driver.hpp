@@ -11,6 +11,15 @@ namespace ragtile::gpu {
 void check(cudaError_t error, const char* action);
 void check(CUresult error, const char* action);
 
+bool is_capturing(cudaStream_t stream);
+
+void* driver_function(const char* name, unsigned api_version);
+
+template <class Function>
+Function look_up(const char* name, unsigned api_version = 12000) {
+  return reinterpret_cast<Function>(driver_function(name, api_version));
+}
+
 struct Driver {
   PFN_cuGetErrorString_v6000 error_string;
   PFN_cuCtxGetCurrent_v4000 current_context;

@@ -4,6 +4,15 @@
 
 namespace ragtile::gpu {
 
+int largest_cluster(const DeviceScope& scope, const void* kernel, const LaunchShape& shape) {
+  scope.context().prepare(kernel, shape.shared_bytes);
+  const cudaLaunchConfig_t config{shape.grid, dim3(shape.threads),
+                                  static_cast<size_t>(shape.shared_bytes), scope.stream()};
+  int blocks = 0;
+  check(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config), "size a cluster");
+  return max(blocks, 1);
+}
+
 void launch(const DeviceScope& scope, const void* kernel, const LaunchShape& shape,
             const void* parameters) {
   std::array<cudaLaunchAttribute, 2> attributes{};

@@ -12,9 +12,13 @@ struct LaunchShape {
 };
 
 // On Hopper and later the kernel may start while the one before it drains, so it must call
-// ptx::wait_for_previous_kernel before it touches global memory.
+// ptx::griddepcontrol_wait before it touches global memory.
 void launch(const DeviceScope& scope, const void* kernel, const LaunchShape& shape,
             const void* parameters);
+
+// The most blocks of this shape that can form a cluster on the stream's SMs, which may be a small
+// partition of the GPU.
+int largest_cluster(const DeviceScope& scope, const void* kernel, const LaunchShape& shape);
 
 template <class Parameters>
 void launch(const DeviceScope& scope, void (*kernel)(Parameters), const LaunchShape& shape,

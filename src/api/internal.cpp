@@ -1,0 +1,86 @@
+#include "api/internal.hpp"
+
+#include "api/calls.hpp"
+#include "ops/arguments.hpp"
+#include "ops/moe/layer.hpp"
+
+namespace ragtile::internal {
+namespace {
+
+View view_of(const Tensor& tensor) { return Argument(tensor, "a tensor").view(); }
+
+Routing routing_of(const SlotRouting& routing) {
+  const View rows = view_of(routing.slot_rows);
+  return {static_cast<const int32_t*>(rows.data), rows.columns, view_of(routing.weights)};
+}
+
+template <class Make>
+void run(const Tensor& out, void* stream, Make make_op) {
+  detail::check(api::guarded([&] { api::run_on(out.device, stream, make_op()); }));
+}
+
+}  // namespace
+
+bool has_aligned_rows(const Tensor& tensor) { return has_gemm_layout(view_of(tensor)); }
+
+std::string why_no_quantizers(Device device) {
+  if (api::is_cpu(device)) return "";
+  const auto check = [&] {
+    api::on_gpu(device, nullptr, [](auto queue) { gpu::require_quantizers(queue.device); });
+  };
+  return api::guarded(check) == RAGTILE_OK ? "" : api::last_error;
+}
+
+void sort(const Tensor& ids, const Tensor& ends, const Tensor& slot_rows, void* stream) {
+  run(slot_rows, stream, [&] {
+    return Sort{view_of(ids), view_of(ends).columns, static_cast<int32_t*>(ends.data),
+                static_cast<int32_t*>(slot_rows.data)};
+  });
+}
+
+void scatter(const Tensor& tokens, const SlotRouting& routing, const Tensor& out,
+             const Tensor& out_scales, void* stream) {
+  if (out_scales.dtype == RAGTILE_DTYPE_NONE) {
+    return run(out, stream,
+               [&] { return Scatter{view_of(tokens), view_of(out), routing_of(routing)}; });
+  }
+  run(out, stream, [&] {
+    const BlockFp8View rows{view_of(out), view_of(out_scales)};
+    return QuantizingScatter{view_of(tokens), rows, routing_of(routing)};
+  });
+}
+
+void combine(const Tensor& rows, const SlotRouting& routing, const Tensor& out, void* stream) {
+  run(out, stream, [&] { return Combine{view_of(out), view_of(rows), routing_of(routing)}; });
+}
+
+void slot_products(const Tensor& tokens, const Tensor& rows, const SlotRouting& routing,
+                   const Tensor& out, void* stream) {
+  run(out, stream, [&] {
+    return SlotProducts{view_of(tokens), view_of(rows), routing_of(routing),
+                        static_cast<float*>(out.data)};
+  });
+}
+
+void gate(const Tensor& both, const Tensor& dy, const ragtile_gating& gating, const Tensor& out,
+          void* stream) {
+  const auto halves = [&](const Tensor& tensor) {
+    return Halves::of(view_of(tensor), gating.interleaved);
+  };
+  if (dy.dtype == RAGTILE_DTYPE_NONE) {
+    return run(out, stream,
+               [&] { return Gate{{halves(both), check_gating(gating)}, view_of(out)}; });
+  }
+  run(out, stream,
+      [&] { return GateGradient{halves(both), view_of(dy), halves(out), check_gating(gating)}; });
+}
+
+void check_staleness(const Tensor& sample_now, const Tensor& sample_then, const Tensor& numbers,
+                     const Tensor& out, void* stream) {
+  run(out, stream, [&] {
+    return StalenessCheck{view_of(sample_now), view_of(sample_then), view_of(numbers),
+                          view_of(out)};
+  });
+}
+
+}  // namespace ragtile::internal

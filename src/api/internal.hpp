@@ -1,0 +1,54 @@
+// What the Python binding needs beyond the C interface. Nothing here is public or exported.
+//
+// The tables are formats::kFormatTable, formats::kPlainRows and kGemmPairs. The layout rules are
+// kRowAlignment, formats::Swizzle, and kGroupAlignment with transposed_columns and
+// transposed_k_blocks.
+#pragma once
+
+#include <ragtile/ragtile.hpp>
+
+#include <string>
+
+#include "ops/gemm_families.hpp"
+#include "ops/limits.hpp"
+#include "ops/transposed.hpp"
+
+namespace ragtile::internal {
+
+// Whether a GEMM can read the tensor where it lies.
+bool has_aligned_rows(const Tensor& tensor);
+
+// Why the quantizers cannot run on the device, or an empty string if they can.
+std::string why_no_quantizers(Device device);
+
+// The checks of ops/limits.hpp throw a Failure, which has a status as an Error does.
+
+// The row operations, from which the package builds a backward pass. They trust their caller for
+// shapes and dense rows.
+
+// `slot_rows` is contiguous int32 [T, k]: the row of each slot, or -1. `weights` may be absent.
+struct SlotRouting {
+  Tensor slot_rows;
+  Tensor weights;
+};
+
+void sort(const Tensor& ids, const Tensor& ends, const Tensor& slot_rows, void* stream);
+
+// With `out_scales`, `out` is block FP8.
+void scatter(const Tensor& tokens, const SlotRouting& routing, const Tensor& out,
+             const Tensor& out_scales, void* stream);
+
+void combine(const Tensor& rows, const SlotRouting& routing, const Tensor& out, void* stream);
+
+void slot_products(const Tensor& tokens, const Tensor& rows, const SlotRouting& routing,
+                   const Tensor& out, void* stream);
+
+// With `dy`, `out` gets the gradient of `both`, and without it the gated values.
+void gate(const Tensor& both, const Tensor& dy, const ragtile_gating& gating, const Tensor& out,
+          void* stream);
+
+// Only for a GPU; see StalenessCheck.
+void check_staleness(const Tensor& sample_now, const Tensor& sample_then, const Tensor& numbers,
+                     const Tensor& out, void* stream);
+
+}  // namespace ragtile::internal

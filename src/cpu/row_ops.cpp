@@ -1,0 +1,121 @@
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "cpu/chunk_quantizer.hpp"
+#include "cpu/parallel.hpp"
+#include "formats/table.hpp"
+
+namespace ragtile::cpu {
+namespace {
+
+struct ExactMath {
+  static float exp2(float x) { return exp2f(x); }
+  static float reciprocal(float x) { return 1 / x; }
+};
+
+struct Vectors {
+  using Math = ExactMath;
+  static constexpr int kLength = 128;
+
+  static void load(const View& view, int32_t row, int32_t column, float (&values)[kLength]) {
+    visit_float(view.dtype, [&]<class Number>(Number) {
+      read_floats<Number>(view, {0, row, column}, kLength, values);
+    });
+  }
+
+  template <int kRows, class Visitor>
+  static void load_each(const View& view, const int32_t (&rows)[kRows], int32_t column,
+                        Visitor visit) {
+    for (int i = 0; i < kRows; ++i) {
+      if (rows[i] == kNoExpert) continue;
+      float values[kLength];
+      load(view, rows[i], column, values);
+      visit(i, values);
+    }
+  }
+
+  static void round_to_bfloat16(float (&values)[kLength]) {
+    for (float& value : values) value = formats::BFloat16::from(value).value();
+  }
+
+  static void store(const View& view, int32_t row, int32_t column, const float (&values)[kLength]) {
+    visit_float(view.dtype, [&]<class Number>(Number) {
+      write_floats<Number>(view, {0, row, column}, kLength, values);
+    });
+  }
+};
+
+template <class Task>
+void for_each_vector(const View& extent, InstructionSet set, Task task) {
+  const Chunks vectors{1, extent.rows, ceil_div(extent.columns, Vectors::kLength),
+                       Vectors::kLength};
+  parallel_for(set, vectors.count(), kChunksPerTurn,
+               [&](auto, int64_t index) { task(vectors[index].row, vectors[index].column); });
+}
+
+}  // namespace
+
+template <RowOp Op>
+void run(const Op& op, InstructionSet set) {
+  for_each_vector(op.extent(), set,
+                  [&](int32_t row, int32_t column) { op.template compute<Vectors>(row, column); });
+}
+
+template void run(const Scatter&, InstructionSet);
+template void run(const Combine&, InstructionSet);
+template void run(const Gate&, InstructionSet);
+template void run(const GateGradient&, InstructionSet);
+
+void run(const Sort& op, InstructionSet) {
+  const auto expert_of = [&](uint32_t slot) {
+    const int64_t offset = op.offset_of(slot);
+    const bool wide = op.ids.dtype == RAGTILE_DTYPE_INT64;
+    return op.expert_of(wide ? static_cast<const int64_t*>(op.ids.data)[offset]
+                             : static_cast<const int32_t*>(op.ids.data)[offset]);
+  };
+  std::vector<int32_t> counts(op.experts);
+  for (uint32_t slot = 0; slot < op.slots(); ++slot) {
+    if (const int32_t expert = expert_of(slot); expert != kNoExpert) ++counts[expert];
+  }
+  // Each end starts at its expert's first row, and advances as the rows are assigned.
+  std::exclusive_scan(counts.begin(), counts.end(), op.ends, 0);
+  for (uint32_t slot = 0; slot < op.slots(); ++slot) {
+    const int32_t expert = expert_of(slot);
+    op.rows[slot] = expert == kNoExpert ? expert : op.ends[expert]++;
+  }
+}
+
+template <QuantizingRowOp Op>
+void run(const Op& op, InstructionSet set) {
+  static_assert(Vectors::kLength == formats::Fp8_1x128::kBlockColumns);
+  for_each_vector(op.source(), set, [&](int32_t source, int32_t column) {
+    float values[Vectors::kLength];
+    op.template read<Vectors>(source, column, values);
+    uint8_t codes[Vectors::kLength];
+    float scale = 0;
+    const auto row_of = [](void* data, ragtile_dtype dtype, int32_t columns) {
+      return View{data, dtype, 1, 1, columns, 0, 0, 1};
+    };
+    const QuantizeProblem block{row_of(values, RAGTILE_DTYPE_FLOAT32, Vectors::kLength),
+                                {.data = row_of(codes, RAGTILE_DTYPE_FLOAT8_E4M3, Vectors::kLength),
+                                 .scales = row_of(&scale, RAGTILE_DTYPE_FLOAT32, 1)}};
+    ChunkQuantizer<formats::Fp8_1x128, formats::Float32>(block, {}).run();
+    op.for_each_target(source, [&](int32_t row) {
+      visit_row<uint8_t>(op.rows.data, {0, row, column}, Vectors::kLength,
+                         [&](int i, uint8_t& code) { code = codes[i]; });
+      *op.rows.scales.template at<float>(0, row, column / Vectors::kLength) = scale;
+    });
+  });
+}
+
+template void run(const QuantizingScatter&, InstructionSet);
+template void run(const QuantizingGate&, InstructionSet);
+
+void run(const SlotProducts& op, InstructionSet set) {
+  parallel_for(set, op.slots(), kChunksPerTurn, [&](auto, int64_t slot) {
+    op.out[slot] = op.partial_sum<Vectors>(static_cast<int32_t>(slot), 0, 1);
+  });
+}
+
+}  // namespace ragtile::cpu

@@ -1,0 +1,68 @@
+// From a problem to its kernel. Each kernel family in ops/gemm_families.hpp needs an overload of
+// `launch` here, and an instance of its kernel in instances/, or the library does not build.
+#include <vector>
+
+#include "cuda/gemm/sm90/launch.hpp"
+#include "cuda/runtime/context.hpp"
+
+namespace ragtile::gpu {
+namespace {
+
+template <class A, class B>
+void launch(OperandFormats<A, B, BlockFp8Family>, const DeviceScope& scope,
+            const MGroupedGemm& problem, int sms) {
+  sm90::choose_fp8_geometry(problem.groups, problem.out.columns, sms,
+                            [&]<class Geometry>(Geometry) {
+                              sm90::launch_fp8_gemm<Geometry, MGrouped>(scope, problem, sms);
+                            });
+}
+
+template <class A, class B>
+void launch(OperandFormats<A, B, MixedInputFamily>, const DeviceScope& scope,
+            const MGroupedGemm& problem, int sms) {
+  sm90::launch_mixed_input_gemm<B>(scope, problem, sms);
+}
+
+}  // namespace
+
+void run(const MGroupedGemm& problem, Queue queue) {
+  const DeviceScope scope(queue);
+  const int sms = scope.hopper_sms(problem.max_sms);
+  visit_operand_formats(problem.formats(),
+                        [&](auto formats) { launch(formats, scope, problem, sms); });
+}
+
+void run(const KGroupedGemm& problem, Queue queue) {
+  const DeviceScope scope(queue);
+  const int sms = scope.hopper_sms(problem.max_sms);
+  sm90::choose_wide_or_paired(KGrouped::output_rows(problem), problem.out.columns, sms,
+                              [&]<class Geometry>(Geometry) {
+                                sm90::launch_fp8_gemm<Geometry, KGrouped>(scope, problem, sms);
+                              });
+}
+
+void run(const GatedGemm& problem, Queue queue) {
+  const DeviceScope scope(queue);
+  const int sms = scope.hopper_sms(problem.max_sms);
+  sm90::choose_wide_or_paired(problem.groups, problem.b.rows, sms, [&]<class Geometry>(Geometry) {
+    sm90::launch_gated_gemm<Geometry>(scope, problem, sms);
+  });
+}
+
+void check_groups(const Groups& groups, Queue queue) {
+  if (groups.kind == Groups::Kind::kWhole || groups.count == 0) return;
+  const DeviceScope scope(queue);
+  require(!is_capturing(scope.stream()),
+          "validate is set, but it waits for the stream, which a CUDA graph cannot capture");
+
+  std::vector<int32_t> numbers((groups.count - 1) * groups.stride + 1);
+  check(cudaMemcpyAsync(numbers.data(), groups.numbers, numbers.size() * sizeof(int32_t),
+                        cudaMemcpyDeviceToHost, scope.stream()),
+        "copy the groups to the host");
+  check(cudaStreamSynchronize(scope.stream()), "copy the groups to the host");
+  Groups on_host = groups;
+  on_host.numbers = numbers.data();
+  ragtile::check_groups(on_host);
+}
+
+}  // namespace ragtile::gpu

@@ -1,0 +1,23 @@
+// Hopper's GEMM kernels, as host code sees them. Each is compiled by a file in instances/.
+#pragma once
+
+#include "ops/moe/plan.hpp"
+#include "schedule/products.hpp"
+#include "schedule/sm90.hpp"
+
+namespace ragtile::gpu {
+class DeviceScope;
+}
+
+namespace ragtile::gpu::sm90 {
+
+template <class Geometry, GemmProduct Product>
+void launch_fp8_gemm(const DeviceScope& scope, const GemmProblem& problem, int sms);
+
+template <class Geometry>
+void launch_gated_gemm(const DeviceScope& scope, const GatedGemm& problem, int sms);
+
+template <class Format>
+void launch_mixed_input_gemm(const DeviceScope& scope, const MGroupedGemm& problem, int sms);
+
+}  // namespace ragtile::gpu::sm90

@@ -1,0 +1,157 @@
+// The two warps that bring the scales of microscaled weights.
+#pragma once
+
+#include "cuda/gemm/sm90/mixed_input/storage.cuh"
+#include "cuda/gemm/weight_decoders.cuh"
+
+namespace ragtile::gpu::sm90 {
+
+// One warp serves one n subtile, and converts each scale once, where four consumer lanes would each
+// do so. A lane takes whole rows. It loads for several k blocks at once, since a load takes about
+// as long as a k block. It loads only half of its rows at a time, since more lines than the L1 can
+// have in flight would hold up the consumers' reads of shared memory.
+template <class Format>
+class MixedInputScaleLoader {
+  using Geometry = MixedInputGeometry<Format>;
+  static constexpr int kRowsEach = 2;
+  static constexpr int kPairs = RowScales<Format>::kPairs;
+  static constexpr int kBlocksPerRound = Geometry::kStages;
+  static constexpr int kBlocksAhead = 2 * kBlocksPerRound;
+  static constexpr int kWordScales = formats::Swizzle::kTileColumns;  // adjacent in either layout
+  static constexpr int kWords = kBlocksPerRound * kPairs * 2 / kWordScales;
+
+  using Codes = uint32_t[kRowsEach][kWords];
+
+ public:
+  __device__ MixedInputScaleLoader(const MixedInputParameters& parameters, int n_subtile)
+      : weights_(parameters.quantized_weights),
+        k_blocks_(MixedInput<Geometry>(parameters.problem).k_range(0).k_blocks),
+        n_subtile_(n_subtile),
+        blocks_(ceil_div(weights_.columns, Format::kBlockColumns)),
+        piece_bytes_(ptx::uniform(longest_piece())) {}
+
+  // For the scheduler, which knows a tile before this warp is free for it.
+  __device__ __forceinline__ void prefetch_start(const Tile& tile) const {
+#pragma unroll 1
+    for (int round = 0; round < kBlocksAhead; round += kBlocksPerRound) prefetch(tile, round);
+  }
+
+  __device__ __forceinline__ void run(MixedInputStorage<Format>& storage) const {
+    PipelineState pipeline(storage.pipelines.operand_barriers);
+    for_each_tile(storage.pipelines, [&](const Tile& tile) {
+      const int first_row = tile.column + n_subtile_ * Geometry::kSubtileColumns + ptx::laneid();
+      const int rows = n_subtile_ < tile.n_subtiles ? weights_.data.rows - first_row : 0;
+      const uint8_t* first = code_at(tile.group, first_row, 0);
+#pragma unroll 1
+      for (int round = 0; round < k_blocks_;
+           round += kBlocksPerRound, first += kWords * word_step_) {
+#pragma unroll 1
+        for (int row = 0; row < Geometry::kSubtileColumns; row += kRowsEach * kWarpThreads) {
+          Codes codes = {};
+          load(first + row / kWarpThreads * row_step_, rows - row, blocks_ - round * kPairs * 2,
+               codes);
+#pragma unroll
+          for (int k_block = 0; k_block < kBlocksPerRound; ++k_block) {
+            convert(
+                codes, k_block,
+                storage.scales_at(pipeline.count() + k_block, n_subtile_) + row + ptx::laneid());
+          }
+        }
+        prefetch(tile, round + kBlocksAhead);
+#pragma unroll 1
+        for (int left = min(k_blocks_ - round, kBlocksPerRound); left > 0;
+             --left, pipeline.advance()) {
+          pipeline.wait_until_empty();
+          __syncwarp();
+          if (kWarpArrivals > 1 || ptx::elect_one()) pipeline.full().arrive();
+        }
+      }
+    });
+  }
+
+ private:
+  static __device__ __forceinline__ void convert(const Codes& codes, int k_block,
+                                                 RowScales<Format>* out) {
+#pragma unroll
+    for (int row = 0; row < kRowsEach; ++row) {
+      RowScales<Format> scales;
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        const int pair = k_block * kPairs + i;
+        scales.pairs[i] = decode_pair(typename Format::Scale{}, codes[row][pair / 2], pair % 2);
+      }
+      out[row * kWarpThreads] = scales;
+    }
+  }
+
+  [[nodiscard]] __device__ const uint8_t* code_at(int group, int row, int block) const {
+    return &weights_.scale_at<Format>(group, row, block)->code;
+  }
+
+  [[nodiscard]] __device__ int64_t step_to(int row, int block) const {
+    return code_at(0, row, block) - code_at(0, 0, 0);
+  }
+
+  // Asks the L2 for a round's scales. Lanes differ in their word, to cover a swizzle's lines too.
+  __device__ __forceinline__ void prefetch(const Tile& tile, int round) const {
+    const int lane = ptx::laneid();
+    const int row = tile.column + n_subtile_ * Geometry::kSubtileColumns + lane;
+    const int block = round * kPairs * 2 + lane % kWords * kWordScales;
+    const int rows = block < blocks_ && n_subtile_ < tile.n_subtiles ? weights_.data.rows - row : 0;
+    const uint8_t* next = code_at(tile.group, row, block);
+#pragma unroll
+    for (int i = 0; i < Geometry::kSubtileColumns; i += kWarpThreads, next += row_step_) {
+      if (i < rows) ptx::prefetch_to_l2(next);
+    }
+  }
+
+  // The longest load that is always aligned and never passes a row's end, since the padding of
+  // swizzled scales may hold anything.
+  [[nodiscard]] __device__ int longest_piece() const {
+    const View& scales = weights_.scales;
+    const int64_t adjacent = scales.column_stride != 1 ? 1
+                             : weights_.swizzled       ? kWordScales
+                                                       : sizeof(uint4);
+    const auto edges =
+        static_cast<uint32_t>(reinterpret_cast<uintptr_t>(scales.data) | scales.matrix_stride |
+                              scales.row_stride | blocks_ | adjacent);
+    return static_cast<int>(edges & -edges);
+  }
+
+  // `rows` and `blocks` say how far the matrix goes on from `first`. What lies past it stays zero.
+  template <int kBytes = min(sizeof(uint4), sizeof(Codes) / kRowsEach)>
+  __device__ __forceinline__ void load(const uint8_t* first, int rows, int blocks,
+                                       Codes& codes) const {
+    if constexpr (kBytes > 1) {
+      if (piece_bytes_ < kBytes) return load<kBytes / 2>(first, rows, blocks, codes);
+    }
+    constexpr int kStride = ceil_div(kBytes, kWordScales);
+#pragma unroll
+    for (int row = 0; row < kRowsEach; ++row, first += row_step_) {
+      const int inside = row * kWarpThreads < rows ? blocks : 0;
+      const uint8_t* word = first;
+#pragma unroll
+      for (int i = 0; i < kWords; i += kStride, word += kStride * word_step_) {
+        ptx::keep_in_register(word);  // or each offset would take a register
+#pragma unroll
+        for (int byte = 0; byte < kWordScales; byte += kBytes) {
+          if (i * kWordScales + byte >= inside) continue;
+          uint32_t piece[kStride];
+          ptx::ld_global_l2_128b<kBytes>(word + (kBytes > 1 ? byte : byte * step_to(0, 1)), piece);
+#pragma unroll
+          for (int j = 0; j < kStride; ++j) codes[row][i + j] |= piece[j] << 8 * byte;
+        }
+      }
+    }
+  }
+
+  const QuantizedView& weights_;
+  int k_blocks_;
+  int n_subtile_;
+  int blocks_;
+  int piece_bytes_;
+  int64_t row_step_ = step_to(kWarpThreads, 0);
+  int64_t word_step_ = step_to(0, kWordScales);
+};
+
+}  // namespace ragtile::gpu::sm90

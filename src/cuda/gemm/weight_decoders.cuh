@@ -1,0 +1,89 @@
+// Turns microscaled codes and scales into pairs of BF16. A code times its block's scale is exact in
+// BF16.
+//
+// For each MMA, which is 16 deep, lane c of four needs elements 2c, 2c + 1, 2c + 8 and 2c + 9 of a
+// row. All four read the same 16 bytes, and each picks out its own.
+#pragma once
+
+#include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/threads.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace ragtile::gpu {
+
+// Decodes the first or the second half of a word.
+__device__ __forceinline__ uint32_t decode_pair(formats::E4M3, uint32_t codes, int half = 0) {
+  float values[4];
+  ptx::decode_word(formats::E4M3{}, codes, values);
+  return ptx::pack_halves<formats::BFloat16>(values[2 * half], values[2 * half + 1]);
+}
+
+// A code is an exponent. The smallest is a subnormal, and the largest, infinity here, is NaN.
+__device__ __forceinline__ uint32_t decode_pair(formats::E8M0, uint32_t codes, int half) {
+  const uint32_t exponents = ptx::prmt(codes, 0, half == 0 ? 0x4140 : 0x4342) << 7;
+  const uint32_t powers = __vmaxu2(exponents, 0x0040'0040);
+  return ptx::fma_bf16x2(powers, 0, powers);
+}
+
+// `decode` takes its block's scale in both halves of a word. Its values are kShrunkBy times too
+// small.
+template <class Element>
+class Decoder;
+
+// A permute takes four codes as its selectors, and looks up for each the BF16 192 + 2 * value. One
+// fused multiply-add then removes the 192 and applies the scale.
+template <>
+class Decoder<formats::E2M1> {
+ public:
+  static constexpr int kMmas = 2;         // in 16 bytes
+  static constexpr float kShrunkBy = 32;  // so that the scales 2^-127 to 2^126 all stay exact
+
+  __device__ explicit Decoder(bool high_first)
+      : own_bytes_(0x40 + ptx::lane() % ptx::kRowLanes * 0x11),
+        first_pair_(ptx::opaque(high_first ? 0x4041 : 0x4140)) {}
+
+  [[nodiscard]] __device__ __forceinline__ uint2 decode(uint4 codes, int mma,
+                                                        uint32_t scale) const {
+    const uint32_t own = mma == 0 ? ptx::prmt(codes.x, codes.y, own_bytes_)
+                                  : ptx::prmt(codes.z, codes.w, own_bytes_);
+    // A selector whose top bit is set gives zero, so each table answers for one sign.
+    const uint32_t low_bytes =
+        ptx::prmt(positive_, 0x4C48'4644, own) + ptx::prmt(negative_, 0x3438'3A3C, own ^ 0x8888);
+    constexpr float kStep = 0.5F / kShrunkBy;
+    const uint32_t terms =
+        ptx::mul_bf16x2(scale, ptx::pack_halves<formats::BFloat16>(kStep, -192 * kStep));
+    const auto pair = [&](uint32_t selectors) {
+      constexpr uint32_t kHighByte = 0x43;
+      return ptx::fma_bf16x2(ptx::prmt(low_bytes, kHighByte, selectors), ptx::repeat_half(terms, 0),
+                             ptx::repeat_half(terms, 1));
+    };
+    return {pair(first_pair_), pair(first_pair_ + 0x0202)};
+  }
+
+ private:
+  uint32_t own_bytes_;
+  uint32_t first_pair_;
+  uint32_t positive_ = ptx::opaque(0x4342'4140);  // the first half of each table
+  uint32_t negative_ = ptx::opaque(0x3D3E'3F40);
+};
+
+template <>
+class Decoder<formats::E4M3> {
+ public:
+  static constexpr int kMmas = 1;
+  static constexpr float kShrunkBy = 1;
+
+  __device__ explicit Decoder(bool) : own_bytes_(0x10 + ptx::lane() % ptx::kRowLanes * 0x22) {}
+
+  [[nodiscard]] __device__ __forceinline__ uint2 decode(uint4 codes, int, uint32_t scale) const {
+    const auto pair = [&](uint32_t low, uint32_t high) {
+      return ptx::mul_bf16x2(decode_pair(formats::E4M3{}, ptx::prmt(low, high, own_bytes_)), scale);
+    };
+    return {pair(codes.x, codes.y), pair(codes.z, codes.w)};
+  }
+
+ private:
+  uint32_t own_bytes_;
+};
+
+}  // namespace ragtile::gpu

@@ -1,0 +1,164 @@
+// The row operations of ops/moe/row_ops.hpp. They are bound by memory, and a thread takes one
+// vector.
+#include "cuda/common/block_fp8.cuh"
+#include "cuda/common/grid.cuh"
+#include "cuda/ptx/math.cuh"
+
+namespace ragtile::gpu {
+namespace {
+
+template <int kCount>
+struct Vectors {
+  using Math = ptx::ApproximateMath;
+  static constexpr int kLength = kCount;
+
+  static __device__ __forceinline__ void prefetch(const View& view, uint32_t row, uint32_t column) {
+    visit_float(view.dtype, [&]<class Number>(Number) {
+      Vector<Number, kLength>::prefetch(view, {0, row, column});
+    });
+  }
+
+  static __device__ __forceinline__ void load(const View& view, uint32_t row, uint32_t column,
+                                              float (&values)[kLength]) {
+    visit_float(view.dtype, [&]<class Number>(Number) {
+      Vector<Number, kLength> vector;
+      vector.load(view, {0, row, column});
+      vector.unpack(values);
+    });
+  }
+
+  template <int kRows, class Visitor>
+  static __device__ __forceinline__ void load_each(const View& view, const int32_t (&rows)[kRows],
+                                                   uint32_t column, Visitor visit) {
+    visit_float(view.dtype, [&]<class Number>(Number) {
+      Vector<Number, kLength> vectors[kRows];
+      if (Vector<Number, kLength>::is_whole_in_every_row(view, column)) {
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          if (rows[i] != kNoExpert) vectors[i].stream_whole(view.at<Number>(0, rows[i], column));
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          vectors[i].load(view, {0, static_cast<uint32_t>(rows[i]), column});
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        float values[kLength];
+        vectors[i].unpack(values);
+        if (rows[i] != kNoExpert) visit(i, values);
+      }
+    });
+  }
+
+  static __device__ __forceinline__ void round_to_bfloat16(float (&values)[kLength]) {
+    Vector<formats::BFloat16, kLength> vector;
+    vector.pack(values);
+    vector.unpack(values);
+  }
+
+  static __device__ __forceinline__ void store(const View& view, uint32_t row, uint32_t column,
+                                               const float (&values)[kLength]) {
+    visit_float(view.dtype, [&]<class Number>(Number) {
+      Vector<Number, kLength> vector;
+      vector.pack(values);
+      vector.store(view, {0, row, column});
+    });
+  }
+};
+
+using ShortVectors = Vectors<8>;  // one vector of BF16
+using LongVectors = Vectors<16>;  // one vector of FP8
+
+template <class Op, int kTeam>
+struct Parameters {
+  Op op;
+  PatchGrid<kTeam> grid;
+};
+
+template <class Op, int kTeam>
+void launch_on_grid(void (*kernel)(Parameters<Op, kTeam>), const Op& op, int32_t rows,
+                    int32_t across, Queue queue) {
+  if (rows == 0 || across == 0) return;
+  const Parameters<Op, kTeam> parameters{op, {1, rows, across}};
+  launch(DeviceScope(queue), kernel, parameters.grid.shape(), parameters);
+}
+
+template <class Op>
+__global__ void __launch_bounds__(kPatchThreads)
+    row_op_kernel(const __grid_constant__ Parameters<Op, 1> parameters) {
+  const ThreadCoordinate thread = parameters.grid.thread();
+  ptx::griddepcontrol_wait();
+  if (!thread.has_patch) return;
+  parameters.op.template compute<ShortVectors>(thread.patch_row,
+                                               thread.patch_column * ShortVectors::kLength);
+}
+
+constexpr int kBlockTeam = kBlockK / LongVectors::kLength;
+
+template <class Op>
+__global__ void __launch_bounds__(kPatchThreads)
+    quantizing_kernel(const __grid_constant__ Parameters<Op, kBlockTeam> parameters) {
+  const Op& op = parameters.op;
+  const ThreadCoordinate thread = parameters.grid.thread();
+  const uint32_t column = thread.patch_column * kBlockK + thread.member * LongVectors::kLength;
+  const uint32_t source_row = thread.has_patch ? thread.patch_row : kNoRow;
+  if constexpr (std::is_same_v<Op, QuantizingScatter>) {
+    // The sort that runs meanwhile leaves memory idle.
+    if (blockIdx.x < kEarlyBlocks) LongVectors::prefetch(op.tokens, source_row, column);
+  }
+  ptx::griddepcontrol_wait();
+  float values[LongVectors::kLength];
+  op.template read<LongVectors>(source_row, column, values);
+  const BlockEncoder encoder(team_amax<kBlockTeam>(values));
+  const auto codes = encoder.encode(values);
+  if (!thread.has_patch) return;
+  op.for_each_target(thread.patch_row, [&](uint32_t row) {
+    codes.store(op.rows.data.with_dense_rows(), {0, row, column});
+    if (thread.member == 0) {
+      *op.rows.scales.template at<formats::Float32>(0, row, thread.patch_column) = encoder.scale();
+    }
+  });
+}
+
+__global__ void __launch_bounds__(kPatchThreads) slot_products_kernel(
+    const __grid_constant__ Parameters<SlotProducts, kWarpThreads> parameters) {
+  const ThreadCoordinate thread = parameters.grid.thread();
+  ptx::griddepcontrol_wait();
+  if (!thread.has_patch) return;
+  float sum =
+      parameters.op.partial_sum<ShortVectors>(thread.patch_row, thread.member, kWarpThreads);
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  }
+  if (thread.member == 0) parameters.op.out[thread.patch_row] = sum;
+}
+
+}  // namespace
+
+template <RowOp Op>
+void run(const Op& op, Queue queue) {
+  const int32_t across = ceil_div(op.extent().columns, ShortVectors::kLength);
+  launch_on_grid(row_op_kernel<Op>, op, op.extent().rows, across, queue);
+}
+
+template void run(const Scatter&, Queue);
+template void run(const Combine&, Queue);
+template void run(const Gate&, Queue);
+template void run(const GateGradient&, Queue);
+
+template <QuantizingRowOp Op>
+void run(const Op& op, Queue queue) {
+  launch_on_grid(quantizing_kernel<Op>, op, op.source().rows, op.rows.scales.columns, queue);
+}
+
+template void run(const QuantizingScatter&, Queue);
+template void run(const QuantizingGate&, Queue);
+
+void run(const SlotProducts& op, Queue queue) {
+  launch_on_grid(slot_products_kernel, op, op.slots(), 1, queue);
+}
+
+}  // namespace ragtile::gpu

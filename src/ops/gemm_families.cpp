@@ -1,0 +1,45 @@
+#include "ops/gemm_families.hpp"
+
+#include <vector>
+
+namespace ragtile {
+namespace {
+
+// The distinct formats on one side of the pairs that `keep` accepts, as "x, y or z".
+template <class Keep>
+std::string list_formats(ragtile_format FormatPair::* side, Keep keep) {
+  std::vector<ragtile_format> found;
+  for (const FormatPair& pair : kGemmPairs) {
+    if (keep(pair) && std::ranges::count(found, pair.*side) == 0) found.push_back(pair.*side);
+  }
+  std::string names;
+  for (const ragtile_format format : found) {
+    names += names.empty() ? "" : format == found.back() ? " or " : ", ";
+    names += formats::name_of(format);
+  }
+  return names;
+}
+
+ragtile_format first_row_format(ragtile_format weights, std::string_view name,
+                                ragtile_status status) {
+  const auto* pair = std::ranges::find(kGemmPairs, weights, &FormatPair::b);
+  if (pair != kGemmPairs.end()) return pair->a;
+  fail(status, name, " has format ", formats::name_of(weights), "; it must be ",
+       list_formats(&FormatPair::b, [](FormatPair) { return true; }));
+}
+
+}  // namespace
+
+void require_gemm_pair(FormatPair pair, ragtile_status status) {
+  if (std::ranges::count(kGemmPairs, pair) > 0) return;
+  first_row_format(pair.b, "b", status);
+  fail(status, "a has format ", formats::name_of(pair.a), "; with b in ", formats::name_of(pair.b),
+       " it must be ",
+       list_formats(&FormatPair::a, [&](FormatPair other) { return other.b == pair.b; }));
+}
+
+ragtile_format row_format_for(ragtile_format weights, std::string_view name) {
+  return first_row_format(weights, name, RAGTILE_INVALID_VALUE);
+}
+
+}  // namespace ragtile

@@ -1,0 +1,98 @@
+#include <utility>
+
+#include "ops/moe/plan.hpp"
+#include "ops/moe/workspace.hpp"
+
+namespace ragtile {
+namespace {
+
+class BatchedPlanner {
+ public:
+  BatchedPlanner(const Layer& layer, void* memory)
+      : layer_(layer),
+        workspace_(memory),
+        sort_{layer.ids, layer.experts(), workspace_.take_integers(layer.experts()),
+              workspace_.take_integers(layer.slots())} {}
+
+  LayerPlan plan(bool on_gpu) && {
+    ops_.emplace_back(sort_);
+    const BlockFp8View gated = take_input_of(layer_.down);
+    const size_t first_half = workspace_.used();
+    const BlockFp8View inputs = scatter();
+    if (on_gpu && can_fuse_gating()) {
+      const GemmProblem gemm = product(inputs, layer_.gate_up, gated.data);
+      ops_.emplace_back(GatedGemm{gemm, {gated.scales, layer_.gating}});
+    } else {
+      gate(multiply(inputs, layer_.gate_up), gated);
+    }
+    workspace_.reuse_from(first_half);
+    const View outputs = multiply(gated, layer_.down);
+    ops_.emplace_back(Combine{layer_.out, outputs, routing(layer_.weights)});
+    return {std::move(ops_), workspace_.most_used()};
+  }
+
+ private:
+  [[nodiscard]] Routing routing(const View& weights = {}) const {
+    return {sort_.rows, layer_.ids.columns, weights};
+  }
+
+  BlockFp8View take_input_of(const Projection& projection) {
+    return workspace_.take_rows(projection.row_format, layer_.slots(), projection.weights.columns);
+  }
+
+  // A tile's gate rows must share one weight scale, and so must its up rows.
+  [[nodiscard]] bool can_fuse_gating() const {
+    return layer_.gate_up.weights.format == RAGTILE_FORMAT_FP8_128X128 &&
+           layer_.down.row_format == RAGTILE_FORMAT_FP8_1X128 && !layer_.interleaved &&
+           layer_.down.weights.columns % formats::Fp8_128x128::kBlockRows == 0;
+  }
+
+  BlockFp8View scatter() {
+    const BlockFp8View rows = take_input_of(layer_.gate_up);
+    if (rows.scales.present()) {
+      ops_.emplace_back(QuantizingScatter{layer_.hidden, rows, routing()});
+    } else {
+      ops_.emplace_back(Scatter{layer_.hidden, rows.data, routing()});
+    }
+    return rows;
+  }
+
+  [[nodiscard]] GemmProblem product(const BlockFp8View& rows, const Projection& projection,
+                                    const View& out) const {
+    return {.a = rows.data,
+            .a_scales = rows.scales,
+            .b = projection.weights.data,
+            .b_scales = projection.weights.scales,
+            .bias = projection.bias,
+            .out = out,
+            .groups = {Groups::Kind::kEnds, sort_.experts, layer_.slots(), 0, sort_.ends},
+            .max_sms = layer_.max_sms};
+  }
+
+  View multiply(const BlockFp8View& rows, const Projection& projection) {
+    const View out =
+        workspace_.take(RAGTILE_DTYPE_BFLOAT16, layer_.slots(), projection.weights.data.rows);
+    ops_.emplace_back(
+        MGroupedGemm{product(rows, projection, out), projection.row_format, projection.weights});
+    return out;
+  }
+
+  void gate(const View& both, const BlockFp8View& out) {
+    const GatedValues gated{Halves::of(both, layer_.interleaved), layer_.gating};
+    ops_.push_back(out.scales.present() ? LayerOp(QuantizingGate{gated, out})
+                                        : Gate{gated, out.data});
+  }
+
+  const Layer& layer_;
+  Workspace workspace_;
+  Sort sort_;
+  std::vector<LayerOp> ops_;
+};
+
+}  // namespace
+
+LayerPlan plan_batched(const Layer& layer, void* workspace, bool on_gpu) {
+  return BatchedPlanner(layer, workspace).plan(on_gpu);
+}
+
+}  // namespace ragtile

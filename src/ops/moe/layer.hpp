@@ -1,0 +1,45 @@
+// A whole expert layer, and the checks that make it from a caller's arguments.
+#pragma once
+
+#include "formats/quantized_view.hpp"
+#include "ops/moe/gating.hpp"
+
+namespace ragtile {
+
+// One of an expert's two linear layers.
+struct Projection {
+  ragtile_format row_format;  // of the activations that it multiplies
+  QuantizedView weights;
+  View bias;
+};
+
+struct Layer {
+  View hidden;
+  Projection gate_up;
+  Projection down;
+  View ids;
+  View weights;
+  View out;
+  Gating gating;
+  bool interleaved;
+  int32_t max_sms;
+
+  [[nodiscard]] int32_t experts() const { return down.weights.data.matrices; }
+  [[nodiscard]] int32_t slots() const { return ids.rows * ids.columns; }
+};
+
+Gating check_gating(const ragtile_gating& gating);
+
+// Leaves out `weights` and `out`, which the size of the workspace does not depend on.
+Layer check_layer(const ragtile_tensor& hidden, const ragtile_quantized& gate_up,
+                  const ragtile_quantized& down, const ragtile_tensor& topk_ids,
+                  const ragtile_moe_options& options);
+
+// Adds those two to `layer`.
+void check_combination(const ragtile_tensor& hidden, const ragtile_tensor& topk_weights,
+                       const ragtile_tensor& out, Layer& layer);
+
+// The caller gave `bytes` of workspace, and the layer's plan uses the first `needed`.
+void check_workspace(const Layer& layer, void* workspace, size_t bytes, size_t needed);
+
+}  // namespace ragtile

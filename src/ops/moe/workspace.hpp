@@ -1,0 +1,48 @@
+#pragma once
+
+#include "formats/quantized_view.hpp"
+#include "formats/table.hpp"
+
+namespace ragtile {
+
+// Allocates matrices from the caller's memory. With null memory it only finds the size.
+class Workspace {
+ public:
+  explicit Workspace(void* memory) : start_(reinterpret_cast<uintptr_t>(memory)) {}
+
+  View take(ragtile_dtype dtype, int32_t rows, int32_t columns, int64_t row_stride = 0) {
+    row_stride = max(row_stride, int64_t{columns});
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): sizing starts from null, which allows no offset
+    void* const data = reinterpret_cast<void*>(start_ + used_);
+    used_ += round_up(rows * row_stride * size_of(dtype), kSpacing);
+    most_used_ = max(most_used_, used_);
+    return {data, dtype, 1, rows, columns, 0, row_stride, 1};
+  }
+
+  int32_t* take_integers(int32_t count) {
+    return static_cast<int32_t*>(take(RAGTILE_DTYPE_INT32, count, 1).data);
+  }
+
+  // A GEMM's rows. Plain ones have no scales.
+  BlockFp8View take_rows(ragtile_format format, int32_t rows, int32_t columns) {
+    const int32_t row_stride = round_up(columns, kRowAlignment);
+    if (format == formats::kPlainRows.id)
+      return {take(RAGTILE_DTYPE_BFLOAT16, rows, columns, row_stride)};
+    const formats::FormatInfo& info = formats::info_of(format);
+    return {take(info.data_dtype, rows, columns, row_stride),
+            take(info.scale_dtype, rows, ceil_div(columns, info.block_columns))};
+  }
+
+  [[nodiscard]] size_t used() const { return used_; }
+  [[nodiscard]] size_t most_used() const { return most_used_; }
+  void reuse_from(size_t mark) { used_ = mark; }
+
+ private:
+  static constexpr int kSpacing = 256;  // whole cache lines
+
+  uintptr_t start_;
+  size_t used_ = 0;
+  size_t most_used_ = 0;
+};
+
+}  // namespace ragtile

@@ -1,0 +1,73 @@
+#include "ops/quantize.hpp"
+
+#include "formats/table.hpp"
+#include "ops/arguments.hpp"
+
+namespace ragtile {
+namespace {
+
+// A stack of small matrices would leave threads idle. Where nothing depends on which matrix a row
+// belongs to, it is one tall matrix.
+void merge_matrices(View& plain, QuantizedView& quantized) {
+  const bool rows_stand_alone = formats::info_of(quantized.format).block_rows == 1 &&
+                                !quantized.swizzled && quantized.global_scale.columns <= 1;
+  if (!rows_stand_alone || plain.rows != quantized.data.rows || plain.matrices == 0) return;
+  const auto merged_plain = plain.as_one_matrix();
+  const auto merged_data = quantized.data.as_one_matrix();
+  const auto merged_scales = quantized.scales.as_one_matrix();
+  if (!merged_plain || !merged_data || !merged_scales) return;
+  plain = *merged_plain;
+  quantized.data = *merged_data;
+  quantized.scales = *merged_scales;
+}
+
+}  // namespace
+
+QuantizeProblem check_quantize(const ragtile_tensor& x_tensor, const ragtile_quantized& out_tensors,
+                               const ragtile_quantize_options& options) {
+  const Argument x(x_tensor, "x");
+  x.require_float();
+  const QuantizedArgument out(out_tensors, "out");
+  out.data.require_same_device(x);
+
+  const View& data = out.view.data;
+  if (options.zero_extend) {
+    const bool fits = x.rank() == out.data.rank() && x.view().matrices == data.matrices &&
+                      x.view().rows <= data.rows && x.view().columns <= out.view.columns;
+    require(fits, "x has shape ", x.shape(), "; it must fit inside out, which is ", out.shape());
+  } else {
+    x.require_shape(out.shape(), "the shape of out");
+  }
+  out.data.require_writable({&x, &out.global_scale});
+  out.scales.require_writable({&x, &out.global_scale});
+  out.scales.require_apart_from({&out.data});
+
+  const char* format = formats::name_of(out.view.format);
+  require(!options.pow2_scales || out.view.scales.dtype == RAGTILE_DTYPE_FLOAT32,
+          "pow2_scales is set, but ", format, " has no such option");
+  if (options.find_global_scale) {
+    require(out.view.global_scale.present(), "find_global_scale is set, but ", format, " has none");
+    require(out.view.global_scale.columns == data.matrices, out.global_scale, " has shape ",
+            out.global_scale.shape(), "; find_global_scale writes one value for each of the ",
+            data.matrices, " matrices");
+    out.global_scale.require_writable({&x});
+  }
+  QuantizeProblem problem{x.view(), out.view, options.pow2_scales, options.find_global_scale};
+  merge_matrices(problem.x, problem.out);
+  return problem;
+}
+
+DequantizeProblem check_dequantize(const ragtile_quantized& q_tensors,
+                                   const ragtile_tensor& out_tensor) {
+  const QuantizedArgument q(q_tensors, "q");
+  const Argument out(out_tensor, "out");
+  out.require_float();
+  out.require_same_device(q.data);
+  out.require_shape(q.shape(), "the shape of q");
+  out.require_writable({&q.data, &q.scales, &q.global_scale});
+  DequantizeProblem problem{q.view, out.view()};
+  merge_matrices(problem.out, problem.q);
+  return problem;
+}
+
+}  // namespace ragtile
