@@ -3,10 +3,10 @@ import dataclasses
 import enum
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, NoReturn, Protocol, TypeVar
+from typing import Annotated, Any, NoReturn
 
 import torch
 import typer
@@ -14,16 +14,11 @@ from rich.console import Console
 from rich.progress import track
 
 from ragtile import _machine
-from ragtile._bench import (
-    gemm_suite,
-    layer_suite,
-    microscaled_suite,
-    quantize_suite,
-    training_suite,
-)
-from ragtile._bench.candidate import WrongResult
-from ragtile._bench.layers import layer_problems
-from ragtile._bench.report import Report
+from ragtile._bench.harness import plots
+from ragtile._bench.harness.candidate import WrongResult
+from ragtile._bench.harness.report import OURS, Report
+from ragtile._bench.harness.suite import Conditions
+from ragtile._bench.suites import SUITES
 from ragtile._checkpoints.command import quantize
 
 app = typer.Typer(
@@ -33,15 +28,7 @@ app = typer.Typer(
 )
 
 
-class Suite(enum.StrEnum):
-    gemm = enum.auto()
-    quantize = enum.auto()
-    paper = enum.auto()
-    unseen = enum.auto()
-    edges = enum.auto()
-    training = enum.auto()
-    layer = enum.auto()
-    microscaled = enum.auto()
+SuiteName = enum.StrEnum("SuiteName", list(SUITES))  # type: ignore[misc]
 
 
 class Device(enum.StrEnum):
@@ -49,58 +36,42 @@ class Device(enum.StrEnum):
     cuda = enum.auto()
 
 
-class _Named(Protocol):
-    @property
-    def name(self) -> str: ...
-
-
-_Item = TypeVar("_Item", bound=_Named)
-_Maker = TypeVar("_Maker")
-
-
 def _fail(message: str) -> NoReturn:
     print(f"error: {message}", file=sys.stderr)
     raise typer.Exit(1)
 
 
-def _select(items: Sequence[_Item], match: str) -> Iterable[_Item]:
-    selected = [item for item in items if match in item.name]
+def _select_device(name: str, asked: Device | None) -> torch.device:
+    suite = SUITES[name]
+    has_gpu = _machine.runs_on_gpu(needs_gemm=suite.needs_gemm)
+    if asked == Device.cuda and not has_gpu:
+        _fail(f"--device is cuda, but no GPU here can run the {name} suite; see `ragtile info`")
+    device = asked or (Device.cuda if has_gpu else Device.cpu)
+    if suite.needs_gpu and device == Device.cpu:
+        _fail(f"the {name} suite runs only on a Hopper GPU")
+    return torch.device(device.value)
+
+
+def _select_problems(problems: Sequence[Any], match: str) -> Iterable[Any]:
+    selected = [problem for problem in problems if match in problem.name]
     if not selected:
-        _fail(f"no problem's name contains {match!r}; try {items[0].name!r}")
+        _fail(f"no problem's name contains {match!r}; try {problems[0].name!r}")
     return track(selected, "Checking and timing", console=Console(stderr=True), transient=True)
 
 
-def _peers(makers: Mapping[str, _Maker], peer: str) -> dict[str, _Maker]:
-    selected = {name: maker for name, maker in makers.items() if peer in name}
-    if not selected:
-        _fail(f"no peer's name contains {peer!r}; this suite has {', '.join(makers)}")
+def _select_peers(names: Collection[str], peer: str) -> list[str]:
+    selected = [name for name in names if peer in name]
+    if not selected and peer != OURS:
+        _fail(f"no peer's name contains {peer!r}; this suite has {', '.join(names)}")
     return selected
 
 
-def _run_suite(
-    suite: Suite, device: torch.device, match: str, peer: str, sustained: bool
-) -> Report:
-    if suite == Suite.quantize:
-        return quantize_suite.run(
-            _select(quantize_suite.jobs(device), match),
-            _peers(quantize_suite.PEERS, peer),
-            device,
-            sustained,
-        )
-    if suite == Suite.training:
-        selected = _select(training_suite.problems(device), match)
-        return training_suite.run(selected, _peers(training_suite.PEERS, peer), device, sustained)
-    if suite == Suite.layer:
-        layers = _select(layer_problems(device), match)
-        return layer_suite.run(layers, _peers(layer_suite.PEERS, peer), device, sustained)
-    if suite == Suite.microscaled:
-        selected = _select(microscaled_suite.problems(device), match)
-        peers = _peers(microscaled_suite.PEERS, peer)
-        return microscaled_suite.run(selected, peers, device, sustained)
-    if suite in (Suite.unseen, Suite.edges) and device.type == "cpu":
-        _fail(f"the {suite} suite runs only on a Hopper GPU")
-    problems, makers = gemm_suite.contents(suite, device)
-    return gemm_suite.run(suite, _select(problems, match), _peers(makers, peer), device, sustained)
+def _run_suite(name: str, device: torch.device, match: str, peer: str, sustained: bool) -> Report:
+    suite = SUITES[name]
+    problems = _select_problems(suite.problems(device), match)
+    conditions = Conditions(device, _select_peers(suite.peers(device), peer), sustained)
+    rows, summary = suite.run(problems, conditions)
+    return Report(name, _machine.describe(device), rows, summary)
 
 
 def _check_plot(path: Path) -> None:
@@ -120,28 +91,28 @@ def info() -> None:
 
 @app.command()
 def bench(
-    suite: Annotated[Suite, typer.Option(help="What to measure.")] = Suite.gemm,
+    suite: Annotated[SuiteName, typer.Option(help="What to measure.")] = SuiteName["gemm"],
     device: Annotated[
         Device | None, typer.Option(help="By default the GPU, if it can run the suite.")
     ] = None,
     match: Annotated[str, typer.Option(help="Run only problems whose name contains this.")] = "",
-    peer: Annotated[str, typer.Option(help="Run only peers whose name contains this.")] = "",
+    peer: Annotated[
+        str,
+        typer.Option(help="Run only peers whose name contains this; `ragtile` times ours alone."),
+    ] = "",
     sustained: Annotated[
         bool, typer.Option("--sustained", help="Time after seconds of load, not in short bursts.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
-    plot: Annotated[Path | None, typer.Option(help="Also draw the speed-ups in this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the results in this file.")] = None,
 ) -> None:
     """Check each result, then time it beside its peers."""
     if plot is not None:
         _check_plot(plot)
-    has_gpu = _machine.runs_on_gpu(needs_gemm=suite != Suite.quantize)
-    if device == Device.cuda and not has_gpu:
-        _fail(f"--device is cuda, but no GPU here can run the {suite} suite; see `ragtile info`")
-    chosen = torch.device((device or (Device.cuda if has_gpu else Device.cpu)).value)
+    chosen = _select_device(suite.value, device)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # peers print, and stdout is for the report
-            report = _run_suite(suite, chosen, match, peer, sustained)
+            report = _run_suite(suite.value, chosen, match, peer, sustained)
     except (WrongResult, torch.OutOfMemoryError) as error:
         _fail(str(error))
     if as_json:
@@ -149,10 +120,8 @@ def bench(
     else:
         Console(width=None if sys.stdout.isatty() else 160, highlight=False).print(report)
     if plot is not None:
-        from ragtile._bench.plot import save
-
         try:
-            save(report, plot)
+            plots.save(report, SUITES[suite.value].draw, plot)
         except OSError as error:
             _fail(f"could not write --plot: {error}")
 

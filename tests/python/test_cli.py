@@ -3,10 +3,11 @@ import json
 import pytest
 import ragtile
 import torch
-from ragtile._bench import ceilings, gemm_suite, problems, timing
-from ragtile._bench.candidate import Candidate
-from ragtile._bench.race import race
-from ragtile._bench.report import Row
+from ragtile._bench.harness import ceilings, suite, timing
+from ragtile._bench.harness.candidate import Candidate
+from ragtile._bench.harness.compare import compare
+from ragtile._bench.harness.report import Row
+from ragtile._bench.problems import grouped as problems
 from ragtile._cli import app
 from typer.testing import CliRunner
 
@@ -15,7 +16,7 @@ from typer.testing import CliRunner
 def _brief(monkeypatch):
     monkeypatch.setattr(timing, "ROUNDS", 1)
     monkeypatch.setattr(timing, "WARM_UP_SECONDS", 0.01)
-    monkeypatch.setattr(gemm_suite, "measure_ceilings", lambda _: ceilings.Ceilings(1e10, 1e11))
+    monkeypatch.setattr(suite, "measure_ceilings", lambda _: ceilings.Ceilings(1e10, 1e11))
 
 
 def run(command):
@@ -92,6 +93,26 @@ def test_microscaled_suite_times_each_format(device):
         assert f"{format} decode: speed-up over ragtile FP8" in output
 
 
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [("--match four-rows", 1), ("--suite quantize --match mxfp4-256x", 2), ("--suite training", 4)],
+)
+def test_ragtile_can_be_timed_alone(options, rows, tmp_path):
+    plot = tmp_path / "plot.svg"
+    result = run(f"bench --json --device cpu --peer ragtile --plot {plot} {options}")
+    timed = [list(row["microseconds"]) for row in json.loads(result.stdout)["rows"]]
+    assert timed == [["ragtile"]] * rows
+    assert "<svg" in plot.read_text()
+
+
+def test_a_wrong_quantizer_is_never_timed(monkeypatch):
+    quantize = ragtile.quantize
+    monkeypatch.setattr(ragtile, "quantize", lambda x, *a, **k: quantize(-x, *a, **k))
+    result = run("bench --device cpu --suite quantize --match mxfp8-256x")
+    assert result.exit_code == 1
+    assert "ragtile on quantize-mxfp8-256x1024: row 0 is off by" in result.stderr
+
+
 def test_a_wrong_result_is_never_timed(monkeypatch):
     multiply = ragtile.grouped_gemm
     monkeypatch.setattr(
@@ -108,7 +129,7 @@ def test_a_peer_s_known_fault_is_reported_beside_its_time():
         "ragtile": lambda x: Candidate(lambda: x),
         "peer": lambda x: Candidate(lambda: -x, known_fault="it has a race"),
     }
-    row = race(Row("ones", {}), makers, [ones], [ones], sustained=False)
+    row = compare(Row("ones", {}), makers, [ones], [ones], sustained=False)
     assert set(row.microseconds) == set(makers)
     assert row.faults["peer"].endswith("row 0 is off by 200.00% of its norm; it has a race")
 

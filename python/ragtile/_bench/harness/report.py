@@ -10,9 +10,12 @@ from rich.console import Group
 from rich.markup import escape
 from rich.table import Table
 
-from ragtile._bench.timing import Timing
+from ragtile._bench.harness.timing import Timing
 
 OURS = "ragtile"
+FLOOR = "floor (us)"
+TIMES_FLOOR = "x floor"
+HOST_TIME = "host time of an eager call (us)"
 MEMORY_SAVED = "memory saved (MB)"
 
 
@@ -39,6 +42,10 @@ class Row:
 
     def speed_up(self, peer: str) -> float:
         return self.microseconds[peer].median / self.microseconds[OURS].median
+
+    def add_floor(self, microseconds: float) -> None:
+        self.figures[FLOOR] = microseconds
+        self.figures[TIMES_FLOOR] = self.microseconds[OURS].median / microseconds
 
 
 @dataclass

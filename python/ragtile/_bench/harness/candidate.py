@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -19,15 +20,16 @@ class WrongResult(Exception):
 class Candidate:
     """One way to do a job on one set of inputs."""
 
-    run: Callable[[], torch.Tensor | tuple[torch.Tensor, ...]]
-    live_rows: Callable[[torch.Tensor], torch.Tensor] = lambda result: result
+    run: Callable[[], object]
+    # Turns what `run` returns into the rows of each reference. It is not timed.
+    as_rows: Callable[[Any], torch.Tensor | Sequence[torch.Tensor]] = lambda result: result
     tolerance: float = PROMISED_ERROR
     # With this, a wrong result is reported beside the time and does not end the run.
     known_fault: str = ""
 
     def checked_results(self, name: str, references: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        outcome = self.run()
-        results = list(map(self.live_rows, outcome if isinstance(outcome, tuple) else [outcome]))
+        rows = self.as_rows(self.run())
+        results = [rows] if isinstance(rows, torch.Tensor) else list(rows)
         for result, reference in zip(results, references, strict=True):
             errors = ((result - reference).norm(dim=-1) / reference.norm(dim=-1)).flatten()
             wrong = ~(errors <= self.tolerance)

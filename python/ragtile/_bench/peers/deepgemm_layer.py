@@ -1,13 +1,12 @@
-"""Other ways to run an expert layer."""
+"""An expert layer made of DeepGEMM's grouped GEMM and compiled PyTorch."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ragtile._bench.candidate import Unavailable
-from ragtile._bench.deepgemm_peers import import_deepgemm
-from ragtile._bench.layers import TOP_K, Layer
+from ragtile._bench.peers.deepgemm import import_deepgemm
+from ragtile._bench.problems.layers import TOP_K, Layer
 from ragtile._formats import round_up
 
 _Fp8 = tuple[Tensor, Tensor]
@@ -16,32 +15,6 @@ _Fp8 = tuple[Tensor, Tensor]
 def _swiglu(both: Tensor) -> Tensor:
     gate, up = both.chunk(2, 1)
     return torch.nn.functional.silu(gate) * up
-
-
-def transformers_bf16(layer: Layer) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
-    """Its `grouped_mm` experts, as a function of the layer's leaves."""
-    try:
-        from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
-    except ImportError as error:
-        raise Unavailable(str(error)) from error
-
-    problem = layer.problem
-    config = qwen.Qwen3MoeConfig(
-        num_experts=problem.experts,
-        hidden_size=problem.h,
-        moe_intermediate_size=problem.i,
-        experts_implementation="grouped_mm",
-    )
-    with torch.device("meta"):
-        experts = qwen.Qwen3MoeExperts(config)
-    del experts.gate_up_proj, experts.down_proj
-
-    def forward(hidden: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor) -> Tensor:
-        experts.gate_up_proj, experts.down_proj = gate_up, down
-        result: Tensor = experts(hidden, layer.ids, weights)
-        return result
-
-    return forward
 
 
 def _quantize(rows: Tensor) -> _Fp8:
@@ -72,11 +45,11 @@ def _gate(both: Tensor) -> _Fp8:
     return data, scales.T.contiguous().T
 
 
-def _combine(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-    return (rows[places].float() * weights[..., None]).sum(1).bfloat16()
+def _combine(rows: Tensor, slot_rows: Tensor, weights: Tensor) -> Tensor:
+    return (rows[slot_rows].float() * weights[..., None]).sum(1).bfloat16()
 
 
-def deepgemm_with_glue(layer: Layer, multiple: int) -> Callable[[], Tensor]:
+def with_glue(layer: Layer, multiple: int) -> Callable[[], Tensor]:
     """Two contiguous grouped GEMMs, and torch.compile for all else."""
     deep_gemm = import_deepgemm(layer.hidden.device)
     compile_ = torch.compile(fullgraph=True, dynamic=False)
@@ -92,8 +65,8 @@ def deepgemm_with_glue(layer: Layer, multiple: int) -> Callable[[], Tensor]:
 
     def run() -> Tensor:
         deep_gemm.set_mk_alignment_for_contiguous_layout(multiple)
-        rows, groups, places = dispatch(layer.hidden, layer.ids, layer.problem.experts, multiple)
+        rows, groups, slot_rows = dispatch(layer.hidden, layer.ids, layer.problem.experts, multiple)
         rows = gate(multiply(rows, 0, groups))
-        return combine(multiply(rows, 1, groups), places, layer.weights)
+        return combine(multiply(rows, 1, groups), slot_rows, layer.weights)
 
     return run

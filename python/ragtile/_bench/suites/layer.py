@@ -2,19 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 import ragtile
-from ragtile._bench import layer_peers
-from ragtile._bench.candidate import Candidate
-from ragtile._bench.layers import TOP_K, Layer, LayerProblem
-from ragtile._bench.race import Makers, race
-from ragtile._bench.report import OURS, Report, Row
-from ragtile._bench.timing import input_sets, measure
-from ragtile._machine import describe
+from ragtile._bench.harness.candidate import Candidate
+from ragtile._bench.harness.compare import Makers, compare
+from ragtile._bench.harness.report import OURS, Row
+from ragtile._bench.harness.suite import Conditions, Results, Suite
+from ragtile._bench.harness.timing import input_sets, measure
+from ragtile._bench.peers import deepgemm_layer, transformers_layer
+from ragtile._bench.problems.layers import TOP_K, Layer, LayerProblem, layer_problems
 
 # The references start from the unquantized weights and activations.
 _candidate = functools.partial(Candidate, tolerance=0.15)
@@ -27,12 +27,12 @@ def _ours(layer: Layer) -> Candidate:
 
 
 def _transformers(layer: Layer) -> Candidate:
-    forward = layer_peers.transformers_bf16(layer)
+    forward = transformers_layer.grouped_bf16(layer)
     return _candidate(lambda: forward(layer.hidden, layer.gate_up, layer.down, layer.weights))
 
 
 def _deepgemm(layer: Layer, multiple: int) -> Candidate:
-    return _candidate(layer_peers.deepgemm_with_glue(layer, multiple))
+    return _candidate(deepgemm_layer.with_glue(layer, multiple))
 
 
 def _step(layer: Layer, leaves: list[Tensor], forward: Callable[[], Tensor]) -> Candidate:
@@ -41,7 +41,7 @@ def _step(layer: Layer, leaves: list[Tensor], forward: Callable[[], Tensor]) -> 
         # The routing weights' gradient is timed too, but its rows are too short to check.
         return result.detach(), *torch.autograd.grad(result, leaves, layer.dy)[:3]
 
-    return _candidate(run, lambda result: result.flatten(1))
+    return _candidate(run, lambda results: [result.flatten(1) for result in results])
 
 
 def _our_step(layer: Layer) -> Candidate:
@@ -52,10 +52,10 @@ def _our_step(layer: Layer) -> Candidate:
 
 def _transformers_step(layer: Layer) -> Candidate:
     leaves = layer.leaves()
-    return _step(layer, leaves, functools.partial(layer_peers.transformers_bf16(layer), *leaves))
+    return _step(layer, leaves, functools.partial(transformers_layer.grouped_bf16(layer), *leaves))
 
 
-PEERS: Makers[Layer] = {
+_PEERS: Makers[Layer] = {
     "DeepGEMM/128": functools.partial(_deepgemm, multiple=128),
     "DeepGEMM/64": functools.partial(_deepgemm, multiple=64),
     "transformers BF16": _transformers,
@@ -70,21 +70,21 @@ def _two_gemms(layer: Layer) -> Callable[[], object]:
     return lambda: [ragtile.grouped_gemm(a, b, offs) for a, b in zip(rows, layer.fp8, strict=True)]
 
 
-def _rows(
-    problem: LayerProblem, peers: Container[str], device: torch.device, sustained: bool
-) -> list[Row]:
+def _rows(problem: LayerProblem, conditions: Conditions) -> list[Row]:
+    device, sustained = conditions.device, conditions.sustained
     torch.manual_seed(0)
     torch.compiler.reset()  # each problem has its own compiled glue
     sets = [Layer(problem, device) for _ in range(input_sets(problem.least_bytes, device))]
 
     def timed(job: str, makers: Makers[Layer], with_gradients: bool) -> Row:
-        chosen = {name: make for name, make in makers.items() if name == OURS or name in peers}
         row = Row(problem.name, {}, problem=dataclasses.asdict(problem), job=job)
-        race(row, chosen, sets, sets[0].references(with_gradients), sustained)
+        compare(
+            row, conditions.selected(makers), sets, sets[0].references(with_gradients), sustained
+        )
         row.figures |= {f"{name} (MB)": size / 1e6 for name, size in row.allocated_bytes.items()}
         return row
 
-    rows = [timed("forward", {OURS: _ours, **PEERS}, with_gradients=False)]
+    rows = [timed("forward", {OURS: _ours, **_PEERS}, with_gradients=False)]
     gemms = measure({OURS: list(map(_two_gemms, sets))}, device, sustained)[OURS]
     rows[0].figures["x its GEMMs"] = rows[0].microseconds[OURS].median / gemms.median
     if problem.tokens >= _LEAST_TRAINING_TOKENS:
@@ -93,8 +93,8 @@ def _rows(
     return rows
 
 
-def run(
-    problems: Iterable[LayerProblem], peers: Container[str], device: torch.device, sustained: bool
-) -> Report:
-    rows = [row for problem in problems for row in _rows(problem, peers, device, sustained)]
-    return Report("layer", describe(device), rows)
+def _run(problems: Iterable[LayerProblem], conditions: Conditions) -> Results:
+    return [row for problem in problems for row in _rows(problem, conditions)], {}
+
+
+SUITE = Suite(problems=layer_problems, peers=lambda _: _PEERS, run=_run)

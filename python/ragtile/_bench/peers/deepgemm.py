@@ -5,9 +5,11 @@ from types import ModuleType
 
 import torch
 
-from ragtile._bench.candidate import Candidate, Unavailable
-from ragtile._bench.padding import Padding
-from ragtile._bench.problems import Operands
+import ragtile
+from ragtile._bench.harness.candidate import Candidate, Unavailable
+from ragtile._bench.peers.padding import Padding
+from ragtile._bench.problems.grouped import Operands
+from ragtile._bench.problems.training import FP8_ERROR, TrainingInputs
 from ragtile._formats import ceil_div, round_up
 
 _MOST_MASKED_ROWS = 512  # in a group, on average
@@ -80,3 +82,29 @@ def masked(operands: Operands) -> Candidate:
         return out
 
     return Candidate(run, lambda result: result.flatten(0, 1)[padding.targets])
+
+
+def wgrad(inputs: TrainingInputs) -> Candidate:
+    """The kernel alone. Each group is transposed and padded to 128 rows beforehand."""
+    deep_gemm = import_deepgemm(inputs.x.device)
+    if inputs.x.shape[1] % 16 or inputs.dy.shape[1] % 16:
+        raise Unavailable("it needs N and K to be multiples of 16")
+
+    def operand(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        groups = [rows[span].T for span in inputs.spans]
+        padded = (torch.nn.functional.pad(group, (0, -group.shape[1] % 128)) for group in groups)
+        parts = [ragtile.quantize(group, "fp8_1x128") for group in padded]
+        scales = torch.cat([part.scales.T for part in parts]).contiguous().T
+        return torch.cat([part.data.flatten() for part in parts]), scales
+
+    dy, x = operand(inputs.dy), operand(inputs.x)
+    padded_sizes = [round_up(span.stop - span.start, 128) for span in inputs.spans]
+    on_device = inputs.offs.new_tensor(padded_sizes)
+    total = torch.zeros_like(inputs.weight, dtype=torch.float32)
+
+    def run() -> torch.Tensor:
+        deep_gemm.k_grouped_fp8_gemm_nt_contiguous(dy, x, total, padded_sizes, on_device, total)
+        return total
+
+    fault = "in DeepGEMM 2.6.1 this kernel has a race, which its pull request 343 removes"
+    return Candidate(run, tolerance=FP8_ERROR, known_fault=fault)

@@ -44,9 +44,9 @@ class Problem:
     @property
     def least_bytes(self) -> int:
         """The rows, the weights of the groups that have any, their scales, and a BF16 output."""
-        slices = ceil_div(self.k, 128)
-        weight = self.n * self.k + 4 * ceil_div(self.n, 128) * slices
-        return self.m * (self.k + 4 * slices + 2 * self.n) + weight * sum(map(bool, self.sizes))
+        k_blocks = ceil_div(self.k, 128)
+        weight = self.n * self.k + 4 * ceil_div(self.n, 128) * k_blocks
+        return self.m * (self.k + 4 * k_blocks + 2 * self.n) + weight * sum(map(bool, self.sizes))
 
 
 def uniform_sizes(rows: int, groups: int) -> list[int]:

@@ -3,9 +3,9 @@
 import torch
 
 import ragtile
-from ragtile._bench.candidate import Candidate, Unavailable
-from ragtile._bench.padding import Padding
-from ragtile._bench.problems import Operands
+from ragtile._bench.harness.candidate import Candidate, Unavailable
+from ragtile._bench.peers.padding import Padding
+from ragtile._bench.problems.grouped import Operands
 from ragtile._formats import empty_aligned
 
 _SPARE_ROWS = 65536

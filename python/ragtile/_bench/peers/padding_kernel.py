@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 _ROWS = 16
-_SLICES = 8
+_K_BLOCKS = 8
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -16,19 +16,23 @@ def _pad_kernel(
     padded_data: tl.tensor,
     padded_scales: tl.tensor,
     padded_rows: tl.tensor,
-    pitch: tl.tensor,
-    slices: tl.tensor,
+    row_stride: tl.tensor,
+    k_blocks: tl.tensor,
     ROWS: tl.constexpr,
-    SLICES: tl.constexpr,
+    K_BLOCKS: tl.constexpr,
 ) -> None:
     rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     source = tl.load(sources + rows).to(tl.int64)
-    columns = tl.program_id(0) * SLICES * 128 + tl.arange(0, SLICES * 128)[None, :]
-    codes = tl.load(data + source * pitch + columns, (source >= 0) & (columns < pitch), other=0)
-    blocks = tl.program_id(0) * SLICES + tl.arange(0, SLICES)[None, :]
-    steps = tl.load(scales + source * slices + blocks, (source >= 0) & (blocks < slices), other=0)
-    tl.store(padded_data + rows * pitch + columns, codes, columns < pitch)
-    tl.store(padded_scales + blocks * padded_rows + rows, steps, blocks < slices)
+    columns = tl.program_id(0) * K_BLOCKS * 128 + tl.arange(0, K_BLOCKS * 128)[None, :]
+    codes = tl.load(
+        data + source * row_stride + columns, (source >= 0) & (columns < row_stride), other=0
+    )
+    blocks = tl.program_id(0) * K_BLOCKS + tl.arange(0, K_BLOCKS)[None, :]
+    values = tl.load(
+        scales + source * k_blocks + blocks, (source >= 0) & (blocks < k_blocks), other=0
+    )
+    tl.store(padded_data + rows * row_stride + columns, codes, columns < row_stride)
+    tl.store(padded_scales + blocks * padded_rows + rows, values, blocks < k_blocks)
 
 
 def pad_rows(
@@ -39,8 +43,8 @@ def pad_rows(
     padded_scales: torch.Tensor,
 ) -> None:
     """Row `i` of the padded tensors is row `sources[i]`, or zeros where that is negative."""
-    rows, slices = padded_scales.shape
-    _pad_kernel[triton.cdiv(slices, _SLICES), rows // _ROWS](
+    rows, k_blocks = padded_scales.shape
+    _pad_kernel[triton.cdiv(k_blocks, _K_BLOCKS), rows // _ROWS](
         data.view(torch.uint8),
         scales,
         sources,
@@ -48,8 +52,8 @@ def pad_rows(
         padded_scales,
         rows,
         data.stride(0),
-        slices,
+        k_blocks,
         _ROWS,
-        _SLICES,
+        _K_BLOCKS,
         num_warps=8,
     )

@@ -3,8 +3,9 @@
 import torch
 
 import ragtile
-from ragtile._bench.candidate import Candidate, Unavailable
-from ragtile._bench.problems import Operands
+from ragtile._bench.harness.candidate import Candidate, Unavailable
+from ragtile._bench.problems.grouped import Operands
+from ragtile._bench.problems.training import FP8_ERROR, TrainingInputs
 
 # These start from the unquantized values, so they differ from the reference by FP8's rounding.
 _OTHER_ROUNDING = 0.1
@@ -62,3 +63,9 @@ def matmul_fp32(operands: Operands) -> Candidate:
 
 def dequantize_then_matmul(operands: Operands) -> Candidate:
     return Candidate(lambda: _matmul_by_group(operands, *_dequantized(operands)))
+
+
+def wgrad_bf16(inputs: TrainingInputs) -> Candidate:
+    return Candidate(
+        lambda: torch._grouped_mm(inputs.dy.T, inputs.x, inputs.offs), tolerance=FP8_ERROR
+    )

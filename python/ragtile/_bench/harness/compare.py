@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import torch
 
-from ragtile._bench.candidate import PROMISED_ERROR, Candidate, Unavailable, WrongResult
-from ragtile._bench.report import OURS, Row
-from ragtile._bench.timing import Calls, measure
+from ragtile._bench.harness.candidate import PROMISED_ERROR, Candidate, Unavailable, WrongResult
+from ragtile._bench.harness.report import OURS, Row
+from ragtile._bench.harness.timing import Calls, measure
 
 _Inputs = TypeVar("_Inputs")
 
@@ -22,7 +22,7 @@ def _peak_bytes(call: Callable[[], object]) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def race(
+def compare(
     row: Row,
     makers: Makers[_Inputs],
     sets: Sequence[_Inputs],

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from ragtile._bench.problems import Operands
+from ragtile._bench.problems.grouped import Operands
 from ragtile._formats import empty_aligned, round_up
 
 
@@ -34,7 +34,7 @@ class Padding:
         data = empty_aligned((rows, a.shape[1]), a.data.dtype, a.device)
         scales = a.scales.new_empty(a.scales.shape[1], rows).T
         if a.device.type == "cuda":
-            from ragtile._bench.padding_kernel import pad_rows  # only CUDA builds have Triton
+            from ragtile._bench.peers.padding_kernel import pad_rows  # only CUDA builds have Triton
 
             pad_rows(a.data, a.scales, self._sources, data, scales)
         else:

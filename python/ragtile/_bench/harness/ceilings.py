@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ragtile._bench.timing import measure
+from ragtile._bench.harness.timing import measure
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,12 @@ class Ceilings:
 
     def floor_microseconds(self, flops: int, least_bytes: int) -> float:
         return max(flops / self.flops, least_bytes / self.read_bytes_per_second) * 1e6
+
+    def summary(self) -> dict[str, float]:
+        return {
+            "ceiling, reading memory (GB/s)": self.read_bytes_per_second / 1e9,
+            "ceiling, dense matmul (GFLOP/s)": self.flops / 1e9,
+        }
 
 
 def _read_rate(device: torch.device) -> float:

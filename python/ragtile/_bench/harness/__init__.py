@@ -1,0 +1,1 @@
+"""Checks, times and reports candidates, whatever their problem."""
