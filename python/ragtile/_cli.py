@@ -2,8 +2,9 @@ import contextlib
 import dataclasses
 import enum
 import json
+import re
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -11,12 +12,11 @@ from typing import Annotated, Any, NoReturn
 import torch
 import typer
 from rich.console import Console
-from rich.progress import track
 
 from ragtile import _machine
 from ragtile._bench.harness import plots
-from ragtile._bench.harness.candidate import WrongResult
 from ragtile._bench.harness.report import OURS, Report
+from ragtile._bench.harness.runner import run_suite
 from ragtile._bench.harness.suite import Conditions
 from ragtile._bench.suites import SUITES
 from ragtile._checkpoints.command import quantize
@@ -52,11 +52,15 @@ def _select_device(name: str, asked: Device | None) -> torch.device:
     return torch.device(device.value)
 
 
-def _select_problems(problems: Sequence[Any], match: str) -> Iterable[Any]:
-    selected = [problem for problem in problems if match in problem.name]
+def _select_problems(problems: Sequence[Any], match: str) -> list[Any]:
+    try:
+        pattern = re.compile(match)
+    except re.error as error:
+        _fail(f"--match is {match!r}, which is not a regular expression: {error}")
+    selected = [problem for problem in problems if pattern.search(problem.name)]
     if not selected:
         _fail(f"no problem's name contains {match!r}; try {problems[0].name!r}")
-    return track(selected, "Checking and timing", console=Console(stderr=True), transient=True)
+    return selected
 
 
 def _select_peers(names: Collection[str], peer: str) -> list[str]:
@@ -70,8 +74,8 @@ def _run_suite(name: str, device: torch.device, match: str, peer: str, sustained
     suite = SUITES[name]
     problems = _select_problems(suite.problems(device), match)
     conditions = Conditions(device, _select_peers(suite.peers(device), peer), sustained)
-    rows, summary = suite.run(problems, conditions)
-    return Report(name, _machine.describe(device), rows, summary)
+    with contextlib.redirect_stdout(sys.stderr):  # peers print, and stdout is for the report
+        return run_suite(name, suite, problems, conditions)
 
 
 def _check_plot(path: Path) -> None:
@@ -95,7 +99,9 @@ def bench(
     device: Annotated[
         Device | None, typer.Option(help="By default the GPU, if it can run the suite.")
     ] = None,
-    match: Annotated[str, typer.Option(help="Run only problems whose name contains this.")] = "",
+    match: Annotated[
+        str, typer.Option(help="Run only problems whose name contains this regular expression.")
+    ] = "",
     peer: Annotated[
         str,
         typer.Option(help="Run only peers whose name contains this; `ragtile` times ours alone."),
@@ -109,21 +115,18 @@ def bench(
     """Check each result, then time it beside its peers."""
     if plot is not None:
         _check_plot(plot)
-    chosen = _select_device(suite.value, device)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # peers print, and stdout is for the report
-            report = _run_suite(suite.value, chosen, match, peer, sustained)
-    except (WrongResult, torch.OutOfMemoryError) as error:
-        _fail(str(error))
+    report = _run_suite(suite.value, _select_device(suite.value, device), match, peer, sustained)
     if as_json:
         print(json.dumps(dataclasses.asdict(report), indent=1))
     else:
         Console(width=None if sys.stdout.isatty() else 160, highlight=False).print(report)
-    if plot is not None:
+    if plot is not None and report.rows:
         try:
             plots.save(report, SUITES[suite.value].draw, plot)
         except OSError as error:
             _fail(f"could not write --plot: {error}")
+    if report.failures:
+        _fail("\n".join(report.failures))
 
 
 app.command()(quantize)

@@ -3,6 +3,7 @@ import torch
 import torch._functorch.config
 import torch._inductor.config
 from hypothesis import HealthCheck, settings
+from ragtile._bench.harness import ceilings, suite, timing
 from ragtile._machine import runs_on_gpu
 
 settings.register_profile(
@@ -28,6 +29,14 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def brief_timing(monkeypatch):
+    """Benchmarks take one round, against ceilings of 10 GB/s and 100 GFLOP/s."""
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(timing, "WARM_UP_SECONDS", 0.01)
+    monkeypatch.setattr(suite, "measure_ceilings", lambda _: ceilings.Ceilings(1e10, 1e11))
 
 
 def pytest_runtest_setup(item):

@@ -3,24 +3,11 @@ import json
 import pytest
 import ragtile
 import torch
-from ragtile._bench.harness import ceilings, suite, timing
-from ragtile._bench.harness.candidate import Candidate
-from ragtile._bench.harness.compare import compare
-from ragtile._bench.harness.report import Row
+from bench import run
+from ragtile._bench.harness import ceilings
 from ragtile._bench.problems import grouped as problems
-from ragtile._cli import app
-from typer.testing import CliRunner
 
-
-@pytest.fixture(autouse=True)
-def _brief(monkeypatch):
-    monkeypatch.setattr(timing, "ROUNDS", 1)
-    monkeypatch.setattr(timing, "WARM_UP_SECONDS", 0.01)
-    monkeypatch.setattr(suite, "measure_ceilings", lambda _: ceilings.Ceilings(1e10, 1e11))
-
-
-def run(command):
-    return CliRunner().invoke(app, command.split(), catch_exceptions=False)
+pytestmark = pytest.mark.usefixtures("brief_timing")
 
 
 def test_info():
@@ -123,21 +110,11 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
     assert "ragtile on four-rows: row 5 is off by 100.00%" in result.stderr
 
 
-def test_a_peer_s_known_fault_is_reported_beside_its_time():
-    ones = torch.ones(2, 3)
-    makers = {
-        "ragtile": lambda x: Candidate(lambda: x),
-        "peer": lambda x: Candidate(lambda: -x, known_fault="it has a race"),
-    }
-    row = compare(Row("ones", {}), makers, [ones], [ones], sustained=False)
-    assert set(row.microseconds) == set(makers)
-    assert row.faults["peer"].endswith("row 0 is off by 200.00% of its norm; it has a race")
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ("--match nothing", "no problem's name contains 'nothing'"),
+        ("--match (rows", "--match is '(rows', which is not a regular expression"),
         ("--peer nobody", "no peer's name contains 'nobody'"),
         ("--suite edges", "runs only on a Hopper GPU"),
         ("--plot missing/plot.png", "--plot is missing/plot.png"),

@@ -16,6 +16,12 @@ class WrongResult(Exception):
     """A result failed its check, so its time would mean nothing."""
 
 
+def row_errors(result: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    """Each row's error, as a share of the reference row's norm."""
+    errors: torch.Tensor = (result - reference).norm(dim=-1) / reference.norm(dim=-1)
+    return errors.flatten()
+
+
 @dataclass(frozen=True)
 class Candidate:
     """One way to do a job on one set of inputs."""
@@ -31,7 +37,7 @@ class Candidate:
         rows = self.as_rows(self.run())
         results = [rows] if isinstance(rows, torch.Tensor) else list(rows)
         for result, reference in zip(results, references, strict=True):
-            errors = ((result - reference).norm(dim=-1) / reference.norm(dim=-1)).flatten()
+            errors = row_errors(result, reference)
             wrong = ~(errors <= self.tolerance)
             if wrong.any():
                 row = int(wrong.nonzero()[0])

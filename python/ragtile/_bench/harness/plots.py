@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ragtile._bench.harness.report import MEMORY_SAVED, Report
+from ragtile._bench.harness.report import FLOOR, MEMORY_SAVED, OURS, Report, Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,6 +41,29 @@ def speed_ups_by_group_size(figure: "Figure", report: Report) -> None:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")
         axes.set_xlabel("mean rows in a group")
+
+
+def times_by_size(figure: "Figure", report: Report, size: str, down: str, across: str) -> None:
+    """A grid of plots of time against `size`. The last three arguments are keys of a problem."""
+    cells: dict[tuple[str, str], list[Row]] = {}
+    for row in report.rows:
+        cells.setdefault((row.problem[down], row.problem[across]), []).append(row)
+    lines, columns = (list(dict.fromkeys(keys)) for keys in zip(*cells, strict=True))
+    figure.set_size_inches(1.5 + 3.2 * len(columns), 1 + 2.6 * len(lines))
+    for (line, column), rows in cells.items():
+        index = lines.index(line) * len(columns) + columns.index(column)
+        axes = figure.add_subplot(len(lines), len(columns), index + 1)
+        for color, name in enumerate([OURS, *report.peers()]):
+            if timed := [row for row in rows if name in row.microseconds]:
+                times = [row.microseconds[name].median for row in timed]
+                axes.plot([row.problem[size] for row in timed], times, f"C{color}o-", label=name)
+        sizes = [row.problem[size] for row in rows]
+        axes.plot(sizes, [row.figures[FLOOR] for row in rows], "k.--", linewidth=1, label="floor")
+        axes.set(title=f"{column}, {line}", xlabel=size, ylabel="time (us)")
+        axes.set_xscale("log", base=2)
+        axes.set_yscale("log", base=2)
+        axes.set_xticks(sizes, map(str, sizes))
+        axes.yaxis.set_major_formatter("{x:g}")
 
 
 def save(report: Report, draw: Draw, path: Path) -> None:

@@ -1,6 +1,7 @@
 """A benchmark's results, as data and as a table."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import Any
@@ -35,10 +36,16 @@ class Row:
     problem: dict[str, Any] = field(default_factory=dict)
     # For a suite that does several things with each problem.
     job: str = ""
+    # The time in short bursts of each "peer/variant". A peer's own time is its fastest variant's.
+    variants: dict[str, Timing] = field(default_factory=dict)
+    # How far a peer's worst row is from ours, as a share of its norm.
+    differences: dict[str, float] = field(default_factory=dict)
+    # Peers that were not timed, because they raised or gave a wrong result.
+    failures: dict[str, str] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
-        return f"{self.name}: {self.job}" if self.job else self.name
+        return self.name if self.job in self.name else f"{self.name}: {self.job}"
 
     def speed_up(self, peer: str) -> float:
         return self.microseconds[peer].median / self.microseconds[OURS].median
@@ -47,6 +54,14 @@ class Row:
         self.figures[FLOOR] = microseconds
         self.figures[TIMES_FLOOR] = self.microseconds[OURS].median / microseconds
 
+    def progress_line(self) -> str:
+        timings = self.microseconds | self.variants
+        parts = [f"{name} {_number(timing.median)} us" for name, timing in timings.items()]
+        parts += [f"{name} {_number(value)}" for name, value in self.figures.items()]
+        parts += [f"{peer} left out" for peer in self.unavailable]
+        parts += [f"FAILED {failure}" for failure in self.failures.values()]
+        return " | ".join([self.title, *parts])
+
 
 @dataclass
 class Report:
@@ -54,6 +69,8 @@ class Report:
     machine: dict[str, object]
     rows: list[Row]
     summary: dict[str, float] = field(default_factory=dict)
+    # Every problem and peer that failed.
+    failures: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         jobs = dict.fromkeys(row.job for row in self.rows)
@@ -87,7 +104,17 @@ class Report:
         reasons = dict.fromkeys(item for row in self.rows for item in row.unavailable.items())
         notes += [f"{peer} left out: {reason}" for peer, reason in reasons]
         notes += [fault for row in self.rows for fault in row.faults.values()]
+        notes += [f"FAILED {failure}" for failure in self.failures]
         return Group(table, *map(escape, notes))
+
+
+def times_floor(rows: Sequence[Row]) -> dict[str, float]:
+    """For the summary: each job's time over its floor."""
+    ratios: dict[str, list[float]] = {}
+    for row in rows:
+        subject = f"{row.job}: {TIMES_FLOOR}" if row.job else TIMES_FLOOR
+        ratios.setdefault(f"{subject}, geometric mean", []).append(row.figures[TIMES_FLOOR])
+    return {subject: geometric_mean(values) for subject, values in ratios.items()}
 
 
 def _number(value: float | None) -> str:

@@ -1,9 +1,9 @@
 """The protocol that every suite follows."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
@@ -19,9 +19,7 @@ class _Named(Protocol):
 
 _Problem = TypeVar("_Problem", bound=_Named)
 _Maker = TypeVar("_Maker")
-
-# The rows, and the figures that the suite adds to the report's summary.
-Results = tuple[list[Row], dict[str, float]]
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class Conditions:
     device: torch.device
     peers: Collection[str]
     sustained: bool
+    _kept: dict[Hashable, Any] = field(default_factory=dict)
 
     @functools.cached_property
     def ceilings(self) -> Ceilings:
@@ -40,12 +39,23 @@ class Conditions:
         """Ours, and the peers that were asked for."""
         return {name: make for name, make in makers.items() if name == OURS or name in self.peers}
 
+    def shared(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        """Makes one value for consecutive problems with this key, such as their weights."""
+        if key not in self._kept:
+            self._kept.clear()  # first, so that memory never holds both
+            self._kept[key] = make()
+        value: _Value = self._kept[key]
+        return value
+
 
 @dataclass(frozen=True)
 class Suite(Generic[_Problem]):
     problems: Callable[[torch.device], Sequence[_Problem]]
     peers: Callable[[torch.device], Collection[str]]
-    run: Callable[[Iterable[_Problem], Conditions], Results]
+    # Checks and times one problem.
+    rows: Callable[[_Problem, Conditions], list[Row]]
+    # What the suite adds to the report's summary.
+    summary: Callable[[Sequence[Row], Conditions], dict[str, float]] = lambda _rows, _conditions: {}
     draw: plots.Draw = plots.speed_ups_by_problem
     # Whether a GPU must be able to run the GEMM, and not only the quantizers.
     needs_gemm: bool = True

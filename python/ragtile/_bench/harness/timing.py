@@ -10,6 +10,8 @@ import torch
 
 # One call for each input set.
 Calls = Sequence[Callable[[], object]]
+# Runs a burst of calls, and returns the seconds for one.
+Timer = Callable[[], float]
 
 ROUNDS = 7
 BURST_SECONDS = 0.008
@@ -43,7 +45,7 @@ def _run(calls: Calls, count: int) -> None:
         results[turn % len(calls)] = calls[turn % len(calls)]()
 
 
-def _cpu_timer(calls: Calls, count: int) -> Callable[[], float]:
+def _cpu_timer(calls: Calls, count: int) -> Timer:
     def seconds_per_call() -> float:
         start = time.perf_counter()
         _run(calls, count)
@@ -52,7 +54,7 @@ def _cpu_timer(calls: Calls, count: int) -> Callable[[], float]:
     return seconds_per_call
 
 
-def _gpu_timer(calls: Calls, count: int) -> Callable[[], float]:
+def _gpu_timer(calls: Calls, count: int) -> Timer:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         _run(calls, count)
@@ -69,7 +71,7 @@ def _gpu_timer(calls: Calls, count: int) -> Callable[[], float]:
     return seconds_per_call
 
 
-def _burst_timer(calls: Calls, device: torch.device) -> Callable[[], float]:
+def burst_timer(calls: Calls, device: torch.device) -> Timer:
     make_timer = _gpu_timer if device.type == "cuda" else _cpu_timer
     _run(calls, len(calls))
     estimate = make_timer(calls, len(calls))()
@@ -80,8 +82,12 @@ def _burst_timer(calls: Calls, device: torch.device) -> Callable[[], float]:
 def measure(
     candidates: Mapping[str, Calls], device: torch.device, sustained: bool = False
 ) -> dict[str, Timing]:
+    timers = {name: burst_timer(calls, device) for name, calls in candidates.items()}
+    return run_timers(timers, sustained)
+
+
+def run_timers(timers: Mapping[str, Timer], sustained: bool = False) -> dict[str, Timing]:
     """Short bursts in alternating order, or each candidate after seconds of its own load."""
-    timers = {name: _burst_timer(calls, device) for name, calls in candidates.items()}
     samples: dict[str, list[float]] = {name: [] for name in timers}
     if sustained:
         for name, timer in timers.items():

@@ -1,15 +1,14 @@
 """Checks and times the grouped GEMM beside its peers."""
 
 import functools
-import statistics
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 
 from ragtile._bench.harness import plots
 from ragtile._bench.harness.compare import Makers, compare
-from ragtile._bench.harness.report import HOST_TIME, MEMORY_SAVED, OURS, TIMES_FLOOR, Row
-from ragtile._bench.harness.suite import Conditions, Results, Suite
+from ragtile._bench.harness.report import HOST_TIME, MEMORY_SAVED, OURS, Row, times_floor
+from ragtile._bench.harness.suite import Conditions, Suite
 from ragtile._bench.harness.timing import host_microseconds, input_sets
 from ragtile._bench.peers import deepgemm, ours, pytorch
 from ragtile._bench.problems.grouped import Operands, Problem, edges, paper_sweep, unseen, workloads
@@ -36,7 +35,7 @@ _TORCH_CPU: Makers[Operands] = {
 _MAKERS = {OURS: ours.plain, **_OUR_VARIANTS, **_DEEPGEMM, **_TORCH_GPU, **_TORCH_CPU}
 
 
-def _row(problem: Problem, conditions: Conditions) -> Row:
+def _rows(problem: Problem, conditions: Conditions) -> list[Row]:
     floor = conditions.ceilings.floor_microseconds(problem.flops, problem.least_bytes)
     torch.manual_seed(0)
     count = input_sets(problem.least_bytes, conditions.device)
@@ -44,43 +43,48 @@ def _row(problem: Problem, conditions: Conditions) -> Row:
     row = Row(problem.name, {}, problem=problem.facts)
     compare(row, conditions.selected(_MAKERS), sets, [sets[0].reference()], conditions.sustained)
     row.add_floor(floor)
-    return row
+    return [row]
 
 
-def _run(problems: Iterable[Problem], conditions: Conditions) -> Results:
-    rows = [_row(problem, conditions) for problem in problems]
-    summary = conditions.ceilings.summary()
-    ratios = [row.figures[TIMES_FLOOR] for row in rows]
-    summary[f"{TIMES_FLOOR}, geometric mean"] = statistics.geometric_mean(ratios)
+def _summary(rows: Sequence[Row], conditions: Conditions) -> dict[str, float]:
+    summary = conditions.ceilings.summary() | times_floor(rows)
     if conditions.device.type == "cuda":
         small = Operands(Problem("", "", 256, 256, [8] * 8), conditions.device)
         summary[HOST_TIME] = host_microseconds(ours.plain(small).run)
-    return rows, summary
+    return summary
 
 
-def _run_with_memory_saved(problems: Iterable[Problem], conditions: Conditions) -> Results:
-    rows, summary = _run(problems, conditions)
-    for row in rows:
-        if padded := row.allocated_bytes.get("pad + ragtile"):
-            row.figures[MEMORY_SAVED] = (padded - row.allocated_bytes[OURS]) / 1e6
-    return rows, summary
+def _rows_with_memory_saved(problem: Problem, conditions: Conditions) -> list[Row]:
+    (row,) = _rows(problem, conditions)
+    if padded := row.allocated_bytes.get("pad + ragtile"):
+        row.figures[MEMORY_SAVED] = (padded - row.allocated_bytes[OURS]) / 1e6
+    return [row]
 
 
 SUITE = Suite(
     problems=workloads,
     peers=lambda device: [*_DEEPGEMM, *_TORCH_GPU] if device.type == "cuda" else _TORCH_CPU,
-    run=_run,
+    rows=_rows,
+    summary=_summary,
 )
 PAPER = Suite(
     problems=paper_sweep,
     peers=lambda _: ["pad + ragtile", "pad + DeepGEMM"],
-    run=_run_with_memory_saved,
+    rows=_rows_with_memory_saved,
+    summary=_summary,
     draw=plots.speed_ups_by_group_size,
 )
-UNSEEN = Suite(problems=lambda _: unseen(), peers=lambda _: _DEEPGEMM, run=_run, needs_gpu=True)
+UNSEEN = Suite(
+    problems=lambda _: unseen(),
+    peers=lambda _: _DEEPGEMM,
+    rows=_rows,
+    summary=_summary,
+    needs_gpu=True,
+)
 EDGES = Suite(
     problems=lambda _: edges(),
     peers=lambda _: [*_OUR_VARIANTS, *_DEEPGEMM],
-    run=_run,
+    rows=_rows,
+    summary=_summary,
     needs_gpu=True,
 )

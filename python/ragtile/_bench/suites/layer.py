@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ import ragtile
 from ragtile._bench.harness.candidate import Candidate
 from ragtile._bench.harness.compare import Makers, compare
 from ragtile._bench.harness.report import OURS, Row
-from ragtile._bench.harness.suite import Conditions, Results, Suite
+from ragtile._bench.harness.suite import Conditions, Suite
 from ragtile._bench.harness.timing import input_sets, measure
 from ragtile._bench.peers import deepgemm_layer, transformers_layer
 from ragtile._bench.problems.layers import TOP_K, Layer, LayerProblem, layer_problems
@@ -93,8 +93,4 @@ def _rows(problem: LayerProblem, conditions: Conditions) -> list[Row]:
     return rows
 
 
-def _run(problems: Iterable[LayerProblem], conditions: Conditions) -> Results:
-    return [row for problem in problems for row in _rows(problem, conditions)], {}
-
-
-SUITE = Suite(problems=layer_problems, peers=lambda _: _PEERS, run=_run)
+SUITE = Suite(problems=layer_problems, peers=lambda _: _PEERS, rows=_rows)

@@ -1,14 +1,12 @@
 """Checks and times the GEMM on microscaled weights, beside FP8 and BF16 ones of the same values."""
 
-from collections.abc import Iterable
-
 import torch
 
 import ragtile
 from ragtile._bench.harness.candidate import Candidate
 from ragtile._bench.harness.compare import Makers, compare
 from ragtile._bench.harness.report import OURS, Row
-from ragtile._bench.harness.suite import Conditions, Results, Suite
+from ragtile._bench.harness.suite import Conditions, Suite
 from ragtile._bench.harness.timing import input_sets
 from ragtile._bench.peers import pytorch
 from ragtile._bench.problems.grouped import Operands, Problem, workloads
@@ -55,9 +53,8 @@ def _row(problem: Problem, format: str, conditions: Conditions) -> Row:
     return compare(row, makers, sets, [sets[0].reference()], conditions.sustained)
 
 
-def _run(problems: Iterable[Problem], conditions: Conditions) -> Results:
-    formats = ("nvfp4", "mxfp4", "mxfp8")
-    return [_row(problem, format, conditions) for problem in problems for format in formats], {}
+def _rows(problem: Problem, conditions: Conditions) -> list[Row]:
+    return [_row(problem, format, conditions) for format in ("nvfp4", "mxfp4", "mxfp8")]
 
 
-SUITE = Suite(problems=_problems, peers=lambda _: _PEERS, run=_run)
+SUITE = Suite(problems=_problems, peers=lambda _: _PEERS, rows=_rows)

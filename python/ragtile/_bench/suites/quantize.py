@@ -1,14 +1,12 @@
 """Checks and times the quantizers beside a plain cast, which moves about the same bytes."""
 
-from collections.abc import Iterable
-
 import torch
 
 import ragtile
 from ragtile._bench.harness.candidate import Candidate
 from ragtile._bench.harness.compare import Makers, compare
 from ragtile._bench.harness.report import OURS, Row
-from ragtile._bench.harness.suite import Conditions, Results, Suite
+from ragtile._bench.harness.suite import Conditions, Suite
 from ragtile._bench.harness.timing import input_sets
 from ragtile._bench.peers import comfy
 from ragtile._bench.problems.conversions import Conversion, Tensors, conversions
@@ -31,7 +29,7 @@ def _cast(tensors: Tensors) -> Candidate:
 _PEERS: Makers[Tensors] = {"cast": _cast, "comfy-kitchen": comfy.convert}
 
 
-def _row(problem: Conversion, conditions: Conditions) -> Row:
+def _rows(problem: Conversion, conditions: Conditions) -> list[Row]:
     torch.manual_seed(0)
     # Packed FP4 is the smallest input, at half a byte an element.
     least_bytes = problem.rows * problem.columns // (2 if problem.direction == "dequantize" else 1)
@@ -42,11 +40,7 @@ def _row(problem: Conversion, conditions: Conditions) -> Row:
     compare(row, makers, sets, [sets[0].x.float()], conditions.sustained)
     moved = sets[0].x.nbytes + sets[0].q.data.nbytes + sets[0].q.scales.nbytes
     row.figures["ragtile (GB/s)"] = moved / row.microseconds[OURS].median / 1e3
-    return row
+    return [row]
 
 
-def _run(problems: Iterable[Conversion], conditions: Conditions) -> Results:
-    return [_row(problem, conditions) for problem in problems], {}
-
-
-SUITE = Suite(problems=conversions, peers=lambda _: _PEERS, run=_run, needs_gemm=False)
+SUITE = Suite(problems=conversions, peers=lambda _: _PEERS, rows=_rows, needs_gemm=False)

@@ -1,7 +1,7 @@
 """Checks and times a grouped linear's three products beside its peers."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ import ragtile
 from ragtile._bench.harness.candidate import Candidate
 from ragtile._bench.harness.compare import Makers, compare
 from ragtile._bench.harness.report import OURS, Row
-from ragtile._bench.harness.suite import Conditions, Results, Suite
+from ragtile._bench.harness.suite import Conditions, Suite
 from ragtile._bench.harness.timing import input_sets
 from ragtile._bench.peers import deepgemm, our_wgrad, pytorch
 from ragtile._bench.problems.grouped import Problem
@@ -97,8 +97,4 @@ def _rows(problem: Problem, conditions: Conditions) -> list[Row]:
     return rows
 
 
-def _run(problems: Iterable[Problem], conditions: Conditions) -> Results:
-    return [row for problem in problems for row in _rows(problem, conditions)], {}
-
-
-SUITE = Suite(problems=training_problems, peers=lambda _: _PEERS, run=_run)
+SUITE = Suite(problems=training_problems, peers=lambda _: _PEERS, rows=_rows)
