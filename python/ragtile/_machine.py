@@ -53,7 +53,7 @@ def runs_on_gpu(needs_gemm: bool) -> bool:
 
 def describe(device: torch.device) -> dict[str, object]:
     """The hardware and versions behind a measurement, including those of the peers it used."""
-    peers = {name: sys.modules.get(name) for name in ("deep_gemm", "comfy_kitchen")}
+    peers = {name: sys.modules.get(name) for name in ("deep_gemm", "comfy_kitchen", "vllm")}
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
         "ragtile": _native.VERSION,

@@ -8,6 +8,7 @@ import torch
 import ragtile
 from ragtile._bench.harness.candidate import Candidate, Unavailable
 from ragtile._bench.peers.padding import Padding
+from ragtile._bench.problems.dense import DenseOperands
 from ragtile._bench.problems.grouped import Operands
 from ragtile._bench.problems.training import FP8_ERROR, TrainingInputs
 from ragtile._formats import ceil_div, round_up
@@ -82,6 +83,20 @@ def masked(operands: Operands) -> Candidate:
         return out
 
     return Candidate(run, lambda result: result.flatten(0, 1)[padding.targets])
+
+
+def dense(operands: DenseOperands) -> Candidate:
+    """The kernel alone, on rows quantized beforehand, with their scales in its layout."""
+    deep_gemm = import_deepgemm(operands.x.device)
+    rows = (operands.a.data, deep_gemm.get_mn_major_tma_aligned_tensor(operands.a.scales))
+    weight = (operands.weight.data, operands.weight.scales)
+
+    def run() -> torch.Tensor:
+        out = operands.x.new_empty(len(operands.x), operands.weight.shape[0])
+        deep_gemm.fp8_gemm_nt(rows, weight, out)
+        return out
+
+    return Candidate(run)
 
 
 def wgrad(inputs: TrainingInputs) -> Candidate:

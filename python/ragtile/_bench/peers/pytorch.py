@@ -1,9 +1,10 @@
-"""PyTorch's ways of doing a grouped GEMM."""
+"""PyTorch's ways of doing a GEMM."""
 
 import torch
 
 import ragtile
 from ragtile._bench.harness.candidate import Candidate, Unavailable
+from ragtile._bench.problems.dense import DenseOperands
 from ragtile._bench.problems.grouped import Operands
 from ragtile._bench.problems.training import FP8_ERROR, TrainingInputs
 
@@ -63,6 +64,13 @@ def matmul_fp32(operands: Operands) -> Candidate:
 
 def dequantize_then_matmul(operands: Operands) -> Candidate:
     return Candidate(lambda: _matmul_by_group(operands, *_dequantized(operands)))
+
+
+def linear_bf16(operands: DenseOperands) -> Candidate:
+    weight = ragtile.dequantize(operands.weight)
+    return Candidate(
+        lambda: torch.nn.functional.linear(operands.x, weight), tolerance=_OTHER_ROUNDING
+    )
 
 
 def wgrad_bf16(inputs: TrainingInputs) -> Candidate:

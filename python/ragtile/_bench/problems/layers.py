@@ -8,7 +8,7 @@ from torch import Tensor
 import ragtile
 
 TOP_K = 8
-_POPULARITY_SIGMA = 0.6
+POPULARITY_SIGMA = 0.6
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Layer:
         self.gate_up = normal(problem.experts, 2 * problem.i, problem.h).div_(problem.h**0.5)
         self.down = normal(problem.experts, problem.h, problem.i).div_(problem.i**0.5)
         self.fp8 = [ragtile.quantize(weight, "fp8_128x128") for weight in (self.gate_up, self.down)]
-        popularity = torch.randn(problem.experts, device=device).mul(_POPULARITY_SIGMA).exp()
+        popularity = torch.randn(problem.experts, device=device).mul(POPULARITY_SIGMA).exp()
         self.ids = torch.multinomial(popularity.expand(problem.tokens, -1), TOP_K)
         self.weights = normal(problem.tokens, TOP_K).softmax(1)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ragtile._bench.harness.suite import Suite
-from ragtile._bench.suites import gemm, layer, microscaled, quantize, training
+from ragtile._bench.suites import dense, gemm, layer, microscaled, quantize, tokens, training
 
 SUITES: dict[str, Suite[Any]] = {
     "gemm": gemm.SUITE,
@@ -14,4 +14,6 @@ SUITES: dict[str, Suite[Any]] = {
     "training": training.SUITE,
     "layer": layer.SUITE,
     "microscaled": microscaled.SUITE,
+    "tokens": tokens.SUITE,
+    "dense": dense.SUITE,
 }

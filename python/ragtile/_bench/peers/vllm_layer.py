@@ -1,0 +1,126 @@
+"""vLLM 0.26's own expert layer, given ragtile's quantized bits, where it can be imported."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragtile._bench.harness.candidate import Unavailable
+from ragtile._bench.peers import vllm_runtime
+from ragtile._bench.problems.serving import Batch, Experts
+from ragtile._bench.problems.weights import BLOCK_FP8
+
+
+def _quantization(experts: Experts) -> Any:
+    from vllm.model_executor.layers.quantization import fp8, modelopt, mxfp4
+
+    if experts.model.gpt_oss:
+        return mxfp4.GptOssMxfp4Config()
+    if experts.format == "nvfp4":
+        return modelopt.ModelOptNvFp4Config("NVFP4", True)
+    stored = {BLOCK_FP8: None, "mxfp4": "mxfp4"}[experts.format]
+    return fp8.Fp8Config(True, "dynamic", weight_block_size=[128, 128], store_dtype=stored)
+
+
+def fill(target: Tensor, source: Tensor, parts: int) -> None:
+    """Copies bits into a parameter that vLLM may have padded. It pads each part of the rows."""
+    target, source = (t.unflatten(1, (parts, -1)) for t in (target, source.view(target.dtype)))
+    if target.shape != source.shape:
+        target.zero_()
+    target[tuple(map(slice, source.shape))].copy_(source)
+
+
+def _load(layer: Any, experts: Experts) -> None:
+    scale = "weight_scale_inv" if experts.format == BLOCK_FP8 else "weight_scale"
+    for prefix, weights, bias, parts in (
+        ("w13", experts.gate_up, "gate_up_bias", 1 if experts.model.gpt_oss else 2),
+        ("w2", experts.down, "down_bias", 1),
+    ):
+        sources = {"weight": weights.data, scale: weights.scales, "bias": experts.biases.get(bias)}
+        for name, source in sources.items():
+            if source is not None:
+                fill(getattr(layer, f"{prefix}_{name}").data, source, parts)
+        if weights.global_scale is not None:
+            second = getattr(layer, f"{prefix}_weight_scale_2").data.view(weights.shape[0], -1)
+            second.copy_(weights.global_scale.reshape(-1, 1))
+            getattr(layer, f"{prefix}_input_scale").data.fill_(1)
+    layer.quant_method.process_weights_after_loading(layer)
+
+
+def _build(experts: Experts, backend: str) -> Any:
+    device, model = experts.down.device, experts.model
+    vllm_runtime.start(device)
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.fused_moe import FusedMoE
+
+    config = VllmConfig()
+    config.kernel_config.moe_backend = backend
+    # All that the layer reads of a model's configuration, which would need a checkpoint.
+    config.model_config = SimpleNamespace(dtype=torch.bfloat16, quantization_config=None)
+    with set_current_vllm_config(config):
+        with device:
+            layer = FusedMoE(
+                model.experts,
+                model.top_k,
+                model.h,
+                model.i,
+                params_dtype=torch.bfloat16,
+                quant_config=_quantization(experts),
+                prefix="experts",
+                has_bias=model.gpt_oss,
+                activation="swigluoai" if model.gpt_oss else "silu",
+                renormalize=False,  # or it picks a kernel that does its own routing
+            ).routed_experts
+        _load(layer, experts)
+    return layer
+
+
+def _call(batch: Batch, backend: str, applies: bool, only: str) -> Callable[[], Tensor]:
+    """Where vLLM pads H, the input is padded beforehand and the result stays padded."""
+    vllm_runtime.require_vllm(batch.hidden.device)
+    if not applies:
+        raise Unavailable(f"the chosen kernel is timed only with {only}")
+    experts = batch.experts
+    key = f"vLLM {backend}"
+    if key not in experts.converted:
+        experts.converted[key] = _build(experts, backend)
+    layer = experts.converted[key]
+    hidden = torch.nn.functional.pad(batch.hidden, (0, layer.hidden_size - experts.model.h))
+    return lambda: layer.quant_method.apply(layer, hidden, batch.weights, batch.ids, None, None)
+
+
+def triton(batch: Batch) -> Callable[[], Tensor]:
+    return _call(batch, "triton", batch.experts.format == BLOCK_FP8, "block FP8")
+
+
+def triton_with_h200_tiles(batch: Batch) -> Callable[[], Tensor]:
+    """vLLM has tuned these shapes only for the H200, which has the H100's SMs."""
+    call = triton(batch)
+    from vllm.model_executor.layers import fused_moe
+
+    model = batch.experts.model
+    name = f"E={model.experts},N={model.i},device_name=NVIDIA_H200,dtype=fp8_w8a8"
+    path = Path(fused_moe.__file__).parent / "configs" / f"{name},block_shape=[128,128].json"
+    if not path.exists():
+        raise Unavailable("it has no H200 tiles for this shape")
+    tuned = json.loads(path.read_text())
+    nearest = min(filter(str.isdigit, tuned), key=lambda size: abs(int(size) - len(batch.ids)))
+
+    def run() -> Tensor:
+        with fused_moe.override_config(tuned[nearest]):
+            return call()
+
+    return run
+
+
+def marlin(batch: Batch) -> Callable[[], Tensor]:
+    return _call(batch, "marlin", batch.experts.format != BLOCK_FP8, "4-bit weights")
+
+
+def matmul_ogs(batch: Batch) -> Callable[[], Tensor]:
+    """OpenAI's Triton kernel, as vLLM bundles it."""
+    return _call(batch, "triton", batch.experts.model.gpt_oss, "gpt-oss")

@@ -1,0 +1,26 @@
+"""Random quantized weights, and what a product with them reads and rounds."""
+
+import torch
+from torch import Tensor
+
+import ragtile
+
+BLOCK_FP8 = "fp8_128x128"
+
+
+def random_weights(shape: tuple[int, ...], format: str, device: torch.device) -> ragtile.Quantized:
+    """Normal values, scaled so that a product keeps its input's variance."""
+    values = torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(std=shape[-1] ** -0.5)
+    return ragtile.quantize(values, format)
+
+
+def stored_bytes(q: ragtile.Quantized) -> int:
+    return q.data.nbytes + q.scales.nbytes
+
+
+def as_multiplied(rows: Tensor, weight_format: str) -> Tensor:
+    """In FP32, the values that a product with such weights takes for `rows`."""
+    rows = rows.bfloat16()
+    if weight_format == BLOCK_FP8:
+        return ragtile.dequantize(ragtile.quantize(rows, "fp8_1x128"), torch.float32)
+    return rows.float()

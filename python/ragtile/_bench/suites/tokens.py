@@ -1,0 +1,90 @@
+"""Checks and times the quantized expert layer at every batch size, beside vLLM's."""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+import ragtile
+from ragtile._bench.harness import plots
+from ragtile._bench.harness.candidate import Candidate
+from ragtile._bench.harness.compare import Makers, compare
+from ragtile._bench.harness.report import HOST_TIME, OURS, Row, times_floor
+from ragtile._bench.harness.suite import Conditions, Suite
+from ragtile._bench.harness.timing import host_microseconds
+from ragtile._bench.peers import vllm_layer
+from ragtile._bench.problems.serving import SMALL, Batch, Experts, ServingProblem, serving_problems
+from ragtile._bench.problems.weights import BLOCK_FP8
+
+# An amax that rounds the other way changes a block's scale, and with it how every FP8 code of the
+# second product's input is rounded. That alone moves a row by about 4%.
+_FP8_ERROR = 0.08
+_BF16_ERROR = 0.02
+
+_Call = Callable[[], Tensor]
+
+
+def _moe(batch: Batch) -> _Call:
+    experts = batch.experts
+    operands = (batch.hidden, experts.gate_up, experts.down, batch.ids, batch.weights)
+    return functools.partial(ragtile.moe, *operands, **experts.options)
+
+
+def _candidate(make_call: Callable[[Batch], _Call], batch: Batch) -> Candidate:
+    tolerance = _FP8_ERROR if batch.experts.format == BLOCK_FP8 else _BF16_ERROR
+    h = batch.experts.model.h  # vLLM may pad it
+    return Candidate(make_call(batch), lambda result: result[:, :h], tolerance)
+
+
+_PEERS = {
+    "vLLM/Triton": vllm_layer.triton,
+    "vLLM/Triton with H200 tiles": vllm_layer.triton_with_h200_tiles,
+    "vLLM/Marlin": vllm_layer.marlin,
+    "vLLM/matmul_ogs": vllm_layer.matmul_ogs,
+}
+_MAKERS: Makers[Batch] = {
+    name: functools.partial(_candidate, make_call)
+    for name, make_call in {OURS: _moe, **_PEERS}.items()
+}
+
+
+def _job(problem: ServingProblem) -> str:
+    """The summary averages over these."""
+    weights = "FP8" if problem.format == BLOCK_FP8 else "4-bit"
+    tokens = "1-4" if problem.tokens <= 4 else "16-64" if problem.tokens <= 64 else "256+"
+    return f"{weights}, {tokens} tokens"
+
+
+def _rows(problem: ServingProblem, conditions: Conditions) -> list[Row]:
+    torch.manual_seed(0)
+    key = (problem.model, problem.format)
+    experts = conditions.shared(key, lambda: Experts(*key, conditions.device))
+    batches = [Batch(experts, ids) for ids in problem.routings()]
+    least_bytes = sum(batch.least_bytes for batch in batches) // len(batches)
+    floor = conditions.ceilings.floor_microseconds(problem.flops, least_bytes)
+    row = Row(problem.name, {}, problem=problem.facts, job=_job(problem))
+    makers = conditions.selected(_MAKERS)
+    compare(row, makers, batches, [batches[0].reference()], conditions.sustained)
+    row.add_floor(floor)
+    row.figures["live experts"] = statistics.fmean(batch.live_experts for batch in batches)
+    return [row]
+
+
+def _summary(rows: Sequence[Row], conditions: Conditions) -> dict[str, float]:
+    summary = conditions.ceilings.summary() | times_floor(rows)
+    if conditions.device.type == "cuda":
+        ids = ServingProblem(SMALL, BLOCK_FP8, 1).routings()[0]
+        batch = Batch(Experts(SMALL, BLOCK_FP8, conditions.device), ids)
+        summary[HOST_TIME] = host_microseconds(_moe(batch))
+    return summary
+
+
+SUITE = Suite(
+    problems=serving_problems,
+    peers=lambda _: _PEERS,
+    rows=_rows,
+    summary=_summary,
+    draw=functools.partial(plots.times_by_size, size="tokens", down="format", across="model"),
+)
