@@ -31,8 +31,7 @@ __global__ void __launch_bounds__(kPatchThreads)
                       column_of(vector) / Format::Element::kPerByte};
   };
   const auto scale_of = [&](int vector) {
-    const uint32_t block_column =
-        min<uint32_t>(column_of(vector), q.columns - 1) / Format::kBlockColumns;
+    const uint32_t block_column = ::min(column_of(vector), q.columns - 1) / Format::kBlockColumns;
     return q.scale_at<Format>(thread.matrix, thread.patch_row / Format::kBlockRows, block_column);
   };
   if (blockIdx.x < kEarlyBlocks && thread.has_patch) {
