@@ -12,7 +12,7 @@ from ragtile._checkpoints.conventions import comfyui, compressed_tensors, deepse
 from ragtile._checkpoints.conventions.common import Writer
 from ragtile._checkpoints.files import CONFIG, FLOAT_DTYPES, WEIGHTS, Checkpoint, Json
 from ragtile._checkpoints.report import Report, Row
-from ragtile._checkpoints.shard import ShardWriter, Slot
+from ragtile._checkpoints.shard import Entry, ShardWriter
 from ragtile._checkpoints.weights import WeightQuantizer, check_finite
 from ragtile._checks import check_choice
 from ragtile._formats import FORMATS
@@ -41,7 +41,7 @@ def _check_unquantized(source: Checkpoint) -> None:
 class Conversion:
     """Made from the source's headers alone, so most errors come before any work.
 
-    `advance` is called with the source's bytes as they are done.
+    `advance` is called with the size in bytes of each source tensor, once it is written.
     """
 
     def __init__(
@@ -71,15 +71,15 @@ class Conversion:
         self._marker: Json = {markers.KEY: marker} if marker else {}
         self._report = Report(format, self._writer.NAME, device.type)
 
-    def _slots_of(self, name: str) -> dict[str, Slot]:
+    def _entries_of(self, name: str) -> dict[str, Entry]:
         stored = self._source.tensors[name]
         if name in self._kept:
-            return {name: Slot(stored.dtype, stored.shape, stored.size)}
+            return {name: Entry(stored.dtype, stored.shape, stored.size)}
         parts = self._writer.pack(name, self._quantize.empty(name))
         for part in parts.keys() - {name}:
             if part in self._source.tensors:
                 raise ValueError(f"quantizing {name} would overwrite {part}; --exclude it")
-        return {part: Slot.like(tensor) for part, tensor in parts.items()}
+        return {part: Entry.like(tensor) for part, tensor in parts.items()}
 
     def _convert_tensor(self, name: str, shard: ShardWriter) -> None:
         stored = self._source.tensors[name]
@@ -101,16 +101,16 @@ class Conversion:
     def _write_file(self, path: Path, shards: Sequence[Path], marker: Json) -> list[str]:
         """Returns the names of the tensors that it wrote."""
         names = [name for name, stored in self._source.tensors.items() if stored.shard in shards]
-        slots = {part: slot for name in names for part, slot in self._slots_of(name).items()}
+        entries = {part: entry for name in names for part, entry in self._entries_of(name).items()}
         metadata = {"format": "pt"}
         for shard in shards:
             metadata |= self._source.metadata[shard]
         metadata |= {key: json.dumps(value) for key, value in marker.items()}
         with path.open("wb") as file:
-            writer = ShardWriter(file, slots, metadata)
+            writer = ShardWriter(file, entries, metadata)
             for name in names:
                 self._convert_tensor(name, writer)
-        return list(slots)
+        return list(entries)
 
     def _write_folder(self, folder: Path) -> None:
         source = self._source
@@ -121,7 +121,7 @@ class Conversion:
         for shard in source.shards:
             path = folder / (WEIGHTS if shard == source.path else shard.name)
             weight_map |= dict.fromkeys(self._write_file(path, [shard], {}), path.name)
-        # Last, so that what a killed run leaves is not a model that anything would load.
+        # These come last, so that nothing would load what a killed conversion leaves behind.
         if source.index:
             index = {"metadata": {"total_size": self._report.size}, "weight_map": weight_map}
             destination.write_json(folder / source.index.name, index)

@@ -21,7 +21,7 @@ def check_free(destination: Path) -> None:
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
-    """A path to write, which is renamed to `destination` if the block ends well."""
+    """A path to write, which is renamed to `destination` if the block raises nothing."""
     parent = destination.parent
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f"{destination.name}.partial-", dir=parent) as scratch:
@@ -51,10 +51,10 @@ def copy_other_files(checkpoint: Checkpoint, folder: Path) -> list[Path]:
         target.mkdir(exist_ok=True)
         for path in sorted(set(source.iterdir()) - rewritten):
             suffix = Path(path.name.removesuffix(".index.json")).suffix
-            is_rival = suffix == ".safetensors" and source == checkpoint.folder
+            is_other_model = suffix == ".safetensors" and source == checkpoint.folder
             if path.is_dir() and not (path.is_symlink() or path.name.startswith(".")):
                 copy(path, target / path.name)
-            elif path.is_dir() or suffix in _OTHER_WEIGHTS or is_rival:
+            elif path.is_dir() or suffix in _OTHER_WEIGHTS or is_other_model:
                 left_out.append(path.relative_to(checkpoint.folder))
             else:
                 shutil.copyfile(path, target / path.name)

@@ -10,7 +10,7 @@ from ragtile._quantized import Quantized
 
 
 def _align(weight: Quantized) -> Quantized:
-    """Once here, so that a GEMM need not copy the weight on every call."""
+    """Aligning the rows once here spares a GEMM from copying them on every call."""
     weight.data = with_aligned_rows(weight.data)
     return weight
 

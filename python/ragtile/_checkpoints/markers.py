@@ -34,7 +34,7 @@ _PARTS = (
 
 
 def first_quantized_part(names: Iterable[str]) -> str | None:
-    """A name that only quantized checkpoints have. It shows that one is, but never how."""
+    """A name that only quantized checkpoints have. It does not tell which convention they use."""
     return next((name for name in names if name.endswith(_PARTS)), None)
 
 

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not move the cursor or start a line."""
+    """Escapes control characters, because names come from files and go to a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -45,7 +45,7 @@ class Report:
         return sum(row.size for row in self.rows)
 
     def lines(self) -> Iterator[str]:
-        """Plain text: a model can have 100,000 tensors, and a cut name is no use to grep."""
+        """Plain text, because a model can have 100,000 tensors and grep needs whole names."""
         table: list[tuple[str, ...]] = [("tensor", "shape", "before", "after", "error")]
         table += [row.cells() for row in sorted(self.rows, key=_in_layer_order)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]

@@ -28,7 +28,7 @@ def _is_layer(name: str, shape: Sequence[int]) -> bool:
 
 
 def _is_transposed(checkpoint: Checkpoint, name: str) -> bool:
-    """A stack has either orientation, but `[E, H, 2I]` beside `[E, I, H]` can only be one."""
+    """One stack could have either orientation, but `[E, H, 2I]` with `[E, I, H]` is transposed."""
     gate_up, down = (
         checkpoint.tensors.get(f"{layer_of(name)}.{part}") for part in ("gate_up_proj", "down_proj")
     )

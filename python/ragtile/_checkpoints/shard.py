@@ -18,26 +18,26 @@ _DTYPE_NAMES = {
 }
 
 
-class Slot(NamedTuple):
+class Entry(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     size: int
 
     @classmethod
-    def like(cls, part: torch.Tensor) -> "Slot":
-        """For a part of a quantized weight."""
+    def like(cls, part: torch.Tensor) -> "Entry":
+        """The entry for one part of a quantized weight."""
         return cls(_DTYPE_NAMES[part.dtype], tuple(part.shape), part.nbytes)
 
 
 class ShardWriter:
-    """Writes the header at once. The slots can then be filled in any order."""
+    """Writes the header at once. The entries can then be filled in any order."""
 
-    def __init__(self, file: BinaryIO, slots: dict[str, Slot], metadata: dict[str, str]) -> None:
+    def __init__(self, file: BinaryIO, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
         header: dict[str, object] = {"__metadata__": metadata}
         self._offsets, end = {}, 0
-        # The format allows no gaps, so the roundest sizes go first to keep every tensor aligned.
-        for name in sorted(slots, key=lambda name: -math.gcd(slots[name].size, _ALIGNMENT)):
-            dtype, shape, size = slots[name]
+        # The format allows no gaps, so the most aligned sizes go first to keep all aligned.
+        for name in sorted(entries, key=lambda name: -math.gcd(entries[name].size, _ALIGNMENT)):
+            dtype, shape, size = entries[name]
             header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (end, end + size)}
             self._offsets[name] = end
             end += size

@@ -78,21 +78,22 @@ def _check_served(experts: Any) -> None:
 
 @functools.cache
 def _find_gating(kind: Any, act: Any, form: str | None, settings: _Settings) -> _Gating:
-    """`_apply_gate` is any code, so ask which of our gatings computes what it does."""
+    """`_apply_gate` can be any code, so this compares it with each of our gatings on samples."""
     act_name = getattr(act, "__name__", act)
     refusal = _refusal(kind, f"its _apply_gate with {act_name} is none that moe offers")
     magnitudes = torch.logspace(-2, 4, 40, dtype=torch.float32, device="cpu")
     values = torch.cat([-magnitudes, magnitudes])
     pairs = torch.cartesian_prod(values, values)
-    probe = torch.cat([pairs, pairs.flip(0)], 1)  # two columns each tell the layouts apart
+    # Two gate columns and two up columns tell the interleaved layout from the other.
+    probe = torch.cat([pairs, pairs.flip(0)], 1)
     named = dict(settings)
     try:
         if isinstance(act, type):
             act = act() if form is None else act(approximate=form)
         wanted = kind._apply_gate(SimpleNamespace(**named | {"act_fn": act}), probe)
-    except (AttributeError, TypeError) as error:  # it needs state that no gating of ours has
+    except (AttributeError, TypeError) as error:  # It needs state that our gatings lack.
         raise refusal from error
-    # PyTorch's own GELUs cancel to about this, in the activation that up then multiplies.
+    # PyTorch's own GELUs lose about this much to cancellation, and up multiplies that error.
     slack = 1e-5 * (wanted.abs() + probe.abs().amax(1, keepdim=True))
     clamps: list[float | None] = [
         None,
@@ -115,7 +116,7 @@ def _names_in_gate(kind: Any) -> tuple[str, ...]:
 
 
 def _gating_of(experts: Any) -> _Gating:
-    """Describes the experts by constants, which the compiler can follow."""
+    """Reduces the experts to constants, so that torch.compile need not trace the search."""
     act = getattr(experts, "act_fn", None)
     named = [(name, getattr(experts, name, None)) for name in _names_in_gate(type(experts))]
     settings = tuple(item for item in named if item[1] is None or isinstance(item[1], int | float))
