@@ -1,80 +1,98 @@
-// The expert layer, and its steps for the backward pass.
+// The expert layer, and the row operations from which Python builds its backward pass.
+#include <nanobind/stl/pair.h>
+
 #include "api/internal.hpp"
 #include "functions.hpp"
-#include "tensors.hpp"
+#include "operands.hpp"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace ragtile::binding {
 namespace {
 
-// `fields` is the tuple that _native.pyi calls Gating.
-ragtile_gating to_gating(const nb::tuple& fields) {
-  return {static_cast<ragtile_activation>(nb::cast<int>(fields[0])), nb::cast<float>(fields[1]),
-          nb::cast<float>(fields[2]), nb::cast<bool>(fields[3])};
+// The result and the workspace, which come from PyTorch's allocator because it knows about streams
+// and graphs.
+using Buffers = std::pair<TorchTensor, TorchTensor>;
+using Allocate = nb::typed<nb::callable, Buffers(size_t)>;
+
+ragtile_gating to_gating(int activation, float clamp, float up_offset, bool interleaved) {
+  return {static_cast<ragtile_activation>(activation), clamp, up_offset, interleaved};
 }
 
-// The workspace comes from PyTorch's allocator, which knows about streams and graphs.
-void moe_into(nb::handle out, nb::handle hidden, const nb::tuple& gate_up, const nb::tuple& down,
-              nb::handle topk_ids, nb::handle topk_weights, nb::handle gate_up_bias,
-              nb::handle down_bias, const nb::tuple& gating, int32_t max_sms,
-              const nb::callable& allocate) {
+TorchTensor run_moe(const Allocate& allocate, const TorchTensor& hidden,
+                    const TorchTensor& topk_ids, const TorchTensor& topk_weights,
+                    const Operand& gate_up, const Operand& down, const OptionalTensor& gate_up_bias,
+                    const OptionalTensor& down_bias, int activation, float clamp, float up_offset,
+                    bool interleaved, int32_t max_sms) {
   const Tensor tokens = to_tensor(hidden, "hidden");
+  const Tensor ids = to_tensor(topk_ids, "topk_ids");
+  const Tensor weights = to_tensor(topk_weights, "topk_weights");
   const Quantized first = to_quantized(gate_up, "gate_up");
   const Quantized second = to_quantized(down, "down");
-  const Tensor ids = to_tensor(topk_ids, "topk_ids");
-  const MoeOptions options{to_gating(gating), to_tensor(gate_up_bias, "gate_up_bias"),
+  const MoeOptions options{to_gating(activation, clamp, up_offset, interleaved),
+                           to_tensor(gate_up_bias, "gate_up_bias"),
                            to_tensor(down_bias, "down_bias"), max_sms};
   const size_t bytes = moe_workspace_size(tokens, first, second, ids, options);
-  const nb::object workspace = allocate(bytes);
-  call(moe, tokens, first, second, ids, to_tensor(topk_weights, "topk_weights"),
-       to_tensor(out, "out"), to_tensor(workspace, "workspace").data, bytes, options);
+  const auto [out, workspace] = nb::cast<Buffers>(allocate(bytes));
+  call(moe, tokens, first, second, ids, weights, to_tensor(out, "out"),
+       to_tensor(workspace, "workspace").data, bytes, options);
+  return out;
 }
 
-internal::SlotRouting to_routing(nb::handle places, nb::handle weights) {
-  return {to_tensor(places, "places"), to_tensor(weights, "topk_weights")};
+internal::SlotRouting to_routing(const TorchTensor& slot_rows, const OptionalTensor& weights = {}) {
+  return {to_tensor(slot_rows, "slot_rows"), to_tensor(weights, "topk_weights")};
+}
+
+void sort(const TorchTensor& ends, const TorchTensor& slot_rows, const TorchTensor& ids) {
+  call(internal::sort, to_tensor(ids, "topk_ids"), to_tensor(ends, "ends"),
+       to_tensor(slot_rows, "slot_rows"));
+}
+
+void scatter(const TorchTensor& out, const TorchTensor& tokens, const TorchTensor& slot_rows,
+             const OptionalTensor& weights) {
+  call(internal::scatter, to_tensor(tokens, "hidden"), to_routing(slot_rows, weights),
+       to_tensor(out, "out"), Tensor{});
+}
+
+void scatter_quantized(const Operand& out, const TorchTensor& tokens,
+                       const TorchTensor& slot_rows) {
+  const Quantized rows = to_quantized(out, "out");
+  call(internal::scatter, to_tensor(tokens, "hidden"), to_routing(slot_rows), rows.data,
+       rows.scales);
+}
+
+void combine(const TorchTensor& out, const TorchTensor& rows, const TorchTensor& slot_rows,
+             const OptionalTensor& weights) {
+  call(internal::combine, to_tensor(rows, "rows"), to_routing(slot_rows, weights),
+       to_tensor(out, "out"));
+}
+
+void slot_products(const TorchTensor& out, const TorchTensor& tokens, const TorchTensor& rows,
+                   const TorchTensor& slot_rows) {
+  call(internal::slot_products, to_tensor(tokens, "dy"), to_tensor(rows, "rows"),
+       to_routing(slot_rows), to_tensor(out, "out"));
+}
+
+void gate(const TorchTensor& out, const TorchTensor& both, const OptionalTensor& dy, int activation,
+          float clamp, float up_offset, bool interleaved) {
+  call(internal::gate, to_tensor(both, "rows"), to_tensor(dy, "dy"),
+       to_gating(activation, clamp, up_offset, interleaved), to_tensor(out, "out"));
 }
 
 }  // namespace
 
 void define_layer(nb::module_& module) {
-  using nb::handle;
-  const auto any = nb::arg();
-  const auto optional = nb::arg().none();
-  module.def("moe", moe_into, any, any, any, any, any, any, optional, optional, any, any, any);
-  module.def("sort", [](handle ends, handle places, handle ids) {
-    call(internal::sort, to_tensor(ids, "topk_ids"), to_tensor(ends, "ends"),
-         to_tensor(places, "places"));
-  });
-  module.def(
-      "scatter",
-      [](handle out, handle out_scales, handle tokens, handle places, handle weights) {
-        call(internal::scatter, to_tensor(tokens, "hidden"), to_routing(places, weights),
-             to_tensor(out, "out"), to_tensor(out_scales, "out.scales"));
-      },
-      any, optional, any, any, optional);
-  module.def(
-      "combine",
-      [](handle out, handle rows, handle places, handle weights) {
-        call(internal::combine, to_tensor(rows, "rows"), to_routing(places, weights),
-             to_tensor(out, "out"));
-      },
-      any, any, any, optional);
-  module.def("slot_products", [](handle out, handle tokens, handle rows, handle places) {
-    call(internal::slot_products, to_tensor(tokens, "dy"), to_tensor(rows, "rows"),
-         to_routing(places, nb::none()), to_tensor(out, "out"));
-  });
-  module.def(
-      "gate",
-      [](handle out, handle both, handle dy, const nb::tuple& gating) {
-        call(internal::gate, to_tensor(both, "rows"), to_tensor(dy, "dy"), to_gating(gating),
-             to_tensor(out, "out"));
-      },
-      any, any, optional, any);
-  module.def("guard", [](handle out, handle numbers, handle sample_now, handle sample_then) {
-    call(internal::check_staleness, to_tensor(sample_now, "weight"),
-         to_tensor(sample_then, "sample"), to_tensor(numbers, "offs"), to_tensor(out, "out"));
-  });
+  module.def("moe", run_moe, "allocate"_a, "hidden"_a, "topk_ids"_a, "topk_weights"_a, "gate_up"_a,
+             "down"_a, "gate_up_bias"_a.none(), "down_bias"_a.none(), "activation"_a, "clamp"_a,
+             "up_offset"_a, "interleaved"_a, "max_sms"_a);
+  module.def("sort", sort, "ends"_a, "slot_rows"_a, "ids"_a);
+  module.def("scatter", scatter, "out"_a, "tokens"_a, "slot_rows"_a, "weights"_a.none());
+  module.def("scatter_quantized", scatter_quantized, "out"_a, "tokens"_a, "slot_rows"_a);
+  module.def("combine", combine, "out"_a, "rows"_a, "slot_rows"_a, "weights"_a.none());
+  module.def("slot_products", slot_products, "out"_a, "tokens"_a, "rows"_a, "slot_rows"_a);
+  module.def("gate", gate, "out"_a, "both"_a, "dy"_a.none(), "activation"_a, "clamp"_a,
+             "up_offset"_a, "interleaved"_a);
 }
 
 }  // namespace ragtile::binding

@@ -1,99 +1,121 @@
 #include "tensors.hpp"
 
-#include <nanobind/ndarray.h>
+#include <dlpack/dlpack.h>
+#include <omp.h>
 
 #include <algorithm>
 #include <array>
 #include <string>
+
+#include "core/error.hpp"
 
 namespace nb = nanobind;
 
 namespace ragtile::binding {
 namespace {
 
-// The layout of DLPackExchangeAPI in version 1 of DLPack.
-struct ExchangeTable {
-  uint32_t major_version;
-  uint32_t minor_version;
-  const ExchangeTable* older;
-  std::array<void*, 3> owning_conversions;
-  int (*borrow)(void* tensor, nb::dlpack::dltensor* view);
-  int (*current_stream)(int32_t device_type, int32_t device_index, void** stream);
+// The references are never released, because static destructors run after Python has ended.
+struct Torch {
+  nb::handle tensor_type;
+  nb::handle dtype_type;
+  nb::handle get_num_threads;
+  const DLPackExchangeAPI* exchange = nullptr;
 };
 
-const ExchangeTable* table = nullptr;
+Torch import_torch() {
+  const nb::module_ module = nb::module_::import_("torch");
+  const nb::object capsule = module.attr("Tensor").attr("__dlpack_c_exchange_api__");
+  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (header == nullptr) throw nb::python_error();
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) {
+    header = header->prev_api;
+  }
+  if (header == nullptr) throw nb::import_error("this PyTorch does not offer version 1 of DLPack");
+  const auto keep = [&](const char* name) { return nb::getattr(module, name).release(); };
+  return {keep("Tensor"), keep("dtype"), keep("get_num_threads"),
+          reinterpret_cast<const DLPackExchangeAPI*>(header)};
+}
 
-struct DtypeCode {
-  uint8_t code;
+// Imported on first use, so that the stub generator can load the module without PyTorch. The GIL
+// guards it; a static initializer's own lock could deadlock with the GIL.
+const Torch& torch() {
+  static Torch imported;
+  if (imported.exchange == nullptr) imported = import_torch();
+  return imported;
+}
+
+struct Dtype {
+  ragtile_dtype id;
+  DLDataTypeCode code;
   uint8_t bits;
-  ragtile_dtype dtype;
+  const char* torch_name;
 };
 
-constexpr std::array<DtypeCode, 8> kDtypeCodes = {{{4, 16, RAGTILE_DTYPE_BFLOAT16},
-                                                   {2, 16, RAGTILE_DTYPE_FLOAT16},
-                                                   {2, 32, RAGTILE_DTYPE_FLOAT32},
-                                                   {10, 8, RAGTILE_DTYPE_FLOAT8_E4M3},
-                                                   {14, 8, RAGTILE_DTYPE_FLOAT8_E8M0},
-                                                   {1, 8, RAGTILE_DTYPE_UINT8},
-                                                   {0, 32, RAGTILE_DTYPE_INT32},
-                                                   {0, 64, RAGTILE_DTYPE_INT64}}};
+constexpr std::array kDtypes = {
+    Dtype{RAGTILE_DTYPE_BFLOAT16, kDLBfloat, 16, "bfloat16"},
+    Dtype{RAGTILE_DTYPE_FLOAT16, kDLFloat, 16, "float16"},
+    Dtype{RAGTILE_DTYPE_FLOAT32, kDLFloat, 32, "float32"},
+    Dtype{RAGTILE_DTYPE_FLOAT8_E4M3, kDLFloat8_e4m3fn, 8, "float8_e4m3fn"},
+    Dtype{RAGTILE_DTYPE_FLOAT8_E8M0, kDLFloat8_e8m0fnu, 8, "float8_e8m0fnu"},
+    Dtype{RAGTILE_DTYPE_UINT8, kDLUInt, 8, "uint8"},
+    Dtype{RAGTILE_DTYPE_INT32, kDLInt, 32, "int32"},
+    Dtype{RAGTILE_DTYPE_INT64, kDLInt, 64, "int64"}};
+
+std::string text_of(nb::handle value) { return nb::str(value).c_str(); }
 
 }  // namespace
 
-void load_exchange_table(nb::handle tensor_type) {
-  const nb::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
-  table = static_cast<ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  if (table == nullptr) throw nb::python_error();
-  while (table != nullptr && table->major_version != 1) table = table->older;
-  if (table == nullptr) throw nb::import_error("this PyTorch does not offer version 1 of DLPack");
+bool is_torch_tensor(PyObject* object) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr())) !=
+         0;
 }
 
-ragtile_tensor to_tensor(nb::handle tensor, const char* name, const char* member) {
-  if (tensor.is_none()) return {};
-  nb::dlpack::dltensor view;
-  if (table->borrow(tensor.ptr(), &view) != 0) throw nb::python_error();
-  const auto complaint = [&](const char* attribute, const char* rule) {
-    return std::string(name) + member + " has " + attribute + " " +
-           nb::str(tensor.attr(attribute)).c_str() + "; " + rule;
-  };
+bool is_torch_dtype(PyObject* object) { return nb::handle(object).type().is(torch().dtype_type); }
 
-  const auto* known = std::ranges::find_if(kDtypeCodes, [&](const DtypeCode& candidate) {
+Tensor to_tensor(const TorchTensor& tensor, const char* name, const char* member) {
+  DLTensor view;
+  if (torch().exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
+    throw nb::python_error();
+  }
+  const auto* dtype = std::ranges::find_if(kDtypes, [&](const Dtype& candidate) {
     return candidate.code == view.dtype.code && candidate.bits == view.dtype.bits;
   });
-  if (known == kDtypeCodes.end()) {
-    throw nb::type_error(complaint("dtype", "no ragtile function takes that").c_str());
+  if (dtype == kDtypes.end()) {
+    fail(RAGTILE_INVALID_DTYPE, name, member, " is ", text_of(nb::getattr(tensor, "dtype")),
+         "; no ragtile function takes that dtype");
   }
-  const bool on_cuda = view.device.device_type == nb::device::cuda::value;
-  if (!on_cuda && view.device.device_type != nb::device::cpu::value) {
-    throw nb::value_error(complaint("device", "it must be cpu or cuda").c_str());
+  const DLDeviceType kind = view.device.device_type;
+  if (kind != kDLCUDA && kind != kDLCPU) {
+    fail(RAGTILE_INVALID_VALUE, name, member, " is on ", text_of(nb::getattr(tensor, "device")),
+         "; it must be on cpu or cuda");
   }
   if (view.ndim > RAGTILE_MAX_RANK) {
-    throw nb::value_error(complaint("shape", "that is too many dimensions").c_str());
+    fail(RAGTILE_INVALID_VALUE, name, member, " has shape ",
+         text_of(nb::list(nb::handle(nb::getattr(tensor, "shape")))), "; it must have at most ",
+         RAGTILE_MAX_RANK, " dimensions");
   }
 
-  ragtile_tensor result{static_cast<char*>(view.data) + view.byte_offset,
-                        known->dtype,
-                        {on_cuda ? RAGTILE_DEVICE_CUDA : RAGTILE_DEVICE_CPU, view.device.device_id},
-                        view.ndim};
+  Tensor result{static_cast<char*>(view.data) + view.byte_offset,
+                dtype->id,
+                {kind == kDLCUDA ? RAGTILE_DEVICE_CUDA : RAGTILE_DEVICE_CPU, view.device.device_id},
+                view.ndim};
   std::copy_n(view.shape, view.ndim, result.shape);
   std::copy_n(view.strides, view.ndim, result.strides);
   return result;
 }
 
-Quantized to_quantized(const nb::tuple& parts, const char* name) {
-  return {.format = static_cast<ragtile_format>(nb::cast<int>(parts[0])),
-          .data = to_tensor(parts[1], name, ".data"),
-          .scales = to_tensor(parts[2], name, ".scales"),
-          .global_scale = to_tensor(parts[3], name, ".global_scale"),
-          .scale_layout = static_cast<ragtile_scale_layout>(nb::cast<bool>(parts[4])),
-          .nibble_order = static_cast<ragtile_nibble_order>(nb::cast<bool>(parts[5])),
-          .columns = nb::cast<int64_t>(parts[6])};
+TorchDtype to_torch_dtype(ragtile_dtype dtype) {
+  const char* name = std::ranges::find(kDtypes, dtype, &Dtype::id)->torch_name;
+  return nb::cast<TorchDtype>(nb::module_::import_("torch").attr(name));
 }
 
-void* current_stream(ragtile_device device) {
+void* prepare_device(Device device) {
   void* stream = nullptr;
-  if (device.type == RAGTILE_DEVICE_CUDA &&
-      table->current_stream(nb::device::cuda::value, device.index, &stream) != 0) {
+  if (device.type == RAGTILE_DEVICE_CPU) {
+    // OpenMP keeps a count for each thread, and a new thread starts with the default.
+    omp_set_num_threads(nb::cast<int>(torch().get_num_threads()));
+  } else if (torch().exchange->current_work_stream(kDLCUDA, device.index, &stream) != 0) {
     throw nb::python_error();
   }
   return stream;

@@ -1,30 +1,48 @@
-// Reads PyTorch tensors through DLPack's exchange table: no PyTorch header, so one build serves
-// every PyTorch version, and a tensor costs well under a microsecond.
+// Reads PyTorch tensors through DLPack's exchange API. It needs no PyTorch header, so one build
+// serves every PyTorch version, and a tensor costs well under a microsecond.
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <ragtile/ragtile.hpp>
+
+#include <optional>
 
 namespace ragtile::binding {
 
-// Call once, with `torch.Tensor`.
-void load_exchange_table(nanobind::handle tensor_type);
+bool is_torch_tensor(PyObject* object);
+bool is_torch_dtype(PyObject* object);
 
-// None gives an absent tensor. Errors call the tensor `name` followed by `member`.
-ragtile_tensor to_tensor(nanobind::handle tensor, const char* name, const char* member = "");
+// As parameters, these check the argument's type and give its name to the generated stub.
+class TorchTensor : public nanobind::object {
+  NB_OBJECT_DEFAULT(TorchTensor, object, "torch.Tensor", is_torch_tensor)
+};
 
-// `parts` is the tuple that _native.pyi calls Parts.
-Quantized to_quantized(const nanobind::tuple& parts, const char* name);
+class TorchDtype : public nanobind::object {
+  NB_OBJECT_DEFAULT(TorchDtype, object, "torch.dtype", is_torch_dtype)
+};
 
-void* current_stream(ragtile_device device);
+using OptionalTensor = std::optional<TorchTensor>;
+
+// Errors call the tensor `name` followed by `member`.
+Tensor to_tensor(const TorchTensor& tensor, const char* name, const char* member = "");
+
+inline Tensor to_tensor(const OptionalTensor& tensor, const char* name, const char* member = "") {
+  return tensor ? to_tensor(*tensor, name, member) : Tensor{};
+}
+
+TorchDtype to_torch_dtype(ragtile_dtype dtype);
+
+// Returns PyTorch's current stream for a GPU. For the CPU it applies PyTorch's thread count.
+void* prepare_device(Device device);
 
 inline Device device_of(const Tensor& tensor) { return tensor.device; }
 inline Device device_of(const Quantized& quantized) { return quantized.data.device; }
 
-// Calls the library on the current stream of its first argument's device, without the GIL.
+// Calls the library on its first argument's device, without the GIL.
 template <class Function, class First, class... Rest>
 void call(Function function, const First& first, const Rest&... rest) {
-  void* stream = current_stream(device_of(first));
+  void* stream = prepare_device(device_of(first));
   const nanobind::gil_scoped_release released;
   function(first, rest..., stream);
 }

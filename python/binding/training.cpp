@@ -1,52 +1,50 @@
-// The steps of a grouped linear's backward pass.
-#include <optional>
-
+// What `grouped_linear` needs besides the grouped GEMM.
+#include "api/internal.hpp"
 #include "functions.hpp"
-#include "tensors.hpp"
+#include "operands.hpp"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace ragtile::binding {
 namespace {
 
-// `side` is None, or the tuple that _native.pyi calls BlockFp8.
-std::optional<Quantized> to_block_fp8(nb::handle side, const char* name) {
-  if (side.is_none()) return std::nullopt;
-  return Quantized{static_cast<ragtile_format>(nb::cast<int>(side[0])),
-                   to_tensor(side[1], name, ".data"), to_tensor(side[2], name, ".scales")};
-}
-
-void quantize_both_ways_into(nb::handle x, nb::handle offs, nb::handle out, nb::handle transposed) {
+void quantize_both_ways_into(const std::optional<Operand>& out,
+                             const std::optional<Operand>& transposed, const TorchTensor& x,
+                             const OptionalTensor& offs) {
   const Tensor ends = to_tensor(offs, "offs");
-  const auto straight = to_block_fp8(out, "out");
-  const auto turned = to_block_fp8(transposed, "transposed");
-  call(quantize_both_ways, to_tensor(x, "x"), &ends, straight ? &*straight : nullptr,
-       turned ? &*turned : nullptr, QuantizeOptions{});
+  const Quantized first = out ? to_quantized(*out, "out") : Quantized{};
+  const Quantized second = transposed ? to_quantized(*transposed, "transposed") : Quantized{};
+  call(quantize_both_ways, to_tensor(x, "x"), &ends, out ? &first : nullptr,
+       transposed ? &second : nullptr, QuantizeOptions{});
 }
 
-void weight_gradient_into(bool accumulate, nb::handle out, nb::handle dy_data, nb::handle dy_scales,
-                          nb::handle x_data, nb::handle x_scales, nb::handle offs,
-                          int32_t max_sms) {
-  const Quantized dy{RAGTILE_FORMAT_FP8_1X128, to_tensor(dy_data, "dy.data"),
-                     to_tensor(dy_scales, "dy.scales")};
-  const Quantized x{RAGTILE_FORMAT_FP8_128X128, to_tensor(x_data, "x.data"),
-                    to_tensor(x_scales, "x.scales")};
-  call(weight_gradient, dy, x, to_tensor(offs, "offs"), to_tensor(out, "out"),
-       WeightGradientOptions{.accumulate = accumulate, .max_sms = max_sms});
+void weight_gradient_into(const TorchTensor& out, const Operand& dy, const Operand& x,
+                          const TorchTensor& offs, bool accumulate, int32_t max_sms) {
+  call(weight_gradient, to_quantized(dy, "dy"), to_quantized(x, "x"), to_tensor(offs, "offs"),
+       to_tensor(out, "out"), WeightGradientOptions{.accumulate = accumulate, .max_sms = max_sms});
 }
 
-void bias_gradient_into(nb::handle out, nb::handle dy, nb::handle offs) {
+void bias_gradient_into(const TorchTensor& out, const TorchTensor& dy, const TorchTensor& offs) {
   call(bias_gradient, to_tensor(dy, "dy"), to_tensor(offs, "offs"), to_tensor(out, "out"));
+}
+
+void check_staleness_into(const TorchTensor& out, const TorchTensor& numbers,
+                          const TorchTensor& sample_now, const TorchTensor& sample_then) {
+  call(internal::check_staleness, to_tensor(sample_now, "weight"), to_tensor(sample_then, "sample"),
+       to_tensor(numbers, "offs"), to_tensor(out, "out"));
 }
 
 }  // namespace
 
 void define_training(nb::module_& module) {
-  const auto optional = nb::arg().none();
-  module.def("quantize_both_ways", quantize_both_ways_into, nb::arg(), optional, optional,
-             optional);
-  module.def("weight_gradient", weight_gradient_into);
-  module.def("bias_gradient", bias_gradient_into);
+  module.def("quantize_both_ways", quantize_both_ways_into, "out"_a.none(), "transposed"_a.none(),
+             "x"_a, "offs"_a.none());
+  module.def("weight_gradient", weight_gradient_into, "out"_a, "dy"_a, "x"_a, "offs"_a,
+             "accumulate"_a, "max_sms"_a);
+  module.def("bias_gradient", bias_gradient_into, "out"_a, "dy"_a, "offs"_a);
+  module.def("check_staleness", check_staleness_into, "out"_a, "numbers"_a, "sample_now"_a,
+             "sample_then"_a);
 }
 
 }  // namespace ragtile::binding

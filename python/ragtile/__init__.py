@@ -13,12 +13,13 @@ from ragtile import nn
 from ragtile._checkpoints.load import load
 from ragtile._gemm import gemm, grouped_gemm, masked_grouped_gemm
 from ragtile._linear import grouped_linear
+from ragtile._machine import supports
 from ragtile._moe.layer import moe
 from ragtile._quantize import dequantize, quantize
 from ragtile._quantized import Quantized
 from ragtile._weight_cache import WeightCache
 
-__version__ = _native.VERSION
+__version__ = _native.version()
 __all__ = [
     "Quantized",
     "WeightCache",
@@ -31,4 +32,5 @@ __all__ = [
     "moe",
     "nn",
     "quantize",
+    "supports",
 ]

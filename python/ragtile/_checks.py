@@ -1,12 +1,10 @@
 """The checks that need Python objects, or the names that Python callers know arguments by."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 
 import torch
-
-from ragtile import _native
+from torch.autograd import forward_ad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -60,13 +58,18 @@ def check_no_gradient(name: str, tensor: torch.Tensor | None) -> None:
 
 
 def check_first_derivative() -> None:
-    """For a backward pass. `once_differentiable` lets one with a constant `dy` through."""
+    """For a backward pass. `once_differentiable` would miss the case of a constant `dy`."""
     if torch.is_grad_enabled():
         raise RuntimeError("create_graph is set, but ragtile's functions have no second derivative")
 
 
+def in_forward_mode() -> bool:
+    """Whether a tensor can have a tangent. Asking each tensor takes several times as long."""
+    return forward_ad._current_level >= 0
+
+
 def has_tangent(tensor: torch.Tensor) -> bool:
-    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    return in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def check_no_tangent(name: str, tensor: torch.Tensor | None) -> None:
@@ -85,24 +88,24 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
 
 
+def check_format(name: str, format: str, formats: Collection[str]) -> None:
+    if format not in formats:
+        raise ValueError(f"{name} has format {format}; it must be {' or '.join(formats)}")
+
+
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; it must be True or False")
 
 
 def checked_max_sms(max_sms: int | None) -> int:
-    if max_sms is not None and not (isinstance(max_sms, Integral) and 0 < max_sms < 2**31):
+    if max_sms is None:
+        return 0
+    if not (isinstance(max_sms, Integral) and 0 < max_sms < 2**31):
         raise ValueError(f"max_sms is {max_sms!r}; it must be a positive integer or None")
-    return int(max_sms or 0)
+    return int(max_sms)
 
 
-def check_limits(name: str, shape: Sequence[int]) -> None:
-    """Refuses a tensor before memory is allocated for its result."""
-    rows = max(math.prod(shape[:-2]), *shape[-2:-1], 1)
-    for what, size, limit in (
-        ("rows or matrices", rows, _native.MAX_ROWS),
-        ("columns", shape[-1], _native.MAX_COLUMNS),
-        ("elements", math.prod(shape), _native.MAX_ELEMENTS),
-    ):
-        if size > limit:
-            raise ValueError(f"{name} has shape {list(shape)}; the limit is {limit} {what}")
+def are_concrete(*sizes: int) -> bool:
+    """Whether C++ can check these sizes. While tracing, each operator checks its own as it runs."""
+    return not torch.compiler.is_compiling() and all(type(size) is int for size in sizes)

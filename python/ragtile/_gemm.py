@@ -1,3 +1,6 @@
+"""`grouped_gemm`, `masked_grouped_gemm` and `gemm`."""
+
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -7,48 +10,51 @@ from ragtile._checks import (
     FLOATS,
     check_dtype,
     check_flag,
+    check_format,
     check_input,
     check_no_gradient,
     check_tensor,
     checked_max_sms,
 )
-from ragtile._ops.gemm import GROUPED, MASKED, SINGLE, Gemm, Operators
-from ragtile._ops.operand import weight_fields
+from ragtile._formats import BFLOAT16, ROW_FORMATS
+from ragtile._ops.gemm import GROUPED, MASKED, SINGLE, Gemm
+from ragtile._ops.operand import Operand, from_plain, from_quantized
 from ragtile._quantized import Quantized, check_quantized
-
-
-def _check_operand(name: str, operand: Quantized, formats: tuple[str, ...]) -> None:
-    check_quantized(name, operand)
-    if operand.format not in formats:
-        raise ValueError(f"{name} has format {operand.format}; it must be {' or '.join(formats)}")
-    if not 2 <= len(operand.shape) <= 3:
-        raise _rank_error(name, operand.shape)
-    check_no_gradient(name, operand.data)
-    check_no_gradient(name, operand.scales)
 
 
 def _rank_error(name: str, shape: torch.Size) -> ValueError:
     return ValueError(f"{name} has shape {list(shape)}; it must be a matrix or a stack of matrices")
 
 
-def _checked_operands(variants: Gemm, a: Any, b: Quantized) -> tuple[Operators, tuple[object, ...]]:
-    _check_operand("b", b, ("fp8_128x128", "mxfp8", "mxfp4", "nvfp4"))
-    if b.format == "fp8_128x128":
-        _check_operand("a", a, ("fp8_1x128",))
-        return variants.fp8, (a.data, a.scales, b.data, b.scales)
-    if isinstance(a, Quantized):
+def _checked_operand(name: str, q: Quantized, formats: Collection[str]) -> Operand:
+    # Each condition is tested here first, because a call costs more than its test.
+    if not (isinstance(q, Quantized) and q.format in formats):
+        check_quantized(name, q)
+        check_format(name, q.format, formats)
+    if not 2 <= len(q.shape) <= 3:
+        raise _rank_error(name, q.shape)
+    for part in (q.data, q.scales, q.global_scale):
+        if part is not None and part.requires_grad:
+            check_no_gradient(name, part)
+    return from_quantized(q)
+
+
+def _checked_rows(a: Any, b_format: str) -> Operand:
+    formats = ROW_FORMATS[b_format]
+    if BFLOAT16 in formats and not isinstance(a, Quantized):
+        check_input("a", a, (torch.bfloat16,))
+        if not 2 <= a.dim() <= 3:
+            raise _rank_error("a", a.shape)
+        return from_plain(a)
+    if formats == (BFLOAT16,):
         raise ValueError(
-            f"b has format {b.format}, so a must be a plain BF16 tensor, not quantized"
+            f"b has format {b_format}, so a must be a plain BF16 tensor, not quantized"
         )
-    check_input("a", a, (torch.bfloat16,))
-    if not 2 <= a.dim() <= 3:
-        raise _rank_error("a", a.shape)
-    check_no_gradient("b", b.global_scale)
-    return variants.decoding, (a, *weight_fields(b))
+    return _checked_operand("a", a, formats)
 
 
 def _multiply(
-    variants: Gemm,
+    operators: Gemm,
     a: Quantized | Tensor,
     b: Quantized,
     groups: Tensor | None,
@@ -59,19 +65,20 @@ def _multiply(
     validate: bool,
     max_sms: int | None,
 ) -> Tensor:
-    operators, operands = _checked_operands(variants, a, b)
+    weights = _checked_operand("b", b, ROW_FORMATS)
+    operands = (*_checked_rows(a, b.format), *weights, groups)
+    default_result = bias is None and out is None and out_dtype is None
+    if default_result and zero_tail is True and validate is False and max_sms is None:
+        return operators.returning(*operands)
+
     if bias is not None:
         check_input("bias", bias, FLOATS)
     if out_dtype is not None:
         check_dtype("out_dtype", out_dtype, FLOATS)
     check_flag("zero_tail", zero_tail)
     check_flag("validate", validate)
-
-    operands += (groups,)
     options = (bias, zero_tail, validate, checked_max_sms(max_sms))
     if out is None:
-        if bias is None and out_dtype is None and options[1:] == (True, False, 0):
-            return operators.returning(*operands)  # each argument costs about half a microsecond
         return operators.returning(*operands, *options, dtype=out_dtype)
     check_input("out", out, FLOATS)
     if out_dtype is not None and out_dtype != out.dtype:

@@ -1,4 +1,4 @@
-"""What this build can do, and on what."""
+"""What this build can do, and on which devices. C++ answers both questions."""
 
 import platform
 import sys
@@ -7,31 +7,76 @@ from importlib.metadata import version
 import torch
 
 from ragtile import _native
+from ragtile._checks import check_choice
+from ragtile._formats import BFLOAT16, FORMATS, GEMM_PAIRS
+
+
+def supports(a_format: str, b_format: str, device: torch.device | str | int = "cuda") -> bool:
+    """Whether this build can multiply rows in `a_format` by weights in `b_format` on `device`.
+
+    Plain rows have the format `"bfloat16"`. A missing GPU, or a device that is neither a CPU nor a
+    CUDA GPU, gives False.
+    """
+    check_choice("a_format", a_format, (*FORMATS, BFLOAT16))
+    check_choice("b_format", b_format, (*FORMATS, BFLOAT16))
+    try:
+        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (TypeError, RuntimeError):
+        raise ValueError(f"device is {device!r}; it must name a device, as 'cuda:0' does") from None
+    if device.type == "cpu":
+        return _native.why_unsupported(a_format, b_format, None) is None
+    if device.type != "cuda" or (device.index or 0) >= _gpu_count():
+        return False
+    gpu = torch.cuda.current_device() if device.index is None else device.index
+    return _native.why_unsupported(a_format, b_format, gpu) is None
+
+
+def _gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _why_no_gemm(gpu: int) -> str | None:
+    reasons = (_native.why_unsupported(a, b, gpu) for a, b in GEMM_PAIRS)
+    return next(filter(None, reasons), None)
+
+
+def _why_no_quantizers(gpu: int) -> str | None:
+    if not _native.cuda_architectures():
+        return "this ragtile was built without CUDA"
+    return _native.why_no_quantizers(gpu)
+
+
+def why_gpu_cannot_quantize() -> str | None:
+    """None if the current GPU can, or if there is no GPU."""
+    return _why_no_quantizers(torch.cuda.current_device()) if _gpu_count() else None
+
+
+def runs_on_gpu(needs_gemm: bool) -> bool:
+    if _gpu_count() == 0 or why_gpu_cannot_quantize():
+        return False
+    return not (needs_gemm and _why_no_gemm(torch.cuda.current_device()))
 
 
 def _cpu_name() -> str:
     threads = torch.get_num_threads()
-    return f"{platform.machine()} CPU ({_native.CPU_INSTRUCTION_SET}, {threads} threads)"
+    return f"{platform.machine()} CPU ({_native.cpu_instruction_set()}, {threads} threads)"
 
 
-def _gpu_summary(index: int) -> str:
-    major, minor = torch.cuda.get_device_capability(index)
-    built = [int(number) for number in _native.CUDA_ARCHITECTURES.split()]
-    if not built:
-        abilities = "not usable by this build"
-    elif major == 9:
-        abilities = "GEMM and quantizers"
-    elif major * 10 + minor >= min(built):
-        abilities = "quantizers only; the GEMM needs Hopper"
+def _gpu_summary(gpu: int) -> str:
+    if reason := _why_no_quantizers(gpu):
+        abilities = f"not usable; {reason}"
+    elif reason := _why_no_gemm(gpu):
+        abilities = f"quantizers only; {reason}"
     else:
-        abilities = "too old for this build"
-    return f"{torch.cuda.get_device_name(index)} (sm_{major}{minor}): {abilities}"
+        abilities = "GEMM and quantizers"
+    major, minor = torch.cuda.get_device_capability(gpu)
+    return f"{torch.cuda.get_device_name(gpu)} (sm_{major}{minor}): {abilities}"
 
 
 def overview() -> dict[str, str]:
-    architectures = ", ".join(f"sm_{number}" for number in _native.CUDA_ARCHITECTURES.split())
+    architectures = ", ".join(f"sm_{number}" for number in _native.cuda_architectures().split())
     facts = {
-        "ragtile": _native.VERSION,
+        "ragtile": _native.version(),
         "PyTorch": torch.__version__,
         "CPU backend": _cpu_name(),
         "CUDA backend": (
@@ -40,15 +85,8 @@ def overview() -> dict[str, str]:
             else "not built: this is a CPU-only build, made without nvcc"
         ),
     }
-    gpus = {f"cuda:{index}": _gpu_summary(index) for index in range(torch.cuda.device_count())}
+    gpus = {f"cuda:{gpu}": _gpu_summary(gpu) for gpu in range(_gpu_count())}
     return facts | (gpus or {"GPUs": "none found"})
-
-
-def runs_on_gpu(needs_gemm: bool) -> bool:
-    if not (_native.CUDA_ARCHITECTURES and torch.cuda.is_available()):
-        return False
-    major, _ = torch.cuda.get_device_capability()
-    return major == 9 if needs_gemm else major >= 8
 
 
 def describe(device: torch.device) -> dict[str, object]:
@@ -56,7 +94,7 @@ def describe(device: torch.device) -> dict[str, object]:
     peers = {name: sys.modules.get(name) for name in ("deep_gemm", "comfy_kitchen", "vllm")}
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
-        "ragtile": _native.VERSION,
+        "ragtile": _native.version(),
         "torch": torch.__version__,
         "cuda": torch.version.cuda if device.type == "cuda" else None,
         **{

@@ -1,89 +1,83 @@
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
 
-from torch import Tensor
+import torch
 
-# format code, data, scales, global scale, swizzled, high nibble first, columns
-Parts: TypeAlias = tuple[int, Tensor, Tensor, Tensor | None, bool, bool, int]
 
-VERSION: str
-CPU_INSTRUCTION_SET: str
-CUDA_ARCHITECTURES: str
-MAX_ROWS: int
-MAX_COLUMNS: int
-MAX_ELEMENTS: int
+class LayoutError(ValueError):
+    pass
 
-class LayoutError(ValueError): ...
+def version() -> str: ...
 
-def quantize(
-    x: Tensor, out: Parts, pow2_scales: bool, find_global_scale: bool, zero_extend: bool, /
-) -> None: ...
-def dequantize(q: Parts, out: Tensor, /) -> None: ...
+def cpu_instruction_set() -> str: ...
 
-# out, a's data and scales, b's data and scales, offs or counts, bias, zero_tail, validate, max_sms
-Gemm: TypeAlias = Callable[
-    [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None, bool, bool, int], None
-]
+def cuda_architectures() -> str: ...
 
-grouped_gemm: Gemm
-masked_grouped_gemm: Gemm
-gemm: Gemm
+def formats() -> list[tuple[str, int, int, int, torch.dtype, torch.dtype, bool]]: ...
 
-# out, a, b, offs or counts, bias, zero_tail, validate, max_sms
-DecodingGemm: TypeAlias = Callable[
-    [Tensor, Tensor, Parts, Tensor | None, Tensor | None, bool, bool, int], None
-]
+def gemm_pairs() -> list[tuple[str, str]]: ...
 
-decoding_grouped_gemm: DecodingGemm
-decoding_masked_grouped_gemm: DecodingGemm
-decoding_gemm: DecodingGemm
+def why_unsupported(a_format: str, b_format: str, gpu: int | None) -> str | None: ...
 
-# format code, data, scales
-BlockFp8: TypeAlias = tuple[int, Tensor, Tensor]
+def why_no_quantizers(gpu: int) -> str | None: ...
 
-def quantize_both_ways(
-    x: Tensor, offs: Tensor | None, out: BlockFp8 | None, transposed: BlockFp8 | None, /
-) -> None: ...
-def weight_gradient(
-    accumulate: bool,
-    out: Tensor,
-    dy: Tensor,
-    dy_scales: Tensor,
-    x: Tensor,
-    x_scales: Tensor,
-    offs: Tensor,
-    max_sms: int,
-    /,
-) -> None: ...
-def bias_gradient(out: Tensor, dy: Tensor, offs: Tensor, /) -> None: ...
+MAX_RANK: int = 3
 
-# activation, clamp, up offset, interleaved
-Gating: TypeAlias = tuple[int, float, float, bool]
+ROW_ALIGNMENT: int = 16
 
-def moe(
-    out: Tensor,
-    hidden: Tensor,
-    gate_up: Parts,
-    down: Parts,
-    ids: Tensor,
-    weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    gating: Gating,
-    max_sms: int,
-    allocate: Callable[[int], Tensor],
-    /,
-) -> None: ...
-def guard(out: Tensor, numbers: Tensor, sample_now: Tensor, sample_then: Tensor, /) -> None: ...
-def sort(ends: Tensor, places: Tensor, ids: Tensor, /) -> None: ...
-def scatter(
-    out: Tensor,
-    out_scales: Tensor | None,
-    tokens: Tensor,
-    places: Tensor,
-    weights: Tensor | None,
-    /,
-) -> None: ...
-def combine(out: Tensor, rows: Tensor, places: Tensor, weights: Tensor | None, /) -> None: ...
-def slot_products(out: Tensor, tokens: Tensor, rows: Tensor, places: Tensor, /) -> None: ...
-def gate(out: Tensor, both: Tensor, dy: Tensor | None, gating: Gating, /) -> None: ...
+GROUP_ALIGNMENT: int = 32
+
+BLOCK_K: int = 128
+
+SWIZZLE_ROWS: int = 128
+
+SWIZZLE_COLUMNS: int = 4
+
+def encoding(format: str, swizzled: bool, high_first: bool, odd_columns: bool) -> int: ...
+
+def has_aligned_rows(data: torch.Tensor) -> bool: ...
+
+def check_limits(name: str, shape: Sequence[int]) -> None: ...
+
+def checked_gemm_shape(a: torch.Tensor, b: torch.Tensor) -> list[int]: ...
+
+def check_weight_sizes(shape: Sequence[int]) -> None: ...
+
+def check_grouped_rows(rows: int, columns: int, groups: int) -> None: ...
+
+def check_training_sizes(m: int, groups: int, n: int, k: int) -> None: ...
+
+def check_moe_sizes(tokens: int, top_k: int, experts: int, h: int, i: int) -> None: ...
+
+def check_no_overlap(output_name: str, output: torch.Tensor, input_name: str, input: torch.Tensor) -> None: ...
+
+def quantize(out: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int], x: torch.Tensor, pow2_scales: bool, find_global_scale: bool, zero_extend: bool) -> None: ...
+
+def dequantize(out: torch.Tensor, q: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int]) -> None: ...
+
+def grouped_gemm(out: torch.Tensor, a: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int], b: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int], groups: torch.Tensor | None, bias: torch.Tensor | None = None, zero_tail: bool = True, validate: bool = False, max_sms: int = 0) -> None: ...
+
+def masked_grouped_gemm(out: torch.Tensor, a: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int], b: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int], groups: torch.Tensor | None, bias: torch.Tensor | None = None, zero_tail: bool = True, validate: bool = False, max_sms: int = 0) -> None: ...
+
+def gemm(out: torch.Tensor, a: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int], b: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int], groups: torch.Tensor | None, bias: torch.Tensor | None = None, zero_tail: bool = True, validate: bool = False, max_sms: int = 0) -> None: ...
+
+def quantize_both_ways(out: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int] | None, transposed: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int] | None, x: torch.Tensor, offs: torch.Tensor | None) -> None: ...
+
+def weight_gradient(out: torch.Tensor, dy: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int], x: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int], offs: torch.Tensor, accumulate: bool, max_sms: int) -> None: ...
+
+def bias_gradient(out: torch.Tensor, dy: torch.Tensor, offs: torch.Tensor) -> None: ...
+
+def check_staleness(out: torch.Tensor, numbers: torch.Tensor, sample_now: torch.Tensor, sample_then: torch.Tensor) -> None: ...
+
+def moe(allocate: Callable[[int], tuple[torch.Tensor, torch.Tensor]], hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, gate_up: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int], down: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int], gate_up_bias: torch.Tensor | None, down_bias: torch.Tensor | None, activation: int, clamp: float, up_offset: float, interleaved: bool, max_sms: int) -> torch.Tensor: ...
+
+def sort(ends: torch.Tensor, slot_rows: torch.Tensor, ids: torch.Tensor) -> None: ...
+
+def scatter(out: torch.Tensor, tokens: torch.Tensor, slot_rows: torch.Tensor, weights: torch.Tensor | None) -> None: ...
+
+def scatter_quantized(out: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int], tokens: torch.Tensor, slot_rows: torch.Tensor) -> None: ...
+
+def combine(out: torch.Tensor, rows: torch.Tensor, slot_rows: torch.Tensor, weights: torch.Tensor | None) -> None: ...
+
+def slot_products(out: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor, slot_rows: torch.Tensor) -> None: ...
+
+def gate(out: torch.Tensor, both: torch.Tensor, dy: torch.Tensor | None, activation: int, clamp: float, up_offset: float, interleaved: bool) -> None: ...

@@ -1,16 +1,18 @@
+"""`quantize` and `dequantize`."""
+
 import torch
 from torch import Tensor
 
-from ragtile._checks import (
-    FLOATS,
-    check_dtype,
-    check_flag,
-    check_input,
-    check_no_gradient,
-)
-from ragtile._formats import check_rank, checked_format
+from ragtile._checks import FLOATS, check_dtype, check_flag, check_input, check_no_gradient
 from ragtile._ops import quantize as operators
-from ragtile._quantized import Quantized, check_quantized, checked_global_scale
+from ragtile._ops.operand import encoding_of, from_quantized
+from ragtile._quantized import (
+    Quantized,
+    check_quantized,
+    check_rank,
+    checked_format,
+    checked_global_scale,
+)
 
 
 def quantize(
@@ -28,7 +30,7 @@ def quantize(
         x: BF16, FP16 or FP32, with any strides and any leading dimensions.
         format: `fp8_1x128`, `fp8_128x128`, `mxfp8`, `mxfp4` or `nvfp4`.
         global_scale: for `nvfp4`, one value or one for each matrix. By default each matrix gets
-            its largest finite magnitude / 2688.
+            its finite amax divided by 2688.
         pow2_scales: for block FP8, round each scale up to a power of two.
         scale_layout: `swizzled` gives the one-byte scales in the tiles that cuBLAS reads.
         nibble_order: for FP4, which half of a byte holds the even element.
@@ -42,14 +44,13 @@ def quantize(
     given = checked_global_scale(global_scale, format, x)
     check_no_gradient("global_scale", given)
 
-    data, scales, found = operators.quantize(
-        x, format, given, scale_layout == "swizzled", nibble_order == "high_first", pow2_scales
-    )
+    encoding = encoding_of(format, scale_layout, nibble_order, x.shape[-1])
+    data, scales, found = operators.quantize(x, given, encoding, pow2_scales)
     return Quantized(
         data,
         scales,
         format,
-        global_scale=found if format == "nvfp4" and given is None else given,
+        global_scale=found if spec.has_global_scale and given is None else given,
         scale_layout=scale_layout,
         nibble_order=nibble_order,
         shape=x.shape,
@@ -63,14 +64,5 @@ def dequantize(q: Quantized, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     check_no_gradient("q.data", q.data)
     check_no_gradient("q.scales", q.scales)
     check_no_gradient("q.global_scale", q.global_scale)
-    values: Tensor = operators.dequantize(
-        q.data,
-        q.shape[-1],
-        dtype,
-        q.scales,
-        q.global_scale,
-        q.format,
-        q.scale_layout == "swizzled",
-        q.nibble_order == "high_first",
-    )
+    values: Tensor = operators.dequantize(*from_quantized(q), dtype)
     return values

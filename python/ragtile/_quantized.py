@@ -1,13 +1,36 @@
+"""`Quantized`, and the checks that its parts fit. Saved files name the class by this path."""
+
 import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from ragtile._checks import check_tensor
-from ragtile._formats import aligned_copy, check_rank, checked_format
+from ragtile._checks import check_choice, check_device, check_tensor
+from ragtile._formats import FORMATS, NIBBLE_ORDERS, SCALE_LAYOUTS, Format, aligned_copy
 
 _FLOAT32 = torch.finfo(torch.float32)
+
+
+def checked_format(format: str, scale_layout: str, nibble_order: str) -> Format:
+    check_choice("format", format, FORMATS)
+    check_choice("scale_layout", scale_layout, SCALE_LAYOUTS)
+    check_choice("nibble_order", nibble_order, NIBBLE_ORDERS)
+    spec = FORMATS[format]
+    if scale_layout == "swizzled" and spec.scale_dtype == torch.float32:
+        raise ValueError(f"scale_layout is 'swizzled', but {format} has only row-major scales")
+    if nibble_order == "high_first" and spec.per_byte == 1:
+        raise ValueError(f"nibble_order is 'high_first', but {format} has no nibbles")
+    return spec
+
+
+def check_rank(name: str, tensor: torch.Tensor, format: str, scale_layout: str) -> None:
+    least = 2 if FORMATS[format].block_rows > 1 or scale_layout == "swizzled" else 1
+    if tensor.dim() < least:
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}; {format} with {scale_layout} scales needs "
+            f"{least} or more dimensions"
+        )
 
 
 def checked_global_scale(
@@ -16,7 +39,7 @@ def checked_global_scale(
     """`like` has the leading dimensions and the device that the scale must fit."""
     if global_scale is None:
         return None
-    if format != "nvfp4":
+    if not FORMATS[format].has_global_scale:
         raise ValueError(f"global_scale is given, but {format} has none")
     if isinstance(global_scale, int | float | np.number):
         if not _FLOAT32.tiny * _FLOAT32.eps <= global_scale <= _FLOAT32.max:
@@ -29,13 +52,8 @@ def checked_global_scale(
             f"global_scale has shape {list(global_scale.shape)}; it must be one value, or "
             f"{list(leading)} for one in each of the {math.prod(leading)} matrices"
         )
-    _check_device("global_scale", global_scale, like.device)
+    check_device("global_scale", global_scale.device, like.device)
     return global_scale
-
-
-def _check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
-    if tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}; it must be on the data's device, {device}")
 
 
 class Quantized:
@@ -66,7 +84,7 @@ class Quantized:
         check_tensor("data", data, (spec.data_dtype,))
         check_tensor("scales", scales, (spec.scale_dtype,))
         check_rank("data", data, format, scale_layout)
-        _check_device("scales", scales, data.device)
+        check_device("scales", scales.device, data.device)
         if shape is None:
             shape = (*data.shape[:-1], data.shape[-1] * spec.per_byte)
         elif not isinstance(shape, tuple | list):
@@ -82,8 +100,8 @@ class Quantized:
                 f"scales has shape {list(scales.shape)}; {format} of shape {list(shape)} with "
                 f"{scale_layout} scales needs {list(expected)}"
             )
-        if global_scale is None and format == "nvfp4":
-            raise ValueError("global_scale is None; nvfp4 needs one")
+        if global_scale is None and spec.has_global_scale:
+            raise ValueError(f"global_scale is None; {format} needs one")
 
         self.data = data
         self.scales = scales

@@ -1,15 +1,18 @@
-"""Quantized weights for reuse between optimizer steps, and the guards against a stale copy."""
+"""Quantized weights for reuse between optimizer steps. Pickles name the class by this path."""
 
 import functools
+from collections import OrderedDict
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ragtile._checks import FLOATS, check_flag, check_like
+from ragtile._formats import FP8_128X128
 from ragtile._ops.staleness import CACHES, STALE, check_staleness, sample_of
-from ragtile._ops.training import SQUARES, quantize_both_ways, quantize_both_ways_into
+from ragtile._ops.training import quantize_both_ways, quantize_both_ways_into
 
 
 def check_weight(weight: Tensor) -> None:
@@ -56,7 +59,7 @@ class WeightCache:
 
     @property
     def _formats(self) -> tuple[str, str | None]:
-        return SQUARES, SQUARES if self._backward else None
+        return FP8_128X128, FP8_128X128 if self._backward else None
 
     @property
     def weight(self) -> Tensor:
@@ -69,17 +72,19 @@ class WeightCache:
             self._allocate()
             return
         quantize_both_ways_into(self._copies, self.weight.detach(), None, *self._formats)
-        torch.autograd.graph.increment_version(self._copies)  # a pending backward pass must fail
+        torch.autograd.graph.increment_version(self._copies)  # A pending backward pass must fail.
         self._sample.copy_(sample_of(self.weight))
         self._stamp = _stamp(self.weight)
 
-    @torch.inference_mode(False)  # the copies may yet be saved for a backward pass
+    @torch.inference_mode(False)  # The copies may later be saved for a backward pass.
     def _allocate(self) -> None:
+        check_weight(self._source)  # A cast may have changed it since it was cached.
         self._copies = quantize_both_ways(self.weight.detach(), None, *self._formats)
         self._sample = sample_of(self.weight).clone()
         self._layout = _layout(self.weight)
         self._stamp = _stamp(self.weight)
-        for tensor in (*self._copies, self._sample):  # or compiled CUDA graphs would copy them
+        # Compiled CUDA graphs would otherwise copy these on every replay.
+        for tensor in (*self._copies, self._sample):
             torch._dynamo.mark_static_address(tensor)
         CACHES[self._sample.data_ptr()] = self
         _watch_optimizers()
@@ -99,20 +104,27 @@ class WeightCache:
 
 
 def _expire_stepped(optimizer: Optimizer, *_: object) -> None:
-    """Fused optimizers leave a tensor's version alone."""
+    """A fused optimizer changes a tensor without changing its version."""
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     stepped = {id(parameter) for parameter in parameters if parameter.grad is not None}
-    for cache in CACHES.values():
-        if id(cache._source) in stepped:
+    for reference in CACHES.valuerefs():  # This is a copy, so other threads may add caches.
+        if (cache := reference()) is not None and id(cache._source) in stepped:
             cache._expire()
+
+
+def _hook_optimizer(optimizer: Optimizer, *_: object) -> None:
+    """Makes `_expire_stepped` the first post hook, since any other may refresh a cache."""
+    hooks = cast("OrderedDict[int, object]", optimizer._optimizer_step_post_hooks)
+    if _expire_stepped not in hooks.values():
+        hooks.move_to_end(optimizer.register_step_post_hook(_expire_stepped).id, last=False)
 
 
 @functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_post_hook(_expire_stepped)
+    register_optimizer_step_pre_hook(_hook_optimizer)
 
 
-def guarded(cache: WeightCache, numbers: Tensor) -> Tensor:
+def poisoned_if_stale(cache: WeightCache, numbers: Tensor) -> Tensor:
     """A copy of offsets or scales. A stale cache raises, or on a GPU makes them -1 or NaN."""
     weight = cache.weight.detach()
     if cache._layout != _layout(weight):

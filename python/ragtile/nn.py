@@ -7,8 +7,8 @@ from torch import Tensor
 from ragtile._checks import checked_max_sms
 from ragtile._linear import grouped_linear
 from ragtile._moe.expert_parallel import parallel_moe
+from ragtile._moe.experts import Experts, check_experts
 from ragtile._moe.gating import checked_gating
-from ragtile._moe.layer import Experts, check_experts
 from ragtile._moe.shard import Shard
 from ragtile._quantized import Quantized
 from ragtile._weight_cache import WeightCache, cached_or_plain, set_cache
@@ -61,7 +61,7 @@ class GroupedLinear(torch.nn.Module):
 
 
 class ExpertParallel(torch.nn.Module):
-    """`ragtile.moe` with its experts dealt over a process group, in equal runs by rank.
+    """`ragtile.moe` with its experts split over a process group, in equal ranges by rank.
 
     Every rank passes all the experts and keeps a copy of its own; with `sharded=True` it passes
     only its own. Plain tensors become parameters, and `Quantized` weights become buffers. The other

@@ -8,7 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from operands import offsets
-from ragtile._ops.training import ROWS, SQUARES, quantize_both_ways, quantize_both_ways_into
+from ragtile._formats import FP8_1X128, FP8_128X128
+from ragtile._ops.training import quantize_both_ways, quantize_both_ways_into
 from reference import FLOATS, raw
 
 
@@ -21,18 +22,18 @@ def assert_same_bytes(data, scales, expected):
     spare=st.integers(0, 140),
     columns=st.sampled_from([1, 24, 128, 131, 272]),
     dtype=st.sampled_from(FLOATS),
-    format=st.sampled_from([ROWS, SQUARES]),
+    format=st.sampled_from([FP8_1X128, FP8_128X128]),
 )
 def test_blocks_restart_at_each_group(device, sizes, spare, columns, dtype, format):
     rows = sum(sizes) + spare
     x = (torch.randn(rows, columns) * torch.rand(rows, 1)).to(device, dtype)
-    arguments = (x, offsets(sizes, device), ROWS, format)
+    arguments = (x, offsets(sizes, device), FP8_1X128, format)
     out = quantize_both_ways(*arguments)
     for data, scales in (out[:2], out[2:]):  # so that an unwritten byte shows
         data.view(torch.uint8).fill_(0xFF)
         scales.fill_(torch.nan)
     quantize_both_ways_into(out, *arguments)
-    assert_same_bytes(out.data, out.scales, ragtile.quantize(x, ROWS))
+    assert_same_bytes(out.data, out.scales, ragtile.quantize(x, FP8_1X128))
 
     codes = np.zeros((columns, rows + 32 * len(sizes)), np.uint8)
     scales = np.full(out.transposed_scales.shape, 2.0**-126, np.float32)
@@ -45,7 +46,9 @@ def test_blocks_restart_at_each_group(device, sizes, spare, columns, dtype, form
     assert raw(out.transposed_scales) == scales.tobytes()
 
 
-@pytest.mark.parametrize("formats", [(SQUARES, SQUARES), (ROWS, SQUARES), (SQUARES, ROWS)])
+@pytest.mark.parametrize(
+    "formats", [(FP8_128X128, FP8_128X128), (FP8_1X128, FP8_128X128), (FP8_128X128, FP8_1X128)]
+)
 @pytest.mark.parametrize(
     "view",
     [lambda w: w, lambda w: w.mT, lambda w: w[:, 1::2, 3::2], lambda w: w[0, :1].expand(130, -1)],

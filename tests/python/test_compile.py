@@ -3,6 +3,8 @@ import ragtile
 import torch
 from layers import quantized, random_layer, with_gradients
 from operands import normal, offsets
+from ragtile._ops.operand import encoding_of, from_quantized
+from ragtile._ops.training import gemm_operands
 from reference import FORMATS, raw
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -24,9 +26,9 @@ def _allclose_for_fp8(monkeypatch):
 @pytest.mark.parametrize("format", FORMATS)
 def test_opcheck_quantizers(device, format):
     x = torch.randn(2, 5, 100, device=device)
-    torch.library.opcheck(torch.ops.ragtile.quantize, (x, format, None, False, False, False))
+    torch.library.opcheck(torch.ops.ragtile.quantize, (x, None, encoding_of(format), False))
     q = ragtile.quantize(x, format)
-    arguments = (q.data, 100, torch.bfloat16, q.scales, q.global_scale, format, False, False)
+    arguments = (*from_quantized(q), torch.bfloat16)
     torch.library.opcheck(torch.ops.ragtile.dequantize, arguments)
 
 
@@ -37,7 +39,7 @@ def test_opcheck_gemms(device, name):
     if name == "masked_grouped_gemm":
         data, scales, groups = data.unflatten(0, (2, 4)), scales.unflatten(0, (2, 4)), offs // 2
     bias = torch.randn(len(offs), 24, device=device)
-    arguments = (data, scales, b.data, b.scales, groups, bias, True, False, 0)
+    arguments = (*gemm_operands(data, scales, b.data, b.scales), groups, bias, True, False, 0)
     torch.library.opcheck(getattr(torch.ops.ragtile, name), arguments, {"dtype": torch.float16})
     out = torch.zeros(*data.shape[:-1], 24, device=device)
     torch.library.opcheck(getattr(torch.ops.ragtile, f"{name}_into"), (out, *arguments))

@@ -14,7 +14,7 @@ from ragtile._checkpoints.convert import Conversion
 from ragtile._checkpoints.files import open_checkpoint
 from ragtile._checkpoints.report import printable
 from ragtile._formats import FORMATS
-from ragtile._machine import runs_on_gpu
+from ragtile._machine import runs_on_gpu, why_gpu_cannot_quantize
 
 
 def _patterns(help: str) -> object:
@@ -37,6 +37,8 @@ def quantize(
 ) -> None:
     """Quantize a model's weights, and report each one's size and error."""
     device = torch.device("cuda" if runs_on_gpu(needs_gemm=False) else "cpu")
+    if reason := why_gpu_cannot_quantize():
+        print(f"warning: converting on the CPU, because {reason}", file=sys.stderr)
     console = Console(stderr=True)
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
     try:

@@ -61,10 +61,10 @@ class WeightQuantizer:
         return parent, _FIRST_OF_SET.get(member, member), self._checkpoint.tensors[name].shape[:-2]
 
     def _pieces(self, name: str) -> Iterator[tuple[int, Tensor]]:
-        """Whole matrices of a stack, or rows by the 128, so that the pieces' scales join up.
+        """Whole matrices of a stack, or a multiple of 128 rows, so that no block is split.
 
-        Each comes with its first row. Callers fill tensors made beforehand: small results, kept
-        between the pieces, would fragment the heap until it is several times the weight's size.
+        Each piece comes with its first row. Callers fill preallocated tensors, because small
+        results kept between pieces would fragment the heap to several times the weight's size.
         """
         shape = self._checkpoint.tensors[name].shape
         length = max(_PIECE_ELEMENTS // math.prod(shape[1:]), 1)
@@ -75,20 +75,20 @@ class WeightQuantizer:
             check_finite(name, on_device)
             yield number * length, on_device
 
-    def _largest(self, name: str) -> Tensor:
+    def _amax(self, name: str) -> Tensor:
         """The largest magnitude in each matrix."""
-        row_maxima = torch.empty(self._checkpoint.tensors[name].shape[:-1], dtype=torch.float32)
+        row_amax = torch.empty(self._checkpoint.tensors[name].shape[:-1], dtype=torch.float32)
         for start, piece in self._pieces(name):
-            row_maxima[start : start + len(piece)] = piece.abs().amax(-1)
-        return row_maxima.amax(-1)
+            row_amax[start : start + len(piece)] = piece.abs().amax(-1)
+        return row_amax.amax(-1)
 
     def _global_scale(self, name: str) -> Tensor:
         if name not in self._global_scales:
             members = self._fused_sets[self._set_of(name)]
-            largest = torch.stack([self._largest(member) for member in members]).amax(0)
+            amax = torch.stack([self._amax(member) for member in members]).amax(0)
             # A subnormal scale would have no finite reciprocal to store.
-            scale = (largest / _NVFP4_MAX).clamp(min=torch.finfo(torch.float32).tiny)
-            self._global_scales |= dict.fromkeys(members, scale.where(largest > 0, 1))
+            scale = (amax / _NVFP4_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+            self._global_scales |= dict.fromkeys(members, scale.where(amax > 0, 1))
         return self._global_scales.pop(name)
 
     def empty(self, name: str) -> Quantized:
@@ -100,7 +100,7 @@ class WeightQuantizer:
             torch.empty(spec.data_shape(shape), dtype=spec.data_dtype),
             torch.empty(spec.scale_shape(shape, swizzled), dtype=spec.scale_dtype),
             self._format,
-            global_scale=global_scale if self._format == "nvfp4" else None,
+            global_scale=global_scale if spec.has_global_scale else None,
             shape=shape,
             **self._layout,
         )

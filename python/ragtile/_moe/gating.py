@@ -1,3 +1,5 @@
+"""What an expert computes between its two GEMMs."""
+
 import math
 from typing import NamedTuple
 
@@ -19,10 +21,10 @@ def checked_gating(
     activation: str, clamp: float | None, up_offset: float, interleaved: bool
 ) -> Gating:
     check_choice("activation", activation, ACTIVATIONS)
-    # A smaller one would become a float32 zero, which C++ reads as no clamp.
-    if clamp is not None and not (isinstance(clamp, int | float) and clamp >= 2.0**-126):
+    # A smaller clamp would become a float32 zero, which C++ reads as no clamp.
+    if clamp is not None and not (isinstance(clamp, (int, float)) and clamp >= 2.0**-126):
         raise ValueError(f"clamp is {clamp!r}; it must be a positive number or None")
-    if not (isinstance(up_offset, int | float) and -math.inf < up_offset < math.inf):
+    if not (isinstance(up_offset, (int, float)) and -math.inf < up_offset < math.inf):
         raise ValueError(f"up_offset is {up_offset!r}; it must be a finite number")
     check_flag("interleaved", interleaved)
     return Gating(ACTIVATIONS.index(activation), float(clamp or 0), float(up_offset), interleaved)

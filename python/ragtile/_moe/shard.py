@@ -3,20 +3,22 @@
 import torch
 from torch import Tensor
 
-from ragtile._formats import FORMATS, ROW_ALIGNMENT
-from ragtile._moe.layer import Weights
+from ragtile._formats import FORMATS
+from ragtile._moe.experts import Weights
+from ragtile._native import ROW_ALIGNMENT
 from ragtile._quantized import Quantized
 from ragtile._weight_cache import cached_or_plain, set_cache
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    return tensor.detach().view(torch.int32 if tensor.element_size() == 4 else torch.uint8).clone()
+    return tensor.detach().clone().view(torch.int32 if tensor.element_size() == 4 else torch.uint8)
 
 
 class QuantizedBuffers(torch.nn.Module):
     """Some matrices of a stack. Calling it returns them as a `Quantized`.
 
-    They are held as integers, and with their pitch, so that casts and moves leave both alone.
+    They are held as integers so that a cast leaves them alone, and with padded rows so that a move
+    keeps the row stride.
     """
 
     data: Tensor

@@ -1,53 +1,52 @@
-"""The whole layer on quantized weights, as one PyTorch operator."""
+"""The whole expert layer on quantized weights, as one operator."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._formats import with_aligned_rows
-from ragtile._ops.operand import WEIGHT_FIELDS, weight_schema
-from ragtile._ops.quantize import native_parts
-from ragtile._ops.registry import define_filling
-from ragtile._ops.rows import GATING
+from ragtile._ops.operand import Operand, for_native, schema, with_aligned_data
+from ragtile._ops.registry import define
 
 
-def _fill(
-    out: Tensor,
+def _empty(dtype: torch.dtype, hidden: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(hidden, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def moe_without_dispatcher(
     dtype: torch.dtype,
     hidden: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    max_sms: int,
-    *rest: Any,
-) -> None:
-    options = (gate_up_bias, down_bias, rest[2 * WEIGHT_FIELDS :], max_sms)
+    gate_up: Operand,
+    down: Operand,
+    *options: Any,
+) -> Tensor:
+    """For arguments that pass `can_skip_dispatcher`. `options` are the operator's last seven."""
 
-    def allocate(size: int) -> Tensor:
-        return hidden.new_empty(size, dtype=torch.uint8)
+    def allocate(size: int) -> tuple[Tensor, Tensor]:
+        """C++ asks for the result and the workspace once it has checked the sizes."""
+        return _empty(dtype, hidden), hidden.new_empty(size, dtype=torch.uint8)
 
-    def run(place: Callable[[Tensor], Tensor]) -> None:
-        gate_up, down = (
-            native_parts(place(rest[first]), *rest[first + 1 : first + WEIGHT_FIELDS])
-            for first in (0, WEIGHT_FIELDS)
-        )
-        _native.moe(out, hidden, gate_up, down, ids, weights, *options, allocate)
-
+    gate_up, down = for_native(gate_up), for_native(down)
     try:
-        run(lambda data: data)
+        return _native.moe(allocate, hidden, ids, weights, gate_up, down, *options)
     except _native.LayoutError:
-        run(with_aligned_rows)
+        pass
+    gate_up, down = with_aligned_data(gate_up), with_aligned_data(down)
+    return _native.moe(allocate, hidden, ids, weights, gate_up, down, *options)
 
 
-quantized_moe = define_filling(
+def _run(dtype: torch.dtype, hidden: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+    return moe_without_dispatcher(dtype, hidden, ids, weights, rest[:4], rest[4:8], *rest[8:])
+
+
+quantized_moe = define(
     "moe",
-    "(ScalarType dtype, Tensor hidden, Tensor ids, Tensor weights, Tensor? gate_up_bias,"
-    f" Tensor? down_bias, int max_sms, {weight_schema('gate_up')}, {weight_schema('down')},"
-    f" {GATING}) -> Tensor",
-    lambda dtype, hidden, *_: hidden.new_empty(hidden.shape, dtype=dtype),
-    _fill,
+    "(ScalarType dtype, Tensor hidden, Tensor ids, Tensor weights,"
+    f" {schema('gate_up')}, {schema('down')}, Tensor? gate_up_bias, Tensor? down_bias,"
+    " int activation, float clamp, float up_offset, bool interleaved, int max_sms) -> Tensor",
+    _run,
+    _empty,
 )

@@ -1,25 +1,88 @@
-"""Quantized weights as an operator's arguments, which must be tensors and plain values."""
+"""The one form in which a quantized tensor passes into an operator, and from there into C++.
 
-from typing import Any
+It is four arguments: data, scales, global scale and encoding. The encoding is one integer, because
+each argument costs host time. Plain BF16 rows are an operand with no scales.
+"""
 
-from ragtile._quantized import Quantized
+import itertools
+from typing import TYPE_CHECKING, NamedTuple
 
-_FIELDS = (
-    "Tensor {}",
-    "Tensor {}_scales",
-    "Tensor? {}_global_scale",
-    "str {}_format",
-    "bool {}_swizzled",
-    "bool {}_high_first",
-    "SymInt {}_columns",
+from torch import Tensor
+
+from ragtile import _native
+from ragtile._formats import (
+    BFLOAT16,
+    FORMATS,
+    NIBBLE_ORDERS,
+    SCALE_LAYOUTS,
+    Format,
+    with_aligned_rows,
 )
-WEIGHT_FIELDS = len(_FIELDS)
+
+if TYPE_CHECKING:
+    from ragtile._quantized import Quantized
+
+Operand = tuple[Tensor, Tensor | None, Tensor | None, int]
 
 
-def weight_schema(name: str) -> str:
-    return ", ".join(field.format(name) for field in _FIELDS)
+class Layout(NamedTuple):
+    """What Python needs to know of an encoding."""
+
+    format: Format
+    swizzled: bool
+    odd: bool  # each row ends in half a byte
 
 
-def weight_fields(q: Quantized) -> tuple[Any, ...]:
-    layout = q.scale_layout == "swizzled", q.nibble_order == "high_first"
-    return q.data, q.scales, q.global_scale, q.format, *layout, q.shape[-1]
+_CHOICES = list(itertools.product(FORMATS, SCALE_LAYOUTS, NIBBLE_ORDERS, (False, True)))
+_ENCODINGS = {
+    (name, scales, nibbles, odd): _native.encoding(
+        name, scales == "swizzled", nibbles == "high_first", odd
+    )
+    for name, scales, nibbles, odd in _CHOICES
+}
+LAYOUTS = {
+    encoding: Layout(FORMATS[name], scales == "swizzled", odd)
+    for (name, scales, _, odd), encoding in _ENCODINGS.items()
+}
+_SWIZZLED = frozenset(encoding for encoding, layout in LAYOUTS.items() if layout.swizzled)
+_PLAIN = _native.encoding(BFLOAT16, False, False, False)
+
+
+def schema(name: str) -> str:
+    return f"Tensor {name}, Tensor? {name}_scales, Tensor? {name}_global_scale, int {name}_encoding"
+
+
+def encoding_of(
+    format: str, scale_layout: str = "row_major", nibble_order: str = "low_first", columns: int = 0
+) -> int:
+    # Only FP4 looks at `columns`, so a compiled graph of another format has no guard on it.
+    if FORMATS[format].per_byte == 2 and columns % 2:
+        return _ENCODINGS[format, scale_layout, nibble_order, True]
+    return _ENCODINGS[format, scale_layout, nibble_order, False]
+
+
+def from_quantized(q: "Quantized") -> Operand:
+    encoding = encoding_of(q.format, q.scale_layout, q.nibble_order, q.shape[-1])
+    return q.data, q.scales, q.global_scale, encoding
+
+
+def from_block_fp8(format: str, data: Tensor, scales: Tensor) -> Operand:
+    return data, scales, None, encoding_of(format)
+
+
+def from_plain(rows: Tensor) -> Operand:
+    return rows, None, None, _PLAIN
+
+
+def for_native(operand: Operand) -> Operand:
+    """C++ takes swizzled scales only if they are contiguous, and global scales only as a vector."""
+    data, scales, global_scale, encoding = operand
+    if global_scale is not None and global_scale.dim() > 1:
+        global_scale = global_scale.flatten()
+    if encoding in _SWIZZLED and scales is not None:
+        scales = scales.contiguous()
+    return data, scales, global_scale, encoding
+
+
+def with_aligned_data(operand: Operand) -> Operand:
+    return with_aligned_rows(operand[0]), *operand[1:]

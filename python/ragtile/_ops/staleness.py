@@ -38,9 +38,9 @@ def _compare_sample(out: Tensor, numbers: Tensor, weight: Tensor, sample: Tensor
     cache = CACHES.get(sample.data_ptr())
     if cache is not None and cache._sample is sample and cache._is_stale():
         raise ValueError(STALE)
-    # The host sees no write through `.data`, by another library's kernel or in a graph's replay.
+    # The version misses writes through `.data`, by another library's kernel or in a graph's replay.
     if not weight.is_cpu:
-        _native.guard(out, numbers, sample_of(weight), sample)
+        _native.check_staleness(out, numbers, sample_of(weight), sample)
     elif torch.allclose(sample_of(weight), sample, rtol=0, atol=0, equal_nan=True):
         out.copy_(numbers)
     else:

@@ -8,11 +8,11 @@ from comfy_kitchen.registry import registry
 from torch import Tensor
 
 import ragtile
-from ragtile import _native
 from ragtile._checks import FLOATS, check_tensor
 from ragtile._formats import FORMATS, round_up
 from ragtile._machine import runs_on_gpu
-from ragtile._ops.quantize import native_parts
+from ragtile._ops.operand import encoding_of
+from ragtile._ops.quantize import quantize_into
 from ragtile._quantized import checked_global_scale
 
 __all__ = ["dequantize_mxfp8", "dequantize_nvfp4", "quantize_mxfp8", "quantize_nvfp4", "register"]
@@ -36,8 +36,8 @@ def _quantize(
     data = x.new_empty(spec.data_shape(shape), dtype=spec.data_dtype)
     scales = x.new_empty(spec.scale_shape(shape, swizzled=True), dtype=spec.scale_dtype)
     global_scale = checked_global_scale(global_scale, format, x)
-    out = native_parts(data, scales, global_scale, format, True, high_first, shape[1])
-    _native.quantize(x, out, False, False, pad)
+    encoding = encoding_of(format, "swizzled", "high_first" if high_first else "low_first")
+    quantize_into((data, scales, global_scale, encoding), x, zero_extend=pad)
     return data, scales
 
 
@@ -64,7 +64,7 @@ def _dequantize(
         scale_layout="swizzled",
         nibble_order="high_first" if high_first else "low_first",
     )
-    with torch.no_grad():  # comfy-kitchen's own operator stands between this and autograd
+    with torch.no_grad():  # Gradients are the concern of comfy-kitchen's own operator.
         return ragtile.dequantize(q, dtype)
 
 
@@ -124,5 +124,5 @@ def register() -> None:
         for name, params in parameters.items()
     }
     registry.register(_NAME, sys.modules[__name__], capabilities)
-    # The order has a setter but no getter.
+    # The registry has no public way to read its order.
     registry.set_priority([_NAME, *(name for name in registry._priority if name != _NAME)])

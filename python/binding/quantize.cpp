@@ -1,0 +1,42 @@
+// The quantizers.
+#include <sys/mman.h>
+
+#include "functions.hpp"
+#include "operands.hpp"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace ragtile::binding {
+namespace {
+
+void quantize_into(const Operand& out, const TorchTensor& x, bool pow2_scales,
+                   bool find_global_scale, bool zero_extend) {
+  call(quantize, to_tensor(x, "x"), to_quantized(out, "out"),
+       QuantizeOptions{pow2_scales, find_global_scale, zero_extend});
+}
+
+// Faulting in a new output page by page takes four times as long as decoding into it. As in NumPy,
+// this is only a hint, given only for memory that we allocated.
+void ask_for_huge_pages(const Tensor& output, size_t bytes) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (output.device.type != RAGTILE_DEVICE_CPU || bytes < 2 * kHugePage) return;
+  const size_t skipped = -reinterpret_cast<uintptr_t>(output.data) % kHugePage;
+  madvise(static_cast<char*>(output.data) + skipped, bytes - skipped, MADV_HUGEPAGE);
+}
+
+void dequantize_into(const TorchTensor& out, const Operand& q) {
+  const Tensor output = to_tensor(out, "out");
+  ask_for_huge_pages(output, nb::cast<size_t>(out.attr("nbytes")));
+  call(dequantize, to_quantized(q, "q"), output);
+}
+
+}  // namespace
+
+void define_quantize(nb::module_& module) {
+  module.def("quantize", quantize_into, "out"_a, "x"_a, "pow2_scales"_a, "find_global_scale"_a,
+             "zero_extend"_a);
+  module.def("dequantize", dequantize_into, "out"_a, "q"_a);
+}
+
+}  // namespace ragtile::binding
