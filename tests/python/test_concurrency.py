@@ -1,6 +1,9 @@
 """Threads, streams and CUDA graphs."""
 
 import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -188,3 +191,24 @@ def test_max_sms_is_the_size_of_the_grid(tmp_path):
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [e["args"]["grid"][0] for e in events if e.get("cat") == "kernel"] == [1, 6, 100]
+
+
+COUNT_THREADS = """
+import os, threading, ragtile, torch
+torch.set_num_threads(1)
+x = torch.ones(1024, 256)
+a, b, out = ragtile.quantize(x, "fp8_1x128"), ragtile.quantize(x, "fp8_128x128"), x @ x.T
+
+def multiply():
+    before = len(os.listdir("/proc/self/task"))
+    ragtile.gemm(a, b, out=out)
+    print(len(os.listdir("/proc/self/task")) - before)
+
+threading.Thread(target=multiply).start()
+"""
+
+
+def test_a_new_thread_follows_set_num_threads():
+    environment = os.environ | {"OMP_NUM_THREADS": "4"}
+    started = subprocess.check_output([sys.executable, "-c", COUNT_THREADS], env=environment)
+    assert int(started) == 0

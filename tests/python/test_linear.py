@@ -118,7 +118,7 @@ def test_nan_stays_in_its_group(device):
 
 def test_a_group_s_bits_depend_on_nothing_else(device):
     x, weight, dy = tensors(SIZES, 264, 520, device, torch.float32)
-    x[:-17, ::3] *= 1e-4  # tiny codes, which the next group's large ones follow in a slice
+    x[:-17, ::3] *= 1e-4  # tiny codes, which the next group's large ones follow in a k block
     first = products(x, weight, dy, offsets(SIZES, device))
     assert_same_bits(products(x, weight, dy, offsets(SIZES, device), max_sms=3), first)
     span = reference.spans(SIZES)[3]
@@ -279,3 +279,22 @@ def test_errors_name_the_argument(change, error, message):
     good = {"x": torch.ones(4, 8), "weight": torch.ones(2, 6, 8), "offs": offsets([2, 2], "cpu")}
     with pytest.raises(error, match=message):
         ragtile.grouped_linear(**good | change)
+
+
+def test_accumulating_is_seen_by_autograd(device):
+    x, total = torch.ones(5, 8, device=device), torch.zeros(2, 6, 8, device=device)
+    weight = torch.ones_like(total, requires_grad=True)
+    loss = (weight * total).sum()
+    y = ragtile.grouped_linear(x, weight, offsets([2, 3], device), accumulate_into=total)
+    y.sum().backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("name", ["x", "weight", "bias"])
+def test_the_accumulator_must_not_overlap_an_input(device, name):
+    total = torch.zeros(2, 6, 8, device=device)
+    views = {"x": total[1, :5], "weight": total, "bias": total[:, :, 0]}
+    tensors = {key: view if key == name else view.clone() for key, view in views.items()}
+    with pytest.raises(ValueError, match=f"accumulate_into overlaps {name}"):
+        ragtile.grouped_linear(**tensors, offs=offsets([2, 3], device), accumulate_into=total)

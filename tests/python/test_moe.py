@@ -276,3 +276,20 @@ def test_a_graph_replays_with_other_routing():
 def test_errors_name_the_argument(change, error, message):
     with pytest.raises(error, match=message):
         ragtile.moe(**quantized(random_layer(5, 3, 2, 16, 8, "cpu")) | change)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_unused_slots_raise_no_anomaly(device, monkeypatch):
+    layer = random_layer(9, 3, 2, 40, 24, device, biases=True)
+    layer["topk_ids"][::2] = -1
+    expected = with_gradients(ragtile.moe, layer, layer["hidden"])
+    new_empty = torch.Tensor.new_empty
+
+    def full_of_nan(*arguments, **options):
+        tensor = new_empty(*arguments, **options)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", full_of_nan)
+    with torch.autograd.detect_anomaly():
+        actual = with_gradients(ragtile.moe, layer, layer["hidden"])
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

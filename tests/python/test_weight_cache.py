@@ -1,10 +1,12 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ragtile
 import torch
 from operands import offsets
 from reference import raw
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 pytestmark = pytest.mark.gemm
 
@@ -148,3 +150,33 @@ def test_a_graph_follows_a_refresh_and_shows_a_missing_one():
     cache.refresh()
     graph.replay()
     assert raw(y) == raw(ragtile.grouped_linear(x, weight, offs))
+
+
+@pytest.mark.parametrize("scope", ["optimizer", "global"])
+def test_a_post_hook_can_refresh_the_cache(layer, inputs, scope):
+    optimizer = torch.optim.Adam(layer.parameters(), lr=0.1, fused=True)
+    register = {
+        "optimizer": optimizer.register_step_post_hook,
+        "global": register_optimizer_step_post_hook,
+    }[scope]
+    with register(lambda *_: layer.cache_weights()):
+        layer.cache_weights()
+        for _ in range(2):
+            layer(*inputs).sum().backward()
+            optimizer.step()
+            assert results(layer, *inputs) == results(uncached(layer), *inputs)
+
+
+def test_a_step_while_another_thread_makes_a_cache(layer, inputs):
+    made = []
+
+    class Interrupted(ragtile.WeightCache):
+        def _expire(self):  # The step calls this in the middle of its walk over all caches.
+            with ThreadPoolExecutor(1) as pool:
+                made.append(pool.submit(ragtile.WeightCache, torch.ones(1, 8, 8)).result())
+            super()._expire()
+
+    caches = [Interrupted(layer.weight), Interrupted(layer.weight)]
+    layer(*inputs).sum().backward()
+    torch.optim.SGD(layer.parameters(), lr=0.1).step()
+    assert len(made) == len(caches)
