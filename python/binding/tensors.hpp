@@ -14,6 +14,7 @@ bool is_torch_tensor(PyObject* object);
 bool is_torch_dtype(PyObject* object);
 
 // As parameters, these check the argument's type and give its name to the generated stub.
+// NOLINTBEGIN(readability-redundant-member-init): it is in nanobind's macro
 class TorchTensor : public nanobind::object {
   NB_OBJECT_DEFAULT(TorchTensor, object, "torch.Tensor", is_torch_tensor)
 };
@@ -21,6 +22,7 @@ class TorchTensor : public nanobind::object {
 class TorchDtype : public nanobind::object {
   NB_OBJECT_DEFAULT(TorchDtype, object, "torch.dtype", is_torch_dtype)
 };
+// NOLINTEND(readability-redundant-member-init)
 
 using OptionalTensor = std::optional<TorchTensor>;
 
