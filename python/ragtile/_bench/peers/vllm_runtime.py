@@ -19,8 +19,13 @@ _OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
+}
+_SETTINGS = {
     # A plug-in could put other kernels, such as ragtile's, in the place of vLLM's own.
     "VLLM_PLUGINS": "",
+    # If it finds DeepGEMM, even its Triton layer rounds activation scales to powers of two, which
+    # the reference does not, and gives up its fused activation and quantizer.
+    "VLLM_USE_DEEP_GEMM": "0",
 }
 
 
@@ -34,7 +39,7 @@ def require_vllm(device: torch.device) -> None:
 
 @functools.cache
 def start(device: torch.device) -> None:
-    os.environ.update(_OFFLINE)
+    os.environ.update(_OFFLINE | _SETTINGS)
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.v1.worker.workspace import init_workspace_manager
