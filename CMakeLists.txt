@@ -34,6 +34,8 @@ add_library(ragtile_core STATIC
   src/ops/limits.cpp
   src/ops/moe/batched_plan.cpp
   src/ops/moe/layer.cpp
+  src/ops/moe/plan.cpp
+  src/ops/moe/streaming_plan.cpp
   src/ops/quantize.cpp
   src/ops/training.cpp)
 target_include_directories(ragtile_core PUBLIC include src)

@@ -33,7 +33,8 @@ std::string why_no_quantizers(Device device) {
 
 void sort(const Tensor& ids, const Tensor& ends, const Tensor& slot_rows, void* stream) {
   run(slot_rows, stream, [&] {
-    return Sort{view_of(ids), view_of(ends).columns, static_cast<int32_t*>(ends.data),
+    return Sort{{view_of(ids), view_of(ends).columns},
+                static_cast<int32_t*>(ends.data),
                 static_cast<int32_t*>(slot_rows.data)};
   });
 }

@@ -26,7 +26,7 @@ ragtile_status ragtile_moe_workspace_size(const ragtile_tensor* hidden,
   return guarded([&] {
     required(bytes, "bytes");
     const Layer layer = checked_layer(hidden, gate_up, down, topk_ids, options);
-    *bytes = plan_batched(layer, nullptr, !is_cpu(hidden->device)).workspace_bytes;
+    *bytes = workspace_size(layer, !is_cpu(hidden->device));
   });
 }
 
@@ -38,7 +38,7 @@ ragtile_status ragtile_moe(const ragtile_tensor* hidden, const ragtile_quantized
   return guarded([&] {
     Layer layer = checked_layer(hidden, gate_up, down, topk_ids, options);
     check_combination(*hidden, required(topk_weights, "topk_weights"), required(out, "out"), layer);
-    const auto [ops, needed] = plan_batched(layer, workspace, !is_cpu(hidden->device));
+    const auto [ops, needed] = plan_layer(layer, workspace, !is_cpu(hidden->device));
     check_workspace(layer, workspace, workspace_bytes, needed);
     if (layer.out.empty()) return;
     for (const LayerOp& op : ops) {

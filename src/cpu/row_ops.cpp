@@ -68,21 +68,17 @@ template void run(const Gate&, InstructionSet);
 template void run(const GateGradient&, InstructionSet);
 
 void run(const Sort& op, InstructionSet) {
-  const auto expert_of = [&](uint32_t slot) {
-    const int64_t offset = op.offset_of(slot);
-    const bool wide = op.ids.dtype == RAGTILE_DTYPE_INT64;
-    return op.expert_of(wide ? static_cast<const int64_t*>(op.ids.data)[offset]
-                             : static_cast<const int32_t*>(op.ids.data)[offset]);
-  };
-  std::vector<int32_t> counts(op.experts);
-  for (uint32_t slot = 0; slot < op.slots(); ++slot) {
-    if (const int32_t expert = expert_of(slot); expert != kNoExpert) ++counts[expert];
+  std::vector<int32_t> counts(op.ids.experts);
+  for (uint32_t slot = 0; slot < op.ids.slots(); ++slot) {
+    if (const int32_t expert = op.ids.expert_at(slot); expert != kNoExpert) ++counts[expert];
   }
   // Each end starts at its expert's first row, and advances as the rows are assigned.
   std::exclusive_scan(counts.begin(), counts.end(), op.ends, 0);
-  for (uint32_t slot = 0; slot < op.slots(); ++slot) {
-    const int32_t expert = expert_of(slot);
+  for (uint32_t slot = 0; slot < op.ids.slots(); ++slot) {
+    const int32_t expert = op.ids.expert_at(slot);
     op.rows[slot] = expert == kNoExpert ? expert : op.ends[expert]++;
+    if (op.tokens != nullptr && expert != kNoExpert)
+      op.tokens[op.rows[slot]] = op.ids.token_of(slot);
   }
 }
 

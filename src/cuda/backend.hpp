@@ -17,6 +17,7 @@ void run(const DequantizeProblem& problem, Queue queue);
 void run(const MGroupedGemm& problem, Queue queue);
 void run(const KGroupedGemm& problem, Queue queue);
 void run(const GatedGemm& problem, Queue queue);
+void run(const StreamingGemm& problem, Queue queue);
 void run(const BothWaysProblem& problem, Queue queue);
 void run(const BiasGradientProblem& problem, Queue queue);
 void run(const StalenessCheck& problem, Queue queue);

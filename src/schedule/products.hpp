@@ -23,6 +23,9 @@ concept GemmProduct =
       { Product::kKGrouped } -> std::convertible_to<bool>;
       // Whether one n subtile can be computed without the other.
       { Product::kSplitsTiles } -> std::convertible_to<bool>;
+      // Whether the rows of `a` can be gathered, and whether those of `b` follow an Interleaving.
+      { Product::kGathersA } -> std::convertible_to<bool>;
+      { Product::kInterleavesB } -> std::convertible_to<bool>;
       Product(problem);
       { product.k_range(index) } -> std::same_as<KRange>;
       // The groups of the output's rows, from which the tiles are made.
@@ -39,6 +42,8 @@ concept GemmProduct =
 struct MGrouped {
   static constexpr bool kKGrouped = false;
   static constexpr bool kSplitsTiles = true;
+  static constexpr bool kGathersA = false;
+  static constexpr bool kInterleavesB = false;
 
   RAGTILE_HOST_DEVICE explicit MGrouped(const GemmProblem& problem)
       : k_blocks_(problem.k_blocks()) {}
@@ -68,6 +73,7 @@ struct MGrouped {
 // The first GEMM of an expert: a tile's two n subtiles are some gate rows and their up rows.
 struct Gated : MGrouped {
   static constexpr bool kSplitsTiles = false;
+  static constexpr bool kGathersA = true;
 
   using MGrouped::MGrouped;
 
@@ -91,6 +97,15 @@ template <class Geometry>
 struct MixedInput : MGrouped {
   RAGTILE_HOST_DEVICE explicit MixedInput(const GemmProblem& problem)
       : MGrouped(ceil_div(problem.a.columns, Geometry::kBlockK)) {}
+};
+
+// The first GEMM of an expert, where neighbouring columns of a tile are a gate and its up value.
+template <class Geometry>
+struct GatedMixedInput : MixedInput<Geometry> {
+  static constexpr bool kGathersA = true;
+  static constexpr bool kInterleavesB = true;
+
+  using MixedInput<Geometry>::MixedInput;
 };
 
 // The weight gradient: a group is some columns of two transposed copies, and one whole matrix of

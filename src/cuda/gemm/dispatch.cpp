@@ -23,13 +23,53 @@ void launch(OperandFormats<A, B, MixedInputFamily>, const DeviceScope& scope,
   sm90::launch_mixed_input_gemm<B>(scope, problem, sms);
 }
 
+template <class A, class B>
+void launch(OperandFormats<A, B, BlockFp8Family>, const DeviceScope& scope,
+            const StreamingGemm& problem, int sms) {
+  sm90::launch_streaming_fp8_gemm(scope, problem, sms);
+}
+
+template <class A, class B>
+void launch(OperandFormats<A, B, MixedInputFamily>, const DeviceScope& scope,
+            const StreamingGemm& problem, int sms) {
+  sm90::launch_streaming_mixed_input_gemm<B>(scope, problem, sms);
+}
+
+template <class A, class B>
+void launch(OperandFormats<A, B, BlockFp8Family>, const DeviceScope& scope,
+            const GatedGemm& problem, int sms) {
+  sm90::choose_wide_or_paired(
+      problem.gemm.groups, problem.gemm.b.rows, sms,
+      [&]<class Geometry>(Geometry) { sm90::launch_gated_gemm<Geometry>(scope, problem, sms); });
+}
+
+template <class A, class B>
+void launch(OperandFormats<A, B, MixedInputFamily>, const DeviceScope& scope,
+            const GatedGemm& problem, int sms) {
+  sm90::launch_gated_mixed_input_gemm<B>(scope, problem, sms);
+}
+
+template <class Problem>
+void launch_by_formats(FormatPair pair, const DeviceScope& scope, const Problem& problem, int sms) {
+  visit_operand_formats(pair, [&](auto formats) { launch(formats, scope, problem, sms); });
+}
+
 }  // namespace
+
+void run(const StreamingGemm& problem, Queue queue) {
+  const DeviceScope scope(queue);
+  launch_by_formats(problem.formats(), scope, problem, scope.hopper_sms(problem.max_sms));
+}
 
 void run(const MGroupedGemm& problem, Queue queue) {
   const DeviceScope scope(queue);
   const int sms = scope.hopper_sms(problem.max_sms);
-  visit_operand_formats(problem.formats(),
-                        [&](auto formats) { launch(formats, scope, problem, sms); });
+  if (problem.groups.kind == Groups::Kind::kWhole && !problem.b.empty()) {
+    const StreamingGemm dense = StreamingGemm::dense(problem);
+    if (sm90::streaming::pays_for(dense, sms))
+      return launch_by_formats(dense.formats(), scope, dense, sms);
+  }
+  launch_by_formats(problem.formats(), scope, problem, sms);
 }
 
 void run(const KGroupedGemm& problem, Queue queue) {
@@ -43,10 +83,7 @@ void run(const KGroupedGemm& problem, Queue queue) {
 
 void run(const GatedGemm& problem, Queue queue) {
   const DeviceScope scope(queue);
-  const int sms = scope.hopper_sms(problem.max_sms);
-  sm90::choose_wide_or_paired(problem.groups, problem.b.rows, sms, [&]<class Geometry>(Geometry) {
-    sm90::launch_gated_gemm<Geometry>(scope, problem, sms);
-  });
+  launch_by_formats(problem.gemm.formats(), scope, problem, scope.hopper_sms(problem.gemm.max_sms));
 }
 
 void check_groups(const Groups& groups, Queue queue) {

@@ -46,9 +46,11 @@ class Decoder<formats::E2M1> {
                                                         uint32_t scale) const {
     const uint32_t own = mma == 0 ? ptx::prmt(codes.x, codes.y, own_bytes_)
                                   : ptx::prmt(codes.z, codes.w, own_bytes_);
-    // A selector whose top bit is set gives zero, so each table answers for one sign.
+    // A selector whose top bit is set gives zero, so each table answers for one sign. The permutes
+    // fill the integer pipe, so the codes are complemented by a multiply-add, which uses another.
+    const uint32_t complements = own * all_ones_ - 1;
     const uint32_t low_bytes =
-        ptx::prmt(positive_, 0x4C48'4644, own) + ptx::prmt(negative_, 0x3438'3A3C, own ^ 0x8888);
+        ptx::prmt(positive_, 0x4C48'4644, own) + ptx::prmt(negative_, 0x403F'3E3D, complements);
     constexpr float kStep = 0.5F / kShrunkBy;
     const uint32_t terms =
         ptx::mul_bf16x2(scale, ptx::pack_halves<formats::BFloat16>(kStep, -192 * kStep));
@@ -64,7 +66,8 @@ class Decoder<formats::E2M1> {
   uint32_t own_bytes_;
   uint32_t first_pair_;
   uint32_t positive_ = ptx::opaque(0x4342'4140);  // the first half of each table
-  uint32_t negative_ = ptx::opaque(0x3D3E'3F40);
+  uint32_t negative_ = ptx::opaque(0x3C3A'3834);
+  uint32_t all_ones_ = ptx::opaque(~0U);
 };
 
 template <>

@@ -89,10 +89,15 @@ template <class Op>
 __global__ void __launch_bounds__(kPatchThreads)
     row_op_kernel(const __grid_constant__ Parameters<Op, 1> parameters) {
   const ThreadCoordinate thread = parameters.grid.thread();
-  ptx::griddepcontrol_wait();
-  if (!thread.has_patch) return;
-  parameters.op.template compute<ShortVectors>(thread.patch_row,
-                                               thread.patch_column * ShortVectors::kLength);
+  const uint32_t column = thread.patch_column * ShortVectors::kLength;
+  if constexpr (std::is_same_v<Op, EarlyCombine>) {
+    if (!thread.has_patch) return;
+    parameters.op.template compute<ShortVectors>(thread.patch_row, column,
+                                                 [] { ptx::griddepcontrol_wait(); });
+  } else {
+    ptx::griddepcontrol_wait();
+    if (thread.has_patch) parameters.op.template compute<ShortVectors>(thread.patch_row, column);
+  }
 }
 
 constexpr int kBlockTeam = kBlockK / LongVectors::kLength;
@@ -145,7 +150,9 @@ void run(const Op& op, Queue queue) {
 }
 
 template void run(const Scatter&, Queue);
+template void run(const Convert&, Queue);
 template void run(const Combine&, Queue);
+template void run(const EarlyCombine&, Queue);
 template void run(const Gate&, Queue);
 template void run(const GateGradient&, Queue);
 

@@ -23,20 +23,21 @@ constexpr uint32_t kNoSlot = UINT32_MAX;
 template <class Id, class Visitor>
 __device__ __forceinline__ void walk_range(const Sort& sort, Visitor visit) {
   const uint32_t range = blockIdx.x * kWarps + threadIdx.x / kWarpThreads;
-  const uint32_t length = round_up(ceil_div(sort.slots(), gridDim.x * kWarps), kWarpThreads);
-  const uint32_t end = min((range + 1) * length, sort.slots());
+  const uint32_t length = round_up(ceil_div(sort.ids.slots(), gridDim.x * kWarps), kWarpThreads);
+  const uint32_t end = min((range + 1) * length, sort.ids.slots());
   const int32_t first_expert = static_cast<int32_t>(blockIdx.y) * kExpertsEach;
   for (uint32_t first = range * length; first < end; first += kLoadsInFlight * kWarpThreads) {
     const auto slot_of = [&](int i) { return first + i * kWarpThreads + ptx::lane(); };
     Id ids[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      ids[i] = static_cast<const Id*>(sort.ids.data)[sort.offset_of(min(slot_of(i), end - 1))];
+      ids[i] =
+          static_cast<const Id*>(sort.ids.view.data)[sort.ids.offset_of(min(slot_of(i), end - 1))];
     }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       const bool inside = slot_of(i) < end;
-      const int32_t expert = inside ? sort.expert_of(ids[i]) : kNoExpert;
+      const int32_t expert = inside ? sort.ids.expert_of(ids[i]) : kNoExpert;
       const int32_t bin = expert == kNoExpert ? expert : max(expert - first_expert + 1, 0);
       visit(inside ? slot_of(i) : kNoSlot, static_cast<uint32_t>(bin));
     }
@@ -90,7 +91,7 @@ __device__ __forceinline__ void assign_rows(const Sort& sort, Tables& tables) {
     for (uint32_t warp = 0; warp < bin / kWarpThreads; ++warp) end += tables.in_bins_of_warp[warp];
     tables.first_row[bin] = end - from_this_block_on;
     const int32_t expert = static_cast<int32_t>(blockIdx.y * kExpertsEach + bin) - 1;
-    if (blockIdx.x == 0 && bin > 0 && expert < sort.experts) sort.ends[expert] = end;
+    if (blockIdx.x == 0 && bin > 0 && expert < sort.ids.experts) sort.ends[expert] = end;
   }
   __syncthreads();
 }
@@ -119,7 +120,11 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
     __syncwarp();
     const auto [count, lanes] = own[places ? bin : 0];
     const int rank = __popc(lanes & ((1U << ptx::lane()) - 1));
-    if (places) sort.rows[slot] = static_cast<int32_t>(tables.first_row[bin] + count + rank);
+    if (places) {
+      const auto row = static_cast<int32_t>(tables.first_row[bin] + count + rank);
+      sort.rows[slot] = row;
+      if (sort.tokens != nullptr) sort.tokens[row] = sort.ids.token_of(slot);
+    }
     __syncwarp();
     if (places && rank == 0) own[bin] = {count + __popc(lanes), 0};
     __syncwarp();
@@ -132,11 +137,11 @@ void run(const Sort& sort, Queue queue) {
   const DeviceScope scope(queue);
   scope.require_hopper();
   const auto kernel =
-      sort.ids.dtype == RAGTILE_DTYPE_INT64 ? sort_kernel<int64_t> : sort_kernel<int32_t>;
-  LaunchShape shape{dim3(kMostBlocks, ceil_div(sort.experts, kExpertsEach)), kThreads,
+      sort.ids.view.dtype == RAGTILE_DTYPE_INT64 ? sort_kernel<int64_t> : sort_kernel<int32_t>;
+  LaunchShape shape{dim3(kMostBlocks, ceil_div(sort.ids.experts, kExpertsEach)), kThreads,
                     sizeof(Tables)};
   shape.cluster_blocks =
-      sort.slots() > kThreads
+      sort.ids.slots() > kThreads
           ? min(largest_cluster(scope, reinterpret_cast<const void*>(kernel), shape), kMostBlocks)
           : 1;
   shape.grid.x = shape.cluster_blocks;

@@ -65,6 +65,12 @@ struct Mbarrier {
         : "memory");
   }
 
+  // Keeps the current phase from ending before this thread's cp_async calls so far have landed.
+  __device__ void expect_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
   __device__ bool test_wait(uint32_t parity) {
     return isa::mbarrier_test_wait_parity(&state, parity);
   }
@@ -94,6 +100,50 @@ __device__ __forceinline__ void tma_load(void* destination, const CUtensorMap& m
                                          Mbarrier& full) {
   isa::cp_async_bulk_tensor(isa::space_cluster, isa::space_global, destination, &map,
                             {start.column, start.row, start.matrix}, &full.state);
+}
+
+// How soon the L2 may drop a line. These are the values that createpolicy gives.
+enum class EvictionPolicy : uint64_t {
+  kNormal = 0x1000'0000'0000'0000,
+  kFirst = 0x12F0'0000'0000'0000
+};
+
+// For a map of four axes, whose second every box spans.
+__device__ __forceinline__ void tma_load_4d(void* destination, const CUtensorMap& map,
+                                            BoxStart start, Mbarrier& full,
+                                            EvictionPolicy policy = EvictionPolicy::kNormal) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, 0, %3, %4}], [%5], %6;" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(start.column), "r"(start.row), "r"(start.matrix), "r"(shared_address(&full)),
+      "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+__device__ __forceinline__ void cp_async(float* destination, const float* source) {
+  asm volatile(
+      "cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(destination)),
+      "l"(source)
+      : "memory");
+}
+
+// If `enabled`, copies 16 bytes past the L1, or writes zeros. A branch would keep it from
+// overlapping the next copy.
+__device__ __forceinline__ void cp_async_if(bool enabled, uint32_t destination, const void* source,
+                                            bool zeros) {
+  asm volatile(
+      "{\n .reg .pred p, q;\n setp.ne.b32 p, %2, 0;\n setp.ne.b32 q, %3, 0;\n @p "
+      "cp.async.cg.shared.global [%0], [%1], 16, q;\n}" ::"r"(destination),
+      "l"(source), "r"(int{enabled}), "r"(int{zeros})
+      : "memory");
+}
+
+// Copies the first `bytes` of 16, and writes zeros after them. It takes several more instructions.
+__device__ __forceinline__ void cp_async_partial(uint32_t destination, const void* source,
+                                                 int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(bytes)
+               : "memory");
 }
 
 // Loads to the same place, and signals the same barrier, in both blocks of a pair.

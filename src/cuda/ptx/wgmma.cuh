@@ -15,6 +15,10 @@ struct Fragment {
   static constexpr int kSize = kColumns / 2;
   float values[kSize];
 
+  static constexpr __device__ int column_in_row(int index, int lane) {
+    return index / 2 * 8 + lane % kRowLanes * 2 + index % 2;
+  }
+
   // The thread's value number `index` in the first or second of its two rows.
   [[nodiscard]] __device__ float in_row(int half, int index) const {
     return values[index / 2 * 4 + half * 2 + index % 2];
@@ -87,24 +91,32 @@ __device__ __forceinline__ void fence_operand(Fragment<kColumns>& result) {
 #define RAGTILE_VALUES_64(i) RAGTILE_VALUES_32(i), RAGTILE_VALUES_32(i + 16)
 #define RAGTILE_VALUES_128(i) RAGTILE_VALUES_64(i), RAGTILE_VALUES_64(i + 32)
 
-#define RAGTILE_WGMMA(width, types, operands, flag, options, accumulate)                   \
+#define RAGTILE_WGMMA(width, types, operands, flag, options, ...)                          \
   asm volatile("{\n .reg .pred accumulate;\n setp.ne.b32 accumulate, " flag                \
                ", 0;\n"                                                                    \
                " wgmma.mma_async.sync.aligned.m64n" #width types " {" RAGTILE_TEXT_##width \
                "}, " operands ", accumulate, " options ";\n}"                              \
                : RAGTILE_VALUES_##width(0)                                                 \
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int{accumulate}))
+               : __VA_ARGS__)
+#define RAGTILE_A_IN_REGISTERS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b)
 
 // `wgmma` is d = a * b^T or d += a * b^T in E4M3; `wgmma_bf16` always adds. `a` is in registers.
-#define RAGTILE_DEFINE_WIDTH(width, operands, flag)                                            \
-  __device__ __forceinline__ void wgmma(Fragment<width>& d, const uint4& a, uint64_t b,        \
-                                        bool accumulate) {                                     \
-    RAGTILE_WGMMA(width, "k32.f32.e4m3.e4m3", operands, flag, "1, 1", accumulate);             \
-  }                                                                                            \
-  __device__ __forceinline__ void wgmma_bf16(Fragment<width>& d, const uint4& a, uint64_t b) { \
-    RAGTILE_WGMMA(width, "k16.f32.bf16.bf16", operands, flag, "1, 1, 0", true);                \
+#define RAGTILE_DEFINE_WIDTH(width, operands, flag)                                              \
+  __device__ __forceinline__ void wgmma(Fragment<width>& d, const uint4& a, uint64_t b,          \
+                                        bool accumulate) {                                       \
+    RAGTILE_WGMMA(width, "k32.f32.e4m3.e4m3", operands, flag, "1, 1", RAGTILE_A_IN_REGISTERS,    \
+                  "r"(int{accumulate}));                                                         \
+  }                                                                                              \
+  __device__ __forceinline__ void wgmma_bf16(Fragment<width>& d, const uint4& a, uint64_t b) {   \
+    RAGTILE_WGMMA(width, "k16.f32.bf16.bf16", operands, flag, "1, 1, 0", RAGTILE_A_IN_REGISTERS, \
+                  "r"(1));                                                                       \
   }
 
+// The same in E4M3, with `a` in shared memory.
+__device__ __forceinline__ void wgmma(Fragment<16>& d, uint64_t a, uint64_t b, bool accumulate) {
+  RAGTILE_WGMMA(16, "k32.f32.e4m3.e4m3", "%8, %9", "%10", "1, 1", "l"(a), "l"(b),
+                "r"(int{accumulate}));
+}
 RAGTILE_DEFINE_WIDTH(16, "{%8, %9, %10, %11}, %12", "%13")
 RAGTILE_DEFINE_WIDTH(32, "{%16, %17, %18, %19}, %20", "%21")
 RAGTILE_DEFINE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")

@@ -26,7 +26,13 @@ bool Context::prepare(const void* kernel, int shared_bytes) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
   if (shared_bytes > 0) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+    // A later launch may ask for more, and an SM is shared only by kernels that split its L1 alike.
+    const auto most =
+        static_cast<int>(properties.sharedMemPerBlockOptin - attributes.sharedSizeBytes);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+          "reserve shared memory");
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
           "reserve shared memory");
   }
   return prepared_[kernel] = attributes.ptxVersion >= 90;

@@ -11,17 +11,23 @@ class BatchedPlanner {
   BatchedPlanner(const Layer& layer, void* memory)
       : layer_(layer),
         workspace_(memory),
-        sort_{layer.ids, layer.experts(), workspace_.take_integers(layer.experts()),
+        sort_{{layer.ids, layer.experts()},
+              workspace_.take_integers(layer.experts()),
               workspace_.take_integers(layer.slots())} {}
 
   LayerPlan plan(bool on_gpu) && {
-    ops_.emplace_back(sort_);
     const BlockFp8View gated = take_input_of(layer_.down);
     const size_t first_half = workspace_.used();
-    const BlockFp8View inputs = scatter();
-    if (on_gpu && can_fuse_gating()) {
-      const GemmProblem gemm = product(inputs, layer_.gate_up, gated.data);
-      ops_.emplace_back(GatedGemm{gemm, {gated.scales, layer_.gating}});
+    const bool fuses = on_gpu && can_fuse_gating();
+    const bool gathers = fuses && gathering_pays();
+    if (gathers) sort_.tokens = workspace_.take_integers(layer_.slots());
+    ops_.emplace_back(sort_);
+    const BlockFp8View inputs = gathers ? tokens() : scatter();
+    if (fuses) {
+      ops_.emplace_back(GatedGemm{product(inputs, layer_.gate_up, gated.data),
+                                  sort_.tokens,
+                                  layer_.interleaving(),
+                                  {gated.scales, layer_.gating}});
     } else {
       gate(multiply(inputs, layer_.gate_up), gated);
     }
@@ -40,11 +46,33 @@ class BatchedPlanner {
     return workspace_.take_rows(projection.row_format, layer_.slots(), projection.weights.columns);
   }
 
-  // A tile's gate rows must share one weight scale, and so must its up rows.
   [[nodiscard]] bool can_fuse_gating() const {
-    return layer_.gate_up.weights.format == RAGTILE_FORMAT_FP8_128X128 &&
-           layer_.down.row_format == RAGTILE_FORMAT_FP8_1X128 && !layer_.interleaved &&
+    if (layer_.down.weights.data.empty() || layer_.gate_up.row_format != layer_.down.row_format)
+      return false;
+    if (layer_.gate_up.is_mixed_input()) return true;
+    // A tile's gate rows must share one weight scale, and so must its up rows.
+    return !layer_.interleaved &&
            layer_.down.weights.columns % formats::Fp8_128x128::kBlockRows == 0;
+  }
+
+  // A scatter costs once for each row. A gather costs again for each tile along N, but only if the
+  // tensor cores set the pace, and less beside the slower ones of mixed input.
+  [[nodiscard]] bool gathering_pays() const {
+    const View& hidden = layer_.hidden;
+    if (hidden.columns % kRowAlignment != 0 ||
+        int64_t{hidden.rows} * hidden.columns > kMostGatheredElements)
+      return false;
+    const bool waits_for_weights = layer_.slots() <= 64 * layer_.experts();
+    return waits_for_weights ||
+           layer_.gate_up.weights.data.rows <= (layer_.gate_up.is_mixed_input() ? 2560 : 1024);
+  }
+
+  BlockFp8View tokens() {
+    const View& hidden = layer_.hidden;
+    const BlockFp8View copy =
+        workspace_.take_rows(layer_.gate_up.row_format, hidden.rows, hidden.columns);
+    if (!copy.scales.present() && can_gather_in_place(hidden)) return {hidden};
+    return plan_copy(hidden, copy, ops_);
   }
 
   BlockFp8View scatter() {
@@ -57,23 +85,24 @@ class BatchedPlanner {
     return rows;
   }
 
-  [[nodiscard]] GemmProblem product(const BlockFp8View& rows, const Projection& projection,
-                                    const View& out) const {
-    return {.a = rows.data,
-            .a_scales = rows.scales,
-            .b = projection.weights.data,
-            .b_scales = projection.weights.scales,
-            .bias = projection.bias,
-            .out = out,
-            .groups = {Groups::Kind::kEnds, sort_.experts, layer_.slots(), 0, sort_.ends},
-            .max_sms = layer_.max_sms};
+  [[nodiscard]] MGroupedGemm product(const BlockFp8View& rows, const Projection& projection,
+                                     const View& out) const {
+    const GemmProblem gemm{
+        .a = rows.data,
+        .a_scales = rows.scales,
+        .b = projection.weights.data,
+        .b_scales = projection.weights.scales,
+        .bias = projection.bias,
+        .out = out,
+        .groups = {Groups::Kind::kEnds, layer_.experts(), layer_.slots(), 0, sort_.ends},
+        .max_sms = layer_.max_sms};
+    return {gemm, projection.row_format, projection.weights};
   }
 
   View multiply(const BlockFp8View& rows, const Projection& projection) {
     const View out =
         workspace_.take(RAGTILE_DTYPE_BFLOAT16, layer_.slots(), projection.weights.data.rows);
-    ops_.emplace_back(
-        MGroupedGemm{product(rows, projection, out), projection.row_format, projection.weights});
+    ops_.emplace_back(product(rows, projection, out));
     return out;
   }
 

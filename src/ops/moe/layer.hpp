@@ -3,6 +3,7 @@
 
 #include "formats/quantized_view.hpp"
 #include "ops/moe/gating.hpp"
+#include "ops/moe/interleaving.hpp"
 
 namespace ragtile {
 
@@ -11,6 +12,8 @@ struct Projection {
   ragtile_format row_format;  // of the activations that it multiplies
   QuantizedView weights;
   View bias;
+
+  [[nodiscard]] bool is_mixed_input() const { return row_format == RAGTILE_FORMAT_BFLOAT16; }
 };
 
 struct Layer {
@@ -26,6 +29,9 @@ struct Layer {
 
   [[nodiscard]] int32_t experts() const { return down.weights.data.matrices; }
   [[nodiscard]] int32_t slots() const { return ids.rows * ids.columns; }
+  [[nodiscard]] Interleaving interleaving() const {
+    return {interleaved ? 0 : down.weights.columns};
+  }
 };
 
 Gating check_gating(const ragtile_gating& gating);

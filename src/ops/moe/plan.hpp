@@ -7,31 +7,60 @@
 #include "ops/gemm.hpp"
 #include "ops/moe/layer.hpp"
 #include "ops/moe/row_ops.hpp"
+#include "ops/quantize.hpp"
+#include "ops/streaming_gemm.hpp"
 
 namespace ragtile {
 
 struct GatedOutput {
-  View scales;
+  View scales;  // absent for BF16
   Gating gating;
 };
 
-// An expert's first GEMM in block FP8, with the gating and the next quantizer in its epilogue.
-// `b` is [G, 2 I, K], gate rows first, with I a multiple of 128. `out` is [1, M, I] in block FP8.
-struct GatedGemm : GemmProblem {
+// An expert's first GEMM, with the gating in its epilogue. `gemm.b` is [G, 2 I, K], and `gemm.out`
+// is [1, M, I] in the format of `gemm.a`. In block FP8 the gate rows must come first, and I must be
+// a multiple of 128.
+struct GatedGemm {
   static constexpr bool kGpuOnly = true;  // the CPU gains nothing by fusing
 
+  MGroupedGemm gemm;
+  // If given, each of the M rows is this row of `gemm.a`. K must then be a multiple of 16.
+  const int32_t* row_tokens;
+  Interleaving interleaving;
   GatedOutput output;
+
+  [[nodiscard]] bool has_work() const { return gemm.has_work(); }
 };
 
-using LayerOp = std::variant<Sort, Scatter, QuantizingScatter, MGroupedGemm, GatedGemm, Gate,
-                             QuantizingGate, Combine>;
+using LayerOp =
+    std::variant<Sort, Scatter, QuantizingScatter, MGroupedGemm, GatedGemm, Gate, QuantizingGate,
+                 Combine, Convert, QuantizeProblem, StreamingGemm, EarlyCombine>;
 
 struct LayerPlan {
   std::vector<LayerOp> ops;
   size_t workspace_bytes;
 };
 
-// Sorts the slots by expert, and runs two grouped GEMMs. Every plan gives the same bits.
+// Chooses a plan from the sizes alone. Every plan gives the same bits.
+LayerPlan plan_layer(const Layer& layer, void* workspace, bool on_gpu);
+
+// Enough for the plan of this layer, and of the same layer with fewer tokens.
+size_t workspace_size(const Layer& layer, bool on_gpu);
+
+// A GEMM that gathers rows holds their offsets in 32 bits.
+constexpr int64_t kMostGatheredElements = int64_t{1} << 34;
+
+// Whether such a GEMM can read plain rows where they lie.
+bool can_gather_in_place(const View& rows);
+
+// Adds the operation that writes plain rows to `copy`, in its format, and returns `copy`.
+BlockFp8View plan_copy(const View& rows, const BlockFp8View& copy, std::vector<LayerOp>& ops);
+
+// Runs two streaming GEMMs on the rows where they lie. It is for a GPU, and needs at least one
+// slot.
+LayerPlan plan_streaming(const Layer& layer, void* workspace);
+
+// Sorts the slots by expert, and runs two grouped GEMMs.
 LayerPlan plan_batched(const Layer& layer, void* workspace, bool on_gpu);
 
 }  // namespace ragtile

@@ -9,6 +9,7 @@
 
 #include "formats/quantized_view.hpp"
 #include "formats/table.hpp"
+#include "ops/moe/expert_ids.hpp"
 #include "ops/moe/gating.hpp"
 
 namespace ragtile {
@@ -21,25 +22,12 @@ concept RowOp = requires(const Op& op) { op.extent(); };
 template <class Op>
 concept QuantizingRowOp = requires(const Op& op) { op.source(); };
 
-constexpr int32_t kNoExpert = -1;
-
 // Gives each slot a row, in order of expert and then of slot.
 struct Sort {
-  View ids;  // [1, T, k], INT32 or INT64
-  int32_t experts;
-  int32_t* ends;  // [E]
-  int32_t* rows;  // [T, k]; kNoExpert for an id out of range
-
-  [[nodiscard]] RAGTILE_HOST_DEVICE uint32_t slots() const { return ids.rows * ids.columns; }
-
-  [[nodiscard]] RAGTILE_HOST_DEVICE int64_t offset_of(uint32_t slot) const {
-    if (ids.row_stride == ids.columns && ids.column_stride == 1) return slot;
-    return slot / ids.columns * ids.row_stride + slot % ids.columns * ids.column_stride;
-  }
-
-  [[nodiscard]] RAGTILE_HOST_DEVICE int32_t expert_of(int64_t id) const {
-    return id >= 0 && id < experts ? static_cast<int32_t>(id) : kNoExpert;
-  }
+  ExpertIds ids;
+  int32_t* ends;              // [E]
+  int32_t* rows;              // [T, k]; kNoExpert for an id out of range
+  int32_t* tokens = nullptr;  // if given, gets each row's token
 };
 
 struct Routing {
@@ -88,6 +76,23 @@ struct Scatter {
   }
 };
 
+// Copies rows to another type or layout.
+struct Convert {
+  static constexpr bool kGpuOnly = true;
+
+  View source_rows;
+  View out;
+
+  [[nodiscard]] const View& extent() const { return out; }
+
+  template <class Vectors>
+  RAGTILE_HOST_DEVICE void compute(int32_t row, int32_t column) const {
+    float values[Vectors::kLength];
+    Vectors::load(source_rows, row, column, values);
+    Vectors::store(out, row, column, values);
+  }
+};
+
 // Quantizes each token once, and copies its codes and scales to its rows.
 struct QuantizingScatter {
   View tokens;
@@ -109,9 +114,9 @@ struct QuantizingScatter {
 };
 
 // Sums each token's rows, times their weights, in FP32 and in the order of its slots.
-struct Combine {
-  static constexpr int kBatch = 4;  // rows that a GPU has in flight at once
-
+// A GPU has kBatch rows in flight at once.
+template <int kBatch>
+struct CombineInBatches {
   View tokens;
   View rows;
   Routing routing;
@@ -120,6 +125,12 @@ struct Combine {
 
   template <class Vectors>
   RAGTILE_HOST_DEVICE void compute(int32_t token, int32_t column) const {
+    compute<Vectors>(token, column, [] {});
+  }
+
+  // Calls `wait_for_rows` after it has read some of the routing, and before it reads those rows.
+  template <class Vectors, class Wait>
+  RAGTILE_HOST_DEVICE void compute(int32_t token, int32_t column, Wait wait_for_rows) const {
     float accumulators[Vectors::kLength] = {};
     for (int32_t first = 0; first < routing.top_k; first += kBatch) {
       int32_t sources[kBatch];
@@ -130,6 +141,7 @@ struct Combine {
       for (int i = 0; i < kBatch; ++i) {
         weights[i] = routing.weight(token, min(first + i, routing.top_k - 1));
       }
+      wait_for_rows();
       Vectors::load_each(rows.with_dense_rows(), sources, column,
                          [&](int slot, const auto& values) {
                            for (int i = 0; i < Vectors::kLength; ++i)
@@ -138,6 +150,14 @@ struct Combine {
     }
     Vectors::store(tokens, token, column, accumulators);
   }
+};
+
+using Combine = CombineInBatches<4>;
+
+// For few tokens, where latency is all. The routing must be final before the previous kernel lets
+// this one start, and there must be at least one choice.
+struct EarlyCombine : CombineInBatches<8> {
+  static constexpr bool kGpuOnly = true;
 };
 
 // The gradient of the routing weights: each slot's row times its token.

@@ -19,6 +19,7 @@ concept Roles = GemmProduct<typename Type::Product> &&
                   // TMA fills `a` and `b` of each stage.
                   storage.stages[index].a;
                   storage.stages[index].b;
+                  storage.row_offsets;
                   { storage.pipelines } -> std::same_as<Pipelines<typename Type::Geometry>&>;
                   { Type::kProducerRegisters } -> std::convertible_to<int>;
                   // How often the scale warps arrive at a stage's full barrier.

@@ -4,6 +4,7 @@
 #include "ops/moe/plan.hpp"
 #include "schedule/products.hpp"
 #include "schedule/sm90.hpp"
+#include "schedule/streaming.hpp"
 
 namespace ragtile::gpu {
 class DeviceScope;
@@ -19,5 +20,14 @@ void launch_gated_gemm(const DeviceScope& scope, const GatedGemm& problem, int s
 
 template <class Format>
 void launch_mixed_input_gemm(const DeviceScope& scope, const MGroupedGemm& problem, int sms);
+
+template <class Format>
+void launch_gated_mixed_input_gemm(const DeviceScope& scope, const GatedGemm& problem, int sms);
+
+void launch_streaming_fp8_gemm(const DeviceScope& scope, const StreamingGemm& problem, int sms);
+
+template <class Format>
+void launch_streaming_mixed_input_gemm(const DeviceScope& scope, const StreamingGemm& problem,
+                                       int sms);
 
 }  // namespace ragtile::gpu::sm90

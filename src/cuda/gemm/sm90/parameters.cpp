@@ -5,25 +5,32 @@
 #include "cuda/runtime/context.hpp"
 
 namespace ragtile::gpu::sm90 {
+
 namespace {
 
-// Boxes are `box_rows` by `row_bytes`, which is 128 or 64. Reads past an edge give zeros, and
-// writes there are dropped, which is all that partial blocks of N and K need.
-CUtensorMap describe(const View& view, int box_rows, int row_bytes = kSharedRowBytes) {
+struct Axis {
+  int32_t size;
+  int64_t stride;  // in elements
+  int32_t box;
+};
+
+// The axes are those outside a row, from the innermost.
+template <size_t kAxes>
+CUtensorMap encode(const View& view, int row_bytes, const std::array<Axis, kAxes>& axes) {
   const int element_bytes = size_of(view.dtype);
   const CUtensorMapDataType type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                         : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
-  const auto bytes = [&](int64_t stride) {  // 0 is the stride of an axis with one element
-    return static_cast<cuuint64_t>(stride == 0 ? kRowAlignment : stride * element_bytes);
-  };
-  const auto sizes = std::to_array<cuuint64_t>({static_cast<cuuint64_t>(view.columns),
-                                                static_cast<cuuint64_t>(view.rows),
-                                                static_cast<cuuint64_t>(view.matrices)});
-  const std::array strides = {bytes(view.row_stride), bytes(view.matrix_stride)};
-  const std::array box = {static_cast<cuuint32_t>(row_bytes / element_bytes),
-                          static_cast<cuuint32_t>(box_rows), 1U};
-  constexpr std::array kDense = {1U, 1U, 1U};
+  std::array<cuuint64_t, kAxes + 1> sizes{static_cast<cuuint64_t>(view.columns)};
+  std::array<cuuint32_t, kAxes + 1> box{static_cast<cuuint32_t>(row_bytes / element_bytes)};
+  std::array<cuuint64_t, kAxes> strides{};
+  for (size_t i = 0; i < kAxes; ++i) {
+    sizes[i + 1] = axes[i].size;
+    box[i + 1] = axes[i].box;
+    // 0 is the stride of an axis with one element.
+    strides[i] = axes[i].stride == 0 ? kRowAlignment : axes[i].stride * element_bytes;
+  }
+  constexpr std::array kDense = {1U, 1U, 1U, 1U};
   const CUtensorMapSwizzle swizzle =
       row_bytes == kSharedRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
 
@@ -43,6 +50,21 @@ void describe_pool(const View& view, CUtensorMap (&pool)[Pool::kSize]) {
 }
 
 }  // namespace
+
+CUtensorMap describe(const View& view, int box_rows, int row_bytes) {
+  return encode(view, row_bytes,
+                std::array{Axis{view.rows, view.row_stride, box_rows},
+                           Axis{view.matrices, view.matrix_stride, 1}});
+}
+
+CUtensorMap describe_interleaved(const View& view, Interleaving interleaving, int box_rows,
+                                 int row_bytes) {
+  const int32_t runs = interleaving.runs();
+  return encode(view, row_bytes,
+                std::array{Axis{runs, interleaving.first_up_row * view.row_stride, runs},
+                           Axis{view.rows / runs, view.row_stride, box_rows / runs},
+                           Axis{view.matrices, view.matrix_stride, 1}});
+}
 
 GemmParameters describe_loads(const DeviceScope& scope, const GemmProblem& problem,
                               int subtile_columns, int weight_row_bytes) {

@@ -16,7 +16,19 @@ struct GemmParameters {
   uint32_t* work_counter;
   bool has_tma_store;
   bool loads_previous_output;
+  const int32_t* row_tokens;  // the row of `a` for each row of the output, or null for the same
+  Interleaving interleaving;  // if the product interleaves `b`
 };
+
+template <class Product>
+RAGTILE_HOST_DEVICE bool gathers_a(const GemmParameters& parameters) {
+  return Product::kGathersA && parameters.row_tokens != nullptr;
+}
+
+template <class Product>
+RAGTILE_HOST_DEVICE uint32_t stored_b_row(const GemmParameters& parameters, uint32_t row) {
+  return Product::kInterleavesB ? parameters.interleaving.stored_row(row) : row;
+}
 
 struct GatedParameters : GemmParameters {
   GatedOutput output;
@@ -26,9 +38,35 @@ struct MixedInputParameters : GemmParameters {
   QuantizedView quantized_weights;
 };
 
+struct GatedMixedInputParameters : MixedInputParameters {
+  Gating gating;
+};
+
+// Boxes are `box_rows` by `row_bytes`, which is 128 or 64. Reads past an edge give zeros, and
+// writes there are dropped, which is all that partial blocks of N and K need.
+CUtensorMap describe(const View& view, int box_rows, int row_bytes = kSharedRowBytes);
+
+// The same with four axes, so that a box takes its rows in the interleaving's order.
+CUtensorMap describe_interleaved(const View& view, Interleaving interleaving, int box_rows,
+                                 int row_bytes = kSharedRowBytes);
+
 // Makes the descriptors of the operands.
 GemmParameters describe_loads(const DeviceScope& scope, const GemmProblem& problem,
                               int subtile_columns, int weight_row_bytes);
+
+// The same for an expert's first GEMM.
+template <class Geometry, class Product>
+GemmParameters describe_loads(const DeviceScope& scope, const GatedGemm& problem) {
+  GemmParameters parameters =
+      describe_loads(scope, problem.gemm, Geometry::kSubtileColumns, Geometry::kWeightRowBytes);
+  parameters.row_tokens = problem.row_tokens;
+  if constexpr (Product::kInterleavesB) {
+    parameters.interleaving = problem.interleaving;
+    parameters.b = describe_interleaved(problem.gemm.b, problem.interleaving,
+                                        Geometry::kSubtileColumns, Geometry::kWeightRowBytes);
+  }
+  return parameters;
+}
 
 // Makes those of block FP8 operands, and of the output too.
 GemmParameters describe_loads_and_stores(const DeviceScope& scope, const GemmProblem& problem,

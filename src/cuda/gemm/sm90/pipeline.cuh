@@ -42,7 +42,7 @@ class PipelineState {
   [[nodiscard]] __device__ bool is_full() const { return full().test_wait(phase()); }
   __device__ void wait_until_full() const { full().wait(phase()); }
   __device__ void wait_until_empty() const { empty().wait(phase() ^ 1); }  // free at first
-  __device__ void advance() { ++count_; }
+  __device__ void advance(uint32_t stages = 1) { count_ += stages; }
   __device__ void make_uniform() { count_ = ptx::uniform(count_); }
 
  private:

@@ -88,8 +88,9 @@ __device__ __forceinline__ void prefetch_first_weights(const GemmParameters& par
        row += kWarpThreads / lines_per_row) {
     const int first = Product::b_row(parameters.problem, tile, row / Geometry::kSubtileColumns,
                                      Geometry::kSubtileColumns);
-    ptx::prefetch_to_l2(
-        weights.at<uint8_t>(tile.group, first + row % Geometry::kSubtileColumns, column));
+    const uint32_t stored =
+        stored_b_row<Product>(parameters, first + row % Geometry::kSubtileColumns);
+    ptx::prefetch_to_l2(weights.at<uint8_t>(tile.group, stored, column));
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/gemm/sm90/previous_output.cuh"
+#include "cuda/gemm/sm90/row_gather.cuh"
 
 namespace ragtile::gpu::sm90 {
 
@@ -14,8 +15,9 @@ class TmaLoads {
     int loaded_rows = 0;
 #pragma unroll
     for (int m_subtile = 0; m_subtile < kMSubtiles; ++m_subtile) {
-      const int rows =
-          tile.n_subtiles > 0 ? tile.rows_from(m_subtile * kSubtileRows, kSubtileRows) : 0;
+      const int rows = tile.n_subtiles > 0 && !gathers_a<Product>(parameters)
+                           ? tile.rows_from(m_subtile * kSubtileRows, kSubtileRows)
+                           : 0;
       pool_entries_[m_subtile] = rows > 0 ? LoadPool::shortest_covering(rows) : kNoLoad;
       if (rows > 0) loaded_rows += LoadPool::height(pool_entries_[m_subtile]);
     }
@@ -33,7 +35,11 @@ class TmaLoads {
           first_column + k_block * Geometry::kWeightRowBytes,
           Product::b_row(parameters_.problem, tile_, n_subtile, Geometry::kSubtileColumns),
           Product::b_matrix(tile_.group)};
-      if (Geometry::kClusterBlocks == 1 || !tile_.multicast) {
+      if constexpr (Product::kInterleavesB) {
+        const auto row = static_cast<int32_t>(parameters_.interleaving.place_in_run(start.row));
+        ptx::tma_load_4d(&stage.b[n_subtile], parameters_.b, {start.column, row, start.matrix},
+                         full);
+      } else if (Geometry::kClusterBlocks == 1 || !tile_.multicast) {
         ptx::tma_load(&stage.b[n_subtile], parameters_.b, start, full);
       } else if (n_subtile == block_) {
         ptx::tma_load_multicast(&stage.b[n_subtile], parameters_.b, start, full);
@@ -67,6 +73,8 @@ template <class Roles>
 __device__ __forceinline__ void run_tma_loader(const GemmParameters& parameters,
                                                typename Roles::Shared& storage, int block) {
   using Previous = PreviousOutput<typename Roles::Geometry, typename Roles::Product>;
+  using Gather =
+      std::conditional_t<Roles::Product::kGathersA, RowGather<typename Roles::Geometry>, NoGather>;
   const typename Roles::Product product(parameters.problem);
   PipelineState pipeline(storage.pipelines.operand_barriers);
   for_each_tile(storage.pipelines, [&](const Tile& tile) {
@@ -76,16 +84,16 @@ __device__ __forceinline__ void run_tma_loader(const GemmParameters& parameters,
     const int k_blocks_before_request = max(stages - Roles::Geometry::kStages, 0);
     const TmaLoads<typename Roles::Geometry, typename Roles::Product> loads(parameters, tile,
                                                                             block);
+    const Gather gather(parameters, storage.row_offsets, tile);
     for (int k_block = 0;; ++k_block, pipeline.advance()) {
       if (k_block == k_blocks_before_request && block == 0 && ptx::elect_one()) {
         storage.pipelines.tile_wanted.arrive();
       }
       if (k_block == k_range.k_blocks) break;
       pipeline.wait_until_empty();
-      if (ptx::elect_one()) {
-        loads.issue(k_range.first_column, k_block, storage.stages[pipeline.stage_index()],
-                    pipeline.full());
-      }
+      auto& stage = storage.stages[pipeline.stage_index()];
+      gather.issue(k_block, stage, pipeline.full());
+      if (ptx::elect_one()) loads.issue(k_range.first_column, k_block, stage, pipeline.full());
     }
     if constexpr (Roles::Product::kKGrouped) {
 #pragma unroll 1

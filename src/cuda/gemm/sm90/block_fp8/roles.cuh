@@ -3,7 +3,7 @@
 //   Warps  Role          Does
 //   0-7    consumers     wgmma with A in registers, promotion to FP32, and the epilogue
 //   8      scheduler     turns work indices into tiles, in the first block of a cluster
-//   9      TMA producer  loads A and B, and multicasts B where the cluster shares it
+//   9      TMA producer  loads or gathers A, and loads B or multicasts it to the cluster
 //   10-11  scale warps   load the scales of one m subtile and one n subtile each
 //
 //   Barrier        Arrivals                                     Waited for by

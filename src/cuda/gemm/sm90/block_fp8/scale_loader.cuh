@@ -6,6 +6,32 @@
 
 namespace ragtile::gpu::sm90 {
 
+template <class Product>
+__device__ __forceinline__ void load_row_scales(const GemmParameters& parameters, int64_t first_row,
+                                                int rows, int column, float (&scales)[kWarpRows]) {
+  const View& view = parameters.problem.a_scales;
+  if (gathers_a<Product>(parameters)) {
+    const int32_t* const row_tokens = parameters.row_tokens + first_row;
+    // Each token waits in its scale's register, so that all the loads of a kind overlap.
+#pragma unroll
+    for (int row = 0; row < kWarpRows; ++row) {
+      if (row < rows) scales[StageScales::index_of(row)] = __int_as_float(row_tokens[row]);
+    }
+#pragma unroll
+    for (int row = 0; row < kWarpRows; ++row) {
+      float& scale = scales[StageScales::index_of(row)];
+      const uint32_t index = __float_as_uint(scale) * view.columns + column;  // they are contiguous
+      if (row < rows) scale = ptx::ld_global_l2_128b(static_cast<const float*>(view.data) + index);
+    }
+  } else {
+    const float* scale = view.at<float>(0, first_row, column);
+#pragma unroll
+    for (int row = 0; row < kWarpRows; ++row, scale += view.row_stride) {
+      if (row < rows) scales[StageScales::index_of(row)] = ptx::ld_global_l2_128b(scale);
+    }
+  }
+}
+
 // TMA cannot start at any row of 4-byte scales, so these warps use plain loads, which
 // take any strides. Warp i serves m subtile i and n subtile i. Each lane holds one k block of 16
 // rows, so one round of loads covers eight k blocks and reads whole sectors of row-major scales.
@@ -33,11 +59,8 @@ __device__ __forceinline__ void run_scale_loader(const GemmParameters& parameter
           n_subtile_scale = ptx::ld_global_l2_128b(
               problem.b_scales.at<float>(Product::b_matrix(tile.group), scale_row, column));
         }
-        const float* scale = problem.a_scales.at<float>(0, int64_t{tile.row} + first_row, column);
-#pragma unroll
-        for (int row = 0; row < kWarpRows; ++row, scale += problem.a_scales.row_stride) {
-          if (row < rows) row_scales[StageScales::index_of(row)] = ptx::ld_global_l2_128b(scale);
-        }
+        load_row_scales<Product>(parameters, int64_t{tile.row} + first_row, rows, column,
+                                 row_scales);
       }
 #pragma unroll 1
       for (int k_block = 0; k_block < k_blocks; ++k_block, pipeline.advance()) {

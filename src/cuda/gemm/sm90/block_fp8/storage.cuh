@@ -1,6 +1,7 @@
 // The shared memory of the kernels whose operands are both block FP8.
 #pragma once
 
+#include "cuda/gemm/sm90/row_gather.cuh"
 #include "cuda/gemm/sm90/tma_store.cuh"
 
 namespace ragtile::gpu::sm90 {
@@ -29,6 +30,7 @@ struct Storage {
   alignas(kSharedRowBytes) uint32_t zero_row[kSharedRowBytes / sizeof(uint32_t)];
   StageScales scales[kStages];
   Pipelines<Geometry> pipelines;
+  RowOffsets row_offsets;
 };
 
 }  // namespace ragtile::gpu::sm90

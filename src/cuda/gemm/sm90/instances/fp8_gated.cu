@@ -5,9 +5,7 @@ namespace ragtile::gpu::sm90 {
 
 template <class Geometry>
 void launch_gated_gemm(const DeviceScope& scope, const GatedGemm& problem, int sms) {
-  const GatedParameters parameters{
-      describe_loads(scope, problem, Geometry::kSubtileColumns, Geometry::kWeightRowBytes),
-      problem.output};
+  const GatedParameters parameters{describe_loads<Geometry, Gated>(scope, problem), problem.output};
   launch_roles<Fp8Roles<Geometry, Gated, GatedEpilogue<Geometry>>>(scope, parameters, sms);
 }
 

@@ -2,7 +2,7 @@
 // so the decoded weights are A and the result is transposed. A warpgroup takes one n subtile.
 #pragma once
 
-#include "cuda/common/vector.cuh"
+#include "cuda/gemm/sm90/mixed_input/epilogue.cuh"
 #include "cuda/gemm/sm90/mixed_input/storage.cuh"
 #include "cuda/gemm/weight_decoders.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -10,27 +10,25 @@
 
 namespace ragtile::gpu::sm90 {
 
-template <class Out, class Format>
+template <class Format, class Epilogue>
 class MixedInputConsumer {
   using Geometry = MixedInputGeometry<Format>;
   using Stage = MixedInputStage<Geometry>;
   using CodeDecoder = Decoder<typename Format::Element>;
 
-  // A thread's two rows in each of two wgmmas are four neighbouring weight rows. So it holds four
-  // neighbouring columns of the output, and stores them with no staging.
+  using Parameters = typename Epilogue::Parameters;
+
   static constexpr int kProducts = Geometry::kSubtileColumns / kSubtileRows;
-  static constexpr int kColumnsEach = 2 * kProducts;
+  static_assert(kColumnsEach == 2 * kProducts);
   static constexpr int kChunks = Geometry::kWeightRowBytes / sizeof(uint4);
   static constexpr int kWgmmaK = ptx::kWgmmaKBytes / sizeof(formats::BFloat16);
 
-  template <int kRows>
-  using Accumulators = ptx::Fragment<kRows>[kProducts];
   using Scales = RowScales<Format>[kColumnsEach];
   using Decoded = uint2[CodeDecoder::kMmas][kColumnsEach];  // 16 bytes of each row
 
  public:
-  __device__ MixedInputConsumer(const MixedInputParameters& parameters,
-                                MixedInputStorage<Format>& storage, int warp)
+  __device__ MixedInputConsumer(const Parameters& parameters, MixedInputStorage<Format>& storage,
+                                int warp)
       : parameters_(parameters),
         storage_(storage),
         pipeline_(storage.pipelines.operand_barriers),
@@ -54,17 +52,22 @@ class MixedInputConsumer {
   }
 
  private:
-  // Half of the threads take each two rows in the other order, to spread a warp over the banks.
-  [[nodiscard]] __device__ bool swaps_rows() const { return own_column_ / 8 % 2 != 0; }
   [[nodiscard]] __device__ uint32_t weight_row(int i) const {
-    return own_column_ + (i % 2 != swaps_rows()) + i / 2 * 2;
+    return own_column_ + (i % 2 != swaps_rows(own_column_)) + i / 2 * 2;
+  }
+
+  [[nodiscard]] __device__ ThreadPatch patch_of(const Tile& tile) const {
+    const int own_row = ptx::laneid() % ptx::kRowLanes * 2;
+    return {static_cast<uint32_t>(tile.group),
+            tile.column + n_subtile_ * Geometry::kSubtileColumns + own_column_,
+            static_cast<uint32_t>(tile.row + own_row), tile.rows - own_row};
   }
 
   template <int kRows>
   __device__ __forceinline__ void multiply(const Tile& tile) {
     const float global_scale =
-        parameters_.quantized_weights.context<Format>(tile.group).global_scale;
-    Accumulators<kRows> accumulator = {};
+        parameters_.quantized_weights.template context<Format>(tile.group).global_scale;
+    TransposedAccumulator<kRows> accumulator = {};
     Scales scales;
     Decoded first;
     const auto begin_stage = [&] {
@@ -97,7 +100,8 @@ class MixedInputConsumer {
     }
 #pragma unroll
     for (auto& fragment : accumulator) ptx::fence_operand(fragment);
-    store<kRows>(accumulator, global_scale * CodeDecoder::kShrunkBy, tile);
+    Epilogue::template store<kRows>(parameters_, patch_of(tile), accumulator,
+                                    global_scale * CodeDecoder::kShrunkBy);
   }
 
   // The swizzle is applied in two parts, of which the second is known at compile time.
@@ -123,7 +127,7 @@ class MixedInputConsumer {
   }
 
   template <int kRows>
-  __device__ __forceinline__ void issue_wgmmas(Accumulators<kRows>& accumulator,
+  __device__ __forceinline__ void issue_wgmmas(TransposedAccumulator<kRows>& accumulator,
                                                const Decoded& decoded, int chunk) const {
     const Stage& stage = storage_.stages[pipeline_.stage_index()];
     ptx::wgmma_fence();
@@ -143,48 +147,7 @@ class MixedInputConsumer {
     ptx::wgmma_commit_group();
   }
 
-  template <int kRows>
-  __device__ __forceinline__ void store(const Accumulators<kRows>& accumulator, float global_scale,
-                                        const Tile& tile) const {
-    const GemmProblem& problem = parameters_.problem;
-    const uint32_t column = tile.column + n_subtile_ * Geometry::kSubtileColumns + own_column_;
-    float bias[kColumnsEach] = {};
-    if (problem.bias.present()) {
-      visit_float(problem.bias.dtype, [&]<class Number>(Number) {
-        Vector<Number, kColumnsEach> vector;
-        vector.load(problem.bias, {0, static_cast<uint32_t>(tile.group), column});
-        vector.unpack(bias);
-      });
-    }
-    const int first_row = ptx::laneid() % ptx::kRowLanes * 2;
-    const auto store_rows = [&](auto store_row) {
-#pragma unroll
-      for (int i = 0; i < kRows / ptx::kRowLanes; ++i) {
-        float values[kColumnsEach];
-#pragma unroll
-        for (int j = 0; j < kColumnsEach; ++j) {
-          const auto& product = accumulator[j / 2];
-          const float sum = swaps_rows() ? product.in_row(1 - j % 2, i) : product.in_row(j % 2, i);
-          values[j] = fmaf(sum, global_scale, bias[j]);
-        }
-        Vector<Out, kColumnsEach> vector;
-        vector.pack(values);
-        const int row = i / 2 * 8 + i % 2;
-        if (row < tile.rows - first_row) store_row(vector, row);
-      }
-    };
-    const View out = problem.out.with_dense_rows();
-    const uint32_t top = tile.row + first_row;
-    if (Vector<Out, kColumnsEach>::is_whole_in_every_row(out, column)) {
-      Out* const first = out.at<Out>(0, top, column);
-      store_rows(
-          [&](const auto& vector, int row) { vector.store_whole(first + row * out.row_stride); });
-    } else {
-      store_rows([&](const auto& vector, int row) { vector.store(out, {0, top + row, column}); });
-    }
-  }
-
-  const MixedInputParameters& parameters_;
+  const Parameters& parameters_;
   MixedInputStorage<Format>& storage_;
   PipelineState<Geometry::kStages> pipeline_;
   CodeDecoder decoder_;

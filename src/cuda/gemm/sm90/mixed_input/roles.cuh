@@ -3,7 +3,7 @@
 //   Warps  Role          Does
 //   0-7    consumers     decode one n subtile a warpgroup, wgmma with swapped operands, and store
 //   8      scheduler     turns work indices into tiles, and prefetches each tile's first scales
-//   9      TMA producer  loads the rows and the weights' codes
+//   9      TMA producer  loads or gathers the rows, and loads the weights' codes
 //   10-11  scale warps   load one n subtile's scales each, and convert them to BF16
 //
 //   Barrier        Arrivals                                       Waited for by
@@ -20,12 +20,12 @@
 
 namespace ragtile::gpu::sm90 {
 
-template <class OutType, class Format>
+template <class Format, template <class> class ProductOf, class Epilogue>
 struct MixedInputRoles {
   using Geometry = MixedInputGeometry<Format>;
-  using Product = MixedInput<Geometry>;
-  using Out = OutType;
-  using Parameters = MixedInputParameters;
+  using Product = ProductOf<Geometry>;
+  using Out = typename Epilogue::Out;
+  using Parameters = typename Epilogue::Parameters;
   using Shared = MixedInputStorage<Format>;
 
   static constexpr int kProducerRegisters = 40;
@@ -43,18 +43,18 @@ struct MixedInputRoles {
                                                            const Tile& tile) {
 #pragma unroll 1
     for (int n_subtile = 0; n_subtile < kNSubtiles; ++n_subtile) {
-      MixedInputScaleLoader<Format>(parameters, n_subtile).prefetch_start(tile);
+      MixedInputScaleLoader<Format, Product>(parameters, n_subtile).prefetch_start(tile);
     }
   }
 
   static __device__ __forceinline__ void load_scales(const Parameters& parameters, Shared& storage,
                                                      int index) {
-    MixedInputScaleLoader<Format>(parameters, index).run(storage);
+    MixedInputScaleLoader<Format, Product>(parameters, index).run(storage);
   }
 
   static __device__ __forceinline__ bool consume(const Parameters& parameters, Shared& storage,
                                                  int warp) {
-    return MixedInputConsumer<Out, Format>(parameters, storage, warp).run();
+    return MixedInputConsumer<Format, Epilogue>(parameters, storage, warp).run();
   }
 };
 
@@ -65,8 +65,19 @@ void launch_mixed_input_gemm(const DeviceScope& scope, const MGroupedGemm& probl
       describe_loads(scope, problem, Geometry::kSubtileColumns, Geometry::kWeightRowBytes),
       problem.weights};
   visit_float(problem.out.dtype, [&]<class Out>(Out) {
-    launch_roles<MixedInputRoles<Out, Format>>(scope, parameters, sms);
+    launch_roles<MixedInputRoles<Format, MixedInput, PlainMixedInputEpilogue<Out>>>(
+        scope, parameters, sms);
   });
+}
+
+template <class Format>
+void launch_gated_mixed_input_gemm(const DeviceScope& scope, const GatedGemm& problem, int sms) {
+  using Roles = MixedInputRoles<Format, GatedMixedInput, GatedMixedInputEpilogue>;
+  const GatedMixedInputParameters parameters{
+      {describe_loads<typename Roles::Geometry, typename Roles::Product>(scope, problem),
+       problem.gemm.weights},
+      problem.output.gating};
+  launch_roles<Roles>(scope, parameters, sms);
 }
 
 }  // namespace ragtile::gpu::sm90

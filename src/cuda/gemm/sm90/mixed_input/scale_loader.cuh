@@ -10,7 +10,7 @@ namespace ragtile::gpu::sm90 {
 // do so. A lane takes whole rows. It loads for several k blocks at once, since a load takes about
 // as long as a k block. It loads only half of its rows at a time, since more lines than the L1 can
 // have in flight would hold up the consumers' reads of shared memory.
-template <class Format>
+template <class Format, class Product>
 class MixedInputScaleLoader {
   using Geometry = MixedInputGeometry<Format>;
   static constexpr int kRowsEach = 2;
@@ -24,7 +24,8 @@ class MixedInputScaleLoader {
 
  public:
   __device__ MixedInputScaleLoader(const MixedInputParameters& parameters, int n_subtile)
-      : weights_(parameters.quantized_weights),
+      : parameters_(parameters),
+        weights_(parameters.quantized_weights),
         k_blocks_(MixedInput<Geometry>(parameters.problem).k_range(0).k_blocks),
         n_subtile_(n_subtile),
         blocks_(ceil_div(weights_.columns, Format::kBlockColumns)),
@@ -48,8 +49,10 @@ class MixedInputScaleLoader {
 #pragma unroll 1
         for (int row = 0; row < Geometry::kSubtileColumns; row += kRowsEach * kWarpThreads) {
           Codes codes = {};
-          load(first + row / kWarpThreads * row_step_, rows - row, blocks_ - round * kPairs * 2,
-               codes);
+          const auto start_of = [&](int i) {
+            return below(first, first_row, row + i * kWarpThreads);
+          };
+          load(start_of, rows - row, blocks_ - round * kPairs * 2, codes);
 #pragma unroll
           for (int k_block = 0; k_block < kBlocksPerRound; ++k_block) {
             convert(
@@ -85,7 +88,15 @@ class MixedInputScaleLoader {
   }
 
   [[nodiscard]] __device__ const uint8_t* code_at(int group, int row, int block) const {
-    return &weights_.scale_at<Format>(group, row, block)->code;
+    return &weights_.scale_at<Format>(group, stored_b_row<Product>(parameters_, row), block)->code;
+  }
+
+  // The code that is a multiple of 32 rows below one in row `row`. Interleaved rows are not evenly
+  // spaced in the swizzled layout.
+  [[nodiscard]] __device__ const uint8_t* below(const uint8_t* code, int row, int rows) const {
+    if (!Product::kInterleavesB || !weights_.swizzled)
+      return code + rows / kWarpThreads * row_step_;
+    return code + (code_at(0, row + rows, 0) - code_at(0, row, 0));
   }
 
   [[nodiscard]] __device__ int64_t step_to(int row, int block) const {
@@ -98,10 +109,10 @@ class MixedInputScaleLoader {
     const int row = tile.column + n_subtile_ * Geometry::kSubtileColumns + lane;
     const int block = round * kPairs * 2 + lane % kWords * kWordScales;
     const int rows = block < blocks_ && n_subtile_ < tile.n_subtiles ? weights_.data.rows - row : 0;
-    const uint8_t* next = code_at(tile.group, row, block);
+    const uint8_t* const first = code_at(tile.group, row, block);
 #pragma unroll
-    for (int i = 0; i < Geometry::kSubtileColumns; i += kWarpThreads, next += row_step_) {
-      if (i < rows) ptx::prefetch_to_l2(next);
+    for (int i = 0; i < Geometry::kSubtileColumns; i += kWarpThreads) {
+      if (i < rows) ptx::prefetch_to_l2(below(first, row, i));
     }
   }
 
@@ -118,18 +129,18 @@ class MixedInputScaleLoader {
     return static_cast<int>(edges & -edges);
   }
 
-  // `rows` and `blocks` say how far the matrix goes on from `first`. What lies past it stays zero.
+  // `rows` and `blocks` say how far the matrix goes on from `start_of(0)`. What lies past it stays
+  // zero.
   template <int kBytes = min(sizeof(uint4), sizeof(Codes) / kRowsEach)>
-  __device__ __forceinline__ void load(const uint8_t* first, int rows, int blocks,
-                                       Codes& codes) const {
+  __device__ __forceinline__ void load(auto start_of, int rows, int blocks, Codes& codes) const {
     if constexpr (kBytes > 1) {
-      if (piece_bytes_ < kBytes) return load<kBytes / 2>(first, rows, blocks, codes);
+      if (piece_bytes_ < kBytes) return load<kBytes / 2>(start_of, rows, blocks, codes);
     }
     constexpr int kStride = ceil_div(kBytes, kWordScales);
 #pragma unroll
-    for (int row = 0; row < kRowsEach; ++row, first += row_step_) {
+    for (int row = 0; row < kRowsEach; ++row) {
       const int inside = row * kWarpThreads < rows ? blocks : 0;
-      const uint8_t* word = first;
+      const uint8_t* word = start_of(row);
 #pragma unroll
       for (int i = 0; i < kWords; i += kStride, word += kStride * word_step_) {
         ptx::keep_in_register(word);  // or each offset would take a register
@@ -145,6 +156,7 @@ class MixedInputScaleLoader {
     }
   }
 
+  const GemmParameters& parameters_;
   const QuantizedView& weights_;
   int k_blocks_;
   int n_subtile_;

@@ -1,7 +1,7 @@
 // The shared memory of the mixed-input kernels.
 #pragma once
 
-#include "cuda/gemm/sm90/warps.cuh"
+#include "cuda/gemm/sm90/row_gather.cuh"
 
 namespace ragtile::gpu::sm90 {
 
@@ -29,6 +29,7 @@ struct MixedInputStorage {
   RowScales<Format> scales[kScaleStages][kNSubtiles][Geometry::kSubtileColumns];
   int32_t scratch[512];
   Pipelines<Geometry> pipelines;
+  RowOffsets row_offsets;
 
   [[nodiscard]] __device__ RowScales<Format>* scales_at(uint32_t count, int n_subtile) {
     return scales[count % kScaleStages][n_subtile];

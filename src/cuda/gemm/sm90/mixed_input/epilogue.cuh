@@ -1,0 +1,156 @@
+// The epilogues of mixed input. A thread's two rows in each of two wgmmas are four neighbouring
+// weight rows. So it holds four neighbouring columns of the output, and stores them with no
+// staging.
+#pragma once
+
+#include "cuda/common/vector.cuh"
+#include "cuda/gemm/sm90/warps.cuh"
+#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "formats/table.hpp"
+
+namespace ragtile::gpu::sm90 {
+
+constexpr int kColumnsEach = 4;
+
+template <int kRows>
+using TransposedAccumulator = ptx::Fragment<kRows>[kColumnsEach / 2];
+
+// Half of the threads take each two weight rows in the other order, to spread a warp over the
+// banks.
+__device__ __forceinline__ bool swaps_rows(uint32_t first_column) {
+  return first_column / 8 % 2 != 0;
+}
+
+// A thread's part of a tile: four columns, and two in every eight rows.
+struct ThreadPatch {
+  uint32_t group;
+  uint32_t column;
+  uint32_t first_row;
+  int rows;  // how many the tile has from `first_row` on
+
+  static constexpr __device__ int row_of(int index) { return index / 2 * 8 + index % 2; }
+
+  template <class Number, int kRows>
+  [[nodiscard]] __device__ __forceinline__ Vector<Number, kColumnsEach> result(
+      const TransposedAccumulator<kRows>& accumulator, int index, float scale,
+      const float (&bias)[kColumnsEach]) const {
+    float values[kColumnsEach];
+#pragma unroll
+    for (int j = 0; j < kColumnsEach; ++j) {
+      const auto& product = accumulator[j / 2];
+      const float sum =
+          swaps_rows(column) ? product.in_row(1 - j % 2, index) : product.in_row(j % 2, index);
+      values[j] = fmaf(sum, scale, bias[j]);
+    }
+    Vector<Number, kColumnsEach> vector;
+    vector.pack(values);
+    return vector;
+  }
+};
+
+template <class OutType>
+struct PlainMixedInputEpilogue {
+  using Out = OutType;
+  using Parameters = MixedInputParameters;
+
+  template <int kRows>
+  static __device__ __forceinline__ void store(const Parameters& parameters,
+                                               const ThreadPatch& patch,
+                                               const TransposedAccumulator<kRows>& accumulator,
+                                               float scale) {
+    const GemmProblem& problem = parameters.problem;
+    float bias[kColumnsEach] = {};
+    if (problem.bias.present()) {
+      visit_float(problem.bias.dtype, [&]<class Number>(Number) {
+        Vector<Number, kColumnsEach> vector;
+        vector.load(problem.bias, {0, patch.group, patch.column});
+        vector.unpack(bias);
+      });
+    }
+    const auto store_rows = [&](auto store_row) {
+#pragma unroll
+      for (int i = 0; i < kRows / ptx::kRowLanes; ++i) {
+        const auto vector = patch.result<Out, kRows>(accumulator, i, scale, bias);
+        if (patch.row_of(i) < patch.rows) store_row(vector, patch.row_of(i));
+      }
+    };
+    const View out = problem.out.with_dense_rows();
+    if (Vector<Out, kColumnsEach>::is_whole_in_every_row(out, patch.column)) {
+      Out* const first = out.at<Out>(0, patch.first_row, patch.column);
+      store_rows(
+          [&](const auto& vector, int row) { vector.store_whole(first + row * out.row_stride); });
+    } else {
+      store_rows([&](const auto& vector, int row) {
+        vector.store(out, {0, patch.first_row + row, patch.column});
+      });
+    }
+  }
+};
+
+// A thread's columns are gate, up, gate and up. They are rounded to BF16 first, as they are between
+// the unfused kernels.
+struct GatedMixedInputEpilogue {
+  using Out = formats::BFloat16;
+  using Parameters = GatedMixedInputParameters;
+
+  template <int kRows>
+  static __device__ __forceinline__ void store(const Parameters& parameters,
+                                               const ThreadPatch& patch,
+                                               const TransposedAccumulator<kRows>& accumulator,
+                                               float scale) {
+    const View& view = parameters.problem.bias;
+    float bias[kColumnsEach] = {};
+    if (view.present()) {
+      visit_float(view.dtype, [&]<class Number>(Number) {
+#pragma unroll
+        for (int j = 0; j < kColumnsEach; ++j) {
+          const uint32_t column = min<uint32_t>(patch.column + j, view.columns - 1);
+          bias[j] =
+              view.at<Number>(0, patch.group, parameters.interleaving.stored_row(column))->value();
+        }
+      });
+    }
+    Input inputs[kRows / ptx::kRowLanes];
+#pragma unroll
+    for (int i = 0; i < kRows / ptx::kRowLanes; ++i)
+      inputs[i] = patch.result<Out, kRows>(accumulator, i, scale, bias);
+    gate(parameters, patch, inputs);
+  }
+
+ private:
+  using Input = Vector<Out, kColumnsEach>;
+
+  // Unrolled over all the rows, the code would take microseconds to fetch. So a loop takes a few at
+  // a time, and moves the rest up. The output's rows are padded, so a pair may pass their end.
+  template <int kCount>
+  static __device__ __forceinline__ void gate(const Parameters& parameters,
+                                              const ThreadPatch& patch, Input (&inputs)[kCount]) {
+    constexpr int kBatch = max(kCount / 4, 2);
+    constexpr int kBatchRows = ThreadPatch::row_of(kBatch);
+    const View out = parameters.problem.out.with_dense_rows();
+    if (patch.column / 2 >= out.columns) return;
+    parameters.gating.visit([&](const Gating& known) {
+      Out* first = out.at<Out>(0, patch.first_row, patch.column / 2);
+#pragma unroll 1
+      for (int rows = patch.rows; rows > 0;
+           rows -= kBatchRows, first += kBatchRows * out.row_stride) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          float values[kColumnsEach];
+          inputs[i].unpack(values);
+          const auto gated = [&](int j) {
+            return known.apply<ptx::ApproximateMath>({values[j], values[j + 1]});
+          };
+          const uint32_t pair = ptx::pack_halves<Out>(gated(0), gated(2));
+          if (patch.row_of(i) < rows)
+            *reinterpret_cast<uint32_t*>(first + patch.row_of(i) * out.row_stride) = pair;
+        }
+#pragma unroll
+        for (int i = kBatch; i < kCount; ++i) inputs[i - kBatch] = inputs[i];
+      }
+    });
+  }
+};
+
+}  // namespace ragtile::gpu::sm90

@@ -1,0 +1,102 @@
+// Takes a tile's accumulators to the output. They are transposed: their rows are its columns.
+#pragma once
+
+#include "cuda/gemm/sm90/streaming/operands.cuh"
+#include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/math.cuh"
+
+namespace ragtile::gpu::sm90::streaming {
+
+template <class Number>
+__device__ __forceinline__ Number rounded(float value) {
+  if constexpr (sizeof(Number) == sizeof(float)) {
+    return {value};
+  } else {
+    return {static_cast<uint16_t>(ptx::pack_halves<Number>(value, 0))};
+  }
+}
+
+// For a consumer warp, and the tiles of one chunk.
+template <class Geometry>
+class Epilogue {
+  using Results = Accumulator<Geometry>;
+  static constexpr int kOwnRows = Results::kSize / 2;
+  static constexpr int32_t kDropped = -1;
+
+ public:
+  __device__ Epilogue(const StreamingGemm& problem, const Chunk& chunk, float scale)
+      : problem_(problem), chunk_(chunk), scale_(scale) {
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      const int row = Results::column_in_row(i, ptx::lane());
+      out_rows_[i] = row < chunk.rows.count ? chunk.rows.numbers[row] : kDropped;
+    }
+  }
+
+  // Call it before the main loop, which then hides its loads.
+  __device__ __forceinline__ void begin_tile(uint32_t first_column) {
+    column_ = first_column + own_column();
+    if (!problem_.bias.present()) return;
+    visit_float(problem_.bias.dtype, [&]<class Number>(Number) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        bias_[i] =
+            problem_.bias.at<Number>(0, chunk_.expert, weight_row(problem_, column_ + i * 8))
+                ->value();
+      }
+    });
+  }
+
+  __device__ __forceinline__ void store(const Results& results) const {
+    if (problem_.is_gated) return store_gated(results);
+    visit_float(problem_.out.dtype, [&]<class Out>(Out) {
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) {
+#pragma unroll
+        for (int j = 0; j < 2; ++j) write(i, column_ + j * 8, rounded<Out>(value(results, i, j)));
+      }
+    });
+  }
+
+ private:
+  [[nodiscard]] __device__ float value(const Results& results, int own_row, int half) const {
+    return fmaf(results.in_row(half, own_row), scale_, bias_[half]);
+  }
+
+  // The output's row stride fits 32 bits, since it is contiguous or nearly so.
+  template <class Out>
+  __device__ __forceinline__ void write(int own_row, uint32_t column, Out value) const {
+    const View& out = problem_.out;
+    Out* const target =
+        static_cast<Out*>(out.data) + (uint64_t{static_cast<uint32_t>(out_rows_[own_row])} *
+                                           static_cast<uint32_t>(out.row_stride) +
+                                       column);
+    if (out_rows_[own_row] != kDropped && column < out.columns) *target = value;
+  }
+
+  // A lane with two gate values trades one for an up value of the lane that has the next column.
+  // They are rounded to BF16 first, as they are between the unfused kernels.
+  __device__ __forceinline__ void store_gated(const Results& results) const {
+    using Half = formats::BFloat16;
+    const bool has_gates = column_ % 2 == 0;
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      if (Results::column_in_row(i, 0) >= chunk_.rows.count) break;
+      const float first = rounded<Half>(value(results, i, 0)).value();
+      const float second = rounded<Half>(value(results, i, 1)).value();
+      const float traded = __shfl_xor_sync(kAllLanes, has_gates ? second : first, ptx::kRowLanes);
+      const float gated = problem_.gating.apply<ptx::ApproximateMath>(
+          has_gates ? GateAndUp{first, traded} : GateAndUp{traded, second});
+      write(i, (column_ + (has_gates ? 0 : 8)) / 2, rounded<Half>(gated));
+    }
+  }
+
+  const StreamingGemm& problem_;
+  const Chunk& chunk_;
+  float scale_;
+  int32_t out_rows_[kOwnRows];
+  uint32_t column_ = 0;
+  float bias_[2] = {};
+};
+
+}  // namespace ragtile::gpu::sm90::streaming

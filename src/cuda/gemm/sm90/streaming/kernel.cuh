@@ -1,0 +1,208 @@
+// The streaming GEMM, for few rows. The operands are swapped: a tile's weight rows are the MMA's M,
+// and a chunk of rows is its N. Several blocks share an SM, and none ever waits for another.
+//
+//   Warps  Role       Does
+//   0-3    consumers  multiply, and the epilogue
+//   4-7    producers  take the stages in turn: TMA for the weights, then their scales and the rows
+//
+//   Barrier        Arrivals                                                  Waited for by
+//   operand full   the producer, its TMA bytes, its cp.async copies          the consumers
+//   operand empty  each consumer warp                                        the stage's producer
+#pragma once
+
+#include "cuda/gemm/sm90/streaming/epilogue.cuh"
+#include "cuda/runtime/launch.hpp"
+
+namespace ragtile::gpu::sm90::streaming {
+
+constexpr int kProducerWarps = 4;
+constexpr int kBlockWarps = kWarpgroupWarps + kProducerWarps;
+constexpr int kBlockThreads = kBlockWarps * kWarpThreads;
+
+template <Operands Family>
+struct Parameters {
+  CUtensorMap a;  // of a dense product
+  CUtensorMap b;
+  StreamingGemm problem;
+  typename Family::WeightScaleLoader weight_scales;
+  int32_t stages_per_tile;
+  ptx::EvictionPolicy weight_policy;
+};
+
+template <Operands Family, int kStages = Family::Geometry::kStages>
+struct Storage {
+  static_assert(kStages % kProducerWarps == 0,
+                "a producer that skipped a phase would misread the next");
+
+  typename Family::Stage stages[kStages];
+  typename Family::Scales scales[kStages];
+  PipelineBarriers<kStages> barriers;
+  ChunkTable<Family::Geometry::kRows, kBlockWarps> chunks;
+};
+
+// One warp's work on its block's tiles.
+template <Operands Family>
+class Warp {
+  using Geometry = typename Family::Geometry;
+
+ public:
+  __device__ Warp(const Parameters<Family>& parameters, Storage<Family>& storage, int warp,
+                  TileRange tiles)
+      : parameters_(parameters),
+        problem_(parameters.problem),
+        storage_(storage),
+        pipeline_(storage.barriers),
+        warp_(warp),
+        tiles_(tiles) {}
+
+  __device__ __forceinline__ void produce() {
+    int index = warp_ - kWarpgroupWarps;
+    pipeline_.advance(index);
+    tiles_.for_each_chunk(
+        tiles_per_chunk(problem_), [&](uint32_t number, uint32_t column, uint32_t end) {
+          const Chunk chunk = storage_.chunks.find(problem_, number, warp_, problem_.slots_per_row);
+#pragma unroll 1
+          for (; column < end; column += kTileColumns, index -= parameters_.stages_per_tile) {
+#pragma unroll 1
+            for (; index < parameters_.stages_per_tile; index += kProducerWarps) {
+              fill_stage({chunk, column, index});
+              pipeline_.advance(kProducerWarps);
+            }
+          }
+        });
+  }
+
+  __device__ __forceinline__ void consume() {
+    const typename Family::Consumer consumer(problem_);
+    tiles_.for_each_chunk(tiles_per_chunk(problem_), [&](uint32_t number, uint32_t column,
+                                                         uint32_t end) {
+      const Chunk chunk = storage_.chunks.find(problem_, number, warp_, 1);
+      Epilogue<Geometry> epilogue(problem_, chunk, Family::output_scale(problem_, chunk.expert));
+#pragma unroll 1
+      for (; column < end; column += kTileColumns) {
+        epilogue.begin_tile(column);
+        Accumulator<Geometry> accumulator = {};
+#pragma unroll 1
+        for (int index = 0; index < parameters_.stages_per_tile; ++index, pipeline_.advance()) {
+          pipeline_.wait_until_full();
+          consumer.multiply(accumulator, {chunk, column, index}, stage(), scales());
+          __syncwarp();
+          if (ptx::lane() < kWarpArrivals) pipeline_.empty().arrive();
+        }
+        epilogue.store(accumulator);
+      }
+    });
+  }
+
+ private:
+  __device__ typename Family::Stage& stage() { return storage_.stages[pipeline_.stage_index()]; }
+  __device__ typename Family::Scales& scales() { return storage_.scales[pipeline_.stage_index()]; }
+
+  __device__ __forceinline__ void fill_stage(const StageCoordinate& at) {
+    pipeline_.wait_until_empty();
+    // A consumer's arrival can overtake its last reads of the stage, and so could TMA's writes.
+    if constexpr (Family::kReadsStageByLoads) ptx::fence_proxy_async();
+    if (ptx::elect_one()) issue_tma_loads(at);
+    const auto pending = parameters_.weight_scales.start(problem_, at, scales());
+    if (problem_.only_a_is_pending && pipeline_.count() < kProducerWarps)
+      ptx::griddepcontrol_wait(problem_.max_sms == 0);
+    Family::load_rows(problem_, at, stage(), scales());
+    parameters_.weight_scales.finish(pending, scales());
+    pipeline_.full().expect_cp_async();
+    __syncwarp();
+    if (ptx::lane() < kWarpArrivals) pipeline_.full().arrive();
+  }
+
+  __device__ __forceinline__ void issue_tma_loads(const StageCoordinate& at) {
+    auto& [b, a] = stage();
+    pipeline_.full().arrive_expect_tx(problem_.is_dense() ? sizeof b + sizeof a : sizeof b);
+    constexpr int kWeightBoxes = sizeof b / sizeof b[0];
+    const auto row = static_cast<int32_t>(problem_.interleaving.place_in_run(at.column));
+#pragma unroll
+    for (int i = 0; i < kWeightBoxes; ++i) {
+      const ptx::BoxStart start{(at.index * kWeightBoxes + i) * kSharedRowBytes, row,
+                                at.chunk.expert};
+      ptx::tma_load_4d(&b[i], parameters_.b, start, pipeline_.full(), parameters_.weight_policy);
+    }
+    if (!problem_.is_dense()) return;
+    constexpr int kRowBoxes = sizeof a / sizeof a[0];
+#pragma unroll
+    for (int i = 0; i < kRowBoxes; ++i) {
+      const ptx::BoxStart start{(at.index * kRowBoxes + i) * (Family::kStageK / kRowBoxes),
+                                at.chunk.rows.numbers[0]};
+      ptx::tma_load(&a[i], parameters_.a, start, pipeline_.full());
+    }
+  }
+
+  const Parameters<Family>& parameters_;
+  const StreamingGemm& problem_;
+  Storage<Family>& storage_;
+  PipelineState<Geometry::kStages> pipeline_;
+  int warp_;
+  TileRange tiles_;
+};
+
+// Of an SM's shared memory, the system takes 1 KB for each block.
+constexpr RAGTILE_HOST_DEVICE int most_shared_bytes(int blocks_per_sm) {
+  return (228 / blocks_per_sm - 1) * 1024;
+}
+
+template <Operands Family>
+__global__ void __launch_bounds__(kBlockThreads, Family::Geometry::kBlocksPerSm)
+    streaming_gemm_kernel(const __grid_constant__ Parameters<Family> parameters) {
+  extern __shared__ Box<8> shared[];
+  auto& storage = reinterpret_cast<Storage<Family>&>(shared[0]);
+  const StreamingGemm& problem = parameters.problem;
+  const int warp = ptx::uniform(static_cast<int>(threadIdx.x / kWarpThreads));
+  if (warp == kWarpgroupWarps && ptx::elect_one()) {
+    ptx::prefetch_tensormap(parameters.b);
+    if (problem.is_dense()) ptx::prefetch_tensormap(parameters.a);
+    storage.barriers.init(1 + kWarpArrivals, kWarpgroupWarps * kWarpArrivals);
+    ptx::fence_mbarrier_init();
+  }
+  storage.chunks.clear();
+  __syncthreads();
+  // If the caller keeps SMs free, our next kernel must not launch early and wait on them.
+  if (!problem.only_a_is_pending) ptx::griddepcontrol_wait(problem.max_sms == 0);
+
+  const uint32_t chunks = storage.chunks.build(problem);
+  const TileRange tiles =
+      TileRange::of_block(chunks * tiles_per_chunk(problem), blockIdx.x, gridDim.x);
+  if (tiles.begin == tiles.end) {
+    // The next kernel relies on this one not to end before the previous one has.
+    if (blockIdx.x == 0) ptx::griddepcontrol_wait();
+  } else if (warp < kWarpgroupWarps) {
+    Warp<Family>(parameters, storage, warp, tiles).consume();
+  } else {
+    Warp<Family>(parameters, storage, warp, tiles).produce();
+  }
+}
+
+// Weights that are read once should not push all else out of the L2. But if a box ends within a
+// cache line, the next stage needs the rest of it.
+inline ptx::EvictionPolicy policy_for(const View& weights) {
+  return weights.row_stride % kSharedRowBytes == 0 ? ptx::EvictionPolicy::kFirst
+                                                   : ptx::EvictionPolicy::kNormal;
+}
+
+template <Operands Family>
+void launch_operands(const DeviceScope& scope, const StreamingGemm& problem, int sms) {
+  using Geometry = typename Family::Geometry;
+  static_assert(sizeof(Storage<Family>) <= most_shared_bytes(Geometry::kBlocksPerSm));
+  const View& weights = problem.weights.data;
+  const Parameters<Family> parameters{
+      problem.is_dense() ? describe(problem.a, Geometry::kRows) : CUtensorMap{},
+      describe_interleaved(weights, problem.interleaving, kTileColumns),
+      problem,
+      typename Family::WeightScaleLoader(problem),
+      ceil_div(problem.weights.columns, Family::kStageK),
+      policy_for(weights)};
+  const int blocks = block_count<Geometry>(problem, parameters.stages_per_tile, sms);
+  // The GPU does not spread a small grid evenly, unless its blocks are too large to do otherwise.
+  const int too_large_for_more = most_shared_bytes(ceil_div(blocks, sms) + 1) + 1024;
+  launch(scope, streaming_gemm_kernel<Family>,
+         {dim3(blocks), kBlockThreads, max<int>(sizeof(Storage<Family>), too_large_for_more)},
+         parameters);
+}
+
+}  // namespace ragtile::gpu::sm90::streaming

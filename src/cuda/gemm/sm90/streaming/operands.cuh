@@ -1,0 +1,66 @@
+// What a family of the streaming kernel must say, and what both families share.
+#pragma once
+
+#include "cuda/gemm/sm90/streaming/chunks.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace ragtile::gpu::sm90::streaming {
+
+// Which part of the operands a stage holds. A tile's columns are rows of the weights, in the order
+// of the problem's Interleaving.
+struct StageCoordinate {
+  const Chunk& chunk;
+  uint32_t column;  // the tile's first
+  int32_t index;    // along K
+};
+
+// The boxes of each operand lie side by side along K.
+template <class Geometry, int kWeightBoxes, int kRowBoxes>
+struct StageBoxes {
+  Box<kTileColumns> b[kWeightBoxes];
+  Box<Geometry::kRows> a[kRowBoxes];
+};
+
+template <class Geometry>
+using Accumulator = ptx::Fragment<Geometry::kRows>;
+
+// Each function is called by a whole warp.
+template <class Type>
+concept Operands =
+    requires(const StreamingGemm& problem, const StageCoordinate& at, typename Type::Stage& stage,
+             typename Type::Scales& scales, const typename Type::WeightScaleLoader loader,
+             const typename Type::Consumer consumer,
+             Accumulator<typename Type::Geometry>& accumulator, int32_t expert) {
+      typename Type::Number;  // an element of `stage.a`
+      { Type::kStageK } -> std::convertible_to<int>;
+      { Type::kReadsStageByLoads } -> std::convertible_to<bool>;  // and not only by wgmma
+      // The rows are loaded between these two calls. The host makes the loader from the problem.
+      loader.finish(loader.start(problem, at, scales), scales);
+      // Loads the rows and their scales, or only the scales if TMA brings the rows.
+      Type::load_rows(problem, at, stage, scales);
+      // Leaves no wgmma in flight.
+      consumer.multiply(accumulator, at, stage, scales);
+      { Type::output_scale(problem, expert) } -> std::same_as<float>;
+    };
+
+// A consumer thread holds results for two columns of a tile, which are eight apart.
+__device__ __forceinline__ uint32_t own_column(int half = 0) {
+  return threadIdx.x / kWarpThreads * kWarpRows + ptx::lane() / ptx::kRowLanes + half * 8;
+}
+
+// Columns past the last stand for the last, so that they may be read.
+__device__ __forceinline__ uint32_t weight_row(const StreamingGemm& problem, uint32_t column) {
+  return problem.interleaving.stored_row(min<uint32_t>(column, problem.weights.data.rows - 1));
+}
+
+// The rows of a dense product are consecutive, so TMA brings them.
+template <class Number, int kRows, int kBoxes>
+__device__ __forceinline__ void gather_unless_dense(const StreamingGemm& problem,
+                                                    const StageCoordinate& at,
+                                                    Box<kRows> (&boxes)[kBoxes]) {
+  constexpr int kStageK = kBoxes * kSharedRowBytes / sizeof(Number);
+  if (!problem.is_dense())
+    gather_rows<Number, kRows, kBoxes>(problem.a, at.chunk.rows, at.index * kStageK, boxes);
+}
+
+}  // namespace ragtile::gpu::sm90::streaming

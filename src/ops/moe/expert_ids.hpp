@@ -1,0 +1,37 @@
+#pragma once
+
+#include "core/view.hpp"
+
+namespace ragtile {
+
+constexpr int32_t kNoExpert = -1;
+
+// The expert that each slot chose. A slot is one of a token's k choices.
+struct ExpertIds {
+  View view;  // [1, T, k], INT32 or INT64
+  int32_t experts;
+
+  [[nodiscard]] RAGTILE_HOST_DEVICE uint32_t slots() const { return view.rows * view.columns; }
+
+  [[nodiscard]] RAGTILE_HOST_DEVICE int32_t token_of(uint32_t slot) const {
+    return static_cast<int32_t>(slot / view.columns);
+  }
+
+  [[nodiscard]] RAGTILE_HOST_DEVICE int64_t offset_of(uint32_t slot) const {
+    if (view.row_stride == view.columns && view.column_stride == 1) return slot;
+    return slot / view.columns * view.row_stride + slot % view.columns * view.column_stride;
+  }
+
+  [[nodiscard]] RAGTILE_HOST_DEVICE int32_t expert_of(int64_t id) const {
+    return id >= 0 && id < experts ? static_cast<int32_t>(id) : kNoExpert;
+  }
+
+  [[nodiscard]] RAGTILE_HOST_DEVICE int32_t expert_at(uint32_t slot) const {
+    const int64_t offset = offset_of(slot);
+    return expert_of(view.dtype == RAGTILE_DTYPE_INT64
+                         ? static_cast<const int64_t*>(view.data)[offset]
+                         : static_cast<const int32_t*>(view.data)[offset]);
+  }
+};
+
+}  // namespace ragtile
