@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
 
 from ragtile import nn
 from ragtile._checkpoints.load import load
+from ragtile._dense import linear
 from ragtile._gemm import gemm, grouped_gemm, masked_grouped_gemm
 from ragtile._linear import grouped_linear
 from ragtile._machine import supports
@@ -27,6 +28,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "grouped_linear",
+    "linear",
     "load",
     "masked_grouped_gemm",
     "moe",

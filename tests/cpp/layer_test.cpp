@@ -63,13 +63,17 @@ std::vector<double> times(const float* matrix, int64_t rows, const std::vector<d
 template <class Format>
 struct Layer {
   Layer(Device device, ragtile_format format, int64_t tokens, int64_t inner)
-      : hidden(device, RAGTILE_DTYPE_FLOAT32, {tokens, kWidth}),
+      : hidden(device, RAGTILE_DTYPE_BFLOAT16, {tokens, kWidth}),
         gate_up(device, format, 2 * inner, kWidth),
         down(device, format, kWidth, inner),
         ids(device, RAGTILE_DTYPE_INT64, {tokens, kTopK}),
         weights(device, RAGTILE_DTYPE_FLOAT32, {tokens, kTopK}),
-        inputs(fill_randomly(hidden, 1)) {
+        inputs(hidden.size()) {
     std::mt19937 random(8);
+    std::uniform_real_distribution<float> uniform(-1, 1);
+    const auto rounded = generate(hidden, [&] { return formats::BFloat16::from(uniform(random)); });
+    hidden.write(rounded);
+    std::ranges::transform(rounded, inputs.begin(), [](auto number) { return number.value(); });
     ids.write(generate(ids, [&] { return static_cast<int64_t>(random() % (kExperts + 1)); }));
     fill_randomly(weights, 1);
   }
@@ -122,13 +126,13 @@ void expect_close(Device device, ragtile_format format, const Case& test) {
   const auto [tokens, inner, sms] = test;
   const Layer<Format> layer(device, format, tokens, inner);
   layer.run(static_cast<int64_t>(layer.workspace_size()), {.max_sms = sms});
-  const auto actual = layer.hidden.template read<float>();
+  const auto actual = layer.hidden.template read<formats::BFloat16>();
   for (int64_t token = 0; token < tokens; ++token) {
     const std::vector<double> expected = layer.expected(token);
     double error = 0;
     double norm = 0;
     for (int64_t i = 0; i < kWidth; ++i) {
-      error = std::hypot(error, actual[token * kWidth + i] - expected[i]);
+      error = std::hypot(error, actual[token * kWidth + i].value() - expected[i]);
       norm = std::hypot(norm, expected[i]);
     }
     ASSERT_LE(error, (Format::kBlockRows > 1 ? 0.1 : 0.01) * norm)
@@ -141,11 +145,43 @@ using Moe = OnBackend;
 TEST_P(Moe, IsCloseToFloat64) {
   if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   const Device device = GetParam().device;
-  for (const Case test : {Case{300, 256, 2}, Case{40, 128, 1}, Case{100, 96, 0}}) {
+  // On a GPU the first four stream the weights. The rest gather, scatter, or gate separately.
+  for (const Case test :
+       {Case{1, 96, 0}, Case{2, 288, 1}, Case{5, 128, 0}, Case{12, 288, 2}, Case{300, 256, 2},
+        Case{40, 128, 1}, Case{100, 1408, 3}, Case{100, 96, 0}}) {
     expect_close<formats::Fp8_128x128>(device, RAGTILE_FORMAT_FP8_128X128, test);
     expect_close<formats::Mxfp8>(device, RAGTILE_FORMAT_MXFP8, test);
     expect_close<formats::Mxfp4>(device, RAGTILE_FORMAT_MXFP4, test);
     expect_close<formats::Nvfp4>(device, RAGTILE_FORMAT_NVFP4, test);
+  }
+}
+
+// A dense product of few rows streams too. Sums of these small integers are exact.
+TEST_P(Moe, HasADenseProductThatIsExact) {
+  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
+  const Device device = GetParam().device;
+  constexpr int64_t kColumns = 72;
+  const Weights<formats::Mxfp4> stack(device, RAGTILE_FORMAT_MXFP4, kColumns, kWidth);
+  const auto first_of = [&](const Tensor& all) {
+    return tensor(all.data, all.dtype, {all.shape[1], all.shape[2]}, device);
+  };
+  const Quantized weights{RAGTILE_FORMAT_MXFP4, first_of(stack.data.view),
+                          first_of(stack.scales.view)};
+  for (const int64_t rows : {1, 9, 40}) {
+    Buffer x(device, RAGTILE_DTYPE_BFLOAT16, {rows, kWidth});
+    const Buffer out(device, RAGTILE_DTYPE_FLOAT32, {rows, kColumns});
+    std::mt19937 random(rows);
+    const auto values =
+        generate(x, [&] { return formats::BFloat16::from(static_cast<float>(random() % 4)); });
+    x.write(values);
+    gemm({RAGTILE_FORMAT_BFLOAT16, x.view}, weights, out.view);
+    std::vector<float> expected(rows * kColumns);
+    for (int64_t i = 0; i < rows * kColumns; ++i) {
+      for (int64_t k = 0; k < kWidth; ++k)
+        expected[i] +=
+            values[i / kColumns * kWidth + k].value() * stack.values[i % kColumns * kWidth + k];
+    }
+    EXPECT_EQ(out.read<float>(), expected) << rows << " rows";
   }
 }
 
@@ -163,6 +199,33 @@ TEST(MoeWorkspace, GrowsWithTheSlotsAndIsChecked) {
   EXPECT_LE(many.workspace_size(), 1000 * kTopK * kSlotBytes + 2048);
   EXPECT_THAT([&] { many.run(4096); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("workspace_bytes is 4096")));
+}
+
+// Sizing reads no memory, so it needs no GPU.
+TEST(MoeWorkspace, ServesFewerTokensInEveryPlan) {
+  constexpr Device kGpu{RAGTILE_DEVICE_CUDA, 0};
+  const auto size = [&](int64_t tokens, int64_t h, int64_t inner, bool fp8) {
+    alignas(16) static char memory;
+    const auto weights = [&](int64_t n, int64_t k) {
+      return fp8 ? Quantized{RAGTILE_FORMAT_FP8_128X128,
+                             tensor(&memory, RAGTILE_DTYPE_FLOAT8_E4M3, {16, n, k}, kGpu),
+                             tensor(&memory, RAGTILE_DTYPE_FLOAT32, {16, n / 128, k / 128}, kGpu)}
+                 : Quantized{RAGTILE_FORMAT_MXFP4,
+                             tensor(&memory, RAGTILE_DTYPE_UINT8, {16, n, k / 2}, kGpu),
+                             tensor(&memory, RAGTILE_DTYPE_FLOAT8_E8M0, {16, n, k / 32}, kGpu)};
+    };
+    return moe_workspace_size(tensor(&memory, RAGTILE_DTYPE_BFLOAT16, {tokens, h}, kGpu),
+                              weights(2 * inner, h), weights(h, inner),
+                              tensor(&memory, RAGTILE_DTYPE_INT32, {tokens, 1}, kGpu));
+  };
+  for (const bool fp8 : {true, false}) {
+    for (const auto& [h, inner] : {std::pair{4096, 128}, {128, 4096}}) {
+      for (int64_t tokens = 1; tokens < 1100; ++tokens) {
+        ASSERT_GE(size(tokens, h, inner, fp8), size(tokens - 1, h, inner, fp8))
+            << tokens << " tokens of " << h;
+      }
+    }
+  }
 }
 
 TEST(MoeWorkspace, MustNotOverlapTheOutput) {

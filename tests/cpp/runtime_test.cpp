@@ -1,7 +1,8 @@
-// Unusual ways to use a GPU: a capture from two threads, and a small partition of the SMs.
+// Unusual ways to use a GPU: an old driver, a capture from two threads, and a small partition.
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+#include <iostream>
 #include <numeric>
 #include <thread>
 
@@ -13,6 +14,18 @@ namespace ragtile::gpu {
 namespace {
 
 constexpr Device kGpu{RAGTILE_DEVICE_CUDA, 0};
+
+// A process loads its driver once, so the test starts a new one.
+TEST(RuntimeDeathTest, AnOldDriverIsNamedWithItsRemedy) {
+  const auto report = [] {
+    std::cerr << internal::why_no_quantizers(kGpu);
+    std::exit(0);
+  };
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  setenv("LD_PRELOAD", RAGTILE_OLD_DRIVER, 1);
+  EXPECT_EXIT(report(), testing::ExitedWithCode(0), "driver supports CUDA 11.4.*install driver 5");
+  unsetenv("LD_PRELOAD");
+}
 
 class Runtime : public testing::Test {
  protected:

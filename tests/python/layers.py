@@ -5,6 +5,14 @@ import torch
 from torch.nn import functional
 
 TOKEN_TENSORS = ("hidden", "topk_ids", "topk_weights")
+WEIGHT_LAYOUTS = [
+    {"format": "fp8_128x128"},
+    {"format": "mxfp8"},
+    {"format": "mxfp4"},
+    {"format": "mxfp4", "scale_layout": "swizzled"},
+    {"format": "nvfp4"},
+    {"format": "nvfp4", "scale_layout": "swizzled", "nibble_order": "high_first"},
+]
 ACTIVATIONS = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -31,6 +39,10 @@ def random_layer(tokens, experts, top_k, h, i, device, dtype=torch.bfloat16, bia
 def quantized(layer, format="fp8_128x128", **options):
     names = ("gate_up", "down")
     return layer | {name: ragtile.quantize(layer[name], format, **options) for name in names}
+
+
+def only_tokens(layer, tokens):
+    return layer | {name: layer[name][tokens] for name in TOKEN_TENSORS}
 
 
 def gated(both, activation="silu", clamp=None, up_offset=0, interleaved=False):

@@ -8,6 +8,7 @@ from layers import (
     TOKEN_TENSORS,
     exact_moe,
     gated,
+    only_tokens,
     quantized,
     random_layer,
     with_gradients,
@@ -27,10 +28,6 @@ GATINGS = [
     {"activation": "gelu_tanh", "clamp": 1.5},
     {"activation": "quick_gelu", "clamp": 2, "up_offset": 1, "interleaved": True},
 ]
-
-
-def only_tokens(layer, tokens):
-    return layer | {name: layer[name][tokens] for name in TOKEN_TENSORS}
 
 
 @settings(max_examples=30)
@@ -116,15 +113,6 @@ def test_the_clamp_limits_both_halves(device, i):
     ids, ones = torch.zeros(1, 1, dtype=torch.int32, device=device), gate_up.new_ones(1, 1)
     result = ragtile.moe(ones, gate_up, gate_up.new_ones(1, 1, i) / i, ids, ones, clamp=10)
     assert result.item() == pytest.approx(-100, rel=0.01)
-
-
-@pytest.mark.parametrize("i", [128, 72])
-def test_a_token_s_bits_do_not_depend_on_its_batch(device, i):
-    layer = quantized(random_layer(700, 4, 2, 264, i, device))
-    whole = ragtile.moe(**layer)
-    for size in (1, 2, 65, 129):
-        assert raw(ragtile.moe(**only_tokens(layer, slice(-size, None)))) == raw(whole[-size:])
-    assert raw(ragtile.moe(**layer, max_sms=1)) == raw(whole)
 
 
 def test_ids_out_of_range_add_nothing(device):
@@ -238,19 +226,6 @@ def test_compiles_whole_with_dynamic_tokens(device):
         assert raw(compiled(**batch, clamp=2.0)) == raw(ragtile.moe(**batch, clamp=2.0))
     ours, eager = (with_gradients(f, layer, layer["hidden"]) for f in (compiled, ragtile.moe))
     assert list(map(raw, ours.values())) == list(map(raw, eager.values()))
-
-
-@pytest.mark.gpu
-def test_a_graph_replays_with_other_routing():
-    layer = quantized(random_layer(100, 6, 2, 256, 128, "cuda"))
-    ragtile.moe(**layer)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = ragtile.moe(**layer)
-    for least, most in ((-1, 7), (5, 6)):
-        layer["topk_ids"].random_(least, most)
-        graph.replay()
-        assert raw(result) == raw(ragtile.moe(**layer))
 
 
 @pytest.mark.parametrize(

@@ -13,20 +13,14 @@ from ragtile._bench.harness.report import OURS, Row, times_floor
 from ragtile._bench.harness.suite import Conditions, Suite
 from ragtile._bench.peers import deepgemm, pytorch
 from ragtile._bench.problems.dense import DenseOperands, DenseProblem, dense_problems
-from ragtile._bench.problems.weights import BLOCK_FP8
 
 _PEERS: Makers[DenseOperands] = {"DeepGEMM": deepgemm.dense, "torch BF16": pytorch.linear_bf16}
-
-
-def _linear(x: torch.Tensor, weight: ragtile.Quantized) -> torch.Tensor:
-    rows = ragtile.quantize(x, "fp8_1x128") if weight.format == BLOCK_FP8 else x
-    return ragtile.gemm(rows, weight)
 
 
 def _ours(operands: DenseOperands) -> Candidate:
     if operands.problem.call == "gemm":
         return Candidate(lambda: ragtile.gemm(operands.a, operands.weight))
-    return Candidate(lambda: _linear(operands.x, operands.weight))
+    return Candidate(lambda: ragtile.linear(operands.x, operands.weight))
 
 
 def _rows(problem: DenseProblem, conditions: Conditions) -> list[Row]:

@@ -1,0 +1,48 @@
+"""`linear`: a dense layer on quantized weights."""
+
+import torch
+from torch import Tensor
+
+from ragtile._checks import FLOATS, check_format, check_input, check_like, check_sizes
+from ragtile._formats import BFLOAT16, ROW_FORMATS
+from ragtile._gemm import gemm
+from ragtile._linear import result_dtype
+from ragtile._quantize import quantize
+from ragtile._quantized import Quantized, check_quantized
+
+_ALL_FLOATS = (*FLOATS, torch.float64)
+
+
+def _at_most_float32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+
+def linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear` with a quantized weight, for inference.
+
+    Args:
+        x: `[..., K]`, of any float type. It is quantized to `fp8_1x128` for block FP8 weights, and
+            rounded to BF16 for the others. The result has its dtype, or autocast's.
+        weight: `[N, K]`, in `fp8_128x128`, `mxfp8`, `mxfp4` or `nvfp4`.
+        bias: `[N]`, added in FP32.
+    """
+    check_input("x", x, _ALL_FLOATS)
+    check_quantized("weight", weight)
+    check_format("weight", weight.format, ROW_FORMATS)
+    check_sizes("weight", weight.shape, {"N": None, "K": None})
+    n, k = weight.shape
+    if x.dim() == 0 or x.shape[-1] != k:
+        raise ValueError(f"x has shape {list(x.shape)}; it must be [..., K = {k}]")
+    if x.device != weight.device:
+        raise ValueError(f"x is on {x.device}, but weight is on {weight.device}")
+    if bias is not None:
+        check_like("bias", bias, _ALL_FLOATS, {"N": n}, x.device)
+        bias = _at_most_float32(bias)
+
+    matrix = x.flatten(0, -2) if x.dim() > 1 else x[None]
+    row_format = ROW_FORMATS[weight.format][0]
+    is_plain = row_format == BFLOAT16
+    rows = matrix.bfloat16() if is_plain else quantize(_at_most_float32(matrix), row_format)
+    dtype = torch.float64 if x.dtype == torch.float64 else result_dtype(x)
+    result = gemm(rows, weight, bias=bias, out_dtype=dtype if dtype in FLOATS else torch.float32)
+    return result.to(dtype).view(*x.shape[:-1], n)

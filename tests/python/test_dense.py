@@ -1,0 +1,83 @@
+"""`linear`, and dense products across the row counts at which their kernel changes."""
+
+import pytest
+import ragtile
+import torch
+from layers import WEIGHT_LAYOUTS
+from operands import assert_rows_close, offsets
+from reference import FLOATS, raw
+
+pytestmark = pytest.mark.gemm
+
+FORMATS = ["fp8_128x128", "mxfp8", "mxfp4", "nvfp4"]
+
+
+def as_multiplied(x, format):
+    if format != "fp8_128x128":
+        return x.bfloat16().double()
+    return ragtile.dequantize(ragtile.quantize(x.float(), "fp8_1x128"), torch.float32).double()
+
+
+def as_stack(q):
+    layout = {"scale_layout": q.scale_layout, "nibble_order": q.nibble_order}
+    parts = (q.data[None], q.scales[None], q.format)
+    return ragtile.Quantized(*parts, global_scale=q.global_scale, shape=(1, *q.shape), **layout)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.float64])
+@pytest.mark.parametrize("leading", [(), (0,), (3,), (2, 5, 7)])
+def test_linear_matches_float64_on_the_values_that_it_multiplies(device, format, dtype, leading):
+    x = torch.randn(*leading, 300, dtype=dtype, device=device)
+    weight = ragtile.quantize(torch.randn(136, 300, device=device), format)
+    bias = torch.randn(136, dtype=dtype, device=device)
+    values = ragtile.dequantize(weight, torch.float32).double()
+    expected = torch.nn.functional.linear(as_multiplied(x, format), values, bias.double())
+    result = ragtile.linear(x, weight, bias)
+    assert result.dtype == dtype
+    assert_rows_close(result, expected)
+
+
+@pytest.mark.parametrize("layout", WEIGHT_LAYOUTS, ids=str)
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (77, 259), (192, 1056), (4480, 384)])
+def test_a_dense_row_has_the_bits_of_a_grouped_one_at_every_row_count(device, layout, n, k):
+    weight = ragtile.quantize(torch.randn(n, k, device=device), **layout)
+    x, bias = torch.randn(257, k, device=device), torch.randn(n, device=device)
+    is_fp8 = weight.format == "fp8_128x128"
+    rows = ragtile.quantize(x, "fp8_1x128") if is_fp8 else x.bfloat16()
+    options = {"bias": bias[None], "out_dtype": torch.float32}
+    expected = ragtile.grouped_gemm(rows, as_stack(weight), offsets([257], device), **options)
+    for count in (1, 8, 9, 16, 17, 32, 33, 64, 65, 97, 129, 256):
+        assert raw(ragtile.linear(x[:count], weight, bias)) == raw(expected[:count]), count
+
+
+@pytest.mark.parametrize("format", ["fp8_128x128", "nvfp4"])
+def test_linear_follows_autocast_and_compiles_whole(device, format):
+    torch.compiler.reset()
+    weight = ragtile.quantize(torch.randn(64, 128, device=device), format)
+    compiled = torch.compile(ragtile.linear, fullgraph=True, dynamic=True)
+    for tokens in (5, 40):
+        x = torch.randn(128, 2, tokens, device=device).permute(1, 2, 0)
+        assert raw(compiled(x, weight)) == raw(ragtile.linear(x.contiguous(), weight))
+    with torch.autocast(device.type, torch.bfloat16):
+        assert ragtile.linear(x, weight).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"x": torch.ones(2, 31)}, ValueError, r"x has shape \[2, 31\].*K = 32"),
+        ({"x": torch.ones(())}, ValueError, r"x has shape \[\]"),
+        ({"x": torch.ones(2, 32).int()}, TypeError, "x is torch.int32"),
+        ({"x": torch.ones(2, 32, device="meta")}, ValueError, "x is on meta"),
+        ({"x": torch.ones(2, 32, requires_grad=True)}, ValueError, "x requires a gradient"),
+        ({"weight": torch.ones(8, 32)}, TypeError, "weight is of type Tensor"),
+        ({"weight": ragtile.quantize(torch.ones(2, 8, 32), "mxfp4")}, ValueError, r"\[N, K\]"),
+        ({"weight": ragtile.quantize(torch.ones(8, 32), "fp8_1x128")}, ValueError, "has format"),
+        ({"bias": torch.ones(7)}, ValueError, "N = 8"),
+    ],
+)
+def test_errors_name_the_argument(change, error, message):
+    good = {"x": torch.ones(2, 32), "weight": ragtile.quantize(torch.ones(8, 32), "mxfp4")}
+    with pytest.raises(error, match=message):
+        ragtile.linear(**good | change)
