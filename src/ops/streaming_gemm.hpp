@@ -33,7 +33,8 @@ struct StreamingGemm {
   Interleaving interleaving;
   Gating gating;
 
-  // The previous kernel writes only `a`, so this one may read all else while that one still runs.
+  // Of this one's inputs, the previous kernel writes only `a` and its scales, and it lets this one
+  // start only after its own wait. So this one may read all else while that one still runs.
   bool only_a_is_pending = false;
   int32_t max_sms;
 

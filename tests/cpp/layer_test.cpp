@@ -204,24 +204,27 @@ TEST(MoeWorkspace, GrowsWithTheSlotsAndIsChecked) {
 // Sizing reads no memory, so it needs no GPU.
 TEST(MoeWorkspace, ServesFewerTokensInEveryPlan) {
   constexpr Device kGpu{RAGTILE_DEVICE_CUDA, 0};
-  const auto size = [&](int64_t tokens, int64_t h, int64_t inner, bool fp8) {
+  const auto size = [&](int64_t tokens, int64_t experts, int64_t h, int64_t inner, bool fp8) {
     alignas(16) static char memory;
     const auto weights = [&](int64_t n, int64_t k) {
       return fp8 ? Quantized{RAGTILE_FORMAT_FP8_128X128,
-                             tensor(&memory, RAGTILE_DTYPE_FLOAT8_E4M3, {16, n, k}, kGpu),
-                             tensor(&memory, RAGTILE_DTYPE_FLOAT32, {16, n / 128, k / 128}, kGpu)}
-                 : Quantized{RAGTILE_FORMAT_MXFP4,
-                             tensor(&memory, RAGTILE_DTYPE_UINT8, {16, n, k / 2}, kGpu),
-                             tensor(&memory, RAGTILE_DTYPE_FLOAT8_E8M0, {16, n, k / 32}, kGpu)};
+                             tensor(&memory, RAGTILE_DTYPE_FLOAT8_E4M3, {experts, n, k}, kGpu),
+                             tensor(&memory, RAGTILE_DTYPE_FLOAT32, {experts, n / 128, k / 128},
+                                    kGpu)}
+                 : Quantized{
+                       RAGTILE_FORMAT_MXFP4,
+                       tensor(&memory, RAGTILE_DTYPE_UINT8, {experts, n, k / 2}, kGpu),
+                       tensor(&memory, RAGTILE_DTYPE_FLOAT8_E8M0, {experts, n, k / 32}, kGpu)};
     };
     return moe_workspace_size(tensor(&memory, RAGTILE_DTYPE_BFLOAT16, {tokens, h}, kGpu),
                               weights(2 * inner, h), weights(h, inner),
                               tensor(&memory, RAGTILE_DTYPE_INT32, {tokens, 1}, kGpu));
   };
   for (const bool fp8 : {true, false}) {
-    for (const auto& [h, inner] : {std::pair{4096, 128}, {128, 4096}}) {
-      for (int64_t tokens = 1; tokens < 1100; ++tokens) {
-        ASSERT_GE(size(tokens, h, inner, fp8), size(tokens - 1, h, inner, fp8))
+    for (const auto& [experts, h, inner] :
+         {std::tuple{16, 4096, 128}, {128, 2048, 2048}, {1024, 128, 128}}) {
+      for (int64_t tokens = 1; tokens < 8300; ++tokens) {
+        ASSERT_GE(size(tokens, experts, h, inner, fp8), size(tokens - 1, experts, h, inner, fp8))
             << tokens << " tokens of " << h;
       }
     }

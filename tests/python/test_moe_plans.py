@@ -42,9 +42,9 @@ def kernel_names(layer):
     ids=["even", "gpt-oss", "odd", "wide"],
 )
 def test_a_token_has_the_same_bits_in_every_batch(device, layout, h, i, dtype, gating):
-    """Streaming ends after 24 tokens, and the wide layer scatters its rows after 192."""
+    """Streaming ends after 24 tokens, and the wide layer scatters after 96 or 192."""
     layer = quantized(random_layer(400, 6, 2, h, i, device, dtype, biases=True), **layout)
-    counts = [*range(1, 28), 64, 192, 193] if device.type == "cuda" else [1, 25]
+    counts = [*range(1, 28), 96, 97, 192, 193] if device.type == "cuda" else [1, 25]
     whole = assert_same_bits_at(counts, layer, **gating)
     tolerance = 0.11 if layout["format"] == "fp8_128x128" else 0.012
     assert_rows_close(whole, exact_moe(**layer, **gating), tolerance)

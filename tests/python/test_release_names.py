@@ -25,6 +25,8 @@ def positional(signature):
     ("module", "name"), [(module, name) for module in PYTHON_NAMES for name in PYTHON_NAMES[module]]
 )
 def test_a_public_name_takes_the_same_calls(module, name):
+    if module.endswith("comfy_kitchen"):
+        pytest.importorskip("comfy_kitchen")
     released, current = PYTHON_NAMES[module][name], describe_module(module)[name]
     if released is None:
         assert current is None

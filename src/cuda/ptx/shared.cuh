@@ -65,9 +65,10 @@ struct Mbarrier {
         : "memory");
   }
 
-  // Keeps the current phase from ending before this thread's cp_async calls so far have landed.
-  __device__ void expect_cp_async() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this))
+  // Arrives once this thread's cp_async calls so far have landed. As in CUTLASS, wgmma may then
+  // read their data with no proxy fence.
+  __device__ void cp_async_arrive() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
   }
 
@@ -125,6 +126,10 @@ __device__ __forceinline__ void cp_async(float* destination, const float* source
       "cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(destination)),
       "l"(source)
       : "memory");
+}
+
+__device__ __forceinline__ void cp_async_wait_all() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 // If `enabled`, copies 16 bytes past the L1, or writes zeros. A branch would keep it from

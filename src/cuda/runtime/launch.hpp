@@ -12,7 +12,8 @@ struct LaunchShape {
 };
 
 // On Hopper and later the kernel may start while the one before it drains, so it must call
-// ptx::griddepcontrol_wait before it touches global memory.
+// ptx::griddepcontrol_wait before it writes global memory or reads what may still change. Unless
+// its problem says otherwise, that is all of its input.
 void launch(const DeviceScope& scope, const void* kernel, const LaunchShape& shape,
             const void* parameters);
 

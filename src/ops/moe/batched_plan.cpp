@@ -20,9 +20,11 @@ class BatchedPlanner {
     const size_t first_half = workspace_.used();
     const bool fuses = on_gpu && can_fuse_gating();
     const bool gathers = fuses && gathering_pays();
-    if (gathers) sort_.tokens = workspace_.take_integers(layer_.slots());
+    // Taken either way, so that more tokens never need less workspace.
+    int32_t* const row_tokens = fuses ? workspace_.take_integers(layer_.slots()) : nullptr;
+    if (gathers) sort_.tokens = row_tokens;
     ops_.emplace_back(sort_);
-    const BlockFp8View inputs = gathers ? tokens() : scatter();
+    const BlockFp8View inputs = gathers ? plan_tokens(layer_, false, workspace_, ops_) : scatter();
     if (fuses) {
       ops_.emplace_back(GatedGemm{product(inputs, layer_.gate_up, gated.data),
                                   sort_.tokens,
@@ -47,8 +49,7 @@ class BatchedPlanner {
   }
 
   [[nodiscard]] bool can_fuse_gating() const {
-    if (layer_.down.weights.data.empty() || layer_.gate_up.row_format != layer_.down.row_format)
-      return false;
+    if (layer_.gate_up.row_format != layer_.down.row_format) return false;
     if (layer_.gate_up.is_mixed_input()) return true;
     // A tile's gate rows must share one weight scale, and so must its up rows.
     return !layer_.interleaved &&
@@ -62,17 +63,10 @@ class BatchedPlanner {
     if (hidden.columns % kRowAlignment != 0 ||
         int64_t{hidden.rows} * hidden.columns > kMostGatheredElements)
       return false;
-    const bool waits_for_weights = layer_.slots() <= 64 * layer_.experts();
-    return waits_for_weights ||
-           layer_.gate_up.weights.data.rows <= (layer_.gate_up.is_mixed_input() ? 2560 : 1024);
-  }
-
-  BlockFp8View tokens() {
-    const View& hidden = layer_.hidden;
-    const BlockFp8View copy =
-        workspace_.take_rows(layer_.gate_up.row_format, hidden.rows, hidden.columns);
-    if (!copy.scales.present() && can_gather_in_place(hidden)) return {hidden};
-    return plan_copy(hidden, copy, ops_);
+    const auto [most_rows_each, most_columns] =
+        layer_.gate_up.is_mixed_input() ? std::pair{32, 2560} : std::pair{64, 1024};
+    return layer_.slots() <= most_rows_each * layer_.experts() ||
+           layer_.gate_up.weights.data.rows <= most_columns;
   }
 
   BlockFp8View scatter() {

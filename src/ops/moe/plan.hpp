@@ -7,6 +7,7 @@
 #include "ops/gemm.hpp"
 #include "ops/moe/layer.hpp"
 #include "ops/moe/row_ops.hpp"
+#include "ops/moe/workspace.hpp"
 #include "ops/quantize.hpp"
 #include "ops/streaming_gemm.hpp"
 
@@ -24,7 +25,8 @@ struct GatedGemm {
   static constexpr bool kGpuOnly = true;  // the CPU gains nothing by fusing
 
   MGroupedGemm gemm;
-  // If given, each of the M rows is this row of `gemm.a`. K must then be a multiple of 16.
+  // If given, each of the M rows is this row of `gemm.a`. K must then be a multiple of 16, and
+  // the scales of `gemm.a` contiguous.
   const int32_t* row_tokens;
   Interleaving interleaving;
   GatedOutput output;
@@ -50,8 +52,9 @@ size_t workspace_size(const Layer& layer, bool on_gpu);
 // A GEMM that gathers rows holds their offsets in 32 bits.
 constexpr int64_t kMostGatheredElements = int64_t{1} << 34;
 
-// Whether such a GEMM can read plain rows where they lie.
-bool can_gather_in_place(const View& rows);
+// What the first GEMM gathers from: the tokens where they lie, or a copy that this adds to `ops`.
+BlockFp8View plan_tokens(const Layer& layer, bool gemm_quantizes, Workspace& workspace,
+                         std::vector<LayerOp>& ops);
 
 // Adds the operation that writes plain rows to `copy`, in its format, and returns `copy`.
 BlockFp8View plan_copy(const View& rows, const BlockFp8View& copy, std::vector<LayerOp>& ops);

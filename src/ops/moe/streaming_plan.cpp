@@ -21,7 +21,9 @@ class StreamingPlanner {
     const View outputs =
         workspace_.take(RAGTILE_DTYPE_BFLOAT16, layer_.slots(), layer_.hidden.columns);
 
-    StreamingGemm first = product(layer_.gate_up, tokens(), gated);
+    const bool gemm_quantizes = layer_.hidden.rows <= 4 && layer_.slots() < layer_.experts();
+    StreamingGemm first =
+        product(layer_.gate_up, plan_tokens(layer_, gemm_quantizes, workspace_, ops_), gated);
     first.slots_per_row = layer_.ids.columns;
     first.slot_rows = slot_rows;
     first.is_gated = true;
@@ -39,17 +41,6 @@ class StreamingPlanner {
   }
 
  private:
-  // Room for a copy is taken even if it is not used, so that the size depends on the shapes alone.
-  BlockFp8View tokens() {
-    const View& hidden = layer_.hidden;
-    const BlockFp8View copy =
-        workspace_.take_rows(layer_.gate_up.row_format, hidden.rows, hidden.columns);
-    const bool quantizes_first =
-        copy.scales.present() && (hidden.rows > 4 || layer_.slots() >= layer_.experts());
-    return quantizes_first || !can_gather_in_place(hidden) ? plan_copy(hidden, copy, ops_)
-                                                           : BlockFp8View{hidden};
-  }
-
   BlockFp8View activations(const View& gated) {
     const bool quantizes_first =
         !layer_.down.is_mixed_input() && layer_.slots() >= 2 * layer_.experts();

@@ -45,7 +45,10 @@ constexpr __device__ int consumer_registers(int producer_registers) {
 template <class Roles>
 __device__ __forceinline__ void prologue(const typename Roles::Parameters& parameters,
                                          typename Roles::Shared& storage, int warp) {
-  if (warp == kSchedulerWarp && ptx::elect_one()) storage.pipelines.init(Roles::kScaleArrivals);
+  const int gather_arrivals = gathers_a<typename Roles::Product>(parameters) ? kWarpThreads : 0;
+  if (warp == kSchedulerWarp && ptx::elect_one()) {
+    storage.pipelines.init(gather_arrivals + Roles::kScaleArrivals);
+  }
   Roles::prologue(storage, warp);
   if (warp == kTmaWarp && !parameters.problem.b.empty() && ptx::elect_one()) {
     ptx::prefetch_tensormap(parameters.b);

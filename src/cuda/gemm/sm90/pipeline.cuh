@@ -6,9 +6,8 @@
 
 namespace ragtile::gpu::sm90 {
 
-// After a __syncwarp, one lane arrives at a barrier for its warp. The compiler emits nothing for
-// that
-// __syncwarp if the warp is converged, so racecheck sees a race. In its build, every lane arrives.
+// After a __syncwarp, one lane arrives at a barrier for its warp. If the warp is converged, the
+// compiler emits nothing for that, so racecheck sees a race. In its build, every lane arrives.
 #ifdef RAGTILE_RACECHECK
 constexpr int kWarpArrivals = kWarpThreads;
 #else

@@ -24,8 +24,9 @@ class RowGather {
   __device__ RowGather(const GemmParameters& parameters, RowOffsets& offsets, const Tile& tile)
       : a_(parameters.problem.a),
         offsets_(offsets),
-        rows_(parameters.row_tokens != nullptr && tile.n_subtiles > 0 ? tile.rows : 0) {
-    if (rows_ == 0) return;
+        gathers_(parameters.row_tokens != nullptr),
+        rows_(tile.n_subtiles > 0 ? tile.rows : 0) {
+    if (!gathers_) return;
     const auto row_pieces = static_cast<uint32_t>(a_.row_stride * kElementBytes / sizeof(uint4));
     __syncwarp();
 #pragma unroll
@@ -39,10 +40,10 @@ class RowGather {
     __syncwarp();
   }
 
-  // The warp must not yet have arrived at `full`.
+  // If the launch gathers, each lane arrives at `full`.
   template <class Stage>
   __device__ __forceinline__ void issue(int k_block, Stage& stage, ptx::Mbarrier& full) const {
-    if (rows_ == 0) return;
+    if (!gathers_) return;
     const uint32_t lane = ptx::lane();
     const uint32_t own_row = lane / kBoxPieces;
     const uint32_t own_piece = lane % kBoxPieces;
@@ -73,13 +74,13 @@ class RowGather {
         }
       }
     }
-    full.expect_cp_async();
-    __syncwarp();
+    full.cp_async_arrive();
   }
 
  private:
   const View& a_;
   const RowOffsets& offsets_;
+  bool gathers_;
   int rows_;
 };
 

@@ -92,8 +92,8 @@ __device__ __forceinline__ void run_tma_loader(const GemmParameters& parameters,
       if (k_block == k_range.k_blocks) break;
       pipeline.wait_until_empty();
       auto& stage = storage.stages[pipeline.stage_index()];
-      gather.issue(k_block, stage, pipeline.full());
       if (ptx::elect_one()) loads.issue(k_range.first_column, k_block, stage, pipeline.full());
+      gather.issue(k_block, stage, pipeline.full());
     }
     if constexpr (Roles::Product::kKGrouped) {
 #pragma unroll 1
@@ -105,6 +105,7 @@ __device__ __forceinline__ void run_tma_loader(const GemmParameters& parameters,
       }
     }
   });
+  if constexpr (Roles::Product::kGathersA) ptx::cp_async_wait_all();
 }
 
 }  // namespace ragtile::gpu::sm90

@@ -30,8 +30,8 @@ struct Pipelines {
   ptx::Mbarrier tile_wanted;
 
   // A stage is free once both blocks have finished with it, since either may load into both.
-  __device__ void init(int scale_arrivals) {
-    operand_barriers.init(1 + scale_arrivals,
+  __device__ void init(int arrivals_beside_tma) {
+    operand_barriers.init(1 + arrivals_beside_tma,
                           Geometry::kClusterBlocks * kConsumerWarps * kWarpArrivals);
     tile_barriers.init(1, Geometry::kClusterBlocks * (kWarps - 1) * kWarpArrivals);
     tile_wanted.init(1);

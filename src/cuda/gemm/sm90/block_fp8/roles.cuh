@@ -11,6 +11,7 @@
 //   tile empty     all other warps of the cluster               the scheduler
 //   tile wanted    the TMA producer, near the end of a tile     the scheduler
 //   operand full   the TMA producer, its bytes, 8 scale lanes   the consumers
+//                  and, if it gathers, each lane's cp.async
 //   operand empty  each consumer warp of the cluster            the TMA producer and scale warps
 #pragma once
 

@@ -11,6 +11,7 @@
 //   tile empty     all other warps                                the scheduler
 //   tile wanted    the TMA producer, near the end of a tile       the scheduler
 //   operand full   the TMA producer, its bytes, each scale warp   the consumers
+//                  and, if it gathers, each lane's cp.async
 //   operand empty  each consumer warp                             the TMA producer and scale warps
 #pragma once
 

@@ -13,6 +13,7 @@ struct BlockFp8Operands {
   using Accumulator = streaming::Accumulator<Geometry>;
 
   static constexpr bool kReadsStageByLoads = false;
+  static constexpr float kNoBias = -0.0F;
   static constexpr int kKBlocks = 2;  // in a stage
   static constexpr int kStageK = kKBlocks * kBlockK;
   static_assert(kTileColumns == kSubtileRows, "the weights are wgmma's M");

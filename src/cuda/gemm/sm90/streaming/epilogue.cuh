@@ -24,8 +24,8 @@ class Epilogue {
   static constexpr int32_t kDropped = -1;
 
  public:
-  __device__ Epilogue(const StreamingGemm& problem, const Chunk& chunk, float scale)
-      : problem_(problem), chunk_(chunk), scale_(scale) {
+  __device__ Epilogue(const StreamingGemm& problem, const Chunk& chunk, float scale, float no_bias)
+      : problem_(problem), chunk_(chunk), scale_(scale), bias_{no_bias, no_bias} {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       const int row = Results::column_in_row(i, ptx::lane());
@@ -96,7 +96,7 @@ class Epilogue {
   float scale_;
   int32_t out_rows_[kOwnRows];
   uint32_t column_ = 0;
-  float bias_[2] = {};
+  float bias_[2];
 };
 
 }  // namespace ragtile::gpu::sm90::streaming

@@ -1,4 +1,5 @@
-// TMA cannot gather, so a producer copies a chunk's rows by cp.async.
+// Copies a chunk's rows by cp.async. Unlike the grouped kernel's RowGather, it serves any K and
+// copies no row twice, at the price of more instructions for each.
 #pragma once
 
 #include "cuda/gemm/sm90/warps.cuh"
@@ -21,10 +22,11 @@ __device__ __forceinline__ void gather_rows(const View& matrix, RowList rows, in
   constexpr int kRowsAtOnce = kWarpThreads / kPieces;
   const uint32_t own_row = ptx::lane() / kPieces;
   const uint32_t piece = ptx::lane() % kPieces;
-  const uint32_t first_byte = first_column * sizeof(Number) + piece * kPieceBytes;
-  const int32_t bytes_left = static_cast<uint32_t>(matrix.columns * sizeof(Number)) - first_byte;
+  const int32_t column = first_column + piece * kPieceBytes / sizeof(Number);
+  const int32_t bytes_left =
+      min(matrix.columns - column, kBoxes * kSharedRowBytes) * int{sizeof(Number)};
   const auto row_bytes = static_cast<uint32_t>(matrix.row_stride * sizeof(Number));
-  const char* source = static_cast<const char*>(matrix.data) + first_byte;
+  const char* source = static_cast<const char*>(matrix.data) + column * sizeof(Number);
   ptx::keep_in_register(source);
   const auto start_of = [&](uint32_t number) { return source + uint64_t{row_bytes} * number; };
   const uint32_t target = ptx::shared_address(boxes);

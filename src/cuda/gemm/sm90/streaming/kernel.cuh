@@ -6,7 +6,7 @@
 //   4-7    producers  take the stages in turn: TMA for the weights, then their scales and the rows
 //
 //   Barrier        Arrivals                                                  Waited for by
-//   operand full   the producer, its TMA bytes, its cp.async copies          the consumers
+//   operand full   the producer, its TMA bytes, each lane's cp.async copies  the consumers
 //   operand empty  each consumer warp                                        the stage's producer
 #pragma once
 
@@ -70,28 +70,30 @@ class Warp {
             }
           }
         });
+    ptx::cp_async_wait_all();
   }
 
   __device__ __forceinline__ void consume() {
     const typename Family::Consumer consumer(problem_);
-    tiles_.for_each_chunk(tiles_per_chunk(problem_), [&](uint32_t number, uint32_t column,
-                                                         uint32_t end) {
-      const Chunk chunk = storage_.chunks.find(problem_, number, warp_, 1);
-      Epilogue<Geometry> epilogue(problem_, chunk, Family::output_scale(problem_, chunk.expert));
+    tiles_.for_each_chunk(
+        tiles_per_chunk(problem_), [&](uint32_t number, uint32_t column, uint32_t end) {
+          const Chunk chunk = storage_.chunks.find(problem_, number, warp_, 1);
+          Epilogue<Geometry> epilogue(problem_, chunk, Family::output_scale(problem_, chunk.expert),
+                                      Family::kNoBias);
 #pragma unroll 1
-      for (; column < end; column += kTileColumns) {
-        epilogue.begin_tile(column);
-        Accumulator<Geometry> accumulator = {};
+          for (; column < end; column += kTileColumns) {
+            epilogue.begin_tile(column);
+            Accumulator<Geometry> accumulator = {};
 #pragma unroll 1
-        for (int index = 0; index < parameters_.stages_per_tile; ++index, pipeline_.advance()) {
-          pipeline_.wait_until_full();
-          consumer.multiply(accumulator, {chunk, column, index}, stage(), scales());
-          __syncwarp();
-          if (ptx::lane() < kWarpArrivals) pipeline_.empty().arrive();
-        }
-        epilogue.store(accumulator);
-      }
-    });
+            for (int index = 0; index < parameters_.stages_per_tile; ++index, pipeline_.advance()) {
+              pipeline_.wait_until_full();
+              consumer.multiply(accumulator, {chunk, column, index}, stage(), scales());
+              __syncwarp();
+              if (ptx::lane() < kWarpArrivals) pipeline_.empty().arrive();
+            }
+            epilogue.store(accumulator);
+          }
+        });
   }
 
  private:
@@ -108,7 +110,7 @@ class Warp {
       ptx::griddepcontrol_wait(problem_.max_sms == 0);
     Family::load_rows(problem_, at, stage(), scales());
     parameters_.weight_scales.finish(pending, scales());
-    pipeline_.full().expect_cp_async();
+    pipeline_.full().cp_async_arrive();
     __syncwarp();
     if (ptx::lane() < kWarpArrivals) pipeline_.full().arrive();
   }
@@ -157,7 +159,7 @@ __global__ void __launch_bounds__(kBlockThreads, Family::Geometry::kBlocksPerSm)
   if (warp == kWarpgroupWarps && ptx::elect_one()) {
     ptx::prefetch_tensormap(parameters.b);
     if (problem.is_dense()) ptx::prefetch_tensormap(parameters.a);
-    storage.barriers.init(1 + kWarpArrivals, kWarpgroupWarps * kWarpArrivals);
+    storage.barriers.init(1 + kWarpThreads + kWarpArrivals, kWarpgroupWarps * kWarpArrivals);
     ptx::fence_mbarrier_init();
   }
   storage.chunks.clear();

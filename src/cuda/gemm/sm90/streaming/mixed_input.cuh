@@ -14,6 +14,7 @@ struct MixedInputOperands {
   using CodeDecoder = Decoder<typename Format::Element>;
 
   static constexpr bool kReadsStageByLoads = true;
+  static constexpr float kNoBias = 0;
   static constexpr int kStageK = kSharedRowBytes * Format::Element::kPerByte;
 
   using Stage = StageBoxes<Geometry, 1, kStageK * sizeof(Number) / kSharedRowBytes>;

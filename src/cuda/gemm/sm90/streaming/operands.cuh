@@ -34,6 +34,8 @@ concept Operands =
       typename Type::Number;  // an element of `stage.a`
       { Type::kStageK } -> std::convertible_to<int>;
       { Type::kReadsStageByLoads } -> std::convertible_to<bool>;  // and not only by wgmma
+      // The zero that is added without a bias. Its sign must give the grouped kernel's zeros.
+      { Type::kNoBias } -> std::convertible_to<float>;
       // The rows are loaded between these two calls. The host makes the loader from the problem.
       loader.finish(loader.start(problem, at, scales), scales);
       // Loads the rows and their scales, or only the scales if TMA brings the rows.
