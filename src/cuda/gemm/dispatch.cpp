@@ -66,8 +66,9 @@ void run(const MGroupedGemm& problem, Queue queue) {
   const int sms = scope.hopper_sms(problem.max_sms);
   if (problem.groups.kind == Groups::Kind::kWhole && !problem.b.empty()) {
     const StreamingGemm dense = StreamingGemm::dense(problem);
-    if (sm90::streaming::pays_for(dense, sms))
+    if (sm90::streaming::pays_for(dense, sms)) {
       return launch_by_formats(dense.formats(), scope, dense, sms);
+    }
   }
   launch_by_formats(problem.formats(), scope, problem, sms);
 }

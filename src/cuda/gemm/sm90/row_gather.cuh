@@ -1,5 +1,4 @@
-// TMA cannot gather, so where a product's rows are scattered, the producer warp copies them by
-// cp.async.
+// TMA cannot gather, so the producer warp copies scattered rows by cp.async.
 #pragma once
 
 #include "cuda/gemm/sm90/warps.cuh"
@@ -35,7 +34,8 @@ class RowGather {
       const int place = first + ptx::lane();
       const int row =
           place / kBatchRows * kBatchRows + place % 4 * kRowsAtOnce + place % kBatchRows / 4;
-      offsets.pieces[place] = parameters.row_tokens[tile.row + min(row, rows_ - 1)] * row_pieces;
+      offsets.pieces[place] =
+          parameters.row_tokens[tile.row + min(row, tile.rows - 1)] * row_pieces;
     }
     __syncwarp();
   }
