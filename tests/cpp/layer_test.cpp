@@ -223,6 +223,7 @@ TEST(MoeWorkspace, ServesFewerTokensInEveryPlan) {
   for (const bool fp8 : {true, false}) {
     for (const auto& [experts, h, inner] :
          {std::tuple{16, 4096, 128}, {128, 2048, 2048}, {1024, 128, 128}}) {
+      ASSERT_GT(size(0, experts, h, inner, fp8), 0) << "a null workspace is refused";
       for (int64_t tokens = 1; tokens < 8300; ++tokens) {
         ASSERT_GE(size(tokens, experts, h, inner, fp8), size(tokens - 1, experts, h, inner, fp8))
             << tokens << " tokens of " << h;

@@ -30,7 +30,7 @@ LayerPlan plan_layer(const Layer& layer, void* workspace, bool on_gpu) {
 size_t workspace_size(const Layer& layer, bool on_gpu) {
   const size_t own = plan_layer(layer, nullptr, on_gpu).workspace_bytes;
   const int32_t most_streaming = most_streaming_tokens(layer, on_gpu);
-  if (layer.ids.rows <= most_streaming) return own;
+  if (layer.ids.rows <= most_streaming) return max(own, size_t{kRowAlignment});  // never null
   Layer fewer = layer;
   fewer.hidden.rows = fewer.ids.rows = most_streaming;
   return max(own, plan_layer(fewer, nullptr, on_gpu).workspace_bytes);
