@@ -16,6 +16,7 @@ namespace {
 constexpr Device kGpu{RAGTILE_DEVICE_CUDA, 0};
 
 // A process loads its driver once, so the test starts a new one.
+// NOLINTBEGIN(concurrency-mt-unsafe): death tests run first, before any thread starts
 TEST(RuntimeDeathTest, AnOldDriverIsNamedWithItsRemedy) {
   const auto report = [] {
     std::cerr << internal::why_no_quantizers(kGpu);
@@ -26,6 +27,7 @@ TEST(RuntimeDeathTest, AnOldDriverIsNamedWithItsRemedy) {
   EXPECT_EXIT(report(), testing::ExitedWithCode(0), "driver supports CUDA 11.4.*install driver 5");
   unsetenv("LD_PRELOAD");
 }
+// NOLINTEND(concurrency-mt-unsafe)
 
 class Runtime : public testing::Test {
  protected:
