@@ -13,6 +13,7 @@ from ragtile import nn
 from ragtile._checkpoints.load import load
 from ragtile._dense import linear
 from ragtile._gemm import gemm, grouped_gemm, masked_grouped_gemm
+from ragtile._join import cat, stack
 from ragtile._linear import grouped_linear
 from ragtile._machine import supports
 from ragtile._moe.layer import moe
@@ -24,6 +25,7 @@ __version__ = _native.version()
 __all__ = [
     "Quantized",
     "WeightCache",
+    "cat",
     "dequantize",
     "gemm",
     "grouped_gemm",
@@ -34,5 +36,6 @@ __all__ = [
     "moe",
     "nn",
     "quantize",
+    "stack",
     "supports",
 ]

@@ -2,12 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from ragtile._checks import check_choice, check_device, check_tensor
-from ragtile._formats import FORMATS, NIBBLE_ORDERS, SCALE_LAYOUTS, Format, aligned_copy
+from ragtile._formats import (
+    FORMATS,
+    NIBBLE_ORDERS,
+    SCALE_LAYOUTS,
+    Format,
+    aligned_copy,
+    with_aligned_rows,
+)
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -54,6 +62,16 @@ def checked_global_scale(
         )
     check_device("global_scale", global_scale.device, like.device)
     return global_scale
+
+
+def _as_dtype(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Undoes `as_movable`. A view to the same type would drop a gradient without a word."""
+    return part if part.dtype == dtype else part.view(dtype)
+
+
+def as_movable(part: torch.Tensor) -> torch.Tensor:
+    """PyTorch cannot index or join every one-byte float type, so those are viewed as bytes."""
+    return part.view(torch.uint8) if part.element_size() == 1 else part
 
 
 class Quantized:
@@ -115,6 +133,54 @@ class Quantized:
     def device(self) -> torch.device:
         return self.data.device
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the data and all scales, without the gaps that align the rows."""
+        parts = (self.data, self.scales, self.global_scale)
+        return sum(part.nbytes for part in parts if part is not None)
+
+    def __getitem__(self, index: Any) -> "Quantized":
+        """Indexes a stack's leading dimensions as a tensor's. Integers and slices give views."""
+        if len(self.shape) < 3:
+            raise TypeError(f"only a stack can be indexed, and this has shape {list(self.shape)}")
+        leading = index if isinstance(index, tuple) else (index,)
+        axes = sum(item is not None and item is not Ellipsis for item in leading)
+        if axes > len(self.shape) - 2:
+            raise IndexError(
+                f"there are {axes} indices, but shape {list(self.shape)} allows "
+                f"{len(self.shape) - 2}; a matrix's rows and columns cannot be indexed"
+            )
+        whole = (*leading, slice(None), slice(None))
+        data = as_movable(self.data)[whole]
+        if any(isinstance(item, list | torch.Tensor) for item in leading):
+            data = with_aligned_rows(data)
+        global_scale = self.global_scale
+        if global_scale is not None and global_scale.numel() != 1:
+            global_scale = global_scale.reshape(self.shape[:-2])[leading]
+        return self._with_parts(data, as_movable(self.scales)[whole], global_scale)
+
+    def _matrix_scales(self) -> torch.Tensor | None:
+        """The global scale, with one value for each matrix."""
+        if self.global_scale is None:
+            return None
+        if self.global_scale.numel() == 1:
+            return self.global_scale.reshape(()).expand(self.shape[:-2])
+        return self.global_scale.reshape(self.shape[:-2])
+
+    def _with_parts(
+        self, data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None
+    ) -> "Quantized":
+        """Other matrices in this format and layout, with the same K."""
+        return Quantized(
+            _as_dtype(data, self.data.dtype),
+            _as_dtype(scales, self.scales.dtype),
+            self.format,
+            global_scale=global_scale,
+            scale_layout=self.scale_layout,
+            nibble_order=self.nibble_order,
+            shape=(*data.shape[:-1], self.shape[-1]),
+        )
+
     def to(self, device: torch.device | str | int) -> "Quantized":
         """The same values on `device`, laid out so that a GEMM need not copy them."""
         if not isinstance(device, torch.device | str | int):
@@ -122,15 +188,8 @@ class Quantized:
         scales = self.scales.to(device)
         if scales is self.scales:
             return self
-        return Quantized(
-            aligned_copy(self.data, scales.device),
-            scales,
-            self.format,
-            global_scale=None if self.global_scale is None else self.global_scale.to(device),
-            scale_layout=self.scale_layout,
-            nibble_order=self.nibble_order,
-            shape=self.shape,
-        )
+        global_scale = None if self.global_scale is None else self.global_scale.to(device)
+        return self._with_parts(aligned_copy(self.data, scales.device), scales, global_scale)
 
     def __repr__(self) -> str:
         return (

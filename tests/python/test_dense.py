@@ -18,12 +18,6 @@ def as_multiplied(x, format):
     return ragtile.dequantize(ragtile.quantize(x.float(), "fp8_1x128"), torch.float32).double()
 
 
-def as_stack(q):
-    layout = {"scale_layout": q.scale_layout, "nibble_order": q.nibble_order}
-    parts = (q.data[None], q.scales[None], q.format)
-    return ragtile.Quantized(*parts, global_scale=q.global_scale, shape=(1, *q.shape), **layout)
-
-
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float64])
 @pytest.mark.parametrize("leading", [(), (0,), (3,), (2, 5, 7)])
@@ -46,7 +40,9 @@ def test_a_dense_row_has_the_bits_of_a_grouped_one_at_every_row_count(device, la
     is_fp8 = weight.format == "fp8_128x128"
     rows = ragtile.quantize(x, "fp8_1x128") if is_fp8 else x.bfloat16()
     options = {"bias": bias[None], "out_dtype": torch.float32}
-    expected = ragtile.grouped_gemm(rows, as_stack(weight), offsets([257], device), **options)
+    expected = ragtile.grouped_gemm(
+        rows, ragtile.stack([weight]), offsets([257], device), **options
+    )
     for count in (1, 8, 9, 16, 17, 32, 33, 64, 65, 97, 129, 256):
         assert raw(ragtile.linear(x[:count], weight, bias)) == raw(expected[:count]), count
 

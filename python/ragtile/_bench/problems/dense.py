@@ -7,7 +7,7 @@ from torch import Tensor
 
 import ragtile
 from ragtile._bench.harness.timing import input_sets
-from ragtile._bench.problems.weights import BLOCK_FP8, as_multiplied, random_weights, stored_bytes
+from ragtile._bench.problems.weights import BLOCK_FP8, as_multiplied, random_weights
 
 # A "gemm" starts from quantized rows, and a "linear" from BF16 ones.
 _KINDS = ((BLOCK_FP8, "gemm"), (BLOCK_FP8, "linear"), ("nvfp4", "linear"))
@@ -41,7 +41,7 @@ class DenseProblem:
     def weights(self, device: torch.device) -> list[ragtile.Quantized]:
         """Enough of them to exceed the cache, however few the rows are."""
         first = random_weights((self.n, self.k), self.format, device)
-        others = range(input_sets(stored_bytes(first), device) - 1)
+        others = range(input_sets(first.nbytes, device) - 1)
         return [first, *(random_weights((self.n, self.k), self.format, device) for _ in others)]
 
 
@@ -64,8 +64,8 @@ class DenseOperands:
 
     @property
     def least_bytes(self) -> int:
-        rows = stored_bytes(self.a) if self.problem.call == "gemm" else self.x.nbytes
-        return rows + stored_bytes(self.weight) + 2 * self.problem.m * self.problem.n
+        rows = self.a.nbytes if self.problem.call == "gemm" else self.x.nbytes
+        return rows + self.weight.nbytes + 2 * self.problem.m * self.problem.n
 
     def reference(self) -> Tensor:
         weight = ragtile.dequantize(self.weight, torch.float32)

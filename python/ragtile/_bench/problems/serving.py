@@ -8,7 +8,7 @@ from torch import Tensor
 
 import ragtile
 from ragtile._bench.problems.layers import POPULARITY_SIGMA
-from ragtile._bench.problems.weights import BLOCK_FP8, as_multiplied, random_weights, stored_bytes
+from ragtile._bench.problems.weights import BLOCK_FP8, as_multiplied, random_weights
 
 _FORMATS = (BLOCK_FP8, "mxfp4", "nvfp4")
 _GPT_OSS_CLAMP = 7.0
@@ -102,7 +102,7 @@ class Experts:
 
     @property
     def bytes_each(self) -> int:
-        total = stored_bytes(self.gate_up) + stored_bytes(self.down)
+        total = self.gate_up.nbytes + self.down.nbytes
         return (total + sum(bias.nbytes for bias in self.biases.values())) // self.model.experts
 
 

@@ -1,4 +1,4 @@
-"""Random quantized weights, and what a product with them reads and rounds."""
+"""Random quantized weights, and what a product with them rounds."""
 
 import torch
 from torch import Tensor
@@ -12,10 +12,6 @@ def random_weights(shape: tuple[int, ...], format: str, device: torch.device) ->
     """Normal values, scaled so that a product keeps its input's variance."""
     values = torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(std=shape[-1] ** -0.5)
     return ragtile.quantize(values, format)
-
-
-def stored_bytes(q: ragtile.Quantized) -> int:
-    return q.data.nbytes + q.scales.nbytes
 
 
 def as_multiplied(rows: Tensor, weight_format: str) -> Tensor:

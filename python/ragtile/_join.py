@@ -1,0 +1,97 @@
+"""`stack` and `cat`. They copy codes and scales, and never round."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ragtile._formats import FORMATS, aligned_copy
+from ragtile._native import SWIZZLE_COLUMNS, SWIZZLE_ROWS
+from ragtile._quantized import Quantized, as_movable, check_quantized
+
+_REQUANTIZE = "dequantize the parts, join them with torch.cat, and quantize the result"
+_ROW_RUNS = 4  # a swizzled tile takes its rows from this many runs in turn
+
+
+def _checked_parts(qs: Iterable[Quantized], *, same_rows: bool) -> list[Quantized]:
+    if isinstance(qs, Quantized):
+        raise TypeError("qs is one Quantized; it must be a list of them")
+    parts = list(qs)
+    if not parts:
+        raise ValueError("qs is empty; it must hold at least one Quantized")
+    for index, part in enumerate(parts):
+        check_quantized(f"qs[{index}]", part)
+        if len(part.shape) < 2:
+            raise ValueError(f"qs[{index}] has shape {list(part.shape)}; it must hold matrices")
+        for name in ("format", "scale_layout", "nibble_order", "device"):
+            own, first = getattr(part, name), getattr(parts[0], name)
+            if own != first:
+                raise ValueError(f"qs[{index}] has {name} {own}, but qs[0] has {first}")
+        rows = part.shape[-2] if same_rows else parts[0].shape[-2]
+        if (*part.shape[:-2], rows, part.shape[-1]) != parts[0].shape:
+            raise ValueError(
+                f"qs[{index}] has shape {list(part.shape)}, but qs[0] has {list(parts[0].shape)}; "
+                + ("they must be equal" if same_rows else "only their rows may differ")
+            )
+    return parts
+
+
+def _global_scales(parts: Sequence[Quantized]) -> Tensor | None:
+    """`[parts, ...]`, with one value for each matrix."""
+    scales = [part._matrix_scales() for part in parts]
+    return None if scales[0] is None else torch.stack([s for s in scales if s is not None])
+
+
+def _swap_swizzle(scales: Tensor, first_axis: int, second_axis: int) -> Tensor:
+    """The two layouts differ only in the order of two axes within each band of 128 rows."""
+    bands = scales.shape[-2] // SWIZZLE_ROWS
+    axes = (bands, first_axis, SWIZZLE_ROWS // _ROW_RUNS, second_axis, SWIZZLE_COLUMNS)
+    return scales.reshape(*scales.shape[:-2], *axes).transpose(-4, -2).reshape(scales.shape)
+
+
+def _cat_swizzled_scales(parts: Sequence[Quantized]) -> Tensor:
+    tiles = parts[0].scales.shape[-1] // SWIZZLE_COLUMNS
+    pieces = [
+        _swap_swizzle(as_movable(part.scales), tiles, _ROW_RUNS)[..., : part.shape[-2], :]
+        for part in parts
+    ]
+    scales = torch.cat(pieces, -2)
+    padded = pad(scales, (0, 0, 0, -scales.shape[-2] % SWIZZLE_ROWS))
+    return _swap_swizzle(padded, _ROW_RUNS, tiles)
+
+
+def stack(qs: Iterable[Quantized]) -> Quantized:
+    """Stacks tensors of one format and shape along a new first dimension."""
+    parts = _checked_parts(qs, same_rows=True)
+    data = torch.stack([as_movable(part.data) for part in parts])
+    scales = torch.stack([as_movable(part.scales) for part in parts])
+    return parts[0]._with_parts(aligned_copy(data, data.device), scales, _global_scales(parts))
+
+
+def cat(qs: Iterable[Quantized]) -> Quantized:
+    """Joins matrices, or stacks of them, along their rows.
+
+    Raises `ValueError` unless the result can decode to exactly the parts' values.
+    """
+    parts = _checked_parts(qs, same_rows=False)
+    block_rows = FORMATS[parts[0].format].block_rows
+    for index, part in enumerate(parts[:-1]):
+        if part.shape[-2] % block_rows:
+            raise ValueError(
+                f"qs[{index}] has {part.shape[-2]} rows, which is not a multiple of {block_rows}, "
+                f"so a block of {part.format} would span two parts; {_REQUANTIZE}"
+            )
+    global_scales = _global_scales(parts)
+    if global_scales is not None and (global_scales != global_scales[0]).any():
+        raise ValueError(
+            "the parts have different global scales, but a matrix has only one; "
+            f"quantize them with the same global_scale, or {_REQUANTIZE}"
+        )
+    data = torch.cat([as_movable(part.data) for part in parts], -2)
+    if parts[0].scale_layout == "swizzled":
+        scales = _cat_swizzled_scales(parts)
+    else:
+        scales = torch.cat([as_movable(part.scales) for part in parts], -2)
+    global_scale = None if global_scales is None else global_scales[0]
+    return parts[0]._with_parts(aligned_copy(data, data.device), scales, global_scale)
