@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ragtile._checks import FLOATS, check_format, check_input, check_like, check_sizes
+from ragtile._checks import FLOATS, check_device, check_format, check_input, check_like, check_sizes
 from ragtile._formats import BFLOAT16, ROW_FORMATS
 from ragtile._gemm import gemm
 from ragtile._linear import result_dtype
@@ -33,8 +33,7 @@ def linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -> Tensor:
     n, k = weight.shape
     if x.dim() == 0 or x.shape[-1] != k:
         raise ValueError(f"x has shape {list(x.shape)}; it must be [..., K = {k}]")
-    if x.device != weight.device:
-        raise ValueError(f"x is on {x.device}, but weight is on {weight.device}")
+    check_device("x", x.device, weight.device)
     if bias is not None:
         check_like("bias", bias, _ALL_FLOATS, {"N": n}, x.device)
         bias = _at_most_float32(bias)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ragtile._formats import FORMATS, aligned_copy
+from ragtile._formats import FORMATS, with_aligned_rows
 from ragtile._native import SWIZZLE_COLUMNS, SWIZZLE_ROWS
 from ragtile._quantized import Quantized, as_movable, check_quantized
 
@@ -66,7 +66,7 @@ def stack(qs: Iterable[Quantized]) -> Quantized:
     parts = _checked_parts(qs, same_rows=True)
     data = torch.stack([as_movable(part.data) for part in parts])
     scales = torch.stack([as_movable(part.scales) for part in parts])
-    return parts[0]._with_parts(aligned_copy(data, data.device), scales, _global_scales(parts))
+    return parts[0]._with_parts(with_aligned_rows(data), scales, _global_scales(parts))
 
 
 def cat(qs: Iterable[Quantized]) -> Quantized:
@@ -94,4 +94,4 @@ def cat(qs: Iterable[Quantized]) -> Quantized:
     else:
         scales = torch.cat([as_movable(part.scales) for part in parts], -2)
     global_scale = None if global_scales is None else global_scales[0]
-    return parts[0]._with_parts(aligned_copy(data, data.device), scales, global_scale)
+    return parts[0]._with_parts(with_aligned_rows(data), scales, global_scale)

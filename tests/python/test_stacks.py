@@ -73,6 +73,13 @@ def test_a_layer_from_separate_gate_and_up_matrices(device):
     assert raw(results[0]) == raw(results[1])
 
 
+def test_meta_tensors_can_be_indexed_and_joined():
+    q = ragtile.quantize(torch.ones(2, 4, 67, device="meta"), "mxfp4")
+    assert q[[1, 0, 1]].shape == (3, 4, 67)
+    assert ragtile.stack([q[0], q[1]]).shape == (2, 4, 67)
+    assert ragtile.cat([q, q]).shape == (2, 8, 67)
+
+
 def test_nbytes_counts_the_data_and_all_scales():
     assert ragtile.quantize(torch.ones(3, 10, 32), "nvfp4").nbytes == 3 * (10 * (16 + 2) + 4)
     assert ragtile.quantize(torch.ones(130, 5), "fp8_128x128").nbytes == 130 * 5 + 2 * 4
