@@ -63,7 +63,7 @@ if(RAGTILE_HAS_CUDA)
     src/cuda/training/both_ways.cu
     src/cuda/training/staleness_check.cu)
   target_compile_definitions(ragtile_core PUBLIC RAGTILE_HAS_CUDA)
-  target_link_libraries(ragtile_core PUBLIC CUDA::cudart_static)
+  target_include_directories(ragtile_core SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   if(RAGTILE_STRICT)
     target_compile_options(ragtile_core PRIVATE
       $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-double-precision-use>)

@@ -42,6 +42,8 @@ endfunction()
 set(CMAKE_CUDA_ARCHITECTURES ${RAGTILE_CUDA_ARCHITECTURES})
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+# This links nvcc's own runtime. FindCUDAToolkit can pick another toolkit's from /usr/local/lib.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # CMake 3.25.1 does not know this flag
 set(CMAKE_CUDA_EXTENSIONS OFF)
@@ -49,7 +51,6 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
   message(FATAL_ERROR "ragtile needs nvcc 12.8 or later, and found ${CMAKE_CUDA_COMPILER_VERSION}. "
                       "Set RAGTILE_CUDA=OFF to build for the CPU only.")
 endif()
-find_package(CUDAToolkit REQUIRED)
 
 if(RAGTILE_STRICT)
   add_compile_options(
