@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from ragtile._checkpoints import destination, markers, selection
-from ragtile._checkpoints.conventions import comfyui, compressed_tensors, deepseek
-from ragtile._checkpoints.conventions.common import Writer
-from ragtile._checkpoints.files import CONFIG, FLOAT_DTYPES, WEIGHTS, Checkpoint, Json
+from ragtile._checkpoints.files import FLOAT_DTYPES, Checkpoint, Json
 from ragtile._checkpoints.report import Report, Row
 from ragtile._checkpoints.shard import Entry, ShardWriter
 from ragtile._checkpoints.weights import WeightQuantizer, check_finite
+from ragtile._checkpoints.writers import comfyui, compressed_tensors, deepseek
+from ragtile._checkpoints.writers.common import Writer
 from ragtile._checks import check_choice
 from ragtile._formats import FORMATS
 
@@ -98,8 +98,7 @@ class Conversion:
         self._report.rows.append(Row(name, stored.shape, stored.size, size, outcome))
         self._advance(stored.size)
 
-    def _write_file(self, path: Path, shards: Sequence[Path], marker: Json) -> list[str]:
-        """Returns the names of the tensors that it wrote."""
+    def _write_file(self, path: Path, shards: Sequence[Path], marker: Json) -> dict[str, int]:
         names = [name for name, stored in self._source.tensors.items() if stored.shard in shards]
         entries = {part: entry for name in names for part, entry in self._entries_of(name).items()}
         metadata = {"format": "pt"}
@@ -110,32 +109,10 @@ class Conversion:
             writer = ShardWriter(file, entries, metadata)
             for name in names:
                 self._convert_tensor(name, writer)
-        return list(entries)
-
-    def _write_folder(self, folder: Path) -> None:
-        source = self._source
-        folder.mkdir()
-        if source.path.is_dir():
-            self._report.left_out = destination.copy_other_files(source, folder)
-        weight_map: dict[str, str] = {}
-        for shard in source.shards:
-            path = folder / (WEIGHTS if shard == source.path else shard.name)
-            weight_map |= dict.fromkeys(self._write_file(path, [shard], {}), path.name)
-        # These come last, so that nothing would load what a killed conversion leaves behind.
-        if source.index:
-            index = {"metadata": {"total_size": self._report.size}, "weight_map": weight_map}
-            destination.write_json(folder / source.index.name, index)
-        if config := source.config | self._marker:
-            destination.write_json(folder / CONFIG, config)
+        return {name: entry.size for name, entry in entries.items()}
 
     def write(self, path: Path) -> Report:
-        source = self._source
-        destination.check_free(path)
-        if path.resolve().is_relative_to(source.path.resolve()):
-            raise ValueError(f"{path} is inside {source.path}, and the source is never changed")
-        with destination.staged(path) as staged:
-            if path.suffix == ".safetensors":
-                self._write_file(staged, source.shards, self._marker)
-            else:
-                self._write_folder(staged)
+        self._report.left_out = destination.write(
+            path, self._source, self._marker, self._write_file
+        )
         return self._report

@@ -14,6 +14,19 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+DTYPES = FLOAT_DTYPES | {
+    "BOOL": torch.bool,
+    "C64": torch.complex64,
+    "F4": torch.float4_e2m1fn_x2,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
 
 Json = dict[str, Any]
 
@@ -109,6 +122,11 @@ class Checkpoint:
             first, end = entry["data_offsets"]
             shape = tuple(entry["shape"])
             self.tensors[name] = Stored(shard, entry["dtype"], shape, start + first, end - first)
+
+    def header(self, name: str) -> torch.Tensor:
+        """The tensor on the meta device."""
+        stored = self.tensors[name]
+        return torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device="meta")
 
     def read(self, name: str) -> torch.Tensor:
         tensor: torch.Tensor = self._files[self.tensors[name].shard].get_tensor(name)

@@ -2,14 +2,6 @@
 
 from collections.abc import Iterable
 
-from ragtile._checkpoints.conventions import (
-    comfyui,
-    compressed_tensors,
-    deepseek,
-    gpt_oss,
-    modelopt,
-)
-from ragtile._checkpoints.conventions.common import Readers
 from ragtile._checkpoints.files import (
     Checkpoint,
     Json,
@@ -17,6 +9,14 @@ from ragtile._checkpoints.files import (
     parse_object,
     read_optional_object,
 )
+from ragtile._checkpoints.readers import (
+    comfyui,
+    compressed_tensors,
+    deepseek,
+    gpt_oss,
+    modelopt,
+)
+from ragtile._checkpoints.readers.common import Readers
 from ragtile._checks import check_choice
 
 KEY = "quantization_config"

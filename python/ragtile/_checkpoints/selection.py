@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from ragtile._checkpoints.conventions.common import Layers, Writer, layer_of
 from ragtile._checkpoints.files import FLOAT_DTYPES, Checkpoint
+from ragtile._checkpoints.readers.common import layer_of
+from ragtile._checkpoints.writers.common import Layers, Writer
 
 _SENSITIVE = {
     "norm": ("*norm*",),
@@ -68,6 +69,9 @@ def reasons_to_keep(
                     "name, between dots, and may use *"
                 )
 
+    shapes = {name: stored.shape for name, stored in checkpoint.tensors.items()}
+    obstacles = writer.obstacles(shapes, format)
+
     def reason(name: str) -> str | None:
         stored = checkpoint.tensors[name]
         if name.endswith((".bias", "_bias")):
@@ -79,7 +83,7 @@ def reasons_to_keep(
         if matches(name, exclude):
             return "--exclude"
         by_default = None if matches(name, include) else _default_reason(checkpoint, name, writer)
-        return by_default or writer.obstacle(name, stored.shape, format)
+        return by_default or obstacles.get(name)
 
     return {name: why for name in checkpoint.tensors if (why := reason(name))}
 

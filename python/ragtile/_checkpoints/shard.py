@@ -9,13 +9,10 @@ from typing import BinaryIO, NamedTuple
 
 import torch
 
+from ragtile._checkpoints.files import DTYPES
+
 _ALIGNMENT = 16
-_DTYPE_NAMES = {
-    torch.float32: "F32",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e8m0fnu: "F8_E8M0",
-    torch.uint8: "U8",
-}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Entry(NamedTuple):
@@ -25,7 +22,6 @@ class Entry(NamedTuple):
 
     @classmethod
     def like(cls, part: torch.Tensor) -> "Entry":
-        """The entry for one part of a quantized weight."""
         return cls(_DTYPE_NAMES[part.dtype], tuple(part.shape), part.nbytes)
 
 

@@ -1,26 +1,23 @@
-"""Block FP8 as DeepSeek and Qwen publish it. `_scale_inv` multiplies, despite its name."""
+"""Block FP8 in DeepSeek's convention."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-import torch
-
-from ragtile._checkpoints.conventions.common import Layers, Readers, Tensors, stems
 from ragtile._checkpoints.files import Json
-from ragtile._checks import FLOATS, check_tensor
+from ragtile._checkpoints.readers.deepseek import BLOCK
+from ragtile._checkpoints.writers.common import Layers, Shapes, Tensors
 from ragtile._quantized import Quantized
 
 NAME = "DeepSeek"
 HAS_STACKS = True
-_BLOCK = [128, 128]
 
 
 def layout(format: str) -> dict[str, str]:
     return {}
 
 
-def obstacle(name: str, shape: Sequence[int], format: str) -> str | None:
-    return None
+def obstacles(shapes: Shapes, format: str) -> dict[str, str]:
+    return {}
 
 
 def pack(name: str, weight: Quantized) -> Tensors:
@@ -44,18 +41,6 @@ def marker(format: str, layers: Layers) -> Json:
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
-        "weight_block_size": _BLOCK,
+        "weight_block_size": BLOCK,
         "modules_to_not_convert": [exactly(layer) for layer in sorted(kept)],
     }
-
-
-def _read(tensors: Tensors, name: str) -> Quantized:
-    scales = tensors.pop(f"{name}_scale_inv")
-    check_tensor("its scale", scales, (*FLOATS, torch.float8_e8m0fnu))
-    return Quantized(tensors.pop(name), scales.float(), "fp8_128x128")
-
-
-def readers(marker: Json, names: Collection[str]) -> Readers:
-    if (block := marker.get("weight_block_size")) != _BLOCK:
-        raise ValueError(f"weight_block_size is {block}; only {_BLOCK} can be read")
-    return dict.fromkeys(stems(names, "_scale_inv"), _read)

@@ -1,6 +1,6 @@
-"""What the conventions share."""
+"""What the writers share."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -9,8 +9,9 @@ from ragtile._checkpoints.files import Json
 from ragtile._quantized import Quantized
 
 Tensors = dict[str, Tensor]
-# For each quantized weight, a function that takes its parts out of the checkpoint's tensors.
-Readers = Mapping[str, Callable[[Tensors, str], Quantized]]
+Shapes = Mapping[str, Sequence[int]]
+# A format of the converter alone. `Quantized` holds it as fp8_128x128 whose scales are all equal.
+FP8_PER_TENSOR = "fp8"
 
 
 class Layers(NamedTuple):
@@ -28,19 +29,11 @@ class Writer(Protocol):
     def layout(self, format: str) -> dict[str, str]:
         """The layout options of `quantize`."""
 
-    def obstacle(self, name: str, shape: Sequence[int], format: str) -> str | None:
-        """Why the convention cannot hold this weight, if it cannot."""
+    def obstacles(self, shapes: Shapes, format: str) -> dict[str, str]:
+        """Given all of a model's tensors, why some must be kept. Only matrices need an entry."""
 
     def pack(self, name: str, weight: Quantized) -> Tensors:
         """The tensors that replace `name`."""
 
     def marker(self, format: str, layers: Layers) -> Json | None:
         """The model's `quantization_config`, if the convention has one."""
-
-
-def layer_of(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def stems(names: Collection[str], suffix: str) -> list[str]:
-    return [name.removesuffix(suffix) for name in names if name.endswith(suffix)]

@@ -2,17 +2,17 @@
 
 from collections.abc import Collection
 
-from ragtile._checkpoints.conventions.common import Readers, Tensors, stems
 from ragtile._checkpoints.files import Json
+from ragtile._checkpoints.readers.common import Readers, Take, stems
 from ragtile._checks import check_choice
 from ragtile._quantized import Quantized
 
 MARKER_FILE = "hf_quant_config.json"
 
 
-def _read(tensors: Tensors, name: str) -> Quantized:
-    data, scales = tensors.pop(name), tensors.pop(f"{name}_scale")
-    return Quantized(data, scales, "nvfp4", global_scale=tensors.pop(f"{name}_scale_2"))
+def _read(take: Take, name: str) -> Quantized:
+    data, scales = take(name), take(f"{name}_scale")
+    return Quantized(data, scales, "nvfp4", global_scale=take(f"{name}_scale_2"))
 
 
 def readers(marker: Json, names: Collection[str]) -> Readers:

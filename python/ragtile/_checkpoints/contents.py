@@ -1,0 +1,66 @@
+"""A checkpoint's weights, each with its scales, under the names of the unquantized model."""
+
+from torch import Tensor
+
+from ragtile._checkpoints import markers
+from ragtile._checkpoints.files import Checkpoint
+from ragtile._checkpoints.readers.common import Take
+from ragtile._formats import with_aligned_rows
+from ragtile._quantized import Quantized
+
+Weight = Tensor | Quantized
+
+
+class Contents:
+    """Made from the headers alone, so what cannot be read is refused before any work.
+
+    Attributes:
+        headers: every weight on the meta device, in order of name.
+        parts: for each weight, the stored tensors that hold it, with the largest first.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self._readers = markers.readers(checkpoint)
+        self.parts: dict[str, list[str]] = {name: [] for name in self._readers}
+        headers: dict[str, Weight] = {name: self._header(name) for name in self._readers}
+
+        taken = {part for parts in self.parts.values() for part in parts}
+        plain = [name for name in checkpoint.tensors if name not in taken]
+        for name in headers.keys() & plain:
+            raise ValueError(f"{checkpoint.path} has {name} both quantized and not")
+        if part := markers.first_quantized_part(plain):
+            raise ValueError(
+                f"{part} in {checkpoint.path} is a part of a quantized weight, "
+                "but no marker says how to read it"
+            )
+        self.parts |= {name: [name] for name in plain}
+        headers |= {name: checkpoint.header(name) for name in plain}
+        self.headers = dict(sorted(headers.items()))
+
+    def _assemble(self, name: str, take: Take) -> Quantized:
+        path = self.checkpoint.path
+        try:
+            return self._readers[name](take, name)
+        except KeyError as missing:
+            raise ValueError(f"{path} lacks {missing}, a part of the quantized {name}") from None
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} in {path} cannot be read: {error}") from None
+
+    def _header(self, name: str) -> Quantized:
+        def take(part: str) -> Tensor:
+            header = self.checkpoint.header(part)
+            self.parts[name].append(part)
+            return header
+
+        weight = self._assemble(name, take)
+        self.parts[name].sort(key=lambda part: -self.checkpoint.tensors[part].size)
+        return weight
+
+    def read(self, name: str) -> Weight:
+        if name not in self._readers:
+            return self.checkpoint.read(name)
+        weight = self._assemble(name, self.checkpoint.read)
+        # Aligning the rows once here spares a GEMM from copying them on every call.
+        weight.data = with_aligned_rows(weight.data)
+        return weight

@@ -1,0 +1,1 @@
+"""The conventions that the converter writes. `readers` describes them."""
