@@ -13,6 +13,10 @@ from ragtile._quantized import Quantized
 NAME = "ComfyUI"
 HAS_STACKS = False
 WRITTEN_FORMATS = ("mxfp8", "nvfp4")
+LOADING = (
+    "Put the .safetensors file in ComfyUI's models folder, beside the model that it was made "
+    "from, and choose it in the same loader node."
+)
 
 layout = comfyui.layout
 
@@ -23,6 +27,11 @@ def obstacles(shapes: Shapes, format: str) -> dict[str, str]:
         for name, shape in shapes.items()
         if not name.endswith(".weight") or len(shape) != 2
     }
+
+
+def warnings(shapes: Shapes, format: str) -> list[str]:
+    """What ComfyUI is known to misread, or not to detect, in a model with these tensors."""
+    return []
 
 
 def pack(name: str, weight: Quantized) -> Tensors:
