@@ -3,30 +3,45 @@
 import json
 
 import torch
+from torch import Tensor
 
+from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.readers import comfyui
 from ragtile._checkpoints.readers.comfyui import MARKER, padded_data_shape
 from ragtile._checkpoints.readers.common import layer_of
-from ragtile._checkpoints.writers.common import Layers, Shapes, Tensors
+from ragtile._checkpoints.writers import comfyui_layers
+from ragtile._checkpoints.writers.common import FP8_PER_TENSOR, Layers, Shapes, Tensors
 from ragtile._quantized import Quantized
 
 NAME = "ComfyUI"
 HAS_STACKS = False
-WRITTEN_FORMATS = ("mxfp8", "nvfp4")
+WRITTEN_FORMATS = ("mxfp8", "nvfp4", FP8_PER_TENSOR)
 LOADING = (
     "Put the .safetensors file in ComfyUI's models folder, beside the model that it was made "
     "from, and choose it in the same loader node."
 )
 
-layout = comfyui.layout
+
+def layout(format: str) -> dict[str, str]:
+    return {} if format == FP8_PER_TENSOR else comfyui.layout(format)
 
 
 def obstacles(shapes: Shapes, format: str) -> dict[str, str]:
-    return {
+    reasons = {
         name: f"{NAME} needs a matrix named <layer>.weight"
         for name, shape in shapes.items()
         if not name.endswith(".weight") or len(shape) != 2
     }
+    for name in comfyui_layers.other_parts(shapes):
+        reasons.setdefault(name, "not part of the diffusion model")
+    for name in comfyui_layers.not_linear(shapes):
+        reasons.setdefault(name, f"not a linear layer in {NAME}")
+    if format != FP8_PER_TENSOR:
+        matrices = (name for name in shapes if name not in reasons)
+        stored = {name: padded_data_shape(shapes[name], format) for name in matrices}
+        for name in comfyui_layers.misdetected(shapes, stored):
+            reasons[name] = f"{NAME} may detect the model from its shape"
+    return reasons
 
 
 def warnings(shapes: Shapes, format: str) -> list[str]:
@@ -34,17 +49,31 @@ def warnings(shapes: Shapes, format: str) -> list[str]:
     return []
 
 
+def _marker_tensor(layer: Json) -> Tensor:
+    return torch.tensor(list(json.dumps(layer).encode()), dtype=torch.uint8)
+
+
+def _pack_per_tensor(name: str, weight: Quantized) -> Tensors:
+    return {
+        name: weight.data,
+        f"{name}_scale": weight.scales[0, 0],
+        layer_of(name) + MARKER: _marker_tensor({"format": "float8_e4m3fn"}),
+    }
+
+
 def pack(name: str, weight: Quantized) -> Tensors:
+    if weight.format == "fp8_128x128":  # which is how FP8_PER_TENSOR is held
+        return _pack_per_tensor(name, weight)
     data = weight.data
     if data.shape != (padded := padded_data_shape(weight.shape, weight.format)):
         data = data.new_zeros(padded)
         data[: weight.data.shape[0], : weight.data.shape[1]] = weight.data
     # ComfyUI knows the unpadded shape from its model's code, but `load` does not.
-    text = json.dumps({"format": weight.format, "orig_shape": list(weight.shape)})
+    layer = {"format": weight.format, "orig_shape": list(weight.shape)}
     tensors = {
         name: data,
         f"{name}_scale": weight.scales,
-        layer_of(name) + MARKER: torch.tensor(list(text.encode()), dtype=torch.uint8),
+        layer_of(name) + MARKER: _marker_tensor(layer),
     }
     if weight.global_scale is not None:
         tensors[f"{name}_scale_2"] = weight.global_scale

@@ -1,0 +1,103 @@
+"""The matrices that ComfyUI needs as they were. The names are those of ComfyUI 0.29.
+
+ComfyUI reads no config file. It works out a model's widths from the stored shapes of some weights,
+before it looks at any marker, so those weights must be neither packed nor padded.
+"""
+
+import re
+from collections.abc import Sequence
+
+from ragtile._checkpoints.writers.common import Shapes
+
+# In a checkpoint that holds a whole pipeline, the diffusion model has one of these prefixes.
+_DIFFUSION_MODEL = ("model.diffusion_model.", "model.model.")
+# Some pipelines have only `model.` there, and are known by their other parts.
+_OTHER_PARTS = ("conditioner.", "text_encoders.", "vae.", "detector.backbone.language_backbone.")
+
+
+def _layers(*patterns: str) -> re.Pattern[str]:
+    """Matches the weights of these layers under any prefix. `*` stays within one part of a name."""
+    choices = (re.escape(pattern).replace(r"\*", r"[^.]*") for pattern in patterns)
+    return re.compile(rf"(?:^|\.)(?:{'|'.join(choices)})\.weight$")
+
+
+# Only ComfyUI's linear layer applies scales in every format. These are other modules.
+_NOT_LINEAR = _layers(
+    # Tables.
+    "*embedding",
+    "*embeddings",
+    "*_token",
+    "*_tokens",
+    "relative_attention_bias",
+    "shared",
+    "pos_embed",
+    "lyric_embs",  # ACE-Step
+    "llm_adapter.embed",  # Anima
+    "style_embedder",  # Hunyuan DiT
+    "embed_image_indicator",  # Ideogram 4
+    "trainable_cond_mask",  # Wan S2V
+    # Parameters that the model's code multiplies by itself.
+    "router",
+    "ff_i.gate",  # HiDream
+    "moe.gate",  # Hunyuan 3D 2.1
+    "timestep_features",  # Stable Audio
+    "motion_encoder.enc.fc.*",  # Wan Animate
+    "motion_encoder.dec.direction",
+    # ComfyUI splits this one in two as it loads, and would split the scales and marker too.
+    "pixel_blocks.*.adaLN_modulation.0",  # PixelDiT
+)
+
+# A block's layers have a number, and then a name: `blocks.0.ffn.2`, but not `label_emb.0.0`.
+_IN_BLOCK = re.compile(r"(?:^|\.)\d+\.\D.*\.weight$")
+# The few layers in blocks from which ComfyUI reads the number of columns, or only that of rows.
+_COLUMNS_ARE_READ = _layers(
+    "blocks.0.norm1.linear",  # CogVideoX
+    "down_blocks.1.0.channelwise.0",  # Stable Cascade
+    "transformer.layers.0.self_attn.to_qkv",  # Stable Audio
+    "transformer.layers.0.to_local_embed.0",
+)
+_ROWS_ARE_READ = _layers(
+    "decoder.layers.0.mlp.gate_proj",  # ACE-Step 1.5
+    "decoder.layers.0.self_attn.q_proj",
+    "lyric_encoder.layers.0.mlp.gate_proj",
+    "lyric_encoder.layers.0.self_attn.q_proj",
+    "block0.blocks.0.block.attn.to_q.0",  # Cosmos
+    "visual_transformer_blocks.0.feed_forward.in_layer",  # Kandinsky 5
+    "blocks.0.attn.wq",  # Krea 2
+    "blocks.0.attn.wk",
+    "gate_modules.0.content_proj",  # PiD
+    "blocks.35.mlp.vid.proj_out",  # SeedVR2
+    "blocks.0.ffn.0",  # Wan
+)
+# It gives the width of the text in LTX-Video and in UNets. A UNet has many; the first is read.
+_CROSS_ATTENTION = _layers("transformer_blocks.0.attn2.to_k")
+
+
+def _natural_order(name: str) -> list[str]:
+    return [part.zfill(9) if part.isdigit() else part for part in name.split(".")]
+
+
+def other_parts(shapes: Shapes) -> list[str]:
+    """The VAE and the encoders in a checkpoint that also holds a diffusion model."""
+    if any(name.startswith(_DIFFUSION_MODEL) for name in shapes):
+        return [name for name in shapes if not name.startswith(_DIFFUSION_MODEL)]
+    return [name for name in shapes if name.startswith(_OTHER_PARTS)]
+
+
+def not_linear(shapes: Shapes) -> list[str]:
+    return list(filter(_NOT_LINEAR.search, shapes))
+
+
+def misdetected(shapes: Shapes, stored: Shapes) -> list[str]:
+    """The matrices that may mislead ComfyUI if their shapes become those in `stored`."""
+    has_blocks = any(map(_IN_BLOCK.search, stored))
+    first = min(filter(_CROSS_ATTENTION.search, stored), key=_natural_order, default=None)
+
+    def misleads(name: str, before: Sequence[int], after: Sequence[int]) -> bool:
+        # Any new model may be detected from its input and output layers, which are small.
+        outside_blocks = has_blocks and not _IN_BLOCK.search(name)
+        if outside_blocks or name == first or _COLUMNS_ARE_READ.search(name):
+            return tuple(before) != tuple(after)
+        return before[0] != after[0] and bool(_ROWS_ARE_READ.search(name))
+
+    return [name for name, after in stored.items() if misleads(name, shapes[name], after)]
