@@ -1,5 +1,6 @@
 """A comfy-kitchen backend for its NVFP4 and MXFP8 quantizers. Call `register()` once."""
 
+import logging
 import sys
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 import ragtile
 from ragtile._checks import FLOATS, check_tensor
 from ragtile._formats import FORMATS, round_up
-from ragtile._machine import runs_on_gpu
+from ragtile._machine import runs_on_gpu, why_gpu_cannot_quantize
 from ragtile._ops.operand import encoding_of
 from ragtile._ops.quantize import quantize_into
 from ragtile._quantized import checked_global_scale
@@ -18,6 +19,7 @@ from ragtile._quantized import checked_global_scale
 __all__ = ["dequantize_mxfp8", "dequantize_nvfp4", "quantize_mxfp8", "quantize_nvfp4", "register"]
 
 _NAME = "ragtile"
+_logger = logging.getLogger(__name__)
 
 
 def _quantize(
@@ -100,9 +102,22 @@ def dequantize_mxfp8(
     return _dequantize(qx, block_scales, "mxfp8", None, False, output_type)
 
 
+def _log_status(on_gpu: bool) -> None:
+    active = f"ragtile {ragtile.__version__} is active as comfy-kitchen's NVFP4 and MXFP8 backend"
+    if not registry.is_available(_NAME):
+        _logger.warning("ragtile is not active: its backend is disabled in comfy-kitchen.")
+    elif on_gpu:
+        _logger.info("%s, on the GPU and the CPU.", active)
+    elif reason := why_gpu_cannot_quantize():
+        _logger.warning("%s on the CPU only, not on the GPU: %s.", active, reason)
+    else:
+        _logger.info("%s on the CPU only: PyTorch finds no CUDA GPU.", active)
+
+
 def register() -> None:
-    """Makes ragtile comfy-kitchen's first choice for these four functions."""
-    devices = frozenset({"cpu", "cuda"} if runs_on_gpu(needs_gemm=False) else {"cpu"})
+    """Makes ragtile comfy-kitchen's first choice for these four functions, and logs where."""
+    on_gpu = runs_on_gpu(needs_gemm=False)
+    devices = frozenset({"cpu", "cuda"} if on_gpu else {"cpu"})
     floats = ParamConstraint(dtypes=frozenset(FLOATS))
     scale = ParamConstraint(dtypes=frozenset({torch.float32}))
 
@@ -126,3 +141,4 @@ def register() -> None:
     registry.register(_NAME, sys.modules[__name__], capabilities)
     # The registry has no public way to read its order.
     registry.set_priority([_NAME, *(name for name in registry._priority if name != _NAME)])
+    _log_status(on_gpu)
