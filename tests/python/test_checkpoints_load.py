@@ -1,22 +1,14 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ragtile
 import torch
 from checkpoints import assert_same_bytes, convert, values, weight, write_json, write_model
+from published import FP8, GPT_OSS, MODELOPT, as_tensor, compressed, marked
+from ragtile._checkpoints.contents import Contents
+from ragtile._checkpoints.files import open_checkpoint
 from safetensors.torch import save_file
-
-FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-GPT_OSS = {"quant_method": "mxfp4"}
-MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
-
-
-def marked(folder, marker, *shards):
-    return write_model(folder / "model", *shards, config={"quantization_config": marker})
-
-
-def as_tensor(content):
-    return torch.tensor(list(json.dumps(content).encode()), dtype=torch.uint8)
 
 
 def nvfp4_parts(q):
@@ -82,36 +74,65 @@ def test_an_unquantized_model_is_returned_as_stored(tmp_path):
         assert_same_bytes(loaded[name], tensor)
 
 
-def compressed(format, **weights):
-    groups = {"group_0": {"weights": weights}}
-    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
-
-
 NVFP4 = compressed("nvfp4-pack-quantized", type="float", num_bits=4, group_size=16)
 
 
 @pytest.mark.parametrize(
     ("marker", "changes", "message"),
     [
-        ({"quant_method": "gptq"}, {}, "quant_method is 'gptq'"),
-        ({"quant_method": "fp8"}, {}, "weight_block_size is None"),
-        (MODELOPT | {"quant_algo": "FP8"}, {}, "quant_algo is 'FP8'"),
-        (compressed("pack-quantized", type="int", num_bits=4), {}, "format 'pack-quantized'"),
-        (NVFP4 | {"transform_config": {"a": 1}}, {}, "transform_config is set"),
         (NVFP4, {}, "lacks 'a.weight_packed'"),
-        (FP8, {}, "lacks a scale of the quantized a.weight"),
+        (FP8, {}, "a.weight in .* its data is torch.uint8"),
         (MODELOPT, {"a.weight_scale": None}, "lacks 'a.weight_scale'"),
-        (MODELOPT, {"a.weight_scale_2": None}, "lacks a scale of the quantized a.weight"),
+        (MODELOPT, {"a.weight_scale_2": None}, "lacks 'a.weight_scale_2'"),
+        (MODELOPT, {"a.weight_scale": None, "a.weight_scale_2": None}, "lacks a scale of"),
         (MODELOPT, {"a.weight": torch.ones(4, 16)}, "a.weight in .* data is torch.float32"),
         (MODELOPT, {"a.weight": torch.ones(4, 8).byte()}, r"scales has shape \[4, 2\]"),
-        (None, {"a.comfy_quant": as_tensor({"format": "int8"})}, "format is 'int8'"),
         (None, {"a.comfy_quant": torch.ones(3).byte()}, "a.comfy_quant is not valid JSON"),
         (None, {"a.comfy_quant": as_tensor({"format": "nvfp4", "orig_shape": 4})}, "orig_shape"),
         (GPT_OSS, {"a.weight": None, "up_proj_blocks": torch.ones(1)}, "lacks 'up_proj_scales'"),
     ],
 )
-def test_what_cannot_be_read_is_named(tmp_path, marker, changes, message):
+def test_a_broken_weight_is_named(tmp_path, marker, changes, message):
     tensors = nvfp4_parts(ragtile.quantize(weight(4, 32), "nvfp4")) | changes
     folder = marked(tmp_path, marker, {k: v for k, v in tensors.items() if v is not None})
     with pytest.raises(ValueError, match=message):
         ragtile.load(folder)
+
+
+def assert_all_on(loaded, device):
+    for value in loaded.values():
+        is_quantized = isinstance(value, ragtile.Quantized)
+        parts = (value.data, value.scales, value.global_scale) if is_quantized else (value,)
+        assert {part.device.type for part in parts} == {device}
+
+
+def test_the_result_is_on_the_device_that_is_asked_for(tmp_path, device):
+    q, bias = ragtile.quantize(weight(4, 48), "nvfp4"), weight(4)
+    folder = marked(tmp_path, MODELOPT, nvfp4_parts(q) | {"a.bias": bias})
+    loaded = ragtile.load(folder, device=device)
+    assert_all_on(loaded, device.type)
+    assert loaded["a.weight"].data.stride(0) % 16 == 0
+    assert torch.equal(values(loaded["a.weight"]).cpu(), values(q))
+    assert torch.equal(loaded["a.bias"].cpu(), bias)
+
+    headers = ragtile.load(folder, device="meta")
+    assert_all_on(headers, "meta")
+    assert [value.shape for value in headers.values()] == [(4,), (4, 48)]
+
+
+def test_a_dtype_is_not_taken_for_a_device(tmp_path):
+    with pytest.raises(TypeError, match=r"device is torch\.float16"):
+        ragtile.load(marked(tmp_path, None, {"a": weight(4)}), device=torch.float16)
+
+
+def test_threads_may_read_at_once(tmp_path):
+    qs = [ragtile.quantize(weight(130, 200), "fp8_128x128") for _ in range(32)]
+    data = {f"{n}.weight": q.data for n, q in enumerate(qs)}
+    scales = {f"{n}.weight_scale_inv": q.scales for n, q in enumerate(qs)}
+    with open_checkpoint(marked(tmp_path, FP8, data, scales)) as checkpoint:
+        contents = Contents(checkpoint)
+        with ThreadPoolExecutor(8) as pool:
+            loaded = list(pool.map(contents.read, [*data] * 4))
+    for actual, expected in zip(loaded, qs * 4, strict=True):
+        assert torch.equal(values(actual), values(expected))
+    assert contents.parts["0.weight"] == ["0.weight", "0.weight_scale_inv"]

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ragtile._checkpoints import markers
 from ragtile._checkpoints.files import Checkpoint
+from ragtile._checkpoints.readers import refusals
 from ragtile._checkpoints.readers.common import Take
 from ragtile._formats import with_aligned_rows
 from ragtile._quantized import Quantized
@@ -13,6 +14,8 @@ Weight = Tensor | Quantized
 
 class Contents:
     """Made from the headers alone, so what cannot be read is refused before any work.
+
+    It does not change once it is made, so several threads may call `read`.
 
     Attributes:
         headers: every weight on the meta device, in order of name.
@@ -29,11 +32,7 @@ class Contents:
         plain = [name for name in checkpoint.tensors if name not in taken]
         for name in headers.keys() & plain:
             raise ValueError(f"{checkpoint.path} has {name} both quantized and not")
-        if part := markers.first_quantized_part(plain):
-            raise ValueError(
-                f"{part} in {checkpoint.path} is a part of a quantized weight, "
-                "but no marker says how to read it"
-            )
+        refusals.check_plain(checkpoint, plain, self._readers)
         self.parts |= {name: [name] for name in plain}
         headers |= {name: checkpoint.header(name) for name in plain}
         self.headers = dict(sorted(headers.items()))

@@ -1,6 +1,9 @@
+"""`load`."""
+
 import os
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from ragtile._checkpoints.contents import Contents
@@ -8,13 +11,24 @@ from ragtile._checkpoints.files import open_checkpoint
 from ragtile._quantized import Quantized
 
 
-def load(path: str | os.PathLike[str]) -> dict[str, Tensor | Quantized]:
-    """Reads a safetensors file or a model's folder, sharded or not, into CPU memory.
+def load(
+    path: str | os.PathLike[str], *, device: torch.device | str | int = "cpu"
+) -> dict[str, Tensor | Quantized]:
+    """Reads a safetensors file or a model's folder, sharded or not.
 
     Each quantized weight is one `Quantized` with its scales, under the name that the weight has
     in the unquantized model. Every other tensor is returned as it is stored. The convention is
     read from the checkpoint's marker; quantized tensors that have none are an error.
+
+    Args:
+        path: the file or folder.
+        device: where the result lives. Each weight moves there before the next is read.
     """
+    if not isinstance(device, torch.device | str | int):
+        raise TypeError(f"device is {device!r}; it must be a torch.device, or its name or index")
+    target = torch.device(device)
     with open_checkpoint(Path(path)) as checkpoint:
         contents = Contents(checkpoint)
-        return {name: contents.read(name) for name in contents.headers}
+        if target.type == "meta":
+            return contents.headers
+        return {name: contents.read(name).to(target) for name in contents.headers}

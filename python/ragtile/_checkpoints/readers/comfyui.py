@@ -8,12 +8,22 @@ import torch
 
 from ragtile._checkpoints.files import Checkpoint, Json, as_object, parse_object
 from ragtile._checkpoints.readers.common import Readers, Take, layer_of, stems
-from ragtile._checks import check_choice, check_tensor
+from ragtile._checkpoints.readers.refusals import unreadable
+from ragtile._checkpoints.readers.scales import fp8
+from ragtile._checks import check_tensor
 from ragtile._formats import FORMATS, round_up
 from ragtile._quantized import Quantized
 
 MARKER = ".comfy_quant"
 _HEADER_MARKER = "_quantization_metadata"
+_OLD_MARKER, _OLD_SCALE = "scaled_fp8", ".scale_weight"
+_PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.")
+_FORMATS = ("mxfp8", "nvfp4", "float8_e4m3fn")
+_UNREADABLE = {
+    "float8_e5m2": "FP8 weights in E5M2",
+    "int8_tensorwise": "INT8 weights",
+    "convrot_w4a4": "rotated INT4 weights",
+}
 
 
 def padded_data_shape(shape: Sequence[int], format: str) -> tuple[int, ...]:
@@ -26,21 +36,14 @@ def layout(format: str) -> dict[str, str]:
     return {"scale_layout": "swizzled", "nibble_order": order}
 
 
-def _read_plain_fp8(data: torch.Tensor, scale: torch.Tensor) -> Quantized:
-    """One scale for the whole matrix is block FP8 with that scale in every block."""
-    if scale.numel() != 1 or data.dim() != 2:
-        raise ValueError("float8_e4m3fn needs a matrix with one scale")
-    blocks = FORMATS["fp8_128x128"].scale_shape(data.shape, swizzled=False)
-    return Quantized(data, scale.float().reshape(1, 1).repeat(blocks), "fp8_128x128")
-
-
 def _read(layer: Json, take: Take, name: str) -> Quantized:
-    check_choice("format", layer.get("format"), ("mxfp8", "nvfp4", "float8_e4m3fn"))
     with suppress(KeyError):  # it may be in the header
         take(layer_of(name) + MARKER)
     format, data, scales = layer["format"], take(name), take(f"{name}_scale")
+    if format != "nvfp4" and data.dtype == torch.uint8:  # older files store FP8 as bytes
+        data = data.view(torch.float8_e4m3fn)
     if format == "float8_e4m3fn":
-        return _read_plain_fp8(data, scales)
+        return fp8(data, scales)
 
     spec = FORMATS[format]
     check_tensor("its scale", scales, (torch.uint8, spec.scale_dtype))
@@ -60,8 +63,32 @@ def _read(layer: Json, take: Take, name: str) -> Quantized:
     )
 
 
-def readers(checkpoint: Checkpoint) -> Readers:
-    """Empty unless the checkpoint has ComfyUI's markers. The header's win, as they do there."""
+def _read_scaled_fp8(marker: str | None, take: Take, name: str) -> Quantized:
+    if marker:
+        take(marker)
+    return fp8(take(name), take(layer_of(name) + _OLD_SCALE))
+
+
+def _scaled_fp8_readers(checkpoint: Checkpoint) -> Readers:
+    """The older convention: one tensor marks all the layers that share its prefix."""
+    found = {}
+    layers = stems(checkpoint.tensors, _OLD_SCALE)
+    for prefix in stems(checkpoint.tensors, _OLD_MARKER):
+        for number, layer in enumerate(layer for layer in layers if layer.startswith(prefix)):
+            # The first layer takes the marker, so that it is not left among the plain tensors.
+            marker = None if number else prefix + _OLD_MARKER
+            found[f"{layer}.weight"] = partial(_read_scaled_fp8, marker)
+    return found
+
+
+def _stored_layer(checkpoint: Checkpoint, layer: str) -> str:
+    """ComfyUI also applies the header's markers after it strips the model's prefix."""
+    stored = (prefix + layer for prefix in ("", *_PREFIXES))
+    return next((name for name in stored if f"{name}.weight_scale" in checkpoint.tensors), layer)
+
+
+def _marked_layers(checkpoint: Checkpoint) -> dict[str, Json]:
+    """The header's markers win, as they do in ComfyUI."""
     layers = {}
     for layer in stems(checkpoint.tensors, MARKER):
         text = checkpoint.read(layer + MARKER)
@@ -71,5 +98,17 @@ def readers(checkpoint: Checkpoint) -> Readers:
         if _HEADER_MARKER in metadata:
             header = parse_object(metadata[_HEADER_MARKER], _HEADER_MARKER)
             for layer, entry in as_object(header.get("layers"), f"{_HEADER_MARKER}.layers").items():
-                layers[layer] = as_object(entry, f"{layer} in {_HEADER_MARKER}")
-    return {f"{layer}.weight": partial(_read, entry) for layer, entry in layers.items()}
+                marker = as_object(entry, f"{layer} in {_HEADER_MARKER}")
+                layers[_stored_layer(checkpoint, layer)] = marker
+    return layers
+
+
+def readers(checkpoint: Checkpoint) -> Readers:
+    """Empty unless the checkpoint has ComfyUI's markers."""
+    found = dict(_scaled_fp8_readers(checkpoint))
+    for layer, entry in _marked_layers(checkpoint).items():
+        if (format := entry.get("format")) not in _FORMATS:
+            kind = _UNREADABLE.get(str(format), "weights in an unknown format")
+            raise unreadable(checkpoint, kind, f"ComfyUI's format is {format!r} for {layer}")
+        found[f"{layer}.weight"] = partial(_read, entry)
+    return found
