@@ -57,7 +57,9 @@ def test_a_missing_file(refused, source, name, message):
 
 
 def test_a_missing_source(refused, tmp_path):
-    refused(f"No such file or directory: '{tmp_path}/nothing'", source=tmp_path / "nothing")
+    refused(
+        f"{tmp_path}/nothing is neither a local file or folder nor", source=tmp_path / "nothing"
+    )
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_128x128"])

@@ -11,10 +11,18 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ragtile._checkpoints.convert import Conversion
+from ragtile._checkpoints.destination import check_free, is_one_file
+from ragtile._checkpoints.file_warnings import file_warnings
 from ragtile._checkpoints.files import open_checkpoint
 from ragtile._checkpoints.report import printable
+from ragtile._checkpoints.writers.common import FP8_PER_TENSOR
 from ragtile._formats import FORMATS
 from ragtile._machine import runs_on_gpu, why_gpu_cannot_quantize
+
+_FORMAT_HELP = (
+    f"One of {', '.join(FORMATS)}; or {FP8_PER_TENSOR} (one scale per matrix), "
+    "for --target comfyui only."
+)
 
 
 def _patterns(help: str) -> object:
@@ -22,9 +30,11 @@ def _patterns(help: str) -> object:
 
 
 def quantize(
-    source: Annotated[Path, typer.Argument(help="A safetensors file, or a model's folder.")],
+    source: Annotated[
+        str, typer.Argument(help="A safetensors file, a model's folder, or a hub name.")
+    ],
     destination: Annotated[Path, typer.Argument(help="A new folder, or a new .safetensors file.")],
-    format: Annotated[str, typer.Option(help=f"One of {', '.join(FORMATS)}.")],
+    format: Annotated[str, typer.Option(help=_FORMAT_HELP)],
     target: Annotated[
         str, typer.Option(help="Whose convention to write: huggingface or comfyui.")
     ] = "huggingface",
@@ -42,14 +52,19 @@ def quantize(
     console = Console(stderr=True)
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
     try:
-        with open_checkpoint(source) as checkpoint, progress:
+        check_free(destination)  # before a download, not after
+        other_models = not is_one_file(destination)
+        with open_checkpoint(source, other_models=other_models) as checkpoint, progress:
             total = sum(stored.size for stored in checkpoint.tensors.values())
             advance = partial(progress.advance, progress.add_task("Quantizing", total=total))
             conversion = Conversion(
                 checkpoint, format, target, include or [], exclude or [], device, advance
             )
             report = conversion.write(destination)
+            warnings = list(file_warnings(checkpoint, destination))
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise typer.Exit(1) from None
     print(*report.lines(), sep="\n")
+    for warning in warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)

@@ -1,18 +1,23 @@
-"""Finds a model's safetensors files and reads from them."""
+"""Opens a model's safetensors files and reads from them."""
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+from ragtile._checkpoints import hub, layout
+from ragtile._checkpoints.layout import CONFIG as CONFIG
+from ragtile._checkpoints.layout import Json as Json
+from ragtile._checkpoints.layout import as_object as as_object
+from ragtile._checkpoints.layout import parse_object as parse_object
+from ragtile._checkpoints.layout import read_optional_object as read_optional_object
+
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 DTYPES = FLOAT_DTYPES | {
     "BOOL": torch.bool,
@@ -28,50 +33,21 @@ DTYPES = FLOAT_DTYPES | {
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 
-Json = dict[str, Any]
-
-
-def as_object(value: object, origin: object) -> Json:
-    if not isinstance(value, dict):
-        raise ValueError(f"{origin} must be a JSON object")
-    return value
-
-
-def parse_object(text: str | bytes, origin: object) -> Json:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise ValueError(f"{origin} is not valid JSON: {error}") from None
-    return as_object(value, origin)
-
-
-def read_optional_object(path: Path) -> Json:
-    return parse_object(path.read_bytes(), path) if os.path.lexists(path) else {}
-
 
 def _entry_point(folder: Path) -> Path:
-    """The index, or the only file of weights. The usual names win, in transformers' order."""
-    for pattern in (WEIGHTS, INDEX, "[!.]*.safetensors.index.json", "[!.]*.safetensors"):
-        match sorted(file for file in folder.iterdir() if file.match(pattern)):
-            case [file] if not file.match("*-[0-9]*-of-[0-9]*.safetensors"):
-                return file
-            case [_, *_] as files:
-                names = ", ".join(file.name for file in files)
-                raise ValueError(f"{folder} has no single index that says how to read {names}")
-    raise FileNotFoundError(f"{folder} has no safetensors file; pickles are never loaded")
+    names = [path.name for path in folder.iterdir()]
+    nested = chain(folder.glob("[!.]*/*"), folder.glob("[!.]*/*/*"))
+    return folder / layout.entry_point(folder, names, (path.relative_to(folder) for path in nested))
 
 
-def _weight_map(index: Path) -> dict[str, str]:
-    listing = parse_object(index.read_bytes(), index)
-    weight_map = as_object(listing.get("weight_map"), f"weight_map in {index}")
-    if not weight_map:
-        raise ValueError(f"{index} lists no tensors")
-    for shard in weight_map.values():
-        if not isinstance(shard, str) or "/" in shard or not shard.endswith(".safetensors"):
-            raise ValueError(
-                f"{index} names the shard {shard!r}; it must be a .safetensors file in that folder"
-            )
-    return weight_map
+def _exists(path: Path) -> bool:
+    """Unlike `os.path.lexists`, this raises if the path may not be looked at."""
+    return path.exists() or path.is_symlink()
+
+
+def _version(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
 
 
 class Stored(NamedTuple):
@@ -83,38 +59,48 @@ class Stored(NamedTuple):
 
 
 class Checkpoint:
-    """A model's configuration and headers. Tensors are read only when asked for."""
+    """A model's configuration and headers. Tensors are read only when asked for.
 
-    def __init__(self, path: Path, open_files: ExitStack) -> None:
+    Each read opens its file anew, so threads share no position, and a model may have more shards
+    than the process has file descriptors.
+
+    Attributes:
+        path: the local file or folder that was opened.
+        folder: holds the shards and `config.json`. In a pipeline, it is a sub-folder of `path`.
+        not_downloaded: the files of a model on the hub that were skipped, relative to `path`.
+    """
+
+    def __init__(self, path: Path, not_downloaded: Sequence[PurePath] = ()) -> None:
         self.path = path
-        self.folder = path if path.is_dir() else path.parent
+        self.not_downloaded = not_downloaded
         self.tensors: dict[str, Stored] = {}
         self.metadata: dict[Path, dict[str, str]] = {}
-        self._files: dict[Path, Any] = {}
+        self._versions: dict[Path, tuple[int, int]] = {}
 
-        entry = _entry_point(path) if path.is_dir() else path
-        self.index = entry if entry.name.endswith(".safetensors.index.json") else None
-        weight_map = _weight_map(entry) if self.index else {}
-        self.shards = sorted({self.folder / shard for shard in weight_map.values()}) or [entry]
+        entry = _entry_point(path / layout.denoiser(path)) if path.is_dir() else path
+        self.folder = entry.parent
+        self.index = entry if layout.is_index(entry.name) else None
+        weight_map = layout.weight_map(entry) if self.index else {}
+        self.shards = [self.folder / name for name in sorted(set(weight_map.values()))] or [entry]
         for shard in self.shards:
-            self._add(shard, open_files)
+            self._add(shard)
         for name, shard_name in weight_map.items():
             if name not in self.tensors:
                 raise ValueError(f"{entry} lists {name} in {shard_name}, but no shard has it")
         self.config = read_optional_object(self.folder / CONFIG)
 
-    def _add(self, shard: Path, open_files: ExitStack) -> None:
+    def _add(self, shard: Path) -> None:
         with shard.open("rb") as file:
             try:
-                # Pages of a mapped file would count as this process's memory until it is closed.
-                opened = open_files.enter_context(safe_open(shard, "pt", backend="pread"))
+                # This checks the header against the file, but does not give the offsets.
+                with safe_open(shard, "pt", backend="pread"):
+                    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             except SafetensorError as error:
                 raise ValueError(
                     f"{shard} is truncated, or is not a safetensors file ({error})"
                 ) from None
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             start = file.tell()
-        self._files[shard] = opened
+            self._versions[shard] = _version(file.fileno())
         self.metadata[shard] = header.pop("__metadata__", None) or {}
         for name, entry in header.items():
             if name in self.tensors:
@@ -126,26 +112,52 @@ class Checkpoint:
     def header(self, name: str) -> torch.Tensor:
         """The tensor on the meta device."""
         stored = self.tensors[name]
-        return torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device="meta")
+        shape = stored.shape
+        if stored.dtype not in DTYPES or (stored.dtype == "F4" and shape[-1] % 2):
+            raise ValueError(f"{name} is {stored.dtype} {list(shape)}, which PyTorch cannot hold")
+        if stored.dtype == "F4":  # safetensors counts values, and PyTorch counts pairs
+            shape = (*shape[:-1], shape[-1] // 2)
+        return torch.empty(shape, dtype=DTYPES[stored.dtype], device="meta")
 
-    def read(self, name: str) -> torch.Tensor:
-        tensor: torch.Tensor = self._files[self.tensors[name].shard].get_tensor(name)
+    def _read_like(self, header: torch.Tensor, name: str, start: int) -> torch.Tensor:
+        # Pages of a mapped file would count as this process's memory until it is closed.
+        stored = self.tensors[name]
+        tensor = torch.empty(header.shape, dtype=header.dtype, device="cpu")
+        with stored.shard.open("rb") as file:
+            file.seek(stored.offset + start)
+            size = file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+            if size != tensor.nbytes or _version(file.fileno()) != self._versions[stored.shard]:
+                raise ValueError(f"{stored.shard} changed before {name} could be read")
         return tensor
 
+    def read(self, name: str) -> torch.Tensor:
+        return self._read_like(self.header(name), name, 0)
+
     def read_pieces(self, name: str, length: int) -> Iterator[torch.Tensor]:
-        """A float tensor, `length` rows at a time. safetensors would read it all for each slice."""
-        stored = self.tensors[name]
-        (rows, *rest), dtype = stored.shape, FLOAT_DTYPES[stored.dtype]
-        with stored.shard.open("rb") as file:
-            file.seek(stored.offset)
-            for row in range(0, rows, length):
-                piece = torch.empty(min(length, rows - row), *rest, dtype=dtype)
-                if file.readinto(piece.view(torch.uint8).numpy().data) != piece.nbytes:
-                    raise ValueError(f"{stored.shard} was truncated while {name} was being read")
-                yield piece
+        """A tensor, `length` rows at a time. safetensors would read it all for each slice."""
+        start = 0
+        for header in self.header(name).split(length):
+            yield self._read_like(header, name, start)
+            start += header.nbytes
 
 
 @contextmanager
-def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
-    with ExitStack() as open_files:
-        yield Checkpoint(path, open_files)
+def open_checkpoint(
+    source: str | os.PathLike[str],
+    *,
+    subfolder: str | None = None,
+    other_models: bool = False,
+    **hub_options: Any,
+) -> Iterator[Checkpoint]:
+    """Opens a file, a folder or, if there is no such path, a model on the Hugging Face Hub.
+
+    Args:
+        subfolder: where the model is in `source`, which may be local.
+        other_models: also download the models in sub-folders, such as a pipeline's text encoder.
+        hub_options: those of `hub.download`. A local source does not use them.
+    """
+    if _exists(Path(source)):
+        yield Checkpoint(Path(source, subfolder or ""))
+    else:
+        name = os.fspath(source)
+        yield Checkpoint(*hub.download(name, subfolder or "", other_models, **hub_options))
