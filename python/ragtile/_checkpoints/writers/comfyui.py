@@ -9,7 +9,7 @@ from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.readers import comfyui
 from ragtile._checkpoints.readers.comfyui import MARKER, padded_data_shape
 from ragtile._checkpoints.readers.common import layer_of
-from ragtile._checkpoints.writers import comfyui_layers
+from ragtile._checkpoints.writers import comfyui_layers, comfyui_warnings
 from ragtile._checkpoints.writers.common import FP8_PER_TENSOR, Layers, Shapes, Tensors
 from ragtile._quantized import Quantized
 
@@ -17,9 +17,12 @@ NAME = "ComfyUI"
 HAS_STACKS = False
 WRITTEN_FORMATS = ("mxfp8", "nvfp4", FP8_PER_TENSOR)
 LOADING = (
-    "Put the .safetensors file in ComfyUI's models folder, beside the model that it was made "
-    "from, and choose it in the same loader node."
+    "ComfyUI loads one .safetensors file. Put it in models/diffusion_models for the Load "
+    "Diffusion Model node, in models/checkpoints for Load Checkpoint if it has a VAE inside, or in "
+    "models/text_encoders for Load CLIP."
 )
+
+warnings = comfyui_warnings.warnings
 
 
 def layout(format: str) -> dict[str, str]:
@@ -35,18 +38,13 @@ def obstacles(shapes: Shapes, format: str) -> dict[str, str]:
     for name in comfyui_layers.other_parts(shapes):
         reasons.setdefault(name, "not part of the diffusion model")
     for name in comfyui_layers.not_linear(shapes):
-        reasons.setdefault(name, f"not a linear layer in {NAME}")
+        reasons.setdefault(name, f"{NAME} may read it without its scales")
     if format != FP8_PER_TENSOR:
         matrices = (name for name in shapes if name not in reasons)
         stored = {name: padded_data_shape(shapes[name], format) for name in matrices}
         for name in comfyui_layers.misdetected(shapes, stored):
             reasons[name] = f"{NAME} may detect the model from its shape"
     return reasons
-
-
-def warnings(shapes: Shapes, format: str) -> list[str]:
-    """What ComfyUI is known to misread, or not to detect, in a model with these tensors."""
-    return []
 
 
 def _marker_tensor(layer: Json) -> Tensor:

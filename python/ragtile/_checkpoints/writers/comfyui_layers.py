@@ -12,29 +12,32 @@ from ragtile._checkpoints.writers.common import Shapes
 # In a checkpoint that holds a whole pipeline, the diffusion model has one of these prefixes.
 _DIFFUSION_MODEL = ("model.diffusion_model.", "model.model.")
 # Some pipelines have only `model.` there, and are known by their other parts.
-_OTHER_PARTS = ("conditioner.", "text_encoders.", "vae.", "detector.backbone.language_backbone.")
+_OTHER_PARTS = ("conditioner.", "text_encoders.", "vae.")
+_SAM_CLIP = "detector.backbone.language_backbone.encoder."
 
 
-def _layers(*patterns: str) -> re.Pattern[str]:
+def layer_pattern(*patterns: str) -> re.Pattern[str]:
     """Matches the weights of these layers under any prefix. `*` stays within one part of a name."""
     choices = (re.escape(pattern).replace(r"\*", r"[^.]*") for pattern in patterns)
     return re.compile(rf"(?:^|\.)(?:{'|'.join(choices)})\.weight$")
 
 
 # Only ComfyUI's linear layer applies scales in every format. These are other modules.
-_NOT_LINEAR = _layers(
-    # Tables.
+_NOT_LINEAR = layer_pattern(
+    # Tables, of which a few are linear layers in one model or another.
     "*embedding",
     "*embeddings",
+    "*_embed",
     "*_token",
     "*_tokens",
     "relative_attention_bias",
     "shared",
-    "pos_embed",
     "lyric_embs",  # ACE-Step
     "llm_adapter.embed",  # Anima
     "style_embedder",  # Hunyuan DiT
     "embed_image_indicator",  # Ideogram 4
+    "decoder.reference_points",  # SAM 3
+    "point_embeddings.*",
     "trainable_cond_mask",  # Wan S2V
     # Parameters that the model's code multiplies by itself.
     "router",
@@ -49,14 +52,18 @@ _NOT_LINEAR = _layers(
 
 # A block's layers have a number, and then a name: `blocks.0.ffn.2`, but not `label_emb.0.0`.
 _IN_BLOCK = re.compile(r"(?:^|\.)\d+\.\D.*\.weight$")
+# Modulation that all blocks share is outside them, but it is large, and its shape is never read.
+_MODULATION = layer_pattern(
+    "*modulation*.*", "*adaln_single.linear", "t_block.1", "time_projection.1", "tproj.1"
+)
 # The few layers in blocks from which ComfyUI reads the number of columns, or only that of rows.
-_COLUMNS_ARE_READ = _layers(
+_COLUMNS_ARE_READ = layer_pattern(
     "blocks.0.norm1.linear",  # CogVideoX
     "down_blocks.1.0.channelwise.0",  # Stable Cascade
     "transformer.layers.0.self_attn.to_qkv",  # Stable Audio
     "transformer.layers.0.to_local_embed.0",
 )
-_ROWS_ARE_READ = _layers(
+_ROWS_ARE_READ = layer_pattern(
     "decoder.layers.0.mlp.gate_proj",  # ACE-Step 1.5
     "decoder.layers.0.self_attn.q_proj",
     "lyric_encoder.layers.0.mlp.gate_proj",
@@ -70,7 +77,7 @@ _ROWS_ARE_READ = _layers(
     "blocks.0.ffn.0",  # Wan
 )
 # It gives the width of the text in LTX-Video and in UNets. A UNet has many; the first is read.
-_CROSS_ATTENTION = _layers("transformer_blocks.0.attn2.to_k")
+_CROSS_ATTENTION = layer_pattern("transformer_blocks.0.attn2.to_k")
 
 
 def _natural_order(name: str) -> list[str]:
@@ -81,7 +88,7 @@ def other_parts(shapes: Shapes) -> list[str]:
     """The VAE and the encoders in a checkpoint that also holds a diffusion model."""
     if any(name.startswith(_DIFFUSION_MODEL) for name in shapes):
         return [name for name in shapes if not name.startswith(_DIFFUSION_MODEL)]
-    return [name for name in shapes if name.startswith(_OTHER_PARTS)]
+    return [name for name in shapes if name.startswith((*_OTHER_PARTS, _SAM_CLIP))]
 
 
 def not_linear(shapes: Shapes) -> list[str]:
@@ -94,8 +101,8 @@ def misdetected(shapes: Shapes, stored: Shapes) -> list[str]:
     first = min(filter(_CROSS_ATTENTION.search, stored), key=_natural_order, default=None)
 
     def misleads(name: str, before: Sequence[int], after: Sequence[int]) -> bool:
-        # Any new model may be detected from its input and output layers, which are small.
-        outside_blocks = has_blocks and not _IN_BLOCK.search(name)
+        # Any new model may be detected from its input and output layers.
+        outside_blocks = has_blocks and not (_IN_BLOCK.search(name) or _MODULATION.search(name))
         if outside_blocks or name == first or _COLUMNS_ARE_READ.search(name):
             return tuple(before) != tuple(after)
         return before[0] != after[0] and bool(_ROWS_ARE_READ.search(name))
