@@ -1,6 +1,8 @@
 """Against the real comfy-kitchen package."""
 
+import logging
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,11 +19,12 @@ from ragtile.integrations import comfy_kitchen as backend  # noqa: E402
 
 FUNCTIONS = ["quantize_nvfp4", "dequantize_nvfp4", "quantize_mxfp8", "dequantize_mxfp8"]
 SHAPES = [((256, 1024), False), ((130, 96), False), ((129, 70), True), ((3, 5), True)]
+NODE = Path(__file__).parents[2] / "examples/comfyui_node/__init__.py"
 
 
 @pytest.fixture(autouse=True)
 def _loaded_as_a_custom_node():
-    node = runpy.run_path(Path(__file__).parents[2] / "examples/comfyui_node/__init__.py")
+    node = runpy.run_path(NODE)
     assert node["NODE_CLASS_MAPPINGS"] == {}
 
 
@@ -50,6 +53,36 @@ def test_registering_again_changes_nothing():
     backend.register()
     assert registry._priority == order
     assert {registry.get_capable_backend(name) for name in FUNCTIONS} == {"ragtile"}
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "reason", "level", "ending"),
+    [
+        (True, None, "INFO", ", on the GPU and the CPU."),
+        (False, None, "INFO", " on the CPU only: PyTorch finds no CUDA GPU."),
+        (False, "it is too old", "WARNING", " on the CPU only, not on the GPU: it is too old."),
+    ],
+)
+def test_the_node_says_where_it_is_active(monkeypatch, caplog, on_gpu, reason, level, ending):
+    monkeypatch.setattr(backend, "runs_on_gpu", lambda needs_gemm: on_gpu)
+    monkeypatch.setattr(backend, "why_gpu_cannot_quantize", lambda: reason)
+    with caplog.at_level(logging.INFO):
+        runpy.run_path(NODE)
+    active = f"ragtile {ragtile.__version__} is active as comfy-kitchen's NVFP4 and MXFP8 backend"
+    assert [(line.levelname, line.message) for line in caplog.records] == [(level, active + ending)]
+
+
+def test_the_node_says_that_it_is_disabled(monkeypatch, caplog):
+    monkeypatch.setattr(registry, "_disabled", {"ragtile"})
+    runpy.run_path(NODE)
+    assert caplog.messages == ["ragtile is not active: its backend is disabled in comfy-kitchen."]
+
+
+def test_the_node_names_the_python_that_lacks_a_package(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, backend.__name__, None)
+    with pytest.raises(ImportError) as error:
+        runpy.run_path(NODE)
+    assert caplog.messages == [f"ragtile is not active: {error.value}, in {sys.executable}"]
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
