@@ -1,7 +1,6 @@
 """`load`."""
 
 import os
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -21,13 +20,13 @@ def load(
     read from the checkpoint's marker; quantized tensors that have none are an error.
 
     Args:
-        path: the file or folder.
+        path: the file or folder. If there is none, it is taken as a Hugging Face Hub name.
         device: where the result lives. Each weight moves there before the next is read.
     """
     if not isinstance(device, torch.device | str | int):
         raise TypeError(f"device is {device!r}; it must be a torch.device, or its name or index")
     target = torch.device(device)
-    with open_checkpoint(Path(path)) as checkpoint:
+    with open_checkpoint(path) as checkpoint:
         contents = Contents(checkpoint)
         if target.type == "meta":
             return contents.headers
