@@ -113,7 +113,7 @@ def test_tensors_name_what_is_refused(tmp_path, tensors, message):
         (compressed_fp8(), SCALED_FP8 | {"a.weight_g_idx": INT32}, "reordered columns"),
         (compressed_fp8(), SCALED_FP8 | {"a.weight_global_scale": ONE}, "global_scale in"),
         (compressed_fp8(), {"a.weight_packed": BYTES}, r"a\.weight_packed in"),
-        (MODELOPT, {"up_proj": E4M3[None], "up_proj_weight_scale": BYTES}, "along the outputs"),
+        (MODELOPT, {"up_proj": E4M3[None], "up_proj_weight_scale": BYTES}, "MXFP8, MXFP4 or"),
     ],
 )
 def test_a_marker_does_not_hide_other_tensors(tmp_path, marker, tensors, message):

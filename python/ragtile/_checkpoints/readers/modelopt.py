@@ -47,11 +47,12 @@ def _without_block_axes(stored: Tensor) -> Tensor:
 
 
 def _read(take: Take, name: str) -> Quantized:
+    """A weight that has no global scale."""
     data, stored = take(name), take(f"{name}_scale")
     if data.dtype != torch.uint8:
         return scales.fp8(data, _without_block_axes(stored), (scales.MX_BLOCK, scales.SQUARE_BLOCK))
     if stored.dtype == torch.float8_e4m3fn:
-        return Quantized(data, stored, "nvfp4", global_scale=take(f"{name}_scale_2"))
+        raise KeyError(f"{name}_scale_2")  # it is NVFP4, and needs one
     return Quantized(data, scales.as_exponents(stored), "mxfp4")
 
 
@@ -67,8 +68,8 @@ def _read_transposed_stack(take: Take, name: str) -> Quantized:
     if stored.dtype == torch.float8_e4m3fn:
         global_scale = take(f"{name}_weight_scale_2")
         return Quantized(_transposed(data), _transposed(stored), "nvfp4", global_scale=global_scale)
-    if stored.dtype == torch.uint8:
-        raise ValueError("its MX blocks run along the outputs, and ours run along the inputs")
+    if stored.dtype == torch.uint8 or stored.dim() > 3:  # their blocks do not follow K
+        raise ValueError("it is MXFP8, MXFP4 or block FP8, but is stored as [E, K, N]")
     return scales.fp8(_transposed(data), stored)
 
 

@@ -1,0 +1,75 @@
+"""Conventions that are checked against libraries which the tests have anyway."""
+
+import pytest
+import ragtile
+import torch
+from checkpoints import quantized_names, stored, write_model
+from published import FP8, PER_ROW, PER_TENSOR, assert_decodes_to, compressed, marked, sample
+
+transformers = pytest.importorskip("transformers")
+converters = pytest.importorskip("compressed_tensors.entrypoints.convert")
+
+
+def test_deepseek_v4_has_the_values_that_transformers_reads(tmp_path):
+    config = transformers.AutoConfig.for_model(
+        "deepseek_v4",
+        vocab_size=128,
+        hidden_size=256,
+        moe_intermediate_size=128,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        head_dim=128,
+        q_lora_rank=128,
+        o_lora_rank=128,
+        o_groups=2,
+        n_routed_experts=3,
+        num_experts_per_tok=2,
+    )
+    original = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    original.save_pretrained(tmp_path / "in")
+    tensors = stored(tmp_path / "in")
+    layers = ("wq_a", "wq_b", "wo_a", "wo_b", "w1", "w2", "w3")
+    chosen = [name for name in tensors if name.endswith(tuple(f".{x}.weight" for x in layers))]
+    for name in chosen:
+        is_routed = ".experts." in name
+        bits, block = (4, (1, 32)) if is_routed else (8, (128, 128))
+        w = sample(tensors[name].shape, bits, block, torch.float8_e8m0fnu)
+        tensors[name] = w.data.view(torch.int8) if is_routed else w.data
+        tensors[name.removesuffix("weight") + "scale"] = w.scales
+    marker = FP8 | {"scale_fmt": "ue8m0", "expert_dtype": "fp4"}
+    settings = original.config.to_dict() | {"quantization_config": marker}
+    folder = write_model(tmp_path / "model", tensors, config=settings)
+
+    ours = ragtile.load(folder)
+    theirs = type(original).from_pretrained(
+        folder, quantization_config=transformers.FineGrainedFP8Config(**marker, dequantize=True)
+    )
+
+    assert len(chosen) == 4 + 3 + 3 * 3
+    assert quantized_names(ours) == set(chosen)
+    ours |= {name: ragtile.dequantize(ours[name]) for name in chosen}
+    expected = type(original).from_pretrained(None, config=original.config, state_dict=ours)
+    for name, parameter in expected.named_parameters():
+        assert torch.equal(theirs.get_parameter(name), parameter), name
+
+
+@pytest.mark.parametrize("block", [(128, 128), PER_ROW, PER_TENSOR])
+def test_experts_that_compressed_tensors_packed_into_stacks(tmp_path, block):
+    tensors, expected = {}, {"gate": [], "up": []}
+    for expert in range(3):
+        for half, matrices in expected.items():
+            w, name = (
+                sample((96, 256), 8, block, torch.float32),
+                f"mlp.experts.{expert}.{half}_proj",
+            )
+            scales = w.scales[0] if block == PER_TENSOR else w.scales
+            tensors |= {f"{name}.weight": w.data, f"{name}.weight_scale": scales}
+            matrices.append(w.values)
+    folder = marked(tmp_path, compressed("float-quantized", type="float", num_bits=8), tensors)
+    packer = converters.MoEExpertPacker.from_pretrained(folder)
+    converters.convert_checkpoint(folder, tmp_path / "packed", packer, max_workers=1, device="cpu")
+
+    loaded = ragtile.load(tmp_path / "packed")["mlp.experts.gate_up_proj.weight"]
+
+    joined = torch.cat([torch.stack(matrices) for matrices in expected.values()], 1)
+    assert_decodes_to(loaded, "fp8_1x128", joined)
