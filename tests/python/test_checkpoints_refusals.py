@@ -75,6 +75,8 @@ def test_a_marker_names_what_is_refused(tmp_path, marker, message):
         ({"a.weight": INT8, "a.weight_scale": ONE}, "stored as INT8, but no marker"),
         ({"a.weight": FLOAT.to(torch.uint32), "a.scales": ONE}, "from MLX"),
         ({"a.W_q": BYTES, "a.scale": ONE}, "from HQQ"),
+        ({"a.trellis": FLOAT.short(), "a.suh": ONE}, "from ExLlama"),
+        ({"a._weight_qdata": E4M3, "a._weight_scale": ONE}, "from torchao"),
         ({"a.codes": INT8, "a.codebooks": FLOAT}, "from AQLM"),
         ({"a.weight._data": INT8, "a.weight._scale": ONE}, "from Quanto"),
         ({"a.qweight": INT8, "a.wscales": ONE}, "SVDQuant"),
@@ -142,6 +144,7 @@ def look_alikes():
         "gate_weight_scale": weight(4),
         "norm.weight": weight(4),
         "norm.scale": weight(4),
+        "attention.W_q": weight(4, 128),
         "observer.absmax": weight(4),
         "audio.codebooks": weight(2, 4, 4),
     }

@@ -70,7 +70,9 @@ def read_fp4(take: Take, name: str) -> Quantized:
         if not inverse.is_meta and not torch.equal(inverse[:, 0], inverse[:, 1]):
             raise ValueError("its gate and up halves have different global scales")
         inverse = inverse[:, 0]
-    return Quantized(data, stored, "nvfp4", global_scale=inverse.reciprocal().squeeze())
+    # Arithmetic on the meta device would import PyTorch's compiler, which takes seconds.
+    global_scale = inverse if inverse.is_meta else inverse.reciprocal()
+    return Quantized(data, stored, "nvfp4", global_scale=global_scale.squeeze())
 
 
 def _unreadable_kind(weights: Json, storage: object) -> str | None:

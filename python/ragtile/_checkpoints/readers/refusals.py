@@ -14,16 +14,16 @@ _FOREIGN_PARTS = {
     "SCB": "INT8 weights from bitsandbytes",
     **dict.fromkeys(("pre_quant_scale", "_pre_quant_scale"), SMOOTHED),
     **dict.fromkeys(("svdquant_lora_a", "wscales"), "SVDQuant weights"),
-    "W_q": "integer weights from HQQ",
-    **dict.fromkeys(("q_invperm", "trellis"), "weights from ExLlama"),
+    "qscale_weight": "FP8 weights from Mistral with no marker",
     "_weight_qdata": "weights from torchao",
     "weight_zero_point": "weights with zero points",
     "weight_g_idx": "weights with reordered columns",
 }
-# These are asked second, because several of the families above use them too.
-_SHARED_PARTS = {
+# An ordinary parameter could have these names too, so they count only where they hold codes.
+_FOREIGN_DATA = {
     **dict.fromkeys(("qweight", "qzeros"), "INT4 or other integer weights from GPTQ or AWQ"),
-    "qscale_weight": "FP8 weights from Mistral with no marker",
+    "W_q": "integer weights from HQQ",
+    **dict.fromkeys(("q_weight", "trellis"), "weights from ExLlama"),
 }
 # What follows a weight's name in the names of its parts and of its data, or its layer's name.
 _WEIGHT_SUFFIXES = (
@@ -52,10 +52,11 @@ def _foreign_kind(checkpoint: Checkpoint, name: str) -> str | None:
         return "codebook weights from AQLM"
     if last == "_data" and is_layer_weight(owner):
         return "weights from Quanto"
-    return _SHARED_PARTS.get(last)
+    return _FOREIGN_DATA.get(last) if holds_codes(checkpoint, name) else None
 
 
 def _check_foreign(checkpoint: Checkpoint, names: Collection[str]) -> None:
+    """The names that only one family uses come first, because they give the more exact answer."""
     for name in names:
         if kind := _FOREIGN_PARTS.get(name.rpartition(".")[2]):
             raise unreadable(checkpoint, kind, f"it has {name}")
