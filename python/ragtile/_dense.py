@@ -17,6 +17,14 @@ def _at_most_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
+def check_layer(weight: Quantized, bias: Tensor | None) -> None:
+    check_quantized("weight", weight)
+    check_format("weight", weight.format, ROW_FORMATS)
+    check_sizes("weight", weight.shape, {"N": None, "K": None})
+    if bias is not None:
+        check_like("bias", bias, _ALL_FLOATS, {"N": weight.shape[0]}, weight.device)
+
+
 def linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear` with a quantized weight, for inference.
 
@@ -27,15 +35,12 @@ def linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -> Tensor:
         bias: `[N]`, added in FP32.
     """
     check_input("x", x, _ALL_FLOATS)
-    check_quantized("weight", weight)
-    check_format("weight", weight.format, ROW_FORMATS)
-    check_sizes("weight", weight.shape, {"N": None, "K": None})
+    check_layer(weight, bias)
     n, k = weight.shape
     if x.dim() == 0 or x.shape[-1] != k:
         raise ValueError(f"x has shape {list(x.shape)}; it must be [..., K = {k}]")
     check_device("x", x.device, weight.device)
     if bias is not None:
-        check_like("bias", bias, _ALL_FLOATS, {"N": n}, x.device)
         bias = _at_most_float32(bias)
 
     matrix = x.flatten(0, -2) if x.dim() > 1 else x[None]

@@ -50,15 +50,19 @@ def _swap_swizzle(scales: Tensor, first_axis: int, second_axis: int) -> Tensor:
     return scales.reshape(*scales.shape[:-2], *axes).transpose(-4, -2).reshape(scales.shape)
 
 
-def _cat_swizzled_scales(parts: Sequence[Quantized]) -> Tensor:
-    tiles = parts[0].scales.shape[-1] // SWIZZLE_COLUMNS
-    pieces = [
-        _swap_swizzle(as_movable(part.scales), tiles, _ROW_RUNS)[..., : part.shape[-2], :]
-        for part in parts
-    ]
-    scales = torch.cat(pieces, -2)
-    padded = pad(scales, (0, 0, 0, -scales.shape[-2] % SWIZZLE_ROWS))
-    return _swap_swizzle(padded, _ROW_RUNS, tiles)
+def row_major_scales(q: Quantized) -> Tensor:
+    if q.scale_layout == "row_major":
+        return q.scales
+    *_, rows, columns = FORMATS[q.format].scale_shape(q.shape, swizzled=False)
+    tiles = q.scales.shape[-1] // SWIZZLE_COLUMNS
+    scales = _swap_swizzle(as_movable(q.scales), tiles, _ROW_RUNS)
+    return scales[..., :rows, :columns].view(q.scales.dtype)
+
+
+def _swizzled(scales: Tensor) -> Tensor:
+    rows, columns = scales.shape[-2:]
+    padded = pad(scales, (0, -columns % SWIZZLE_COLUMNS, 0, -rows % SWIZZLE_ROWS))
+    return _swap_swizzle(padded, _ROW_RUNS, padded.shape[-1] // SWIZZLE_COLUMNS)
 
 
 def stack(qs: Iterable[Quantized]) -> Quantized:
@@ -89,9 +93,8 @@ def cat(qs: Iterable[Quantized]) -> Quantized:
             f"quantize them with the same global_scale, or {_REQUANTIZE}"
         )
     data = torch.cat([as_movable(part.data) for part in parts], -2)
+    scales = torch.cat([as_movable(row_major_scales(part)) for part in parts], -2)
     if parts[0].scale_layout == "swizzled":
-        scales = _cat_swizzled_scales(parts)
-    else:
-        scales = torch.cat([as_movable(part.scales) for part in parts], -2)
+        scales = _swizzled(scales)
     global_scale = None if global_scales is None else global_scales[0]
     return parts[0]._with_parts(with_aligned_rows(data), scales, global_scale)

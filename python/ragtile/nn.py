@@ -1,10 +1,12 @@
-"""Modules over `grouped_linear` and `moe`."""
+"""Modules over `linear`, `grouped_linear` and `moe`."""
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ragtile._checks import checked_max_sms
+from ragtile._dense import check_layer, linear
+from ragtile._held import QuantizedModule, frozen
 from ragtile._linear import grouped_linear
 from ragtile._moe.expert_parallel import parallel_moe
 from ragtile._moe.experts import Experts, check_experts
@@ -13,7 +15,35 @@ from ragtile._moe.shard import Shard
 from ragtile._quantized import Quantized
 from ragtile._weight_cache import WeightCache, cached_or_plain, set_cache
 
-__all__ = ["ExpertParallel", "GroupedLinear"]
+__all__ = ["ExpertParallel", "GroupedLinear", "QuantizedLinear"]
+
+
+class QuantizedLinear(QuantizedModule):
+    """`ragtile.linear` as a module, for inference. The arguments are that function's.
+
+    The weight moves with the module and is in its `state_dict`. A cast changes only the bias.
+    """
+
+    def __init__(self, weight: Quantized, bias: Tensor | None = None) -> None:
+        super().__init__()
+        check_layer(weight, bias)
+        self.out_features, self.in_features = weight.shape
+        self._hold("weight", weight)
+        self.bias: torch.nn.Parameter | None
+        self.register_parameter("bias", frozen(bias))
+
+    @property
+    def weight(self) -> Quantized:
+        return self._held("weight")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self._held("weight"), self.bias)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, format={self.weight.format}"
+        )
 
 
 class GroupedLinear(torch.nn.Module):

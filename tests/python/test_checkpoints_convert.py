@@ -135,21 +135,34 @@ def test_a_dead_layer_gets_a_finite_global_scale(tmp_path, out, value):
     torch.testing.assert_close(actual, dead.float(), rtol=0.07, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("format", "transposed", "reason"),
-    [
-        ("fp8_128x128", False, None),
-        ("fp8_128x128", True, "stored as [K, N]"),
-        ("nvfp4", False, "compressed-tensors has no stacked experts"),
-    ],
-)
-def test_stacked_experts(tmp_path, out, format, transposed, reason):
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacked_experts(tmp_path, out, format, transposed):
     stacks = {"experts.gate_up_proj": weight(2, 256, 128), "experts.down_proj": weight(2, 128, 128)}
-    stacks = {name: stack.mT if transposed else stack for name, stack in stacks.items()}
-    source = write_model(tmp_path / "in", stacks | {"o_proj.weight": weight(8, 32)})
-    rows = report_rows(convert(source, out, format))
-    assert quantized_names(ragtile.load(out)) == {"o_proj.weight", *([] if reason else stacks)}
-    assert all(rows[name].endswith(reason or "%") for name in stacks)
+    as_stored = {name: stack.mT if transposed else stack for name, stack in stacks.items()}
+    convert(write_model(tmp_path / "in", as_stored), out, format)
+    loaded = ragtile.load(out)
+    for name, stack in (as_stored if format == "fp8_128x128" else stacks).items():
+        assert (values(loaded[name]) - stack).norm() < 0.13 * stack.float().norm()
+
+
+@pytest.mark.parametrize("first", ["fp8_128x128", "fp8_1x128", "mxfp8", "cast"])
+def test_an_fp8_source_becomes_four_bits(tmp_path, out, first):
+    tensors = {"a.weight": weight(130, 256), "experts.down_proj": weight(2, 8, 128)}
+    tensors["kept.weight"] = weight(4, 128)
+    if first == "cast":
+        write_model(tmp_path / "fp8", {n: x.to(torch.float8_e4m3fn) for n, x in tensors.items()})
+        decoded = {name: x.float() for name, x in stored(tmp_path / "fp8").items()}
+    else:
+        convert(write_model(tmp_path / "in", tensors), tmp_path / "fp8", first)
+        decoded = {name: values(q) for name, q in ragtile.load(tmp_path / "fp8").items()}
+
+    convert(tmp_path / "fp8", out, "mxfp4 --exclude kept")
+
+    loaded = ragtile.load(out)
+    assert_same_bytes(loaded.pop("kept.weight"), decoded.pop("kept.weight").bfloat16())
+    for name, x in decoded.items():
+        assert torch.equal(values(loaded[name]), values(ragtile.quantize(x, "mxfp4")))
 
 
 @pytest.mark.parametrize(

@@ -77,8 +77,8 @@ def test_a_non_finite_weight(refused, source, format, name, value):
     ("tensors", "message"),
     [
         ({"c.weight": torch.full((1, 32), 3.39e38)}, "c.weight holds a value that mxfp8 rounds"),
-        ({"c.weight": torch.ones(4, 32).to(torch.float8_e4m3fn)}, "already quantized: it has c."),
-        ({"c.qweight": torch.ones(4, 4, dtype=torch.int32)}, "already quantized: it has c."),
+        ({"c.weight": torch.ones(4, 32).to(torch.float8_e4m3fn)}, "c.weight is in FP8 with no"),
+        ({"c.qweight": torch.ones(4, 4, dtype=torch.int32)}, "integer weights from GPTQ or AWQ"),
         ({"a.weight": torch.ones(4, 32)}, "a.weight is in both"),
         ({"experts.w": torch.ones(1, 1, 32), "experts.w_scale": torch.ones(1)}, "would overwrite"),
     ],
@@ -91,7 +91,11 @@ def test_bad_tensors(refused, source, tensors, message):
 @pytest.mark.parametrize("options", ["fp8_128x128", "mxfp4", "nvfp4 --target comfyui"])
 def test_our_own_results_are_already_quantized(refused, source, tmp_path, options):
     convert(source, tmp_path / "first", options)
-    refused("first is already quantized", source=tmp_path / "first")
+    refused(
+        "first is already quantized",
+        "mxfp8" if "fp8" in options else "nvfp4",
+        source=tmp_path / "first",
+    )
 
 
 @pytest.mark.parametrize(

@@ -77,3 +77,20 @@ def test_errors_name_the_argument(change, error, message):
     good = {"x": torch.ones(2, 32), "weight": ragtile.quantize(torch.ones(8, 32), "mxfp4")}
     with pytest.raises(error, match=message):
         ragtile.linear(**good | change)
+
+
+@pytest.mark.parametrize("layout", WEIGHT_LAYOUTS, ids=str)
+def test_the_module_moves_casts_and_reloads(device, layout):
+    weight, bias = ragtile.quantize(torch.randn(77, 259), **layout), torch.randn(77)
+    module = ragtile.nn.QuantizedLinear(weight, bias).to(device, torch.bfloat16)
+    blank = ragtile.nn.QuantizedLinear(ragtile.quantize(torch.zeros(77, 259), **layout), 0 * bias)
+    blank.to(device).load_state_dict(module.state_dict())
+    x = torch.randn(5, 259, device=device)
+    expected = ragtile.linear(x, weight.to(device), bias.to(device, torch.bfloat16))
+    assert (module.out_features, module.in_features) == module.weight.shape == (77, 259)
+    assert raw(module(x)) == raw(blank(x)) == raw(expected)
+
+
+def test_the_module_refuses_a_stack_when_it_is_made():
+    with pytest.raises(ValueError, match=r"weight has shape \[2, 8, 32\]"):
+        ragtile.nn.QuantizedLinear(ragtile.quantize(torch.randn(2, 8, 32), "mxfp4"))

@@ -10,6 +10,7 @@ from operands import assert_rows_close
 from ragtile.integrations import transformers as integration
 from reference import raw
 from rounded_layer import TOLERANCE, rounded_moe
+from tiny_models import tiny_model
 from transformers.activations import ACT2FN
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
@@ -175,7 +176,6 @@ def test_experts_compile_whole(device, kind):
     ("change", "message"),
     [
         (lambda m: setattr(experts_of(m), "act_fn", torch.nn.ReLU()), "MixtralExperts.*ReLU"),
-        (lambda m: setattr(experts_of(m), "has_gate", False), "MixtralExperts: it has no gate"),
         (lambda m: setattr(experts_of(m), "has_post_expert_norm", True), "norm after each expert"),
         (lambda m: setattr(experts_of(m), "_apply_gate", torch.neg), "not that of its class"),
         (lambda m: (setattr(m.config, "intermediate_size", 96), with_fp8_experts(m)), "not divide"),
@@ -188,3 +188,29 @@ def test_a_variant_that_cannot_be_served_is_refused_by_name(change, message):
     change(model)
     with pytest.raises(ValueError, match=message):
         logits(model)
+
+
+def test_experts_with_no_gate_run_and_train(device):
+    integration.register()
+    model = tiny_model("nemotron_h").to(device)
+    experts = next(module for module in model.modules() if hasattr(module, "has_gate"))
+    hidden = torch.randn(48, experts.hidden_dim, device=device)
+    weights, ids = torch.rand(48, 4, device=device).topk(2)
+
+    def results(implementation):
+        model.set_experts_implementation(implementation)
+        output = experts.requires_grad_()(hidden, ids, weights)
+        return output, *torch.autograd.grad(output.square().sum(), list(experts.parameters()))
+
+    for ours, eager in zip(results("ragtile"), results("eager"), strict=True):
+        assert 0 < (ours - eager).norm() < 0.12 * eager.norm()
+
+
+def test_a_model_outside_the_interface_is_said_to_have_no_experts():
+    integration.register()
+    model = tiny_model("llama4_text")
+    with pytest.warns(UserWarning, match="found no experts in Llama4ForCausalLM"):
+        integration.cache_weights(model)
+    model.config._experts_implementation = "ragtile"
+    with pytest.raises(ValueError, match="found no experts"):
+        integration.cache_weights(model)

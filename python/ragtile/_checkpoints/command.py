@@ -12,7 +12,6 @@ from rich.progress import Progress
 
 from ragtile._checkpoints.convert import Conversion
 from ragtile._checkpoints.destination import check_free, is_one_file
-from ragtile._checkpoints.file_warnings import file_warnings
 from ragtile._checkpoints.files import open_checkpoint
 from ragtile._checkpoints.report import printable
 from ragtile._checkpoints.writers.common import FP8_PER_TENSOR
@@ -61,10 +60,7 @@ def quantize(
                 checkpoint, format, target, include or [], exclude or [], device, advance
             )
             report = conversion.write(destination)
-            warnings = list(file_warnings(checkpoint, destination))
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise typer.Exit(1) from None
     print(*report.lines(), sep="\n")
-    for warning in warnings:
-        print(f"warning: {printable(warning)}", file=sys.stderr)

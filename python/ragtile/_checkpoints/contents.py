@@ -56,6 +56,19 @@ class Contents:
         self.parts[name].sort(key=lambda part: -self.checkpoint.tensors[part].size)
         return weight
 
+    def global_scale(self, name: str) -> Tensor:
+        """Reads only that part of an NVFP4 weight."""
+
+        def take(part: str) -> Tensor:
+            header = self.checkpoint.header(part)
+            if header.dim() < 2 or header.shape[-2:] == (1, 1):
+                return self.checkpoint.read(part)
+            return header.new_empty((), device="cpu").expand(header.shape)
+
+        scale = self._assemble(name, take).global_scale
+        assert scale is not None
+        return scale
+
     def read(self, name: str) -> Weight:
         if name not in self._readers:
             return self.checkpoint.read(name)

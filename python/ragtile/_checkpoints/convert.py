@@ -1,41 +1,51 @@
 """Converts a checkpoint one tensor at a time."""
 
 import json
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
-from ragtile._checkpoints import destination, markers, selection
-from ragtile._checkpoints.files import FLOAT_DTYPES, Checkpoint, Json
+from ragtile._checkpoints import advice, destination, markers, misreadings
+from ragtile._checkpoints.contents import Contents
+from ragtile._checkpoints.convention import Convention, writer_for
+from ragtile._checkpoints.file_warnings import file_warnings
+from ragtile._checkpoints.files import CONFIG, Checkpoint, Json
 from ragtile._checkpoints.report import Report, Row
+from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.shard import Entry, ShardWriter
-from ragtile._checkpoints.weights import WeightQuantizer, check_finite
-from ragtile._checkpoints.writers import comfyui, compressed_tensors, deepseek
-from ragtile._checkpoints.writers.common import Writer
-from ragtile._checks import check_choice
-from ragtile._formats import FORMATS
+from ragtile._checkpoints.source import Source
+from ragtile._checkpoints.weights import WeightQuantizer
+from ragtile._checkpoints.writers import comfyui
+
+if TYPE_CHECKING:
+    from ragtile._checkpoints.architecture import Architecture
 
 
-def _writer(format: str, target: str) -> Writer:
-    check_choice("--format", format, FORMATS)
-    check_choice("--target", target, ("huggingface", "comfyui"))
-    if target == "comfyui":
-        check_choice("--format, for ComfyUI,", format, comfyui.WRITTEN_FORMATS)
-        return comfyui
-    if format == "fp8_128x128":
-        return deepseek
-    return compressed_tensors
+def _architecture(source: Source, warn: Callable[[str], None]) -> "Architecture | None":
+    config = source.checkpoint.config
+    if "model_type" not in config:
+        return None
+    cause = "it is not installed"
+    if find_spec("transformers"):
+        from ragtile._checkpoints.architecture import Architecture, empty_model
 
-
-def _check_unquantized(source: Checkpoint) -> None:
-    low_precision = (
-        name for name, stored in source.tensors.items() if stored.dtype[:2] in ("F8", "F6", "F4")
+        try:
+            model = Architecture(empty_model(config), source.headers)
+            if model.recipes:
+                return model
+            cause = f"no tensor has a name that {type(model.model).__name__} knows"
+        except Exception as error:  # A model's constructor can raise anything.
+            cause = " ".join(str(error).split()) or repr(error)
+    warn(
+        "transformers may misread the result: layers were chosen by their names alone, "
+        f"because it could not describe this model ({cause})"
     )
-    sign = markers.first_quantized_part(source.tensors) or next(low_precision, None)
-    if sign or markers.quantization_config(source):
-        raise ValueError(f"{source.path} is already quantized: it has {sign or markers.KEY}")
+    return None
 
 
 class Conversion:
@@ -46,7 +56,7 @@ class Conversion:
 
     def __init__(
         self,
-        source: Checkpoint,
+        checkpoint: Checkpoint,
         format: str,
         target: str,
         include: Sequence[str],
@@ -54,56 +64,48 @@ class Conversion:
         device: torch.device,
         advance: Callable[[int], None],
     ) -> None:
-        self._source = source
-        self._advance = advance
-        self._writer = _writer(format, target)
-        _check_unquantized(source)
-        self._kept = selection.reasons_to_keep(source, format, self._writer, include, exclude)
-        chosen = [name for name in source.tensors if name not in self._kept]
-        if not chosen:
-            counts = Counter(self._kept.values()).most_common()
-            reasons = "; ".join(f"{reason}: {count}" for reason, count in counts)
-            raise ValueError(f"{source.path} has nothing to quantize ({reasons}); see --include")
-        self._quantize = WeightQuantizer(
-            source, chosen, format, self._writer.layout(format), device
-        )
-        marker = self._writer.marker(format, selection.layers(source, self._kept))
+        self._advance, self._format = advance, format
+        writer = writer_for(format, target)
+        self._source = source = Source(Contents(checkpoint), format)
+        warnings: list[str] = []
+        self._model = None if writer is comfyui else _architecture(source, warnings.append)
+        selection = Selection(source, self._model, format, writer, include, exclude)
+        self._selection = selection
+        self._quantize = WeightQuantizer(source, selection, format, writer.layout(format), device)
+        headers = self._quantize.headers
+        self._convention = Convention(headers, self._model, checkpoint.config, target)
+        marker = self._convention.marker()
         self._marker: Json = {markers.KEY: marker} if marker else {}
-        self._report = Report(format, self._writer.NAME, device.type)
+        self._report = Report(format, self._convention.writer.NAME, device.type, warnings=warnings)
+        self._names_in = defaultdict(list)
+        for name in source.headers:
+            self._names_in[checkpoint.tensors[source.contents.parts[name][0]].shard].append(name)
 
     def _entries_of(self, name: str) -> dict[str, Entry]:
-        stored = self._source.tensors[name]
-        if name in self._kept:
-            return {name: Entry(stored.dtype, stored.shape, stored.size)}
-        parts = self._writer.pack(name, self._quantize.empty(name))
+        parts = self._convention.pack(name, self._quantize.headers[name])
         for part in parts.keys() - {name}:
-            if part in self._source.tensors:
+            if part in self._source.headers:
                 raise ValueError(f"quantizing {name} would overwrite {part}; --exclude it")
         return {part: Entry.like(tensor) for part, tensor in parts.items()}
 
     def _convert_tensor(self, name: str, shard: ShardWriter) -> None:
-        stored = self._source.tensors[name]
-        outcome: str | float
-        if name in self._kept:
-            parts, outcome = {name: self._source.read(name)}, self._kept[name]
-            # Other tensors, such as masks, may hold infinities on purpose.
-            if name.endswith(("weight", "_proj")) and stored.dtype in FLOAT_DTYPES:
-                check_finite(name, parts[name])
-        else:
-            weight, outcome = self._quantize(name)
-            parts = self._writer.pack(name, weight)
+        weight, outcome = self._quantize(name)
+        parts = self._convention.pack(name, weight)
         for part, tensor in parts.items():
             shard.write(part, tensor)
-        size = sum(tensor.nbytes for tensor in parts.values())
-        self._report.rows.append(Row(name, stored.shape, stored.size, size, outcome))
-        self._advance(stored.size)
+        shape, before = tuple(self._source.headers[name].shape), self._source.size(name)
+        after = sum(tensor.nbytes for tensor in parts.values())
+        self._report.rows.append(Row(name, shape, before, after, outcome))
+        self._advance(before)
 
     def _write_file(self, path: Path, shards: Sequence[Path], marker: Json) -> dict[str, int]:
-        names = [name for name, stored in self._source.tensors.items() if stored.shard in shards]
+        names = [name for shard in shards for name in self._names_in[shard]]
         entries = {part: entry for name in names for part, entry in self._entries_of(name).items()}
         metadata = {"format": "pt"}
         for shard in shards:
-            metadata |= self._source.metadata[shard]
+            metadata |= self._source.checkpoint.metadata[shard]
+        for source_marker in (markers.KEY, "_quantization_metadata"):
+            metadata.pop(source_marker, None)
         metadata |= {key: json.dumps(value) for key, value in marker.items()}
         with path.open("wb") as file:
             writer = ShardWriter(file, entries, metadata)
@@ -112,7 +114,26 @@ class Conversion:
         return {name: entry.size for name, entry in entries.items()}
 
     def write(self, path: Path) -> Report:
-        self._report.left_out = destination.write(
-            path, self._source, self._marker, self._write_file
-        )
+        checkpoint = self._source.checkpoint
+        self._report.left_out = destination.write(path, checkpoint, self._marker, self._write_file)
+        self._report.warnings += file_warnings(checkpoint, path)
+        self._advise(path)
         return self._report
+
+    def _advise(self, path: Path) -> None:
+        report, headers, selection = self._report, self._quantize.headers, self._selection
+        convention, format = self._convention, self._format
+        if convention.writer is comfyui:
+            shapes = {name: header.shape for name, header in headers.items()}
+            report.warnings += comfyui.warnings(shapes, format)
+            report.loading = comfyui.LOADING
+        else:
+            config = self._source.checkpoint.config
+            is_model = "model_type" in config and (path / CONFIG).exists()
+            found = chain(
+                misreadings.by_transformers(headers, self._model, selection, convention, format),
+                misreadings.by_servers(headers, selection, format),
+            )
+            report.warnings += advice.misread(found) if is_model else ()
+            report.loading = advice.loading(path, is_model=is_model)
+        report.warnings += advice.large_share_kept(headers, selection)

@@ -1,5 +1,6 @@
 """What a conversion did to each tensor."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -39,6 +40,8 @@ class Report:
     device: str
     rows: list[Row] = field(default_factory=list)
     left_out: list[Path] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    loading: str = ""
 
     @property
     def size(self) -> int:
@@ -62,3 +65,9 @@ class Report:
         )
         yield f"Size: {decimal(sum(row.source_size for row in self.rows))} to {decimal(self.size)}."
         yield f"Largest error: {errors[worst]:.2%}, in {printable(worst)}."
+        for warning in self.warnings:
+            yield f"warning: {printable(warning)}"
+        counts = {row.name: math.prod(row.shape) for row in self.rows}
+        share = sum(map(counts.__getitem__, errors)) / sum(counts.values())
+        yield f"{share:.1%} of the weights are quantized."
+        yield printable(self.loading)

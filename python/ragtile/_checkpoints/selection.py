@@ -1,98 +1,159 @@
 """Decides which tensors are quantized, and gives a reason for each that is not."""
 
-from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
 
-from ragtile._checkpoints.files import FLOAT_DTYPES, Checkpoint
+from ragtile._checkpoints import patterns
+from ragtile._checkpoints.files import FLOAT_DTYPES
+from ragtile._checkpoints.patterns import matches
 from ragtile._checkpoints.readers.common import layer_of
-from ragtile._checkpoints.writers.common import Layers, Writer
+from ragtile._checkpoints.source import Source
+from ragtile._checkpoints.writers import gpt_oss
+from ragtile._checkpoints.writers.common import Writer
+from ragtile._formats import FP8_128X128
 
-_SENSITIVE = {
-    "norm": ("*norm*",),
-    "embedding": ("*emb*", "wte", "wpe", "shared.weight", "relative_attention_bias"),
-    "output head": ("lm_head", "head", "output.weight", "score", "classifier", "final_layer"),
-    "router": ("gate", "*router*", "shared_expert_gate"),
-}
-# These models' layers are transformers' Conv1D, which holds its weight transposed.
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+if TYPE_CHECKING:
+    from ragtile._checkpoints.architecture import Architecture
 
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    """A pattern covers whole parts of a name, so `gate` does not match `gate_proj`."""
-    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+_NOT_LINEAR = "not a linear layer's weight"
+_TRANSPOSED = "stored as [K, N]"
 
 
-def _is_layer(name: str, shape: Sequence[int]) -> bool:
-    if len(shape) == 3:
-        return matches(name, ("*expert*", "*moe*"))
-    return len(shape) == 2 and name.endswith(".weight")
-
-
-def _is_transposed(checkpoint: Checkpoint, name: str) -> bool:
-    """One stack could have either orientation, but `[E, H, 2I]` with `[E, I, H]` is transposed."""
-    gate_up, down = (
-        checkpoint.tensors.get(f"{layer_of(name)}.{part}") for part in ("gate_up_proj", "down_proj")
-    )
-    if gate_up and down and len(down.shape) == 3:
-        experts, intermediate, hidden = down.shape
-        return gate_up.shape == (experts, hidden, 2 * intermediate)
-    return checkpoint.config.get("model_type") in _CONV1D_MODELS
-
-
-def _default_reason(checkpoint: Checkpoint, name: str, writer: Writer) -> str | None:
-    shape = checkpoint.tensors[name].shape
-    for kind, patterns in _SENSITIVE.items():
-        if matches(name, patterns):
-            return kind
-    if not _is_layer(name, shape):
-        return "not a linear layer's weight"
-    if _is_transposed(checkpoint, name):
-        return "stored as [K, N]"
-    if len(shape) == 3 and not writer.HAS_STACKS:
-        return f"{writer.NAME} has no stacked experts"
+def _obstacle(model: "Architecture", parameter: str, format: str) -> str | None:
+    if model.is_tied(parameter):
+        return "tied to another weight"
+    if model.is_stack(parameter):
+        return None
+    kind = type(model.holder(parameter)).__name__
+    if not model.is_linear(parameter):
+        return _TRANSPOSED if kind == "Conv1D" else _NOT_LINEAR
+    if format == FP8_128X128 and (kind != "Linear" or model.stays_in_fp32(parameter)):
+        return "transformers cannot hold this layer in FP8"
     return None
 
 
-def reasons_to_keep(
-    checkpoint: Checkpoint,
-    format: str,
-    writer: Writer,
-    include: Sequence[str],
-    exclude: Sequence[str],
-) -> dict[str, str]:
-    """Tensors with no entry are to be quantized."""
-    for option, patterns in (("--include", include), ("--exclude", exclude)):
-        for pattern in patterns:
-            if not any(matches(name, [pattern]) for name in checkpoint.tensors):
-                raise ValueError(
-                    f"{option} {pattern!r} matches no tensor; a pattern covers whole parts of a "
-                    "name, between dots, and may use *"
-                )
+class Selection:
+    """Uses the model's class for the tensors that it knows, and name patterns for the rest.
 
-    shapes = {name: stored.shape for name, stored in checkpoint.tensors.items()}
-    obstacles = writer.obstacles(shapes, format)
+    Attributes:
+        kept: for each tensor that stays as it is, the reason.
+        chosen: the others.
+        transposed: the chosen stacks that are stored as `[E, K, N]` and become `[E, N, K]`.
+    """
 
-    def reason(name: str) -> str | None:
-        stored = checkpoint.tensors[name]
+    def __init__(
+        self,
+        source: Source,
+        model: "Architecture | None",
+        format: str,
+        writer: Writer,
+        include: Sequence[str],
+        exclude: Sequence[str],
+    ) -> None:
+        self._source, self._model, self._format = source, model, format
+        self._recipes = model.recipe_of if model else {}
+        self._moves_rows = {r: r.rows() is not None for r in model.recipes} if model else {}
+        self._include, self._exclude = include, exclude
+        self._check_patterns()
+
+        # Square blocks are the same either way round, so those stacks stay as readers expect them.
+        turned = set(filter(self._is_transposed_stack, source.headers))
+        turned = set() if format == FP8_128X128 else turned
+        shapes = {n: (h.mT if n in turned else h).shape for n, h in source.headers.items()}
+        obstacles = writer.obstacles(shapes, format)
+        reasons = {name: self._reason(name) or obstacles.get(name) for name in source.headers}
+        self.kept = {name: reason for name, reason in reasons.items() if reason}
+        self._keep_layers_whole(obstacles.keys() | turned)
+        if gpt_oss.serves(source.checkpoint.config, format):
+            self._keep_all_but_stacks()
+
+        self.chosen = [name for name in source.headers if name not in self.kept]
+        self.transposed = turned - self.kept.keys()
+        if not self.chosen:
+            counts = Counter(self.kept.values()).most_common()
+            summary = "; ".join(f"{reason}: {count}" for reason, count in counts)
+            path = source.checkpoint.path
+            raise ValueError(f"{path} has nothing to quantize ({summary}); see --include")
+
+    def fused_set(self, name: str) -> Hashable:
+        """The same for weights that a reader joins into one matrix."""
+        recipe = self._recipes.get(name)
+        if recipe and len(set(recipe.patterns.values())) > 1:
+            return recipe, tuple(filter(str.isdigit, name.split(".")))
+        return patterns.fused_with(name)[0], self._source.headers[name].shape[:-2]
+
+    def _check_patterns(self) -> None:
+        for option, given in (("--include", self._include), ("--exclude", self._exclude)):
+            for pattern in given:
+                if not any(self._matches(name, [pattern]) for name in self._source.headers):
+                    raise ValueError(
+                        f"{option} {pattern!r} matches no tensor; a pattern covers whole parts of "
+                        "a name, between dots, and may use *"
+                    )
+
+    def _matches(self, name: str, given: Sequence[str]) -> bool:
+        """Users know a tensor by its stored name, or by its name in the model."""
+        targets = self._recipes[name].targets if name in self._recipes else []
+        return any(matches(known, given) for known in (name, *targets))
+
+    def _is_transposed_stack(self, name: str) -> bool:
+        if name in self._recipes:
+            return self._recipes[name].source_is_transposed
+        return patterns.is_transposed_stack(name, self._source.headers)
+
+    def _reason(self, name: str) -> str | None:
+        header = self._source.headers[name]
         if name.endswith((".bias", "_bias")):
             return "bias"
-        if len(stored.shape) not in (2, 3) or stored.size == 0:
+        if header.dim() not in (2, 3) or header.numel() == 0:
             return "not a matrix"
-        if stored.dtype not in FLOAT_DTYPES:
-            return f"of type {stored.dtype}"
-        if matches(name, exclude):
+        if header.dtype not in FLOAT_DTYPES.values():
+            return f"of type {self._source.checkpoint.tensors[name].dtype}"
+        if self._matches(name, self._exclude):
             return "--exclude"
-        by_default = None if matches(name, include) else _default_reason(checkpoint, name, writer)
-        return by_default or obstacles.get(name)
+        return None if self._matches(name, self._include) else self._default_reason(name)
 
-    return {name: why for name in checkpoint.tensors if (why := reason(name))}
+    def _default_reason(self, name: str) -> str | None:
+        """Why a matrix is kept unless `--include` names it."""
+        if self._model and (recipe := self._recipes.get(name)):
+            if any(map(self._model.is_output_head, recipe.targets)):
+                return "output head"
+            is_linear = self._model.is_linear(recipe.targets[0])
+            kind = patterns.sensitive_kind(name, is_linear=is_linear)
+            return kind or self.obstacle_in_model(name)
+        if kind := patterns.sensitive_kind(name):
+            return kind
+        if not patterns.is_layer(name, self._source.headers[name].shape):
+            return _NOT_LINEAR
+        return _TRANSPOSED if patterns.is_conv1d(name, self._source.checkpoint.config) else None
 
+    def obstacle_in_model(self, name: str) -> str | None:
+        """Why transformers could not hold this tensor of its model quantized."""
+        assert self._model is not None
+        recipe = self._recipes[name]
+        reasons = (_obstacle(self._model, target, self._format) for target in recipe.targets)
+        return next(filter(None, reasons), None if self._moves_rows[recipe] else _TRANSPOSED)
 
-def layers(checkpoint: Checkpoint, kept: dict[str, str]) -> Layers:
-    """The modules that a reader must be told about."""
-    chosen = sorted(checkpoint.tensors.keys() - kept.keys())
-    quantized = [layer_of(name) for name in chosen]
-    embeddings = [layer_of(name) for name in chosen if matches(name, _SENSITIVE["embedding"])]
-    plain = {layer_of(name) for name in kept if _is_layer(name, checkpoint.tensors[name].shape)}
-    # A head that shares the embedding's weight is in the model, but not in its files.
-    return Layers(quantized, sorted((plain | {"lm_head"}).difference(quantized)), embeddings)
+    def experts_of(self, name: str) -> str | None:
+        if self._model and (recipe := self._recipes.get(name)):
+            return layer_of(recipe.targets[0]) if self._model.is_stack(recipe.targets[0]) else None
+        return layer_of(name) if name in patterns.stacks_beside(name) else None
+
+    def _keep_layers_whole(self, binding: set[str]) -> None:
+        """Readers run a layer of experts in one format, and in one orientation."""
+        layers = defaultdict(list)
+        for name in self._source.headers:
+            if self._source.headers[name].dim() == 3 or name in self._recipes:
+                layers[self.experts_of(name)].append(name)
+        layers.pop(None, None)
+        for names in layers.values():
+            if cause := next((n for n in names if n in binding and n in self.kept), None):
+                self.kept |= {name: self.kept.get(name, self.kept[cause]) for name in names}
+
+    def _keep_all_but_stacks(self) -> None:
+        chosen = [name for name in self._source.headers if name not in self.kept]
+        if any(map(self.experts_of, chosen)):
+            for name in chosen:
+                if not (self.experts_of(name) or self._matches(name, self._include)):
+                    self.kept[name] = f"{gpt_oss.NAME}'s convention covers only experts"

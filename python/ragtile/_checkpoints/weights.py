@@ -2,63 +2,78 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ragtile._checkpoints.files import Checkpoint
-from ragtile._formats import FORMATS, round_up
+from ragtile._checkpoints.contents import Weight
+from ragtile._checkpoints.selection import Selection
+from ragtile._checkpoints.source import Source
+from ragtile._checkpoints.writers.common import FP8_PER_TENSOR
+from ragtile._checks import FLOATS
+from ragtile._formats import FP8_128X128, round_up
 from ragtile._quantize import dequantize, quantize
 from ragtile._quantized import Quantized
+from ragtile._rearrange import empty
 
 _PIECE_ELEMENTS = 1 << 19
-_NVFP4_MAX = 6 * 448
-# Servers multiply by each of these sets as one matrix, with one global scale.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("wq", "wk", "wv"),
-    ("to_q", "to_k", "to_v"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-)
-_FIRST_OF_SET = {member: members[0] for members in _FUSED for member in members}
+_FP8_MAX = 448
+_NVFP4_MAX = 6 * _FP8_MAX
 
 
 def _norm(values: Tensor) -> float:
     return float(torch.linalg.vector_norm(values, dtype=torch.float64))
 
 
-def check_finite(name: str, values: Tensor) -> None:
+def _check_finite(name: str, values: Tensor) -> None:
     if values.numel() and not all(map(math.isfinite, values.aminmax())):
         raise ValueError(f"{name} holds a NaN or an infinity")
 
 
+def _scale_for(amax: Tensor, limit: int) -> Tensor:
+    # A subnormal scale would have no finite reciprocal to store.
+    return (amax / limit).clamp(min=torch.finfo(torch.float32).tiny).where(amax > 0, 1)
+
+
+def _with_one_scale(piece: Tensor, scale: Tensor) -> Quantized:
+    q = empty(piece.shape, FP8_128X128, piece.device)
+    q.data.copy_((piece.float() / scale).clamp(-_FP8_MAX, _FP8_MAX))
+    q.scales.fill_(scale)
+    return q
+
+
 class WeightQuantizer:
+    """The source as it will be once it is quantized.
+
+    Attributes:
+        headers: every weight on the meta device.
+    """
+
     def __init__(
         self,
-        checkpoint: Checkpoint,
-        names: Collection[str],
+        source: Source,
+        selection: Selection,
         format: str,
         layout: dict[str, str],
         device: torch.device,
     ) -> None:
-        self._checkpoint = checkpoint
-        self._format = format
-        self._layout = layout
-        self._device = device
+        self._source, self._selection = source, selection
+        self._format, self._layout, self._device = format, layout, device
         self._global_scales: dict[str, Tensor] = {}
         self._fused_sets = defaultdict(list)
-        for name in names:
-            self._fused_sets[self._set_of(name)].append(name)
+        self.headers: dict[str, Weight] = dict(source.headers)
+        for name in selection.chosen:
+            self._fused_sets[selection.fused_set(name)].append(name)
+            self.headers[name] = self._empty(name, "meta")
 
-    def _set_of(self, name: str) -> object:
-        parent, _, member = name.removesuffix(".weight").rpartition(".")
-        return parent, _FIRST_OF_SET.get(member, member), self._checkpoint.tensors[name].shape[:-2]
+    def _oriented(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor.mT if name in self._selection.transposed else tensor
+
+    def _empty(self, name: str, device: str) -> Quantized:
+        format = FP8_128X128 if self._format == FP8_PER_TENSOR else self._format
+        shape = self._oriented(name, self._source.headers[name]).shape
+        return empty(shape, format, device, **self._layout)
 
     def _pieces(self, name: str) -> Iterator[tuple[int, Tensor]]:
         """Whole matrices of a stack, or a multiple of 128 rows, so that no block is split.
@@ -66,61 +81,69 @@ class WeightQuantizer:
         Each piece comes with its first row. Callers fill preallocated tensors, because small
         results kept between pieces would fragment the heap to several times the weight's size.
         """
-        shape = self._checkpoint.tensors[name].shape
+        shape = self.headers[name].shape
         length = max(_PIECE_ELEMENTS // math.prod(shape[1:]), 1)
         if len(shape) == 2:
             length = round_up(length, 128)
-        for number, piece in enumerate(self._checkpoint.read_pieces(name, length)):
+        for number, piece in enumerate(self._source.pieces(name, length)):
             on_device = piece.to(self._device)
-            check_finite(name, on_device)
-            yield number * length, on_device
+            _check_finite(name, on_device)
+            yield number * length, self._oriented(name, on_device)
 
     def _amax(self, name: str) -> Tensor:
         """The largest magnitude in each matrix."""
-        row_amax = torch.empty(self._checkpoint.tensors[name].shape[:-1], dtype=torch.float32)
+        row_amax = torch.empty(self.headers[name].shape[:-1], dtype=torch.float32)
         for start, piece in self._pieces(name):
             row_amax[start : start + len(piece)] = piece.abs().amax(-1)
         return row_amax.amax(-1)
 
-    def _global_scale(self, name: str) -> Tensor:
+    def global_scale(self, name: str) -> Tensor:
         if name not in self._global_scales:
-            members = self._fused_sets[self._set_of(name)]
+            members = self._fused_sets[self._selection.fused_set(name)]
             amax = torch.stack([self._amax(member) for member in members]).amax(0)
-            # A subnormal scale would have no finite reciprocal to store.
-            scale = (amax / _NVFP4_MAX).clamp(min=torch.finfo(torch.float32).tiny)
-            self._global_scales |= dict.fromkeys(members, scale.where(amax > 0, 1))
-        return self._global_scales.pop(name)
+            self._global_scales |= dict.fromkeys(members, _scale_for(amax, _NVFP4_MAX))
+        return self._global_scales[name]
 
-    def empty(self, name: str) -> Quantized:
-        """Takes no memory until it is filled."""
-        spec, shape = FORMATS[self._format], self._checkpoint.tensors[name].shape
-        swizzled = self._layout.get("scale_layout") == "swizzled"
-        global_scale = torch.empty(shape[:-2], dtype=torch.float32)
-        return Quantized(
-            torch.empty(spec.data_shape(shape), dtype=spec.data_dtype),
-            torch.empty(spec.scale_shape(shape, swizzled), dtype=spec.scale_dtype),
-            self._format,
-            global_scale=global_scale if spec.has_global_scale else None,
-            shape=shape,
-            **self._layout,
-        )
-
-    def __call__(self, name: str) -> tuple[Quantized, float]:
-        """The weight, on the CPU, and its error as a share of its norm."""
-        weight = self.empty(name)
+    def _quantized_pieces(self, name: str, weight: Quantized) -> Iterator[tuple[Tensor, Quantized]]:
+        """Fills `weight`, and gives each piece with what it became."""
         if weight.global_scale is not None:
-            weight.global_scale.copy_(self._global_scale(name))
-        scale_rows, norm, error = 0, 0.0, 0.0
+            weight.global_scale.copy_(self.global_scale(name))
+        is_per_tensor = self._format == FP8_PER_TENSOR
+        one_scale = _scale_for(self._amax(name), _FP8_MAX) if is_per_tensor else None
+        scale_rows = 0
         for start, piece in self._pieces(name):
             rows = slice(start, start + len(piece))
             if (scale := weight.global_scale) is not None:
                 scale = (scale[rows] if scale.dim() else scale).to(self._device)
-            q = quantize(piece, self._format, global_scale=scale, pow2_scales=False, **self._layout)
+            if one_scale is not None:
+                q = _with_one_scale(piece, one_scale.to(self._device))
+            else:
+                options = self._layout
+                q = quantize(piece, self._format, global_scale=scale, pow2_scales=False, **options)
             weight.data[rows] = q.data
             weight.scales[scale_rows : scale_rows + len(q.scales)] = q.scales
             scale_rows += len(q.scales)
+            yield piece, q
+
+    def __call__(self, name: str) -> tuple[Weight, float | str]:
+        """The weight, on the CPU, with its relative error or the reason why it is kept."""
+        if name in self._selection.kept:
+            tensor = self._source.read(name)
+            # Other tensors, such as masks, may hold infinities on purpose.
+            if name.endswith(("weight", "_proj")) and tensor.dtype in FLOATS:
+                _check_finite(name, tensor)
+            return tensor, self._selection.kept[name]
+        weight, norm, error = self._empty(name, "cpu"), 0.0, 0.0
+        for piece, q in self._quantized_pieces(name, weight):
             norm = math.hypot(norm, _norm(piece))
             error = math.hypot(error, _norm(dequantize(q, torch.float32).sub_(piece)))
         if not math.isfinite(error):
             raise ValueError(f"{name} holds a value that {self._format} rounds to infinity")
         return weight, error / norm if norm else 0.0
+
+    def read(self, name: str) -> Weight:
+        """What `load` would give from a converted folder, which stores reciprocal global scales."""
+        weight, _ = self(name)
+        if isinstance(weight, Quantized) and weight.global_scale is not None:
+            weight.global_scale.reciprocal_().reciprocal_()
+        return weight

@@ -3,23 +3,14 @@
 import torch
 from torch import Tensor
 
-from ragtile._formats import FORMATS
+from ragtile._held import as_integers, encoding_of, from_integers
 from ragtile._moe.experts import Weights
-from ragtile._native import ROW_ALIGNMENT
 from ragtile._quantized import Quantized
 from ragtile._weight_cache import cached_or_plain, set_cache
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().view(torch.int32 if tensor.element_size() == 4 else torch.uint8)
-
-
 class QuantizedBuffers(torch.nn.Module):
-    """Some matrices of a stack. Calling it returns them as a `Quantized`.
-
-    They are held as integers so that a cast leaves them alone, and with padded rows so that a move
-    keeps the row stride.
-    """
+    """A copy of some matrices of a stack. Calling it returns them as a `Quantized`."""
 
     data: Tensor
     scales: Tensor
@@ -27,15 +18,9 @@ class QuantizedBuffers(torch.nn.Module):
 
     def __init__(self, stack: Quantized, matrices: slice) -> None:
         super().__init__()
-        self._encoding = stack.format, stack.scale_layout, stack.nibble_order, stack.shape[-1]
-        gap = (0, -stack.data.shape[-1] % ROW_ALIGNMENT)
-        data = torch.nn.functional.pad(stack.data[matrices].view(torch.uint8), gap)
-        self.register_buffer("data", data.contiguous())
-        self.register_buffer("scales", _bits(stack.scales[matrices]))
-        each = stack.global_scale
-        if each is not None:
-            each = _bits(each.flatten().expand(stack.shape[0])[matrices])
-        self.register_buffer("global_scale", each)
+        self._encoding = encoding_of(stack)
+        for name, part in as_integers(stack[matrices]).items():
+            self.register_buffer(name, None if part is None else part.clone())
 
     def get_extra_state(self) -> object:
         return self._encoding
@@ -47,18 +32,7 @@ class QuantizedBuffers(torch.nn.Module):
             )
 
     def forward(self) -> Quantized:
-        format, scale_layout, nibble_order, columns = self._encoding
-        spec, shape = FORMATS[format], (*self.data.shape[:-1], columns)
-        each = None if self.global_scale is None else self.global_scale.view(torch.float32)
-        return Quantized(
-            self.data[..., : spec.data_shape(shape)[-1]].view(spec.data_dtype),
-            self.scales.view(spec.scale_dtype),
-            format,
-            global_scale=each,
-            scale_layout=scale_layout,
-            nibble_order=nibble_order,
-            shape=shape,
-        )
+        return from_integers(self._encoding, self.data, self.scales, self.global_scale)
 
 
 class Shard(torch.nn.Module):

@@ -14,7 +14,6 @@ from ragtile._checkpoints.writers.common import FP8_PER_TENSOR, Layers, Shapes, 
 from ragtile._quantized import Quantized
 
 NAME = "ComfyUI"
-HAS_STACKS = False
 WRITTEN_FORMATS = ("mxfp8", "nvfp4", FP8_PER_TENSOR)
 LOADING = (
     "ComfyUI loads one .safetensors file. Put it in models/diffusion_models for the Load "

@@ -15,7 +15,9 @@ FP8_PER_TENSOR = "fp8"
 
 
 class Layers(NamedTuple):
-    quantized: Sequence[str]
+    """Modules, under their stored names and under the model's own."""
+
+    quantized: Mapping[str, str]  # with each one's format
     kept: Sequence[str]
     quantized_embeddings: Sequence[str]
 
@@ -24,7 +26,6 @@ class Writer(Protocol):
     """A module that writes a convention."""
 
     NAME: str
-    HAS_STACKS: bool
 
     def layout(self, format: str) -> dict[str, str]:
         """The layout options of `quantize`."""

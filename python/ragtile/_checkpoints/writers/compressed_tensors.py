@@ -5,12 +5,12 @@ import torch
 from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.readers import compressed_tensors
 from ragtile._checkpoints.readers.compressed_tensors import STORAGE, data_name, elements_of
+from ragtile._checkpoints.readers.deepseek import BLOCK
 from ragtile._checkpoints.writers.common import Layers, Shapes, Tensors
-from ragtile._formats import FORMATS
+from ragtile._formats import FORMATS, FP8_1X128, FP8_128X128
 from ragtile._quantized import Quantized
 
 NAME = compressed_tensors.NAME
-HAS_STACKS = False
 
 
 def layout(format: str) -> dict[str, str]:
@@ -31,20 +31,33 @@ def pack(name: str, weight: Quantized) -> Tensors:
     return tensors
 
 
+def _group(format: str, targets: list[str]) -> Json:
+    weights: Json
+    if format == FP8_128X128:
+        storage = STORAGE[FP8_1X128]
+        weights = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": BLOCK}
+    else:
+        storage = STORAGE[format]
+        scale_dtype = {FP8_1X128: None, "nvfp4": "torch.float8_e4m3fn"}.get(format, "torch.uint8")
+        strategy = "tensor_group" if format == "nvfp4" else "group"
+        weights = elements_of(format) | {"strategy": strategy, "scale_dtype": scale_dtype}
+    weights |= {"symmetric": True, "dynamic": False}
+    return {"targets": targets, "format": storage, "weights": weights}
+
+
 def marker(format: str, layers: Layers) -> Json:
-    scale_dtype = {"fp8_1x128": None, "nvfp4": "torch.float8_e4m3fn"}.get(format, "torch.uint8")
-    weights = elements_of(format) | {
-        "strategy": "tensor_group" if format == "nvfp4" else "group",
-        "symmetric": True,
-        "dynamic": False,
-        "scale_dtype": scale_dtype,
-    }
-    targets = ["Linear", *layers.quantized_embeddings]
-    group = {"targets": targets, "format": STORAGE[format], "weights": weights}
+    formats = sorted(set(layers.quantized.values()))
+    if len(formats) == 1:
+        groups = [_group(formats[0], ["Linear", *layers.quantized_embeddings])]
+    else:
+        groups = [
+            _group(own, [layer for layer, found in layers.quantized.items() if found == own])
+            for own in formats
+        ]
     return {
         "quant_method": NAME,
-        "format": STORAGE[format],
+        "format": groups[0]["format"] if len(groups) == 1 else "mixed-precision",
         "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": list(layers.kept),
     }

@@ -1,7 +1,8 @@
 """Block FP8 in DeepSeek's convention."""
 
 import re
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 
 from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.readers.deepseek import BLOCK
@@ -9,7 +10,6 @@ from ragtile._checkpoints.writers.common import Layers, Shapes, Tensors
 from ragtile._quantized import Quantized
 
 NAME = "DeepSeek"
-HAS_STACKS = True
 
 
 def layout(format: str) -> dict[str, str]:
@@ -24,18 +24,24 @@ def pack(name: str, weight: Quantized) -> Tensors:
     return {name: weight.data, f"{name}_scale_inv": weight.scales}
 
 
-def _expert_modules(layers: Sequence[str]) -> set[str]:
+def _expert_modules(layers: Iterable[str]) -> set[str]:
     return {match[0] for layer in layers if (match := re.match(r".*\.experts(?=\.|$)", layer))}
+
+
+def _begins_any(start: str, sorted_names: Sequence[str]) -> bool:
+    index = bisect_left(sorted_names, start)
+    return index < len(sorted_names) and sorted_names[index].startswith(start)
 
 
 def marker(format: str, layers: Layers) -> Json:
     # transformers converts a layer's experts as one module, so that needs an entry of its own.
     kept = {*layers.kept, *(_expert_modules(layers.kept) - _expert_modules(layers.quantized))}
+    forwards, backwards = sorted(layers.quantized), sorted(name[::-1] for name in layers.quantized)
 
     def exactly(layer: str) -> str:
         """transformers matches either end of a name: `mlp.gate` would cover `mlp.gate_proj`."""
-        overlaps = (other.startswith(layer) or other.endswith(layer) for other in layers.quantized)
-        return f"{layer}$" if any(overlaps) else layer
+        overlaps = _begins_any(layer, forwards) or _begins_any(layer[::-1], backwards)
+        return f"{layer}$" if overlaps else layer
 
     return {
         "quant_method": "fp8",

@@ -1,0 +1,75 @@
+"""What names and shapes tell about a tensor, where the model's class does not."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from ragtile._checkpoints.files import Json
+from ragtile._checkpoints.readers.common import layer_of
+from ragtile._checkpoints.source import Headers
+
+_SENSITIVE = {
+    "norm": ("*norm*",),
+    "embedding": ("*emb*", "wte", "wpe", "shared.weight", "relative_attention_bias"),
+    "output head": ("lm_head", "head", "output.weight", "score", "classifier", "final_layer"),
+    "router": ("gate", "*router*", "shared_expert_gate"),
+    "servers build it unquantized": ("eh_proj", "indexer.weights_proj"),
+    "RWKV rescales it in place": ("feed_forward.value",),
+}
+# These models' layers are transformers' Conv1D, which holds its weight transposed.
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+# Servers multiply by each of these sets as one matrix.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("to_q", "to_k", "to_v"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+)
+_SET_OF = {member: members for members in _FUSED for member in members}
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """A pattern covers whole parts of a name, so `gate` does not match `gate_proj`."""
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+
+
+def sensitive_kind(name: str, *, is_linear: bool = False) -> str | None:
+    """`is_linear` is what the model's class says. Such a layer is no norm, whatever its name."""
+    kinds = (kind for kind, patterns in _SENSITIVE.items() if matches(name, patterns))
+    return next((kind for kind in kinds if not (is_linear and kind == "norm")), None)
+
+
+def is_layer(name: str, shape: Sequence[int]) -> bool:
+    if len(shape) == 3:
+        return matches(name, ("*expert*", "*moe*"))
+    return len(shape) == 2 and name.endswith(".weight")
+
+
+def is_conv1d(name: str, config: Json) -> bool:
+    """A part of a model, such as `decoder`, can have a configuration of its own."""
+    own = config.get(name.partition(".")[0])
+    return (own if isinstance(own, dict) else config).get("model_type") in _CONV1D_MODELS
+
+
+def stacks_beside(name: str) -> list[str]:
+    return [f"{layer_of(name)}.{part}" for part in ("gate_up_proj", "down_proj")]
+
+
+def is_transposed_stack(name: str, headers: Headers) -> bool:
+    """One stack could have either orientation, but `[E, H, 2I]` with `[E, I, H]` is transposed."""
+    gate_up, down = map(headers.get, stacks_beside(name))
+    if gate_up is None or down is None or len(down.shape) != 3:
+        return False
+    experts, intermediate, hidden = down.shape
+    return name in stacks_beside(name) and gate_up.shape == (experts, hidden, 2 * intermediate)
+
+
+def fused_with(name: str) -> list[str]:
+    """The weights that servers join this one to, itself included, in their order."""
+    parent, _, member = name.removesuffix(".weight").rpartition(".")
+    suffix = ".weight" * name.endswith(".weight")
+    return [f"{parent}.{other}{suffix}".lstrip(".") for other in _SET_OF.get(member, (member,))]

@@ -1,0 +1,28 @@
+"""gpt-oss's convention, which covers only stacks of experts in MXFP4."""
+
+import torch
+
+from ragtile._checkpoints.files import Json
+from ragtile._checkpoints.writers import compressed_tensors
+from ragtile._checkpoints.writers.common import Layers, Tensors
+from ragtile._quantized import Quantized
+
+NAME = "gpt-oss"
+
+layout = compressed_tensors.layout
+obstacles = compressed_tensors.obstacles
+
+
+def serves(config: Json, format: str) -> bool:
+    return config.get("model_type") == "gpt_oss" and format == "mxfp4"
+
+
+def pack(name: str, weight: Quantized) -> Tensors:
+    return {
+        f"{name}_blocks": weight.data.unflatten(-1, (-1, 16)),
+        f"{name}_scales": weight.scales.view(torch.uint8),
+    }
+
+
+def marker(format: str, layers: Layers) -> Json:
+    return {"quant_method": "mxfp4", "modules_to_not_convert": list(layers.kept)}

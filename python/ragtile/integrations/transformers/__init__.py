@@ -1,0 +1,31 @@
+"""transformers models on ragtile."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ragtile.integrations.transformers._implementation import cache_weights, register
+
+__all__ = ["cache_weights", "from_pretrained", "register"]
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    **options: Any,
+) -> Any:
+    """A transformers model, for inference, whose quantized weights stay so and run on ragtile.
+
+    Args:
+        name: a model's folder, or its name on the Hugging Face hub.
+        format: quantize to this while loading, as `ragtile quantize` would.
+        include: with `format`, patterns of tensors to quantize as well.
+        exclude: with `format`, patterns of tensors to keep.
+        options: those of transformers' `from_pretrained`, such as `device_map` and `dtype`.
+    """
+    from ragtile.integrations.transformers._loading import load_model
+
+    return load_model(name, format, include, exclude, options)

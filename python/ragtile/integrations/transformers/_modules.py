@@ -1,0 +1,144 @@
+"""The modules that take the place of a model's linear layers and experts."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+import ragtile
+from ragtile._held import QuantizedModule
+from ragtile.integrations.transformers._gating import gating_of
+from ragtile.integrations.transformers._unfused import unfused_moe
+
+
+def _on_values(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others: function(self.values(), *others)
+
+
+class _WeightInModel(ragtile.Quantized):
+    """Some models use a layer's weight without calling the layer. They get its decoded values."""
+
+    _is_hf_initialized = True
+
+    def __init__(self, weight: ragtile.Quantized, dtype: torch.dtype) -> None:
+        parts = weight.data, weight.scales, weight.format
+        super().__init__(*parts, global_scale=weight.global_scale, shape=weight.shape)
+        self.dtype = dtype
+
+    def values(self) -> Tensor:
+        return ragtile.dequantize(self, self.dtype)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, cls.values, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        if name.endswith("_"):
+            raise TypeError(f"the model changes a quantized weight in place, with {name}")
+        return getattr(self.values(), name)
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        has_dtype = any(isinstance(arg, torch.dtype | Tensor) for arg in (*args, *kwargs.values()))
+        return self.values().to(*args, **kwargs) if has_dtype else super().to(*args, **kwargs)
+
+    __getitem__ = _on_values(operator.getitem)
+    __matmul__ = _on_values(operator.matmul)
+    __mul__ = __rmul__ = _on_values(operator.mul)
+
+
+class QuantizedLinear(ragtile.nn.QuantizedLinear):
+    _dtype_of_model: Tensor
+
+    def __init__(self, layer: Any, weight: ragtile.Quantized) -> None:
+        super().__init__(weight, layer.bias)
+        self.register_buffer("_dtype_of_model", layer.weight.new_empty(0), persistent=False)
+
+    @property
+    def weight(self) -> ragtile.Quantized:
+        return _WeightInModel(self._held("weight"), self._dtype_of_model.dtype)
+
+
+def _stack(name: str) -> property:
+    return property(lambda self: self._held(name))
+
+
+class QuantizedExperts(QuantizedModule):
+    """Takes over the settings, biases and submodules of transformers' experts.
+
+    The stacks are `[E, N, K]`. If one stack cannot hold both gate and up exactly, they are apart.
+    """
+
+    gate_up_proj, gate_proj = _stack("gate_up_proj"), _stack("gate_proj")
+    up_proj, down_proj = _stack("up_proj"), _stack("down_proj")
+    act_fn: Callable[[Tensor], Tensor]
+    has_gate, has_bias, has_post_expert_norm = True, False, False
+    _is_hf_initialized = True
+
+    def __init__(self, experts: Any, stacks: Mapping[str, ragtile.Quantized]) -> None:
+        super().__init__()
+        self.__dict__.update(experts.__dict__)
+        first = "gate_up_proj" if self.has_gate else "up_proj"
+        del self._parameters[first], self._parameters["down_proj"]
+        for name, stack in stacks.items():
+            self._hold(name, stack)
+        self._first = [first] if first in stacks else ["gate_proj", "up_proj"]
+        self._first_bias = f"{first}_bias"
+        self._kind: Any = type(experts) if hasattr(experts, "_apply_gate") else _UsualGate
+        self._gating: dict[str, Any] | None = None
+        is_one_format = len({stack.format for stack in stacks.values()}) == 1
+        if self._first == ["gate_up_proj"] and is_one_format and not self.has_post_expert_norm:
+            with contextlib.suppress(ValueError):  # Any other gating runs between the GEMMs.
+                self._gating = gating_of(experts, self._kind)
+
+    def _activate(self, rows: Tensor) -> Tensor:
+        activated: Tensor = (
+            self._kind._apply_gate(self, rows) if self.has_gate else self.act_fn(rows)
+        )
+        return activated
+
+    def _normalize(self, rows: Tensor, experts: Tensor) -> Tensor:
+        normalized: Tensor = self._kind._apply_post_expert_norm(self, rows, experts)
+        return normalized
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        first, down = [self._held(name) for name in self._first], self._held("down_proj")
+        first_bias = getattr(self, self._first_bias) if self.has_bias else None
+        down_bias = self.get_parameter("down_proj_bias") if self.has_bias else None
+        routing, biases = (top_k_index, top_k_weights), (first_bias, down_bias)
+        if self._gating is None:
+            norm = self._normalize if self.has_post_expert_norm else None
+            return unfused_moe(hidden_states, first, down, *routing, self._activate, *biases, norm)
+        options: dict[str, Any] = {"gate_up_bias": first_bias, "down_bias": down_bias}
+        output = ragtile.moe(hidden_states, first[0], down, *routing, **options | self._gating)
+        return output.to(hidden_states.dtype)
+
+    def extra_repr(self) -> str:
+        stacks = {name: self._held(name) for name in self._encodings}
+        return ", ".join(f"{name}={q.format}{list(q.shape)}" for name, q in stacks.items())
+
+
+class _UsualGate:
+    act_fn: Callable[[Tensor], Tensor]
+
+    def _apply_gate(self, rows: Tensor) -> Tensor:
+        gate, up = rows.chunk(2, -1)
+        return self.act_fn(gate) * up
+
+
+class QuantizedDenseExperts(QuantizedExperts):
+    """Llama 4 passes every token to every expert, times its routing weight. Most rows are zero."""
+
+    num_experts: int
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        rows = hidden_states.view(self.num_experts, -1, hidden_states.shape[-1])
+        experts = torch.arange(self.num_experts, device=rows.device)[:, None]
+        ids = experts.where((rows != 0).any(-1), -1).view(-1, 1)
+        return super().forward(rows.flatten(0, 1), ids, torch.ones_like(ids, dtype=torch.float32))

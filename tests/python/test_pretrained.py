@@ -1,0 +1,161 @@
+"""A model from `from_pretrained` does what any transformers model does."""
+
+import copy
+import json
+import pickle
+
+import pytest
+import ragtile
+import torch
+from checkpoints import assert_same_bytes, convert, marker, stored, write_json
+from ragtile.integrations.transformers import from_pretrained
+from safetensors.torch import save_file
+from sweep import FORMATS, assert_runs_as, decoded_model
+from tiny_models import inputs_for, logits, tiny_model, typical_error
+
+pytestmark = pytest.mark.gemm
+
+
+@pytest.fixture
+def source(tmp_path, request):
+    tiny_model(getattr(request, "param", "qwen3_moe")).save_pretrained(tmp_path / "in")
+    return tmp_path / "in"
+
+
+@pytest.fixture
+def converted(source, tmp_path):
+    convert(source, tmp_path / "out", "nvfp4")
+    return tmp_path / "out"
+
+
+def assert_same_tensors(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert_same_bytes(actual[name].cpu(), tensor.cpu())
+
+
+def test_it_generates_what_its_logits_predict(converted, device):
+    settings = converted / "generation_config.json"
+    write_json(settings, json.loads(settings.read_text()) | {"max_new_tokens": 5})
+    model = from_pretrained(converted, device_map=device)
+    prompt = inputs_for(model)["input_ids"]
+    result = model.generate(prompt, return_dict_in_generate=True, output_logits=True)
+    at_once = model(result.sequences[:, :-1]).logits[:, -5:]
+    assert result.sequences.shape == (2, prompt.shape[1] + 5)
+    assert typical_error(torch.stack(result.logits, 1).flatten(0, 1), at_once.flatten(0, 1)) < 0.02
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_to_casts_only_what_is_not_quantized(converted, device, dtype):
+    model = from_pretrained(converted)
+    expected, before = logits(model), copy.deepcopy(model.state_dict())
+    model.to(device, dtype)
+    after = model.state_dict()
+    codes = [name for name, tensor in before.items() if not tensor.is_floating_point()]
+    assert codes
+    assert_same_tensors(*({name: state[name] for name in codes} for state in (after, before)))
+    assert (model.dtype, model.device.type) == (dtype, device.type)
+    assert typical_error(logits(model), expected) < 0.03
+    assert from_pretrained(converted, dtype=dtype).dtype == dtype
+
+
+def test_layers_can_be_offloaded_and_saved(converted, tmp_path, device):
+    main = 0 if device.type == "cuda" else "cpu"
+    places = dict.fromkeys(
+        ("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), main
+    )
+    places |= {"model.layers.0": main, "model.layers.1": "disk"}
+    model = from_pretrained(converted, device_map=places, offload_folder=tmp_path / "offload")
+    assert model.model.layers[1].mlp.experts.down_proj_data.is_meta
+    assert torch.equal(logits(model), logits(from_pretrained(converted, device_map=device)))
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(stored(tmp_path / "saved"), stored(converted))
+
+
+def test_an_automatic_device_map_counts_the_quantized_sizes(converted):
+    room = int(1.5 * from_pretrained(converted).get_memory_footprint())
+    model = from_pretrained(converted, device_map="auto", max_memory={"cpu": room})
+    assert {parameter.device.type for parameter in model.parameters()} == {"cpu"}
+
+
+def test_the_footprint_is_that_of_the_file(converted):
+    size = sum(tensor.nbytes for tensor in stored(converted).values())
+    assert from_pretrained(converted).get_memory_footprint() == pytest.approx(size, rel=0.01)
+
+
+def test_a_state_dict_and_a_copy_hold_the_whole_model(converted, tmp_path):
+    model = from_pretrained(converted)
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    other = copy.deepcopy(model)
+    for parameter in other.parameters():
+        parameter.zero_()
+    other.load_state_dict(torch.load(tmp_path / "state.pt"))
+    assert torch.equal(logits(other), logits(model))
+    assert torch.equal(logits(pickle.loads(pickle.dumps(model))), logits(model))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    "source", ["qwen3_moe", "granitemoe", "gpt_oss", "llama4_text", "llava"], indirect=True
+)
+def test_quantizing_while_loading_and_saving_is_converting(source, tmp_path, format):
+    convert(source, tmp_path / "out", format)
+    model = from_pretrained(source, format=format)
+    assert_same_tensors(model.state_dict(), from_pretrained(tmp_path / "out").state_dict())
+    model.save_pretrained(tmp_path / "saved")
+    assert marker(tmp_path / "saved") == marker(tmp_path / "out")
+    assert stored(tmp_path / "saved").keys() == stored(tmp_path / "out").keys()
+    assert torch.equal(logits(from_pretrained(tmp_path / "saved")), logits(model))
+
+
+def test_include_and_exclude(source):
+    model = from_pretrained(source, format="mxfp8", include="lm_head", exclude=["layers.0"])
+    assert isinstance(model.lm_head, ragtile.nn.QuantizedLinear)
+    assert model.model.layers[0].mlp.experts.down_proj.dtype == torch.float32
+    assert model.model.layers[1].mlp.experts.down_proj.format == "mxfp8"
+
+
+@pytest.mark.parametrize("source", ["qwen3_moe", "gpt_oss", "llama4_text"], indirect=True)
+def test_it_compiles_whole(converted, device):
+    torch.compiler.reset()
+    model = from_pretrained(converted, device_map=device)
+    expected = logits(model)
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    assert typical_error(logits(model), expected) < 0.01
+
+
+def test_weights_that_cannot_run_are_decoded_with_a_warning(source, tmp_path):
+    convert(source, tmp_path / "out", "mxfp8 --include embed_tokens")
+    with pytest.warns(UserWarning, match="model.embed_tokens.weight, are decoded"):
+        model = from_pretrained(tmp_path / "out")
+    assert_runs_as(model, decoded_model(type(model), source, tmp_path / "out"), "mxfp8")
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({}, ValueError, "has no quantized weights; .* give a format"),
+        ({"format": "int4"}, ValueError, "int4"),
+        ({"exclude": ["lm_head"]}, ValueError, "need a format"),
+        ({"format": "mxfp8", "exclude": ["nothing"]}, ValueError, "matches no tensor"),
+        ({"format": "mxfp8", "tp_plan": "auto"}, TypeError, "does not take tp_plan"),
+        ({"format": "mxfp8", "hidden_size": 256}, ValueError, "does not fit Qwen3MoeForCausalLM"),
+    ],
+)
+def test_bad_options(source, options, error, message):
+    with pytest.raises(error, match=message):
+        from_pretrained(source, **options)
+
+
+def test_a_checkpoint_that_lacks_an_expert_is_refused(converted):
+    tensors = {name: part for name, part in stored(converted).items() if "experts.2." not in name}
+    save_file(tensors, converted / "model.safetensors")
+    with pytest.raises(ValueError, match="does not fit"):
+        from_pretrained(converted)
+
+
+def test_a_layer_under_an_unknown_name_is_refused(converted):
+    tensors = {name.replace("o_proj", "wo"): part for name, part in stored(converted).items()}
+    save_file(tensors, converted / "model.safetensors")
+    with pytest.raises(ValueError, match=r"nothing for .*o_proj.* no place for .*wo\."):
+        from_pretrained(converted)
