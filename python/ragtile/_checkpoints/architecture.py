@@ -166,7 +166,7 @@ class Architecture:
                 model.initialize_weights()
         except AttributeError as error:
             return names.get(error.obj)
-        except (RuntimeError, NotImplementedError):  # It needs real values.
+        except RuntimeError:  # It needs real values.
             pass
         return None
 

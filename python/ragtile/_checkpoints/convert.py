@@ -32,14 +32,16 @@ def _architecture(source: Source, warn: Callable[[str], None]) -> "Architecture 
         return None
     cause = "it is not installed"
     if find_spec("transformers"):
-        from ragtile._checkpoints.architecture import Architecture, empty_model
-
         try:
+            from ragtile._checkpoints.architecture import Architecture, empty_model
+
             model = Architecture(empty_model(config), source.headers)
             if model.recipes:
                 return model
             cause = f"no tensor has a name that {type(model.model).__name__} knows"
-        except Exception as error:  # A model's constructor can raise anything.
+        except (
+            Exception
+        ) as error:  # An old transformers or a model's constructor can raise anything.
             cause = " ".join(str(error).split()) or repr(error)
     warn(
         "transformers may misread the result: layers were chosen by their names alone, "

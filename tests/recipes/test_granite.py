@@ -1,0 +1,40 @@
+"""Runs the manual's recipes, as they are written, on a real model from the hub."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PRINT_PEAK = "\nimport resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)"
+
+
+def recipe(page, containing):
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return next(block for block in blocks if containing in block)
+
+
+def run(command, folder):
+    on_the_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.check_output(command, cwd=folder, env=on_the_cpu, text=True)
+
+
+def assert_answers_in_two_gigabytes(code, folder):
+    *answer, peak = run([sys.executable, "-c", code + PRINT_PEAK], folder).splitlines()
+    print(*answer, f"Peak resident size: {int(peak) / 1e9:.2f} GB", sep="\n")
+    assert "Paris" in answer[0]
+    assert int(peak) < 2e9
+
+
+def test_the_readme_goes_from_a_hub_name_to_an_answer(tmp_path):
+    assert_answers_in_two_gigabytes(recipe("README.md", "from_pretrained"), tmp_path)
+
+
+def test_the_converted_model_is_small_and_answers(tmp_path):
+    run(recipe("docs/checkpoints.md", "granite").split(), tmp_path)
+    assert sum(file.stat().st_size for file in (tmp_path / "granite-nvfp4").iterdir()) < 0.9e9
+    ask = recipe("README.md", "from_pretrained").replace(
+        'from_pretrained(name, format="nvfp4")', "model"
+    )
+    assert_answers_in_two_gigabytes(recipe("docs/transformers.md", "granite") + ask, tmp_path)
