@@ -58,7 +58,7 @@ def decoded_model(model_class, source, converted, **options):
 def held_weight(model, name):
     layer, _, own = name.rpartition(".")
     module = model.get_submodule(layer)
-    if isinstance(module, torch.nn.ModuleList):  # transformers' form of Llama 4's quantized experts
+    if type(module).__name__ == "SequentialLlama4TextExperts":
         return _restacked(dict(model.named_parameters()), name)
     if own == "gate_up_proj" and hasattr(module, "gate_proj_data"):
         return torch.cat([values(module.gate_proj), values(module.up_proj)], 1)
@@ -87,10 +87,18 @@ def misreading(expected, folder, format):
         model = type(expected).from_pretrained(folder, dtype=torch.bfloat16)
         with contextlib.suppress(RuntimeError):  # Some models run only in FP32.
             logits(model)  # The first call decodes compressed-tensors' weights, to BF16.
+        for buffer in model.buffers():  # compressed-tensors hides these from a cast.
+            buffer.data = buffer.data.float() if buffer.is_floating_point() else buffer.data
         assert_runs_as(torch.nn.Module.float(model), expected, format, rtol=2**-6)
     except Exception as error:
         return f"{type(error).__name__}: {error}".splitlines()[0]
     return None
+
+
+def _rounded_to_fp8(_, inputs):
+    """Some random models amplify this rounding beyond the tolerance."""
+    (x,) = inputs
+    return values(ragtile.quantize(x.reshape(-1, x.shape[-1]), "fp8_1x128")).view(x.shape)
 
 
 def check(model_class, source, converted, options):
@@ -103,8 +111,11 @@ def check(model_class, source, converted, options):
     expected = decoded_model(model_class, source, converted)
     ours = from_pretrained(converted)
     assert type(ours) is model_class
-    assert_runs_as(ours, expected, format)
     problem = misreading(expected, converted, format)
+    for name, layer in ours.named_modules() if format == "fp8_128x128" else ():
+        if isinstance(layer, ragtile.nn.QuantizedLinear):
+            expected.get_submodule(name).register_forward_pre_hook(_rounded_to_fp8)
+    assert_runs_as(ours, expected, format)
     is_warned = "\nwarning: transformers " in result.stdout
     assert is_warned or not problem, f"transformers is wrong with no warning: {problem}"
     return (

@@ -138,6 +138,7 @@ def test_weights_that_cannot_run_are_decoded_with_a_warning(source, tmp_path):
         ({"format": "int4"}, ValueError, "int4"),
         ({"exclude": ["lm_head"]}, ValueError, "need a format"),
         ({"format": "mxfp8", "exclude": ["nothing"]}, ValueError, "matches no tensor"),
+        ({"format": "mxfp8", "tp_size": 2}, TypeError, "does not take tp_size"),
         ({"format": "mxfp8", "tp_plan": "auto"}, TypeError, "does not take tp_plan"),
         ({"format": "mxfp8", "hidden_size": 256}, ValueError, "does not fit Qwen3MoeForCausalLM"),
     ],
@@ -159,3 +160,86 @@ def test_a_layer_under_an_unknown_name_is_refused(converted):
     save_file(tensors, converted / "model.safetensors")
     with pytest.raises(ValueError, match=r"nothing for .*o_proj.* no place for .*wo\."):
         from_pretrained(converted)
+
+
+@pytest.mark.parametrize("source", ["gpt_oss"], indirect=True)
+@pytest.mark.parametrize("lost", ["o_proj.bias", "down_proj_bias"])
+def test_a_missing_bias_is_refused(converted, lost):
+    tensors = {name: part for name, part in stored(converted).items() if lost not in name}
+    save_file(tensors, converted / "model.safetensors")
+    with pytest.raises(ValueError, match=f"nothing for .*{lost}"):
+        from_pretrained(converted)
+
+
+@pytest.mark.parametrize("source", ["bart"], indirect=True)
+def test_an_older_folder_gives_its_generation_settings_and_its_dtype(source):
+    (source / "generation_config.json").unlink()
+    settings = json.loads((source / "config.json").read_text()) | {"num_beams": 4}
+    del settings["dtype"]
+    write_json(source / "config.json", settings)
+    model = from_pretrained(source, format="mxfp8", config=str(source))
+    assert (model.generation_config.num_beams, model.dtype) == (4, torch.float32)
+
+
+@pytest.mark.parametrize("source", ["gemma2"], indirect=True)
+def test_tied_weights_can_be_offloaded(converted, tmp_path):
+    places = dict.fromkeys(("model.embed_tokens", "lm_head"), "disk")
+    places |= dict.fromkeys(("model.layers", "model.norm", "model.rotary_emb"), "cpu")
+    tokens = torch.arange(8)[None]
+    expected = from_pretrained(converted)(tokens).logits
+    for device_map in (places, "cpu"):
+        model = from_pretrained(converted, device_map=device_map, offload_folder=tmp_path / "disk")
+        assert torch.equal(model(tokens).logits, expected)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize(
+    ("source", "problem"),
+    [("qwen3_moe", "experts in nvfp4"), ("t5", "4-bit layers that the model's class initializes")],
+    indirect=["source"],
+)
+def test_saving_warns_as_converting_does(converted, tmp_path, problem):
+    with pytest.warns(UserWarning, match=f"transformers can fail on or silently misread {problem}"):
+        from_pretrained(converted).save_pretrained(tmp_path / "saved")
+
+
+def test_only_the_whole_model_can_be_saved(converted, tmp_path):
+    model = from_pretrained(converted)
+    with pytest.raises(ValueError, match="cannot be saved alone"):
+        model.model.save_pretrained(tmp_path / "saved")
+    del model.model.layers[1]
+    with pytest.raises(ValueError, match=r"its quantized model\.layers\.1.* is gone"):
+        model.save_pretrained(tmp_path / "saved")
+
+
+OWN_CODE = """
+import transformers
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+class Direct(LlamaMLP):
+    def forward(self, x):
+        x = x @ self.up_proj.weight.T * self.gate_proj(x)
+        return x @ self.down_proj.weight.data.float().T
+
+class Generator(transformers.LlamaForCausalLM):
+    pass
+
+class Mine(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.layers[0].mlp = Direct(config)
+"""
+
+
+@pytest.mark.parametrize("source", ["llama"], indirect=True)
+def test_a_models_own_code_may_use_its_weights_directly(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    (source / "own.py").write_text(OWN_CODE)
+    classes = {"AutoModelForCausalLM": "own.Generator", "AutoModel": "own.Mine"}
+    settings = json.loads((source / "config.json").read_text())
+    write_json(source / "config.json", settings | {"architectures": ["Mine"], "auto_map": classes})
+    convert(source, tmp_path / "out", "mxfp8")
+    with pytest.warns(UserWarning, match=r"the model uses weight\.data"):
+        model = from_pretrained(tmp_path / "out", trust_remote_code=True)
+    assert type(model).__name__ == "Mine"
+    assert_runs_as(model, decoded_model(type(model), source, tmp_path / "out"), "mxfp8")

@@ -1,12 +1,18 @@
 """Tells the converter's user what to beware of, and how to load the result."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ragtile._checkpoints.misreadings import Misreading
+from ragtile._checkpoints.convention import Convention
+from ragtile._checkpoints.misreadings import by_servers, by_transformers
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Headers
+
+if TYPE_CHECKING:
+    from ragtile._checkpoints.architecture import Architecture
 
 _LARGE_SHARE = 1 / 3
 _REASONS_SHOWN = 3
@@ -24,10 +30,14 @@ def large_share_kept(headers: Headers, selection: Selection) -> Iterator[str]:
         yield f"{counts.total() / total:.1%} of the weights were kept unquantized ({reasons})"
 
 
-def misread(found: Iterable[Misreading]) -> Iterator[str]:
+def misread(
+    headers: Headers, model: "Architecture | None", convention: Convention
+) -> Iterator[str]:
     """One sentence for each kind of misreading."""
     examples: dict[tuple[str, str], str] = {}
-    for reader, what, example in found:
+    for reader, what, example in chain(
+        by_transformers(headers, model, convention), by_servers(headers)
+    ):
         examples.setdefault((reader, what), example)
     for (reader, what), example in examples.items():
         yield (

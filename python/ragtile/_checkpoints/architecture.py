@@ -1,6 +1,7 @@
 """What a model's own class in transformers says about the tensors of its checkpoint."""
 
 import copy
+import inspect
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -33,9 +34,10 @@ _AUTO_CLASSES = (
 def model_class(config: Any, trusted_folder: Path | None = None) -> Any:
     """`trusted_folder` is where the model's own code is, if that may run."""
     if trusted_folder is not None:
-        for auto in _AUTO_CLASSES:
-            if reference := getattr(config, "auto_map", {}).get(auto):
-                return get_class_from_dynamic_module(reference, trusted_folder)
+        own = getattr(config, "auto_map", {})
+        named = [r for r in own.values() if r.rpartition(".")[2] in (config.architectures or ())]
+        for reference in filter(None, (*named, *map(own.get, _AUTO_CLASSES))):
+            return get_class_from_dynamic_module(reference, trusted_folder)
     for name in config.architectures or ():
         if hasattr(transformers, name):
             return getattr(transformers, name)
@@ -102,8 +104,10 @@ class Architecture:
 
     Attributes:
         recipe_of: for each stored tensor that the model uses, its recipe.
+        filled: the parameters that some recipe makes.
         unused: for each stored tensor that the model has no place for, the name to report.
         conversions: those of transformers' conversions that were needed.
+        joins: our own that were needed, for experts that the original stores as stacks.
     """
 
     def __init__(self, model: Any, headers: Headers) -> None:
@@ -119,11 +123,13 @@ class Architecture:
         self._for_experts = _separate_experts(self.modules.values())
         by_target = self._match(headers)
         self.recipes = list(by_target.values())
-        self.conversions = [c for c in self._conversions + self._for_experts if c.was_used()]
+        self.conversions = [c for c in self._conversions if c.was_used()]
+        self.joins = [c for c in self._for_experts if c.was_used()]
         for recipe in self.recipes:
             if self.is_stack(recipe.targets[0]):
                 self._orient(recipe, by_target, headers)
             self._find_targets(recipe)
+        self.filled = {target for recipe in self.recipes for target in recipe.targets}
 
     def holder(self, parameter: str) -> nn.Module:
         return self.modules[layer_of(parameter)]
@@ -142,6 +148,13 @@ class Architecture:
 
     def is_output_head(self, parameter: str) -> bool:
         return self.holder(parameter) is self._head
+
+    def has_codes_read(self, parameter: str) -> bool:
+        """Its model seems to use `weight.data`, which would be a quantized weight's codes."""
+        parent = self.modules[layer_of(parameter).rpartition(".")[0]]
+        code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
+        layer = layer_of(parameter).rpartition(".")[2]
+        return code is not None and {layer, "weight", "data"} <= set(code.co_names)
 
     def stays_in_fp32(self, parameter: str) -> bool:
         """transformers loads it in FP32 if the model is FP16, and never as FP8."""

@@ -4,13 +4,12 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
-from ragtile._checkpoints import advice, destination, markers, misreadings
+from ragtile._checkpoints import advice, destination, markers
 from ragtile._checkpoints.contents import Contents
 from ragtile._checkpoints.convention import Convention, writer_for
 from ragtile._checkpoints.file_warnings import file_warnings
@@ -132,10 +131,7 @@ class Conversion:
         else:
             config = self._source.checkpoint.config
             is_model = "model_type" in config and (path / CONFIG).exists()
-            found = chain(
-                misreadings.by_transformers(headers, self._model, selection, convention, format),
-                misreadings.by_servers(headers, selection, format),
-            )
-            report.warnings += advice.misread(found) if is_model else ()
+            if is_model:
+                report.warnings += advice.misread(headers, self._model, convention)
             report.loading = advice.loading(path, is_model=is_model)
         report.warnings += advice.large_share_kept(headers, selection)

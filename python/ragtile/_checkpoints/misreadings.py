@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ragtile._checkpoints import patterns
 from ragtile._checkpoints.convention import Convention
-from ragtile._checkpoints.selection import Selection
-from ragtile._checkpoints.source import Headers
+from ragtile._checkpoints.selection import experts_of, obstacle_in_model
+from ragtile._checkpoints.source import Headers, is_four_bit
 from ragtile._checkpoints.writers import compressed_tensors, deepseek
 from ragtile._formats import FORMATS, FP8_1X128, FP8_128X128
+from ragtile._quantized import Quantized
 
 if TYPE_CHECKING:
     from ragtile._checkpoints.architecture import Architecture
@@ -23,80 +24,78 @@ class Misreading(NamedTuple):
     example: str
 
 
-def _has_partial_blocks(shape: tuple[int, ...]) -> bool:
-    """One block alone is safe: readers that infer its size from the scales get it right."""
-    return any(size > _BLOCK and size % _BLOCK for size in shape[-2:])
+def _quantized(headers: Headers) -> dict[str, Quantized]:
+    return {name: header for name, header in headers.items() if isinstance(header, Quantized)}
 
 
-def _in_deepseek(name: str, shape: tuple[int, ...], selection: Selection) -> Iterator[str]:
-    if _has_partial_blocks(shape):
+def _in_deepseek(name: str, weight: Quantized, is_expert: bool) -> Iterator[str]:
+    # One block alone is safe: a reader that infers its size from the scales gets it right.
+    if any(size > _BLOCK and size % _BLOCK for size in weight.shape[-2:]):
         yield "partial FP8 blocks, when it decodes them as on a CPU"
-    if len(shape) == 3:
+    if len(weight.shape) == 3:
         yield "stacked FP8 experts, when it decodes them as on a CPU"
-    elif selection.experts_of(name) and len(patterns.fused_with(name)) > 1 and shape[0] % _BLOCK:
+    elif is_expert and len(patterns.fused_with(name)) > 1 and weight.shape[0] % _BLOCK:
         yield "FP8 experts whose gate and up rows would share a block"
 
 
-def _in_compressed_tensors(
-    name: str, shape: tuple[int, ...], selection: Selection, format: str
-) -> Iterator[str]:
-    if len(shape) == 3:
-        yield f"stacked experts in {format}"
-    elif selection.experts_of(name) and format != "mxfp4":
-        yield f"experts in {format}"
+def _in_compressed_tensors(weight: Quantized, is_expert: bool) -> Iterator[str]:
+    if len(weight.shape) == 3:
+        yield f"stacked experts in {weight.format}"
+    elif is_expert and weight.format != "mxfp4":
+        yield f"experts in {weight.format}"
 
 
-def _in_model(name: str, model: "Architecture", selection: Selection) -> Iterator[str]:
-    recipe = model.recipe_of.get(name)
-    if recipe is None or selection.experts_of(name):
-        return
-    if recipe.converter is not None:
+def _in_model(name: str, format: str, model: "Architecture") -> Iterator[str]:
+    recipe = model.recipe_of[name]
+    if experts_of(name, model) and len(recipe.targets) == 1:
+        if recipe.converter in model.joins:
+            yield "separate experts in a model whose own checkpoints have stacks"
+    elif recipe.converter is not None:
         yield "quantized layers that it splits, joins or reorders as they load"
-    elif selection.obstacle_in_model(name):
+    elif obstacle_in_model(name, model, format):
         yield "quantized weights that are tied, or are not in plain linear layers"
 
 
 def _beside_compressed_tensors(
-    model: "Architecture", selection: Selection, format: str
+    headers: Headers, model: "Architecture"
 ) -> Iterator[tuple[str, str]]:
     """What goes wrong in the rest of a model that has this convention, with an example."""
-    is_packed = FORMATS[format].per_byte > 1
+    quantized = _quantized(headers)
+    packed = [name for name, weight in quantized.items() if is_four_bit(weight.format)]
     for name, recipe in model.recipe_of.items():
-        if name in selection.kept and recipe.converter is not None:
-            if selection.experts_of(name):
+        if name not in quantized and recipe.converter is not None:
+            if experts_of(name, model):
                 yield "unquantized experts in a quantized model", name
-            elif is_packed:
+            elif packed:
                 yield "unquantized tensors that it joins or turns as a 4-bit model loads", name
-    recipes = (model.recipe_of[name] for name in selection.chosen if name in model.recipe_of)
-    layers = (target for recipe in recipes for target in recipe.targets if model.is_linear(target))
-    if is_packed and (needed := model.read_to_initialize(layers)):
+    recipes = (model.recipe_of[name] for name in packed if name in model.recipe_of)
+    layers = [target for recipe in recipes for target in recipe.targets if model.is_linear(target)]
+    if layers and (needed := model.read_to_initialize(layers)):
         yield "4-bit layers that the model's class initializes by name", needed
 
 
 def by_transformers(
-    headers: Headers,
-    model: "Architecture | None",
-    selection: Selection,
-    convention: Convention,
-    format: str,
+    headers: Headers, model: "Architecture | None", convention: Convention
 ) -> Iterator[Misreading]:
     writer = convention.writer
-    for name in selection.chosen:
-        shape = tuple(headers[name].shape)
-        found = list(_in_model(name, model, selection)) if model else []
+    for name, weight in _quantized(headers).items():
+        found, is_expert = [], experts_of(name, model) is not None
+        if model and name in model.recipe_of:
+            found = list(_in_model(name, weight.format, model))
         if writer is deepseek:
-            found += _in_deepseek(name, shape, selection)
+            found += _in_deepseek(name, weight, is_expert)
         elif writer is compressed_tensors and not convention.separates(name):
-            found += _in_compressed_tensors(name, shape, selection, format)
+            found += _in_compressed_tensors(weight, is_expert)
         yield from (Misreading(TRANSFORMERS, what, name) for what in found)
     if model and writer is compressed_tensors:
-        for what, name in _beside_compressed_tensors(model, selection, format):
+        for what, name in _beside_compressed_tensors(headers, model):
             yield Misreading(TRANSFORMERS, what, name)
 
 
-def by_servers(headers: Headers, selection: Selection, format: str) -> Iterator[Misreading]:
-    if format == FP8_1X128:
-        yield Misreading(SERVERS, f"weights in {format}", selection.chosen[0])
-    for name in selection.chosen if format == FP8_128X128 else ():
-        if len(patterns.fused_with(name)) > 1 and headers[name].shape[-2] % _BLOCK:
+def by_servers(headers: Headers) -> Iterator[Misreading]:
+    for name, weight in _quantized(headers).items():
+        is_fused = len(patterns.fused_with(name)) > 1
+        if weight.format == FP8_1X128:
+            yield Misreading(SERVERS, f"weights in {weight.format}", name)
+        elif weight.format == FP8_128X128 and is_fused and weight.shape[-2] % _BLOCK:
             yield Misreading(SERVERS, "partial FP8 blocks in the layers that they fuse", name)

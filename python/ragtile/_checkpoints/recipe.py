@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -67,6 +68,10 @@ class Recipe:
     def target_shape(self, name: str) -> torch.Size:
         """As `[..., N, K]`."""
         return _turned(self.model.get_parameter(name).shape, self.target_is_transposed)
+
+    @cached_property
+    def moves_rows(self) -> bool:
+        return self.rows() is not None
 
     def rows(self) -> dict[str, Tensor] | None:
         """Which of the sources' rows each target has, as `[..., N]`. None if rows do not survive.

@@ -28,9 +28,25 @@ def _obstacle(model: "Architecture", parameter: str, format: str) -> str | None:
     kind = type(model.holder(parameter)).__name__
     if not model.is_linear(parameter):
         return _TRANSPOSED if kind == "Conv1D" else _NOT_LINEAR
+    if model.has_codes_read(parameter):
+        return "the model uses weight.data"
     if format == FP8_128X128 and (kind != "Linear" or model.stays_in_fp32(parameter)):
         return "transformers cannot hold this layer in FP8"
     return None
+
+
+def obstacle_in_model(name: str, model: "Architecture", format: str) -> str | None:
+    """Why transformers could not hold this tensor of its model quantized."""
+    recipe = model.recipe_of[name]
+    reasons = (_obstacle(model, target, format) for target in recipe.targets)
+    return next(filter(None, reasons), None if recipe.moves_rows else _TRANSPOSED)
+
+
+def experts_of(name: str, model: "Architecture | None") -> str | None:
+    """The layer of experts that this tensor is a weight of."""
+    if model and (recipe := model.recipe_of.get(name)):
+        return layer_of(recipe.targets[0]) if model.is_stack(recipe.targets[0]) else None
+    return layer_of(name) if name in patterns.stacks_beside(name) else None
 
 
 class Selection:
@@ -53,7 +69,6 @@ class Selection:
     ) -> None:
         self._source, self._model, self._format = source, model, format
         self._recipes = model.recipe_of if model else {}
-        self._moves_rows = {r: r.rows() is not None for r in model.recipes} if model else {}
         self._include, self._exclude = include, exclude
         self._check_patterns()
 
@@ -121,31 +136,19 @@ class Selection:
                 return "output head"
             is_linear = self._model.is_linear(recipe.targets[0])
             kind = patterns.sensitive_kind(name, is_linear=is_linear)
-            return kind or self.obstacle_in_model(name)
+            return kind or obstacle_in_model(name, self._model, self._format)
         if kind := patterns.sensitive_kind(name):
             return kind
         if not patterns.is_layer(name, self._source.headers[name].shape):
             return _NOT_LINEAR
         return _TRANSPOSED if patterns.is_conv1d(name, self._source.checkpoint.config) else None
 
-    def obstacle_in_model(self, name: str) -> str | None:
-        """Why transformers could not hold this tensor of its model quantized."""
-        assert self._model is not None
-        recipe = self._recipes[name]
-        reasons = (_obstacle(self._model, target, self._format) for target in recipe.targets)
-        return next(filter(None, reasons), None if self._moves_rows[recipe] else _TRANSPOSED)
-
-    def experts_of(self, name: str) -> str | None:
-        if self._model and (recipe := self._recipes.get(name)):
-            return layer_of(recipe.targets[0]) if self._model.is_stack(recipe.targets[0]) else None
-        return layer_of(name) if name in patterns.stacks_beside(name) else None
-
     def _keep_layers_whole(self, binding: set[str]) -> None:
         """Readers run a layer of experts in one format, and in one orientation."""
         layers = defaultdict(list)
         for name in self._source.headers:
             if self._source.headers[name].dim() == 3 or name in self._recipes:
-                layers[self.experts_of(name)].append(name)
+                layers[experts_of(name, self._model)].append(name)
         layers.pop(None, None)
         for names in layers.values():
             if cause := next((n for n in names if n in binding and n in self.kept), None):
@@ -153,7 +156,7 @@ class Selection:
 
     def _keep_all_but_stacks(self) -> None:
         chosen = [name for name in self._source.headers if name not in self.kept]
-        if any(map(self.experts_of, chosen)):
+        if any(experts_of(name, self._model) for name in chosen):
             for name in chosen:
-                if not (self.experts_of(name) or self._matches(name, self._include)):
+                if not (experts_of(name, self._model) or self._matches(name, self._include)):
                     self.kept[name] = f"{gpt_oss.NAME}'s convention covers only experts"

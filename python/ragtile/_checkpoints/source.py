@@ -31,7 +31,7 @@ def _format_of(header: Weight) -> str | None:
     return "FP8 with no scale" if is_cast else None
 
 
-def _is_four_bit(format: str) -> bool:
+def is_four_bit(format: str) -> bool:
     return format in FORMATS and FORMATS[format].per_byte > 1
 
 
@@ -57,7 +57,7 @@ class Source:
                 assert isinstance(header, Tensor)
                 if not (self.decoded and is_activation_scale(name)):
                     self.headers[name] = header
-            elif _is_four_bit(format) and not _is_four_bit(stored):
+            elif is_four_bit(format) and not is_four_bit(stored):
                 self.headers[name] = torch.empty(header.shape, dtype=torch.bfloat16, device="meta")
             else:
                 raise ValueError(

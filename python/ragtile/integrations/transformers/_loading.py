@@ -1,6 +1,5 @@
 """Feeds a checkpoint to transformers' loader, one tensor at a time."""
 
-import copy
 import os
 import warnings
 from collections import defaultdict
@@ -9,30 +8,34 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
-from ragtile._checkpoints.architecture import Architecture, has_dense_input, model_class
+from ragtile._checkpoints.architecture import Architecture, has_dense_input
 from ragtile._checkpoints.contents import Contents
 from ragtile._checkpoints.convention import writer_for
-from ragtile._checkpoints.files import Checkpoint, open_checkpoint
+from ragtile._checkpoints.files import open_checkpoint
 from ragtile._checkpoints.markers import KEY
 from ragtile._checkpoints.recipe import Recipe
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Source, is_activation_scale
 from ragtile._checkpoints.weights import WeightQuantizer
-from ragtile._checks import FLOATS, check_choice
+from ragtile._checks import check_choice
 from ragtile._formats import FORMATS
 from ragtile._held import held_parts
 from ragtile._machine import runs_on_gpu
 from ragtile._quantize import dequantize
 from ragtile._quantized import Quantized
 from ragtile.integrations.transformers import _modules
+from ragtile.integrations.transformers._configuration import configured
 from ragtile.integrations.transformers._placement import Route, Weights, place
 from ragtile.integrations.transformers._quantizer import RagtileConfig
 from ragtile.integrations.transformers._saving import Storage
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+_REFUSED_OPTIONS = (
+    *(KEY, "state_dict", "key_mapping", "variant", "ignore_mismatched_sizes"),
+    *("tp_plan", "tp_size", "device_mesh", "distributed_config"),
+)
 
 
 class _Deferred:
@@ -53,8 +56,8 @@ class _Loader:
     tensors: the state dict for transformers, under the model's own names. `prepare` fills it.
     """
 
-    def __init__(self, weights_for: Callable[[Any], Weights]) -> None:
-        self._weights_for = weights_for
+    def __init__(self, weights_for: Callable[[Any], Weights], *, uses_disk: bool) -> None:
+        self._weights_for, self._uses_disk = weights_for, uses_disk
         self._parts: dict[str, Tensor | None] = {}
         self.tensors: dict[str, _Deferred] = {}
 
@@ -82,6 +85,10 @@ class _Loader:
         for name, reported in architecture.unused.items():
             if not is_activation_scale(name):
                 self.tensors[reported] = _Deferred(partial(self._decoded, name), may_cast=True)
+        # A tied weight that is offloaded to disk needs a file of its own.
+        for tied, original in model.all_tied_weights_keys.items() if self._uses_disk else ():
+            if original in self.tensors:
+                self.tensors.setdefault(tied, self.tensors[original])
         return storage
 
     def _decoded(self, name: str) -> Tensor:
@@ -105,10 +112,9 @@ class _Loader:
 def _check_complete(architecture: Architecture, weights: Weights) -> None:
     """transformers would leave such a layer random, and only log it."""
     strays = [name for name in architecture.unused if isinstance(weights.headers[name], Quantized)]
-    filled = {target for recipe in architecture.recipes for target in recipe.targets}
     for name in architecture.facts.parameters if strays else ():
         is_layer = architecture.is_linear(name) or architecture.is_stack(name)
-        if is_layer and name not in filled and not architecture.is_tied(name):
+        if is_layer and name not in architecture.filled and not architecture.is_tied(name):
             raise ValueError(
                 f"the checkpoint has nothing for {name}, and {type(architecture.model).__name__} "
                 f"has no place for its quantized {strays[0]}"
@@ -127,6 +133,13 @@ def _warn_of_decoding(reasons: dict[str, str]) -> None:
         )
 
 
+def _check_filled(architecture: Architecture, layer: str) -> None:
+    """transformers will not initialize this layer."""
+    for name, _ in architecture.modules[layer].named_parameters(layer, recurse=False):
+        if name not in architecture.filled and not architecture.is_tied(name):
+            raise ValueError(f"the checkpoint has nothing for {name}")
+
+
 def _replace_modules(architecture: Architecture, routes: Sequence[Route]) -> None:
     held_by: dict[str, dict[str, Quantized]] = defaultdict(dict)
     for route in routes:
@@ -142,9 +155,12 @@ def _replace_modules(architecture: Architecture, routes: Sequence[Route]) -> Non
             new = _modules.QuantizedDenseExperts(old, held)
         else:
             new = _modules.QuantizedExperts(old, held)
+        _check_filled(architecture, layer)
         architecture.model.set_submodule(layer, new)
-        parent: Any = architecture.modules[layer.rpartition(".")[0]]
+        parent_name = layer.rpartition(".")[0]
+        parent: Any = architecture.modules[parent_name]
         if "weight" not in held and not parent._non_persistent_buffers_set:
+            _check_filled(architecture, parent_name)
             parent._is_hf_initialized = True  # Some models initialize the stacks from there.
 
 
@@ -173,26 +189,6 @@ def _weights_for(
     return lambda _: contents
 
 
-def _configured(checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The model's class, and the options for its `from_pretrained`."""
-    if "model_type" not in checkpoint.config and "config" not in options:
-        raise ValueError(f"{checkpoint.folder} has no config.json with a model_type")
-    folder, trust = checkpoint.folder, options.pop("trust_remote_code", False)
-    dtype = options.pop("dtype", options.pop("torch_dtype", None))
-    if (config := copy.deepcopy(options.pop("config", None))) is None:
-        config, options = transformers.AutoConfig.from_pretrained(
-            folder, return_unused_kwargs=True, trust_remote_code=trust, **options
-        )
-    for part in (config, config.get_text_config(decoder=True)):
-        vars(part).pop(KEY, None)
-    if dtype in (None, "auto"):
-        dtype = config.dtype if config.dtype in FLOATS else torch.bfloat16
-    if "generation_config" not in options and (folder / "generation_config.json").exists():
-        options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
-    kind = model_class(config, folder if trust else None)
-    return kind, options | {"config": config, "dtype": dtype}
-
-
 def load_model(
     name: str | os.PathLike[str],
     format: str | None,
@@ -204,13 +200,14 @@ def load_model(
         check_choice("format", format, FORMATS)
     elif include or exclude:
         raise ValueError("include and exclude choose what to quantize, so they need a format")
-    for option in (KEY, "state_dict", "key_mapping", "variant", "tp_plan", "distributed_config"):
+    for option in _REFUSED_OPTIONS:
         if option in options:
             raise TypeError(f"ragtile's from_pretrained does not take {option}")
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     with open_checkpoint(name, **hub_options) as checkpoint:
-        loader = _Loader(_weights_for(Contents(checkpoint), format, include, exclude))
-        kind, options = _configured(checkpoint, options)
+        weights_for = _weights_for(Contents(checkpoint), format, include, exclude)
+        loader = _Loader(weights_for, uses_disk=options.get("offload_folder") is not None)
+        kind, options = configured(checkpoint, options)
         options[KEY] = RagtileConfig(loader.prepare)
         result = kind.from_pretrained(None, state_dict=loader.tensors, **options)
     model = result[0] if isinstance(result, tuple) else result  # with output_loading_info

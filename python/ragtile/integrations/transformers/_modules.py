@@ -50,6 +50,8 @@ class _WeightInModel(ragtile.Quantized):
 
     __getitem__ = _on_values(operator.getitem)
     __matmul__ = _on_values(operator.matmul)
+    __add__ = __radd__ = _on_values(operator.add)
+    __truediv__ = _on_values(operator.truediv)
     __mul__ = __rmul__ = _on_values(operator.mul)
 
 
@@ -83,7 +85,7 @@ class QuantizedExperts(QuantizedModule):
 
     def __init__(self, experts: Any, stacks: Mapping[str, ragtile.Quantized]) -> None:
         super().__init__()
-        self.__dict__.update(experts.__dict__)
+        self.__dict__.update(experts.__dict__, _parameters=dict(experts._parameters))
         first = "gate_up_proj" if self.has_gate else "up_proj"
         del self._parameters[first], self._parameters["down_proj"]
         for name, stack in stacks.items():

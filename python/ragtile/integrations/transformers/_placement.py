@@ -96,6 +96,8 @@ def _route(recipe: Recipe, model: Architecture, weights: Weights) -> Route | str
     for target in recipe.targets:
         if model.is_tied(target) or not (model.is_linear(target) or model.is_stack(target)):
             return "they are tied, or are in layers other than linear ones and experts"
+        if model.has_codes_read(target):
+            return "the model uses weight.data"
     if has_square_blocks(format) or not recipe.source_is_transposed:
         gated = frozenset(name for name in recipe.targets if name.endswith(".gate_up_proj"))
         for halved in dict.fromkeys((frozenset[str](), gated)):

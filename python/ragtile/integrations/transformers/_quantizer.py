@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -30,6 +31,10 @@ class RagtileConfig(QuantizationConfigMixin):  # type: ignore[misc]
         return dict(self.marker)
 
 
+def _refuse_to_save_a_part(*_: Any, **__: Any) -> None:
+    raise ValueError("a part of a quantized model cannot be saved alone; save the whole model")
+
+
 @register_quantizer(_METHOD)
 class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = False
@@ -49,6 +54,9 @@ class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
         if not self._storage.marker:
             del model.config.quantization_config
         model.requires_grad_(False)
+        for part in model.modules() if self._storage.marker else ():
+            if part is not model and isinstance(part, PreTrainedModel):
+                part.save_pretrained = _refuse_to_save_a_part
 
     def is_serializable(self) -> bool:
         return True

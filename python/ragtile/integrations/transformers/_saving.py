@@ -1,5 +1,6 @@
 """Gives a loaded model's weights the names, shapes and convention of a checkpoint again."""
 
+import warnings
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -10,10 +11,12 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
+from ragtile._checkpoints import advice
 from ragtile._checkpoints.architecture import Architecture
 from ragtile._checkpoints.convention import Convention
 from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.source import Headers
+from ragtile._checkpoints.writers import compressed_tensors
 from ragtile._held import encoding_of, from_integers
 from ragtile._quantized import Quantized
 from ragtile.integrations.transformers._placement import Route
@@ -29,10 +32,19 @@ class Storage:
         routed = {name: headers[name] for route in routes for name in route.recipe.sources}
         plain = {name: torch.empty(headers[name].shape, device="meta") for name in model.recipe_of}
         config = {"model_type": model.facts.config.model_type}
-        self._convention = routes and Convention(plain | routed, model, config, "huggingface")
-        self.marker: Json = (self._convention and self._convention.marker()) or {}
+        self._convention: Convention | None = None
+        self._warnings: list[str] = []
+        self.marker: Json = {}
+        if routes:
+            self._convention = convention = Convention(plain | routed, model, config, "huggingface")
+            self._warnings = list(advice.misread(plain | routed, model, convention))
+            self.marker = convention.marker() or {}
+            if convention.writer is compressed_tensors:  # Others keep plain experts as stacks.
+                self._conversions = model.conversions + model.joins
 
     def tensors(self, model: Any) -> dict[str, Tensor]:
+        for warning in self._warnings:
+            warnings.warn(warning, stacklevel=4)
         state = remove_tied_weights_from_state_dict(model.state_dict(), model)
         for name in model._keys_to_ignore_on_save or ():
             state.pop(name, None)
@@ -56,6 +68,8 @@ class Storage:
 
 
 def _pop(state: dict[str, Tensor], name: str, header: Quantized) -> Quantized:
+    if f"{name}_data" not in state:
+        raise ValueError(f"the model cannot be saved, because its quantized {name} is gone")
     data, scales = (state.pop(f"{name}_{part}") for part in ("data", "scales"))
     global_scale = state.pop(f"{name}_global_scale", None)
     return from_integers(encoding_of(header), data, scales, global_scale)
