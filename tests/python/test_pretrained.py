@@ -203,6 +203,13 @@ def test_saving_warns_as_converting_does(converted, tmp_path, problem):
         from_pretrained(converted).save_pretrained(tmp_path / "saved")
 
 
+@pytest.mark.filterwarnings("error:transformers can fail")
+@pytest.mark.parametrize("source", ["llama4_text"], indirect=True)
+def test_llama_4s_separate_experts_are_saved_as_they_came(converted, tmp_path):
+    from_pretrained(converted).save_pretrained(tmp_path / "saved")
+    assert_same_tensors(stored(tmp_path / "saved"), stored(converted))
+
+
 def test_only_the_whole_model_can_be_saved(converted, tmp_path):
     model = from_pretrained(converted)
     with pytest.raises(ValueError, match="cannot be saved alone"):

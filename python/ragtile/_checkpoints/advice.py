@@ -6,10 +6,10 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ragtile._checkpoints.convention import Convention
 from ragtile._checkpoints.misreadings import by_servers, by_transformers
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Headers
+from ragtile._checkpoints.writers.common import Writer
 
 if TYPE_CHECKING:
     from ragtile._checkpoints.architecture import Architecture
@@ -30,13 +30,11 @@ def large_share_kept(headers: Headers, selection: Selection) -> Iterator[str]:
         yield f"{counts.total() / total:.1%} of the weights were kept unquantized ({reasons})"
 
 
-def misread(
-    headers: Headers, model: "Architecture | None", convention: Convention
-) -> Iterator[str]:
+def misread(headers: Headers, model: "Architecture | None", writer: Writer) -> Iterator[str]:
     """One sentence for each kind of misreading."""
     examples: dict[tuple[str, str], str] = {}
     for reader, what, example in chain(
-        by_transformers(headers, model, convention), by_servers(headers)
+        by_transformers(headers, model, writer), by_servers(headers)
     ):
         examples.setdefault((reader, what), example)
     for (reader, what), example in examples.items():

@@ -57,7 +57,7 @@ class Convention:
             return compressed_tensors
         return gpt_oss if self._is_gpt_oss else writer_for(self._format, self._target)
 
-    def separates(self, name: str) -> bool:
+    def _separates(self, name: str) -> bool:
         """In compressed-tensors' convention, readers take Llama 4's experts only one by one."""
         return (
             self.writer is compressed_tensors
@@ -68,7 +68,7 @@ class Convention:
         )
 
     def _as_layers(self, name: str, weight: Weight) -> dict[str, Weight]:
-        if not self.separates(name):
+        if not self._separates(name):
             return {name: weight}
         if isinstance(weight, Tensor) and self._recipes[name].source_is_transposed:
             weight = weight.mT

@@ -123,8 +123,8 @@ class Conversion:
 
     def _advise(self, path: Path) -> None:
         report, headers, selection = self._report, self._quantize.headers, self._selection
-        convention, format = self._convention, self._format
-        if convention.writer is comfyui:
+        writer, format = self._convention.writer, self._format
+        if writer is comfyui:
             shapes = {name: header.shape for name, header in headers.items()}
             report.warnings += comfyui.warnings(shapes, format)
             report.loading = comfyui.LOADING
@@ -132,6 +132,6 @@ class Conversion:
             config = self._source.checkpoint.config
             is_model = "model_type" in config and (path / CONFIG).exists()
             if is_model:
-                report.warnings += advice.misread(headers, self._model, convention)
+                report.warnings += advice.misread(headers, self._model, writer)
             report.loading = advice.loading(path, is_model=is_model)
         report.warnings += advice.large_share_kept(headers, selection)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from ragtile._checkpoints import patterns
-from ragtile._checkpoints.convention import Convention
 from ragtile._checkpoints.selection import experts_of, obstacle_in_model
 from ragtile._checkpoints.source import Headers, is_four_bit
 from ragtile._checkpoints.writers import compressed_tensors, deepseek
+from ragtile._checkpoints.writers.common import Writer
 from ragtile._formats import FORMATS, FP8_1X128, FP8_128X128
 from ragtile._quantized import Quantized
 
@@ -75,16 +75,17 @@ def _beside_compressed_tensors(
 
 
 def by_transformers(
-    headers: Headers, model: "Architecture | None", convention: Convention
+    headers: Headers, model: "Architecture | None", writer: Writer
 ) -> Iterator[Misreading]:
-    writer = convention.writer
     for name, weight in _quantized(headers).items():
         found, is_expert = [], experts_of(name, model) is not None
-        if model and name in model.recipe_of:
+        if model and (recipe := model.recipe_of.get(name)):
+            if writer is compressed_tensors and model.is_in_dense_experts(recipe.targets[0]):
+                continue  # It has a module for Llama 4's experts in this convention.
             found = list(_in_model(name, weight.format, model))
         if writer is deepseek:
             found += _in_deepseek(name, weight, is_expert)
-        elif writer is compressed_tensors and not convention.separates(name):
+        elif writer is compressed_tensors:
             found += _in_compressed_tensors(weight, is_expert)
         yield from (Misreading(TRANSFORMERS, what, name) for what in found)
     if model and writer is compressed_tensors:

@@ -37,7 +37,7 @@ class Storage:
         self.marker: Json = {}
         if routes:
             self._convention = convention = Convention(plain | routed, model, config, "huggingface")
-            self._warnings = list(advice.misread(plain | routed, model, convention))
+            self._warnings = list(advice.misread(plain | routed, model, convention.writer))
             self.marker = convention.marker() or {}
             if convention.writer is compressed_tensors:  # Others keep plain experts as stacks.
                 self._conversions = model.conversions + model.joins
