@@ -16,8 +16,8 @@ def recipe(page, containing):
 
 
 def run(command, folder):
-    on_the_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    return subprocess.check_output(command, cwd=folder, env=on_the_cpu, text=True)
+    on_one_core = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    return subprocess.check_output(command, cwd=folder, env=on_one_core, text=True)
 
 
 def assert_answers_in_two_gigabytes(code, folder):
