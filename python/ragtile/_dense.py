@@ -17,6 +17,12 @@ def _at_most_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
+def rows_for(matrix: Tensor, weight: Quantized) -> Tensor | Quantized:
+    """`matrix` in the format that `weight` is multiplied by."""
+    format = ROW_FORMATS[weight.format][0]
+    return matrix.bfloat16() if format == BFLOAT16 else quantize(_at_most_float32(matrix), format)
+
+
 def check_layer(weight: Quantized, bias: Tensor | None) -> None:
     check_quantized("weight", weight)
     check_format("weight", weight.format, ROW_FORMATS)
@@ -44,9 +50,7 @@ def linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -> Tensor:
         bias = _at_most_float32(bias)
 
     matrix = x.flatten(0, -2) if x.dim() > 1 else x[None]
-    row_format = ROW_FORMATS[weight.format][0]
-    is_plain = row_format == BFLOAT16
-    rows = matrix.bfloat16() if is_plain else quantize(_at_most_float32(matrix), row_format)
+    rows = rows_for(matrix, weight)
     dtype = torch.float64 if x.dtype == torch.float64 else result_dtype(x)
     result = gemm(rows, weight, bias=bias, out_dtype=dtype if dtype in FLOATS else torch.float32)
     return result.to(dtype).view(*x.shape[:-1], n)

@@ -36,7 +36,7 @@ def _restacked(weights, name):
     return torch.stack([torch.cat(parts) for parts in each])
 
 
-def decoded_model(model_class, source, converted, **options):
+def decoded_model(model_class, source, converted):
     """The source with each weight replaced by its decoded values, loaded by transformers alone."""
     weights = {
         name: values(weight) if isinstance(weight, ragtile.Quantized) else weight
@@ -52,7 +52,7 @@ def decoded_model(model_class, source, converted, **options):
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(source / "config.json", folder)
         save_file(tensors, Path(folder, "model.safetensors"), {"format": "pt"})
-        return model_class.from_pretrained(folder, **options)
+        return model_class.from_pretrained(folder)
 
 
 def held_weight(model, name):
@@ -118,13 +118,9 @@ def check(model_class, source, converted, options):
     assert_runs_as(ours, expected, format)
     is_warned = "\nwarning: transformers " in result.stdout
     assert is_warned or not problem, f"transformers is wrong with no warning: {problem}"
-    return (
-        f"wrong, and warned: {problem}"
-        if problem
-        else "right, but warned"
-        if is_warned
-        else "right"
-    )
+    if problem:
+        return f"wrong, and warned: {problem}"
+    return "right, but warned" if is_warned else "right"
 
 
 def _saved_tiny(kind, folder):

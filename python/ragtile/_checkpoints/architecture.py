@@ -151,7 +151,7 @@ class Architecture:
 
     def has_codes_read(self, parameter: str) -> bool:
         """Its model seems to use `weight.data`, which would be a quantized weight's codes."""
-        parent = self.modules[layer_of(parameter).rpartition(".")[0]]
+        parent = self.modules[layer_of(layer_of(parameter))]
         code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
         layer = layer_of(parameter).rpartition(".")[2]
         return code is not None and {layer, "weight", "data"} <= set(code.co_names)

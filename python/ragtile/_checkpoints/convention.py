@@ -89,7 +89,7 @@ class Convention:
         return tensors
 
     def marker(self) -> Json | None:
-        return self.writer.marker(self._format, self._layers())
+        return self.writer.marker(self._layers())
 
     def _layers(self) -> Layers:
         """Servers know a layer by its stored name, and transformers by its name in the model."""

@@ -14,6 +14,7 @@ from ragtile._checkpoints.contents import Contents
 from ragtile._checkpoints.convention import Convention, writer_for
 from ragtile._checkpoints.file_warnings import file_warnings
 from ragtile._checkpoints.files import CONFIG, Checkpoint, Json
+from ragtile._checkpoints.readers.comfyui import HEADER_MARKER
 from ragtile._checkpoints.report import Report, Row
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.shard import Entry, ShardWriter
@@ -38,9 +39,7 @@ def _architecture(source: Source, warn: Callable[[str], None]) -> "Architecture 
             if model.recipes:
                 return model
             cause = f"no tensor has a name that {type(model.model).__name__} knows"
-        except (
-            Exception
-        ) as error:  # An old transformers or a model's constructor can raise anything.
+        except Exception as error:  # Imports and constructors can raise anything.
             cause = " ".join(str(error).split()) or repr(error)
     warn(
         "transformers may misread the result: layers were chosen by their names alone, "
@@ -65,7 +64,7 @@ class Conversion:
         device: torch.device,
         advance: Callable[[int], None],
     ) -> None:
-        self._advance, self._format = advance, format
+        self._advance = advance
         writer = writer_for(format, target)
         self._source = source = Source(Contents(checkpoint), format)
         warnings: list[str] = []
@@ -105,7 +104,7 @@ class Conversion:
         metadata = {"format": "pt"}
         for shard in shards:
             metadata |= self._source.checkpoint.metadata[shard]
-        for source_marker in (markers.KEY, "_quantization_metadata"):
+        for source_marker in (markers.KEY, HEADER_MARKER):
             metadata.pop(source_marker, None)
         metadata |= {key: json.dumps(value) for key, value in marker.items()}
         with path.open("wb") as file:
@@ -123,10 +122,10 @@ class Conversion:
 
     def _advise(self, path: Path) -> None:
         report, headers, selection = self._report, self._quantize.headers, self._selection
-        writer, format = self._convention.writer, self._format
+        writer = self._convention.writer
         if writer is comfyui:
             shapes = {name: header.shape for name, header in headers.items()}
-            report.warnings += comfyui.warnings(shapes, format)
+            report.warnings += comfyui.warnings(shapes, report.format)
             report.loading = comfyui.LOADING
         else:
             config = self._source.checkpoint.config

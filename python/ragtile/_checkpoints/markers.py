@@ -1,7 +1,5 @@
 """Finds the marker that says how a checkpoint is quantized."""
 
-from collections.abc import Iterable
-
 from ragtile._checkpoints.files import (
     Checkpoint,
     Json,
@@ -27,16 +25,6 @@ _METHODS = {
     modelopt.NAME: modelopt.readers,
     "mxfp4": gpt_oss.readers,
 }
-_PARTS = (
-    *("weight_scale", "weight_scale_2", "_scale_inv", "weight_global_scale", ".scale_weight"),
-    *("weight_packed", "weight_zero_point", "weight_g_idx", ".qweight", ".comfy_quant"),
-    *("proj_blocks", "proj_scales", "weight.blocks"),
-)
-
-
-def first_quantized_part(names: Iterable[str]) -> str | None:
-    """A name that only quantized checkpoints have. It does not tell which convention they use."""
-    return next((name for name in names if name.endswith(_PARTS)), None)
 
 
 def _in_header(checkpoint: Checkpoint) -> Json | None:

@@ -73,8 +73,8 @@ class Selection:
         self._check_patterns()
 
         # Square blocks are the same either way round, so those stacks stay as readers expect them.
-        turned = set(filter(self._is_transposed_stack, source.headers))
-        turned = set() if format == FP8_128X128 else turned
+        may_turn = () if format == FP8_128X128 else source.headers
+        turned = set(filter(self._is_transposed_stack, may_turn))
         shapes = {n: (h.mT if n in turned else h).shape for n, h in source.headers.items()}
         obstacles = writer.obstacles(shapes, format)
         reasons = {name: self._reason(name) or obstacles.get(name) for name in source.headers}

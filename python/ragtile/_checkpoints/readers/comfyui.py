@@ -15,7 +15,7 @@ from ragtile._formats import FORMATS, round_up
 from ragtile._quantized import Quantized
 
 MARKER = ".comfy_quant"
-_HEADER_MARKER = "_quantization_metadata"
+HEADER_MARKER = "_quantization_metadata"
 _OLD_MARKER, _OLD_SCALE = "scaled_fp8", ".scale_weight"
 _PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.")
 _FORMATS = ("mxfp8", "nvfp4", "float8_e4m3fn")
@@ -95,10 +95,10 @@ def _marked_layers(checkpoint: Checkpoint) -> dict[str, Json]:
         check_tensor(layer + MARKER, text, (torch.uint8,))
         layers[layer] = parse_object(text.numpy().tobytes(), layer + MARKER)
     for metadata in checkpoint.metadata.values():
-        if _HEADER_MARKER in metadata:
-            header = parse_object(metadata[_HEADER_MARKER], _HEADER_MARKER)
-            for layer, entry in as_object(header.get("layers"), f"{_HEADER_MARKER}.layers").items():
-                marker = as_object(entry, f"{layer} in {_HEADER_MARKER}")
+        if HEADER_MARKER in metadata:
+            header = parse_object(metadata[HEADER_MARKER], HEADER_MARKER)
+            for layer, entry in as_object(header.get("layers"), f"{HEADER_MARKER}.layers").items():
+                marker = as_object(entry, f"{layer} in {HEADER_MARKER}")
                 layers[_stored_layer(checkpoint, layer)] = marker
     return layers
 

@@ -77,5 +77,5 @@ def pack(name: str, weight: Quantized) -> Tensors:
     return tensors
 
 
-def marker(format: str, layers: Layers) -> None:
+def marker(layers: Layers) -> None:
     return None

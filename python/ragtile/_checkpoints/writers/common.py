@@ -36,5 +36,5 @@ class Writer(Protocol):
     def pack(self, name: str, weight: Quantized) -> Tensors:
         """The tensors that replace `name`."""
 
-    def marker(self, format: str, layers: Layers) -> Json | None:
+    def marker(self, layers: Layers) -> Json | None:
         """The model's `quantization_config`, if the convention has one."""

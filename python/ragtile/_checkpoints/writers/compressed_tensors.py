@@ -45,7 +45,7 @@ def _group(format: str, targets: list[str]) -> Json:
     return {"targets": targets, "format": storage, "weights": weights}
 
 
-def marker(format: str, layers: Layers) -> Json:
+def marker(layers: Layers) -> Json:
     formats = sorted(set(layers.quantized.values()))
     if len(formats) == 1:
         groups = [_group(formats[0], ["Linear", *layers.quantized_embeddings])]

@@ -33,7 +33,7 @@ def _begins_any(start: str, sorted_names: Sequence[str]) -> bool:
     return index < len(sorted_names) and sorted_names[index].startswith(start)
 
 
-def marker(format: str, layers: Layers) -> Json:
+def marker(layers: Layers) -> Json:
     # transformers converts a layer's experts as one module, so that needs an entry of its own.
     kept = {*layers.kept, *(_expert_modules(layers.kept) - _expert_modules(layers.quantized))}
     forwards, backwards = sorted(layers.quantized), sorted(name[::-1] for name in layers.quantized)

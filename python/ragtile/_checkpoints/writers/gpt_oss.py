@@ -24,5 +24,5 @@ def pack(name: str, weight: Quantized) -> Tensors:
     }
 
 
-def marker(format: str, layers: Layers) -> Json:
+def marker(layers: Layers) -> Json:
     return {"quant_method": "mxfp4", "modules_to_not_convert": list(layers.kept)}

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import ragtile
+from ragtile._checkpoints.architecture import expert_stacks
 from ragtile._held import QuantizedModule
 from ragtile.integrations.transformers._gating import gating_of
 from ragtile.integrations.transformers._unfused import unfused_moe
@@ -86,8 +87,8 @@ class QuantizedExperts(QuantizedModule):
     def __init__(self, experts: Any, stacks: Mapping[str, ragtile.Quantized]) -> None:
         super().__init__()
         self.__dict__.update(experts.__dict__, _parameters=dict(experts._parameters))
-        first = "gate_up_proj" if self.has_gate else "up_proj"
-        del self._parameters[first], self._parameters["down_proj"]
+        first, down = expert_stacks(experts)
+        del self._parameters[first], self._parameters[down]
         for name, stack in stacks.items():
             self._hold(name, stack)
         self._first = [first] if first in stacks else ["gate_proj", "up_proj"]

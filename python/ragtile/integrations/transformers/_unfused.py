@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import ragtile
-from ragtile._formats import BFLOAT16, ROW_FORMATS
+from ragtile._dense import rows_for
 from ragtile._moe.autograd import Combine, Scatter
 from ragtile._moe.experts import Weights
 from ragtile._ops.rows import sort
@@ -16,9 +16,7 @@ from ragtile._weight_cache import uncached
 def _multiply(rows: Tensor, stack: Weights, ends: Tensor, bias: Tensor | None) -> Tensor:
     if not isinstance(stack, ragtile.Quantized):
         return ragtile.grouped_linear(rows, stack, ends, bias=bias)
-    format = ROW_FORMATS[stack.format][0]
-    operand = rows.bfloat16() if format == BFLOAT16 else ragtile.quantize(rows, format)
-    return ragtile.grouped_gemm(operand, stack, ends, bias=bias, out_dtype=rows.dtype)
+    return ragtile.grouped_gemm(rows_for(rows, stack), stack, ends, bias=bias, out_dtype=rows.dtype)
 
 
 def unfused_moe(
