@@ -243,6 +243,7 @@ def test_a_models_own_code_may_use_its_weights_directly(source, tmp_path, monkey
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
     (source / "own.py").write_text(OWN_CODE)
     classes = {"AutoModelForCausalLM": "own.Generator", "AutoModel": "own.Mine"}
+    classes["AutoTokenizer"] = ["own.Tokenizer", None]
     settings = json.loads((source / "config.json").read_text())
     write_json(source / "config.json", settings | {"architectures": ["Mine"], "auto_map": classes})
     convert(source, tmp_path / "out", "mxfp8")

@@ -35,8 +35,9 @@ def model_class(config: Any, trusted_folder: Path | None = None) -> Any:
     """`trusted_folder` is where the model's own code is, if that may run."""
     if trusted_folder is not None:
         own = getattr(config, "auto_map", {})
-        named = [r for r in own.values() if r.rpartition(".")[2] in (config.architectures or ())]
-        for reference in filter(None, (*named, *map(own.get, _AUTO_CLASSES))):
+        classes = (r for r in own.values() if isinstance(r, str))  # A tokenizer's entry is a list.
+        named = [r for r in classes if r.rpartition(".")[2] in (config.architectures or ())]
+        if reference := next(filter(None, (*named, *map(own.get, _AUTO_CLASSES))), None):
             return get_class_from_dynamic_module(reference, trusted_folder)
     for name in config.architectures or ():
         if hasattr(transformers, name):
