@@ -6,6 +6,8 @@ from numbers import Integral
 import torch
 from torch.autograd import forward_ad
 
+from ragtile._formats import FP8_1X128, ROW_FORMATS
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -91,6 +93,20 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 def check_format(name: str, format: str, formats: Collection[str]) -> None:
     if format not in formats:
         raise ValueError(f"{name} has format {format}; it must be {' or '.join(formats)}")
+
+
+def check_activation_format(value: object) -> None:
+    if value is not None and not (isinstance(value, str) and value == FP8_1X128):
+        raise ValueError(f"activation_format is {value!r}; it must be None or {FP8_1X128!r}")
+
+
+def check_takes_activations(name: str, format: str, activation_format: str | None) -> None:
+    if activation_format is not None and activation_format not in ROW_FORMATS[format]:
+        able = (each for each, rows in ROW_FORMATS.items() if activation_format in rows)
+        raise ValueError(
+            f"activation_format is {activation_format!r}, but {name} has format {format}; only "
+            f"weights in {' or '.join(able)} take such activations"
+        )
 
 
 def check_flag(name: str, value: object) -> None:

@@ -47,10 +47,19 @@ class Format(NamedTuple):
 FORMATS = {row[0]: Format(*row[1:]) for row in _native.formats()}
 
 GEMM_PAIRS = _native.gemm_pairs()
-# For each format of weights, the formats of the rows that they multiply. `moe` uses the first.
+# For each format of weights, the formats of the rows that they multiply. The first is the default.
 ROW_FORMATS = {
     weights: tuple(a for a, b in GEMM_PAIRS if b == weights) for _, weights in GEMM_PAIRS
 }
+
+
+def row_format(weight_format: str, activation_format: str | None) -> str:
+    return activation_format or ROW_FORMATS[weight_format][0]
+
+
+def is_per_row(global_scale: torch.Tensor, data: torch.Tensor) -> bool:
+    """Whether a global scale is `[..., N, 1]`, and not one value for each matrix."""
+    return global_scale.dim() == data.dim() > 1 and global_scale.shape[-2] != 1
 
 
 def empty_aligned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -103,8 +103,8 @@ def grouped_gemm(
 
     Args:
         a: `[M, K]`, the groups' rows back to back.
-        b: `[G, N, K]`. It is `fp8_128x128` with `a` in `fp8_1x128`; or it is `mxfp8`, `mxfp4` or
-            `nvfp4` with `a` a plain BF16 tensor.
+        b: `[G, N, K]`. With `a` in `fp8_1x128` it is `fp8_128x128`, `fp8_1x128` or `mxfp4`. With
+            `a` a plain BF16 tensor it is `mxfp8`, `mxfp4` or `nvfp4`.
         offs: int32 `[G]`, each group's end row.
         bias: `[G, N]`, added in FP32.
         out: a contiguous `[M, N]` to write into.

@@ -26,7 +26,7 @@ def _bits(part: Tensor) -> Tensor:
 
 def as_integers(q: Quantized) -> dict[str, Tensor | None]:
     data, gap = _bits(q.data), -q.data.shape[-1] % ROW_ALIGNMENT
-    each = q._matrix_scales()
+    each = q._global_scales()
     return {
         "data": torch.nn.functional.pad(data, (0, gap)) if gap else data,
         "scales": _bits(q.scales),

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ragtile._formats import FORMATS, with_aligned_rows
+from ragtile._formats import FORMATS, FP8_1X128, with_aligned_rows
 from ragtile._native import SWIZZLE_COLUMNS, SWIZZLE_ROWS
-from ragtile._quantized import Quantized, as_movable, check_quantized
+from ragtile._quantized import Quantized, as_movable, check_quantized, global_scale_column
 
 _REQUANTIZE = "dequantize the parts, join them with torch.cat, and quantize the result"
 _ROW_RUNS = 4  # a swizzled tile takes its rows from this many runs in turn
@@ -37,10 +37,24 @@ def _checked_parts(qs: Iterable[Quantized], *, same_rows: bool) -> list[Quantize
     return parts
 
 
-def _global_scales(parts: Sequence[Quantized]) -> Tensor | None:
-    """`[parts, ...]`, with one value for each matrix."""
-    scales = [part._matrix_scales() for part in parts]
-    return None if scales[0] is None else torch.stack([s for s in scales if s is not None])
+def _stacked_scales(scales: Sequence[Tensor]) -> Tensor:
+    """Scales that rows or blocks share are repeated only if another part has more."""
+    return torch.stack(torch.broadcast_tensors(*scales))
+
+
+def _joined_scales(scales: Sequence[Tensor], parts: Sequence[Quantized]) -> Tensor:
+    """For scales that a row or a matrix may share. One for each matrix stays so if all agree."""
+    first = scales[0]
+    per_matrix = all(own.shape[-2:] == (1, 1) for own in scales)
+    if per_matrix and not first.is_meta and all(own.equal(first) for own in scales[1:]):
+        return first.clone()
+    width = torch.broadcast_shapes(*(own.shape[-1:] for own in scales))
+    each = zip(scales, parts, strict=True)
+    return torch.cat([own.expand(*part.shape[:-1], *width) for own, part in each], -2)
+
+
+def _as_global_scale(column: Tensor) -> Tensor:
+    return column[..., 0, 0] if column.shape[-2] == 1 else column
 
 
 def _swap_swizzle(scales: Tensor, first_axis: int, second_axis: int) -> Tensor:
@@ -69,13 +83,17 @@ def stack(qs: Iterable[Quantized]) -> Quantized:
     """Stacks tensors of one format and shape along a new first dimension."""
     parts = _checked_parts(qs, same_rows=True)
     data = torch.stack([as_movable(part.data) for part in parts])
-    scales = torch.stack([as_movable(part.scales) for part in parts])
-    return parts[0]._with_parts(with_aligned_rows(data), scales, _global_scales(parts))
+    scales = _stacked_scales([as_movable(part.scales) for part in parts])
+    global_scale = None
+    if parts[0].global_scale is not None:
+        global_scale = _as_global_scale(_stacked_scales([global_scale_column(q) for q in parts]))
+    return parts[0]._with_parts(with_aligned_rows(data), scales, global_scale)
 
 
 def cat(qs: Iterable[Quantized]) -> Quantized:
     """Joins matrices, or stacks of them, along their rows.
 
+    Parts whose per-tensor scales or global scales differ give a result with one for each row.
     Raises `ValueError` unless the result can decode to exactly the parts' values.
     """
     parts = _checked_parts(qs, same_rows=False)
@@ -86,15 +104,15 @@ def cat(qs: Iterable[Quantized]) -> Quantized:
                 f"qs[{index}] has {part.shape[-2]} rows, which is not a multiple of {block_rows}, "
                 f"so a block of {part.format} would span two parts; {_REQUANTIZE}"
             )
-    global_scales = _global_scales(parts)
-    if global_scales is not None and (global_scales != global_scales[0]).any():
-        raise ValueError(
-            "the parts have different global scales, but a matrix has only one; "
-            f"quantize them with the same global_scale, or {_REQUANTIZE}"
-        )
     data = torch.cat([as_movable(part.data) for part in parts], -2)
-    scales = torch.cat([as_movable(row_major_scales(part)) for part in parts], -2)
+    if parts[0].format == FP8_1X128:
+        scales = _joined_scales([part.scales for part in parts], parts)
+    else:
+        scales = torch.cat([as_movable(row_major_scales(part)) for part in parts], -2)
     if parts[0].scale_layout == "swizzled":
         scales = _swizzled(scales)
-    global_scale = None if global_scales is None else global_scales[0]
+    global_scale = None
+    if parts[0].global_scale is not None:
+        columns = [global_scale_column(part) for part in parts]
+        global_scale = _as_global_scale(_joined_scales(columns, parts))
     return parts[0]._with_parts(with_aligned_rows(data), scales, global_scale)

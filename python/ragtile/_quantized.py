@@ -10,10 +10,12 @@ import torch
 from ragtile._checks import check_choice, check_device, check_tensor
 from ragtile._formats import (
     FORMATS,
+    FP8_1X128,
     NIBBLE_ORDERS,
     SCALE_LAYOUTS,
     Format,
     aligned_copy,
+    is_per_row,
     with_aligned_rows,
 )
 
@@ -42,7 +44,11 @@ def check_rank(name: str, tensor: torch.Tensor, format: str, scale_layout: str) 
 
 
 def checked_global_scale(
-    global_scale: torch.Tensor | float | None, format: str, like: torch.Tensor
+    global_scale: torch.Tensor | float | None,
+    format: str,
+    like: torch.Tensor,
+    *,
+    allow_per_row: bool = False,
 ) -> torch.Tensor | None:
     """`like` has the leading dimensions and the device that the scale must fit."""
     if global_scale is None:
@@ -55,13 +61,32 @@ def checked_global_scale(
         return torch.full((), float(global_scale), dtype=torch.float32, device=like.device)
     check_tensor("global_scale", global_scale, (torch.float32,))
     leading = tuple(like.shape[:-2])
-    if global_scale.numel() != 1 and global_scale.shape not in (leading, (*leading, 1, 1)):
+    per_row = [(*like.shape[:-1], 1)] if allow_per_row and like.dim() > 1 else []
+    shapes = (leading, (*leading, 1, 1), *per_row)
+    if global_scale.numel() != 1 and global_scale.shape not in shapes:
         raise ValueError(
             f"global_scale has shape {list(global_scale.shape)}; it must be one value, or "
             f"{list(leading)} for one in each of the {math.prod(leading)} matrices"
+            + (f", or {list(per_row[0])} for one in each row" if per_row else "")
         )
     check_device("global_scale", global_scale.device, like.device)
     return global_scale
+
+
+def _check_scales(scales: torch.Tensor, format: str, shape: Sequence[int], layout: str) -> None:
+    expected = FORMATS[format].scale_shape(shape, layout == "swizzled")
+    if scales.shape == expected:
+        return
+    others = ""
+    if format == FP8_1X128:
+        per_channel, per_tensor = (*shape[:-1], 1), (*shape[:-2], *(1 for _ in shape[-2:]))
+        if scales.shape in (per_channel, per_tensor):
+            return
+        others = f", or {list(per_channel)} per channel, or {list(per_tensor)} per tensor"
+    raise ValueError(
+        f"scales has shape {list(scales.shape)}; {format} of shape {list(shape)} with "
+        f"{layout} scales needs {list(expected)}{others}"
+    )
 
 
 def _as_dtype(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -79,9 +104,10 @@ class Quantized:
 
     Args:
         data: `float8_e4m3fn`, or `uint8` with two FP4 codes in each byte.
-        scales: one for each block.
+        scales: one for each block. `fp8_1x128` also takes one for each row, `[..., N, 1]`, or for
+            each matrix, `[..., 1, 1]`.
         format: `fp8_1x128`, `fp8_128x128`, `mxfp8`, `mxfp4` or `nvfp4`.
-        global_scale: for `nvfp4`, one value or one for each matrix.
+        global_scale: for `nvfp4`, one value, one for each matrix, or `[..., N, 1]` for each row.
         scale_layout: `row_major` or `swizzled`.
         nibble_order: `low_first` or `high_first`.
         shape: the logical shape, needed only for FP4 with an odd last dimension.
@@ -112,19 +138,14 @@ class Quantized:
                 f"shape is {list(shape)}, which does not fit {format} data of shape "
                 f"{list(data.shape)}"
             )
-        expected = spec.scale_shape(shape, scale_layout == "swizzled")
-        if scales.shape != expected:
-            raise ValueError(
-                f"scales has shape {list(scales.shape)}; {format} of shape {list(shape)} with "
-                f"{scale_layout} scales needs {list(expected)}"
-            )
+        _check_scales(scales, format, shape, scale_layout)
         if global_scale is None and spec.has_global_scale:
             raise ValueError(f"global_scale is None; {format} needs one")
 
         self.data = data
         self.scales = scales
         self.format = format
-        self.global_scale = checked_global_scale(global_scale, format, data)
+        self.global_scale = checked_global_scale(global_scale, format, data, allow_per_row=True)
         self.scale_layout = scale_layout
         self.nibble_order = nibble_order
         self.shape = torch.Size(shape)
@@ -155,14 +176,16 @@ class Quantized:
         if any(isinstance(item, list | torch.Tensor) for item in leading):
             data = with_aligned_rows(data)
         global_scale = self.global_scale
-        if global_scale is not None and global_scale.numel() != 1:
+        if global_scale is not None and is_per_row(global_scale, self.data):
+            global_scale = global_scale[whole]
+        elif global_scale is not None and global_scale.numel() != 1:
             global_scale = global_scale.reshape(self.shape[:-2])[leading]
         return self._with_parts(data, as_movable(self.scales)[whole], global_scale)
 
-    def _matrix_scales(self) -> torch.Tensor | None:
-        """The global scale, with one value for each matrix."""
-        if self.global_scale is None:
-            return None
+    def _global_scales(self) -> torch.Tensor | None:
+        """The global scale, as `[...]` for each matrix or `[..., N, 1]` for each row."""
+        if self.global_scale is None or is_per_row(self.global_scale, self.data):
+            return self.global_scale
         if self.global_scale.numel() == 1:
             return self.global_scale.reshape(()).expand(self.shape[:-2])
         return self.global_scale.reshape(self.shape[:-2])
@@ -199,6 +222,17 @@ class Quantized:
 
 
 torch.serialization.add_safe_globals([Quantized])
+
+
+def is_per_tensor(q: Quantized) -> bool:
+    return q.format == FP8_1X128 and q.scales.shape[-2:] == (1, 1)
+
+
+def global_scale_column(q: Quantized) -> torch.Tensor:
+    """NVFP4's global scale as `[..., 1, 1]` or `[..., N, 1]`, which broadcasts over the data."""
+    scales = q._global_scales()
+    assert scales is not None
+    return scales if is_per_row(scales, q.data) else scales[..., None, None]
 
 
 def check_quantized(name: str, value: object) -> None:

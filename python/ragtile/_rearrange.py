@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ragtile._formats import FORMATS, ceil_div
+from ragtile._formats import FORMATS, FP8_1X128
 from ragtile._join import row_major_scales
-from ragtile._quantized import Quantized, as_movable
+from ragtile._quantized import Quantized, as_movable, global_scale_column, is_per_tensor
 
 
 def empty(
@@ -34,12 +34,12 @@ def in_default_layout(q: Quantized) -> Quantized:
     )
 
 
-def has_square_blocks(format: str) -> bool:
-    return FORMATS[format].block_rows == FORMATS[format].block_columns
+def can_transpose(q: Quantized) -> bool:
+    return FORMATS[q.format].block_rows == FORMATS[q.format].block_columns or is_per_tensor(q)
 
 
 def transposed(q: Quantized) -> Quantized:
-    assert has_square_blocks(q.format)
+    assert can_transpose(q)
     return Quantized(q.data.mT, q.scales.mT, q.format)
 
 
@@ -47,10 +47,11 @@ def row_count(shape: Sequence[int]) -> int:
     return math.prod(shape[:-1])
 
 
-def _scale_rows(q: Quantized, rows: Tensor) -> Tensor:
-    """The row of scales that each row of data uses. Both count through the whole stack."""
-    height, block = q.shape[-2], FORMATS[q.format].block_rows
-    return rows // height * ceil_div(height, block) + rows % height // block
+def _rows_in(scales: Tensor, q: Quantized, rows: Tensor) -> Tensor:
+    """The row of `scales` that each row of `q` uses. Both count through the whole stack."""
+    height, scale_height = q.shape[-2], scales.shape[-2]
+    block = height if scale_height == 1 else FORMATS[q.format].block_rows
+    return rows // height * scale_height + rows % height // block
 
 
 def _as_rows(part: Tensor) -> Tensor:
@@ -73,31 +74,50 @@ class RowSource:
         numbered = enumerate(self._headers)
         return torch.cat([value(i, q, torch.arange(row_count(q.shape))) for i, q in numbered])
 
-    def can_take(self, rows: Tensor, global_scale: Callable[[int], Tensor]) -> bool:
-        """Whether all `rows`, `[..., N]`, that would share a scale have the same one now."""
-        spec = FORMATS[self._headers[0].format]
-        if spec.block_rows > 1:
-            blocks = self._for_each_row(lambda i, q, own: self._starts[i] + _scale_rows(q, own))
-            return all(map(_are_uniform, blocks[rows].split(spec.block_rows, -1)))
-        if not spec.has_global_scale:
-            return True
+    def _keeps_matrices_apart(self, rows: Tensor) -> bool:
         matrices = self._for_each_row(lambda i, q, own: self._starts[i] + own // q.shape[-2])
-        if _are_uniform(matrices[rows]):
-            return True
+        return _are_uniform(matrices[rows])
+
+    def _share_global_scales(self, rows: Tensor, global_scale: Callable[[int], Tensor]) -> bool:
+        if any(global_scale_column(q).shape[-2] != 1 for q in self._headers):
+            return False
 
         def of_rows(index: int, q: Quantized, own: Tensor) -> Tensor:
             each = global_scale(index).flatten().expand(math.prod(q.shape[:-2]))
             return each[own // q.shape[-2]]
 
-        return _are_uniform(self._for_each_row(of_rows)[rows])
+        return self._keeps_matrices_apart(rows) or _are_uniform(self._for_each_row(of_rows)[rows])
 
-    def take(self, rows: Tensor) -> Quantized:
-        """A weight on the CPU, `[..., N, K]`, made of `rows` that pass `can_take`."""
+    def header_for(self, rows: Tensor, global_scale: Callable[[int], Tensor]) -> Quantized | None:
+        """A weight on the meta device that can hold `rows`, `[..., N]`, exactly.
+
+        None if rows with different scales would share a block.
+        """
         first = self._headers[0]
-        if rows.shape == first.shape[:-1] and rows.flatten().equal(torch.arange(rows.numel())):
+        spec = FORMATS[first.format]
+        if spec.block_rows > 1:
+            blocks = self._for_each_row(
+                lambda i, q, own: self._starts[i] + _rows_in(q.scales, q, own)
+            )
+            if not all(map(_are_uniform, blocks[rows].split(spec.block_rows, -1))):
+                return None
+        header = empty((*rows.shape, first.shape[-1]), first.format, "meta")
+        scales, each = header.scales, header.global_scale
+        if all(map(is_per_tensor, self._headers)) and self._keeps_matrices_apart(rows):
+            scales = scales[..., :1, :1]
+        elif first.format == FP8_1X128 and all(q.scales.shape[-1] == 1 for q in self._headers):
+            scales = scales[..., :1]
+        if each is not None and not self._share_global_scales(rows, global_scale):
+            each = each.new_empty(*rows.shape, 1)
+        return header._with_parts(header.data, scales, each)
+
+    def take(self, rows: Tensor, header: Quantized) -> Quantized:
+        """`rows` as a weight on the CPU, with the shapes of a `header` that can hold them."""
+        first = self._headers[0]
+        if _shapes(header) == _shapes(first) and rows.flatten().equal(torch.arange(rows.numel())):
             return in_default_layout(self._read(0).to("cpu"))
 
-        result = empty((*rows.shape, first.shape[-1]), first.format, "cpu")
+        result = _empty_like(header)
         wanted, places = rows.flatten().sort()
         bounds = torch.searchsorted(wanted, torch.tensor(self._starts)).tolist()
         for index, (low, high) in enumerate(itertools.pairwise(bounds)):
@@ -111,10 +131,28 @@ def _are_uniform(values: Tensor) -> bool:
     return bool((values == values[..., :1]).all())
 
 
+def _shapes(q: Quantized) -> list[torch.Size]:
+    parts = (q.data, q.scales, q._global_scales())
+    return [part.shape for part in parts if part is not None]
+
+
+def _empty_like(header: Quantized) -> Quantized:
+    def on_cpu(part: Tensor) -> Tensor:
+        return torch.empty(part.shape, dtype=part.dtype, device="cpu")
+
+    each = header._global_scales()
+    global_scale = None if each is None else on_cpu(each)
+    return header._with_parts(on_cpu(header.data), on_cpu(header.scales), global_scale)
+
+
 def _copy_rows(result: Quantized, places: Tensor, source: Quantized, rows: Tensor) -> None:
+    def copy_scales(to: Tensor, of: Tensor) -> None:
+        """One side may have a single scale for a row, which the other then repeats."""
+        width = to.shape[-1]
+        scales = _as_rows(of).index_select(0, _rows_in(of, source, rows))[:, :width]
+        _as_rows(to).index_copy_(0, _rows_in(to, result, places), scales.expand(-1, width))
+
     _as_rows(result.data).index_copy_(0, places, _as_rows(source.data).index_select(0, rows))
-    scales = _as_rows(source.scales).index_select(0, _scale_rows(source, rows))
-    _as_rows(result.scales).index_copy_(0, _scale_rows(result, places), scales)
-    if result.global_scale is not None and (each := source._matrix_scales()) is not None:
-        scales = each.flatten()[rows // source.shape[-2]]
-        result.global_scale.view(-1)[places // result.shape[-2]] = scales
+    copy_scales(result.scales, source.scales)
+    if result.global_scale is not None:
+        copy_scales(global_scale_column(result), global_scale_column(source))

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ragtile._checks import checked_max_sms
+from ragtile._checks import check_activation_format, checked_max_sms
 from ragtile._dense import check_layer, linear
 from ragtile._held import QuantizedModule, frozen
 from ragtile._linear import grouped_linear
@@ -112,12 +112,15 @@ class ExpertParallel(torch.nn.Module):
         up_offset: float = 0.0,
         interleaved: bool = False,
         max_sms: int | None = None,
+        activation_format: str | None = None,
     ) -> None:
         super().__init__()
+        check_activation_format(activation_format)
         self.group = group
         self._options = (
             checked_gating(activation, clamp, up_offset, interleaved),
             checked_max_sms(max_sms),
+            activation_format,
         )
         if isinstance(gate_up, WeightCache) or isinstance(down, WeightCache):
             raise TypeError(

@@ -13,6 +13,15 @@ WEIGHT_LAYOUTS = [
     {"format": "nvfp4"},
     {"format": "nvfp4", "scale_layout": "swizzled", "nibble_order": "high_first"},
 ]
+# The other weights that FP8 rows multiply, as arguments of `quantized_weight`.
+FP8_ROW_LAYOUTS = [
+    {"format": "fp8_1x128"},
+    {"format": "per_channel"},
+    {"format": "per_tensor"},
+    {"format": "mxfp4"},
+    {"format": "mxfp4", "scale_layout": "swizzled", "nibble_order": "high_first"},
+]
+FP8_ACTIVATIONS = {"activation_format": "fp8_1x128"}
 ACTIVATIONS = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -36,9 +45,18 @@ def random_layer(tokens, experts, top_k, h, i, device, dtype=torch.bfloat16, bia
     return layer | {"topk_ids": ids.to(device), "topk_weights": weights.to(device)}
 
 
+def quantized_weight(w, format, **options):
+    """`quantize`, and also the two cases of fp8_1x128 that it does not make."""
+    if format not in ("per_channel", "per_tensor"):
+        return ragtile.quantize(w, format, **options)
+    magnitudes = functional.pad(w.float().abs(), (0, 1), value=2**-20)  # K may be zero
+    scales = magnitudes.amax(-1 if format == "per_channel" else (-2, -1), keepdim=True) / 448
+    return ragtile.Quantized((w / scales).to(torch.float8_e4m3fn), scales, "fp8_1x128")
+
+
 def quantized(layer, format="fp8_128x128", **options):
     names = ("gate_up", "down")
-    return layer | {name: ragtile.quantize(layer[name], format, **options) for name in names}
+    return layer | {name: quantized_weight(layer[name], format, **options) for name in names}
 
 
 def only_tokens(layer, tokens):

@@ -94,10 +94,21 @@ def swizzle(scales):
 
 def block_fp8_values(q):
     """In float64, on the tensor's device."""
+    if q.scales.shape[-1] == 1 and q.format == "fp8_1x128":
+        return q.data.double() * q.scales.double()
     scales = q.scales.double().repeat_interleave(128, -1)
     if q.format == "fp8_128x128":
         scales = scales.repeat_interleave(128, -2)
     return q.data.double() * scales[..., : q.shape[-2], : q.shape[-1]]
+
+
+def mxfp4_as_fp8(codes, scales):
+    """The values by which FP8 rows are multiplied, in float64. K is a multiple of 128."""
+    exponents = scales.astype(int).reshape(len(scales), -1, 4, 1) - 127
+    greatest = exponents.max(2, keepdims=True)
+    elements = decode(codes, E2M1).reshape(len(codes), -1, 4, 32)
+    fp8 = decode(encode(elements * 2.0 ** (exponents - greatest + 6), E4M3), E4M3)
+    return (fp8 * 2.0 ** (greatest - 6)).reshape(codes.shape)
 
 
 def grouped_gemm(a, b, sizes, bias=None):

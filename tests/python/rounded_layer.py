@@ -18,7 +18,7 @@ from ragtile._ops.rows import apply_gating, gate_gradient
 TOLERANCE = 0.005
 
 
-def checked_product(x, weights, bias, sizes, dtype):
+def checked_product(x, weights, bias, sizes, dtype, activation_format=None):
     if not isinstance(weights, ragtile.Quantized):
         values = [
             reference.rounded(matrix, "fp8_128x128") if size else None
@@ -27,7 +27,7 @@ def checked_product(x, weights, bias, sizes, dtype):
         weights = ragtile.quantize(weights, "fp8_128x128")
     else:
         values = ragtile.dequantize(weights, torch.float32).cpu()
-    if weights.format == "fp8_128x128":
+    if activation_format or weights.format.startswith("fp8"):
         a, rows = ragtile.quantize(x, "fp8_1x128"), reference.rounded(x, "fp8_1x128")
     else:
         a, rows = x.bfloat16(), x.bfloat16().cpu().double()
@@ -47,9 +47,9 @@ def checked_product(x, weights, bias, sizes, dtype):
 
 class Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, weights, bias, sizes):
+    def forward(ctx, x, weights, bias, sizes, activation_format):
         ctx.arguments = x, weights, bias, sizes
-        return checked_product(x, weights, bias, sizes, torch.bfloat16)
+        return checked_product(x, weights, bias, sizes, torch.bfloat16, activation_format)
 
     @staticmethod
     def backward(ctx, dy):
@@ -57,7 +57,7 @@ class Linear(torch.autograd.Function):
         dx = checked_product(dy, weights.mT, None, sizes, x.dtype)
         _, _, dweights = reference.linear_products(x, weights, dy, sizes)
         dbias = torch.stack([dy[span].double().sum(0) for span in reference.spans(sizes)])
-        return dx, dweights.to(weights), None if bias is None else dbias.to(bias), None
+        return dx, dweights.to(weights), None if bias is None else dbias.to(bias), None, None
 
 
 def checked_elements(ours, exact):
@@ -82,7 +82,15 @@ class Gate(torch.autograd.Function):
 
 
 def rounded_moe(
-    hidden, gate_up, down, topk_ids, topk_weights, gate_up_bias=None, down_bias=None, **gating
+    hidden,
+    gate_up,
+    down,
+    topk_ids,
+    topk_weights,
+    gate_up_bias=None,
+    down_bias=None,
+    activation_format=None,
+    **gating,
 ):
     """The result is FP32, before its last rounding."""
     ids, experts = topk_ids.flatten(), down.shape[0]
@@ -92,7 +100,7 @@ def rounded_moe(
     tokens = slots // topk_ids.shape[1]
 
     rows = hidden.float()[tokens].to(hidden.dtype)  # so that a token's gradients add up in FP32
-    rows = Linear.apply(rows, gate_up, gate_up_bias, sizes)
-    rows = Linear.apply(Gate.apply(rows, gating), down, down_bias, sizes)
+    rows = Linear.apply(rows, gate_up, gate_up_bias, sizes, activation_format)
+    rows = Linear.apply(Gate.apply(rows, gating), down, down_bias, sizes, activation_format)
     rows = rows.float() * topk_weights.flatten()[slots, None].float()
     return torch.zeros_like(hidden, dtype=torch.float32).index_add(0, tokens, rows)

@@ -17,6 +17,7 @@ from published import (
     marked,
     sample,
 )
+from ragtile._checkpoints.writers import compressed_tensors
 from safetensors.torch import save_file
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -33,9 +34,9 @@ SHAPE = (200, 288)
         ((1, 128), (200, 3), "fp8_1x128"),
         (PER_ROW, (200, 1), "fp8_1x128"),
         (PER_ROW, (200,), "fp8_1x128"),
-        (PER_TENSOR, (1,), "fp8_128x128"),
-        (PER_TENSOR, (), "fp8_128x128"),
-        (PER_TENSOR, (1, 1), "fp8_128x128"),
+        (PER_TENSOR, (1,), "fp8_1x128"),
+        (PER_TENSOR, (), "fp8_1x128"),
+        (PER_TENSOR, (1, 1), "fp8_1x128"),
     ],
 )
 def test_compressed_tensors_fp8(tmp_path, block, scale_shape, format, name, leading, dtype):
@@ -44,6 +45,7 @@ def test_compressed_tensors_fp8(tmp_path, block, scale_shape, format, name, lead
     loaded = ragtile.load(marked(tmp_path, COMPRESSED_FP8, tensors))
     assert loaded.keys() == {name}
     assert_decodes_to(loaded[name], format, w.values)
+    assert loaded[name].scales.shape == w.scales.shape
 
 
 @pytest.mark.parametrize("leading", [(), (1,), (3,)])
@@ -98,21 +100,27 @@ def test_gate_and_up_that_were_quantized_apart_and_then_joined(tmp_path, rows, b
     assert_decodes_to(loaded[name], format, expected)
 
 
-def test_joined_nvfp4_halves_must_share_their_global_scale(tmp_path):
-    w, name = sample((3, 8, 32), 4, (1, 16), E4M3, 0.25), "experts.gate_up_proj.weight"
-    inverse = torch.full((3, 2), 4.0)
+def test_joined_nvfp4_halves_keep_their_own_global_scales(tmp_path):
+    inverse = 2.0 ** torch.arange(6).view(3, 2)
+    per_row = 1 / inverse.repeat_interleave(4, 1)[..., None]
+    w, name = sample((3, 8, 32), 4, (1, 16), E4M3, per_row), "experts.gate_up_proj.weight"
     tensors = {f"{name}_packed": w.data, f"{name}_scale": w.scales, f"{name}_global_scale": inverse}
     marker = compressed("nvfp4-pack-quantized", type="float", num_bits=4, group_size=16)
-    loaded = ragtile.load(marked(tmp_path / "equal", marker, tensors))
-    assert_decodes_to(loaded[name], "nvfp4", w.values)
-    inverse[2, 1] = 3
-    with pytest.raises(ValueError, match="halves have different global scales"):
-        ragtile.load(marked(tmp_path / "unequal", marker, tensors))
+    folder = marked(tmp_path, marker, tensors)
+    loaded = ragtile.load(folder)[name]
+    assert_decodes_to(loaded, "nvfp4", w.values)
+    assert ragtile.load(folder, device="meta")[name].nbytes == loaded.nbytes
+
+    for part, tensor in compressed_tensors.pack(name, loaded).items():
+        assert_same_bytes(tensor, tensors[part])
+    loaded.global_scale[0, 0] = 3
+    with pytest.raises(ValueError, match="a global scale for each row, which compressed-tensors"):
+        compressed_tensors.pack(name, loaded)
 
 
 def test_modelopt_with_a_format_for_each_layer(tmp_path):
     schemes = {
-        "FP8": ("fp8_128x128", 8, PER_TENSOR, torch.float32, ()),
+        "FP8": ("fp8_1x128", 8, PER_TENSOR, torch.float32, ()),
         "FP8_PER_CHANNEL_PER_TOKEN": ("fp8_1x128", 8, PER_ROW, torch.float32, (200,)),
         "FP8_PB_WO": ("fp8_128x128", 8, (128, 128), torch.float32, (2, 1, 3, 1)),
         "MXFP8": ("mxfp8", 8, (1, 32), torch.uint8, (200, 9)),

@@ -3,17 +3,18 @@
 import pytest
 import ragtile
 import torch
-from layers import WEIGHT_LAYOUTS
+from layers import FP8_ROW_LAYOUTS, WEIGHT_LAYOUTS, quantized_weight
 from operands import assert_rows_close, offsets
 from reference import FLOATS, raw
 
 pytestmark = pytest.mark.gemm
 
-FORMATS = ["fp8_128x128", "mxfp8", "mxfp4", "nvfp4"]
+MICROSCALED = ["mxfp8", "mxfp4", "nvfp4"]
+FORMATS = ["fp8_128x128", "fp8_1x128", "per_channel", "per_tensor", *MICROSCALED]
 
 
 def as_multiplied(x, format):
-    if format != "fp8_128x128":
+    if format in MICROSCALED:
         return x.bfloat16().double()
     return ragtile.dequantize(ragtile.quantize(x.float(), "fp8_1x128"), torch.float32).double()
 
@@ -23,7 +24,7 @@ def as_multiplied(x, format):
 @pytest.mark.parametrize("leading", [(), (0,), (3,), (2, 5, 7)])
 def test_linear_matches_float64_on_the_values_that_it_multiplies(device, format, dtype, leading):
     x = torch.randn(*leading, 300, dtype=dtype, device=device)
-    weight = ragtile.quantize(torch.randn(136, 300, device=device), format)
+    weight = quantized_weight(torch.randn(136, 300, device=device), format)
     bias = torch.randn(136, dtype=dtype, device=device)
     values = ragtile.dequantize(weight, torch.float32).double()
     expected = torch.nn.functional.linear(as_multiplied(x, format), values, bias.double())
@@ -47,10 +48,27 @@ def test_a_dense_row_has_the_bits_of_a_grouped_one_at_every_row_count(device, la
         assert raw(ragtile.linear(x[:count], weight, bias)) == raw(expected[:count]), count
 
 
-@pytest.mark.parametrize("format", ["fp8_128x128", "nvfp4"])
+@pytest.mark.parametrize("layout", FP8_ROW_LAYOUTS, ids=str)
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (77, 259), (192, 1056), (4480, 384)])
+def test_an_fp8_row_has_the_bits_of_a_grouped_one_at_every_row_count(device, layout, n, k):
+    weight = quantized_weight(torch.randn(n, k, device=device), **layout)
+    x, bias = torch.randn(257, k, device=device), torch.randn(n, device=device)
+    options = {"bias": bias[None], "out_dtype": torch.float32}
+    expected = ragtile.grouped_gemm(
+        ragtile.quantize(x, "fp8_1x128"), ragtile.stack([weight]), offsets([257], device), **options
+    )
+    for count in (1, 8, 9, 16, 17, 32, 33, 64, 65, 97, 129, 256):
+        rows = ragtile.quantize(x[:count], "fp8_1x128")
+        result = ragtile.gemm(rows, weight, bias=bias, out_dtype=torch.float32)
+        assert raw(result) == raw(expected[:count]), count
+        if weight.format == "fp8_1x128":
+            assert raw(ragtile.linear(x[:count], weight, bias)) == raw(result), count
+
+
+@pytest.mark.parametrize("format", ["fp8_128x128", "per_channel", "nvfp4"])
 def test_linear_follows_autocast_and_compiles_whole(device, format):
     torch.compiler.reset()
-    weight = ragtile.quantize(torch.randn(64, 128, device=device), format)
+    weight = quantized_weight(torch.randn(64, 128, device=device), format)
     compiled = torch.compile(ragtile.linear, fullgraph=True, dynamic=True)
     for tokens in (5, 40):
         x = torch.randn(128, 2, tokens, device=device).permute(1, 2, 0)
@@ -69,7 +87,6 @@ def test_linear_follows_autocast_and_compiles_whole(device, format):
         ({"x": torch.ones(2, 32, requires_grad=True)}, ValueError, "x requires a gradient"),
         ({"weight": torch.ones(8, 32)}, TypeError, "weight is of type Tensor"),
         ({"weight": ragtile.quantize(torch.ones(2, 8, 32), "mxfp4")}, ValueError, r"\[N, K\]"),
-        ({"weight": ragtile.quantize(torch.ones(8, 32), "fp8_1x128")}, ValueError, "has format"),
         ({"bias": torch.ones(7)}, ValueError, "N = 8"),
     ],
 )
@@ -79,11 +96,11 @@ def test_errors_name_the_argument(change, error, message):
         ragtile.linear(**good | change)
 
 
-@pytest.mark.parametrize("layout", WEIGHT_LAYOUTS, ids=str)
+@pytest.mark.parametrize("layout", WEIGHT_LAYOUTS + FP8_ROW_LAYOUTS[:3], ids=str)
 def test_the_module_moves_casts_and_reloads(device, layout):
-    weight, bias = ragtile.quantize(torch.randn(77, 259), **layout), torch.randn(77)
+    weight, bias = quantized_weight(torch.randn(77, 259), **layout), torch.randn(77)
     module = ragtile.nn.QuantizedLinear(weight, bias).to(device, torch.bfloat16)
-    blank = ragtile.nn.QuantizedLinear(ragtile.quantize(torch.zeros(77, 259), **layout), 0 * bias)
+    blank = ragtile.nn.QuantizedLinear(quantized_weight(torch.zeros(77, 259), **layout), 0 * bias)
     blank.to(device).load_state_dict(module.state_dict())
     x = torch.randn(5, 259, device=device)
     expected = ragtile.linear(x, weight.to(device), bias.to(device, torch.bfloat16))

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import TOKEN_TENSORS, quantized, random_layer, with_gradients
+from layers import FP8_ACTIVATIONS, TOKEN_TENSORS, quantized, random_layer, with_gradients
 from operands import assert_rows_close
 from reference import raw
 from torch.distributed import checkpoint
@@ -33,6 +33,10 @@ def assert_matches_one_process(layer, tokens, experts):
     assert raw(parallel(quantized(layer)).half()(**inputs)) == raw(
         ragtile.moe(**quantized(layer) | {n: layer[n].half() for n in WEIGHTS[2:]}, clamp=5)[tokens]
     )
+    for format in ("mxfp4", "per_channel", "per_tensor"):
+        weights = quantized(layer, format)
+        whole = ragtile.moe(**weights, clamp=5, **FP8_ACTIVATIONS)
+        assert raw(parallel(weights, **FP8_ACTIVATIONS)(**inputs)) == raw(whole[tokens]), format
 
     module = parallel({name: layer[name][experts] for name in WEIGHTS}, sharded=True)
     module.cache_weights()
@@ -80,6 +84,8 @@ def run_rank(rank, ranks, folder):
     assert_a_checkpoint_keeps_every_rank(folder)
     with pytest.raises(ValueError, match=f"3 experts, which {ranks} ranks cannot share"):
         parallel({name: layer[name][:3] for name in WEIGHTS})
+    with pytest.raises(ValueError, match="but gate_up has format nvfp4"):
+        parallel(quantized(layer, "nvfp4"), **FP8_ACTIVATIONS)
     dist.destroy_process_group()
 
 

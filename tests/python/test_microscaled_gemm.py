@@ -167,7 +167,7 @@ def test_the_expert_layer_of_gpt_oss(device):
         (torch.ones(4, 31).bfloat16(), ValueError, "K, must be equal"),
         (torch.ones(32).bfloat16(), ValueError, r"a has shape \[32\]"),
         (torch.ones(4, 32).bfloat16().requires_grad_(), ValueError, "a requires a gradient"),
-        (ragtile.quantize(torch.ones(4, 32), "mxfp4"), ValueError, "a must be a plain BF16 tensor"),
+        (ragtile.quantize(torch.ones(4, 32), "mxfp4"), ValueError, "must be bfloat16 or fp8_1x128"),
     ],
 )
 def test_errors_name_the_argument(a, error, message):

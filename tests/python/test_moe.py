@@ -237,7 +237,6 @@ def test_compiles_whole_with_dynamic_tokens(device):
         ({"gate_up": torch.ones(3, 16, 16)}, TypeError, "only one of gate_up and down"),
         ({"gate_up": ragtile.quantize(torch.ones(3, 15, 16), "fp8_128x128")}, ValueError, "2I"),
         ({"down": ragtile.quantize(torch.ones(3, 8, 16), "fp8_128x128")}, ValueError, "I = 8"),
-        ({"down": ragtile.quantize(torch.ones(3, 16, 8), "fp8_1x128")}, ValueError, "has format"),
         ({"topk_ids": torch.ones(5, 2)}, TypeError, "topk_ids is torch.float32"),
         ({"topk_ids": torch.ones(4, 2).int()}, ValueError, r"topk_ids has shape \[4, 2\]"),
         ({"topk_weights": torch.ones(5, 3)}, ValueError, "k = 2"),

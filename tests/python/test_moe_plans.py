@@ -3,7 +3,16 @@
 import pytest
 import ragtile
 import torch
-from layers import WEIGHT_LAYOUTS, exact_moe, only_tokens, quantized, random_layer
+from layers import (
+    FP8_ACTIVATIONS,
+    FP8_ROW_LAYOUTS,
+    WEIGHT_LAYOUTS,
+    exact_moe,
+    only_tokens,
+    quantized,
+    quantized_weight,
+    random_layer,
+)
 from operands import assert_rows_close, assert_rows_equal
 from reference import raw
 
@@ -30,23 +39,31 @@ def kernel_names(layer):
     return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
 
 
-@pytest.mark.parametrize("layout", WEIGHT_LAYOUTS, ids=str)
+@pytest.mark.parametrize(
+    ("layout", "activations"),
+    [
+        *((layout, {}) for layout in WEIGHT_LAYOUTS),
+        *((layout, FP8_ACTIVATIONS) for layout in FP8_ROW_LAYOUTS),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("h", "i", "dtype", "gating"),
     [
         (640, 128, torch.bfloat16, {}),
         (288, 96, torch.bfloat16, GPT_OSS),
+        (384, 256, torch.bfloat16, GPT_OSS),
         (259, 77, torch.bfloat16, {"activation": "gelu"}),
         (128, 1408, torch.float16, {"activation": "gelu_tanh"}),
     ],
-    ids=["even", "gpt-oss", "odd", "wide"],
+    ids=["even", "gpt-oss", "even-gpt-oss", "odd", "wide"],
 )
-def test_a_token_has_the_same_bits_in_every_batch(device, layout, h, i, dtype, gating):
+def test_a_token_has_the_same_bits_in_every_batch(device, layout, activations, h, i, dtype, gating):
     """Streaming ends after 24 tokens, and the wide layer scatters after 96 or 192."""
     layer = quantized(random_layer(400, 6, 2, h, i, device, dtype, biases=True), **layout)
     counts = [*range(1, 28), 96, 97, 192, 193] if device.type == "cuda" else [1, 25]
-    whole = assert_same_bits_at(counts, layer, **gating)
-    tolerance = 0.11 if layout["format"] == "fp8_128x128" else 0.012
+    whole = assert_same_bits_at(counts, layer, **gating, **activations)
+    tolerance = 0.11 if activations or layout["format"] == "fp8_128x128" else 0.012
     assert_rows_close(whole, exact_moe(**layer, **gating), tolerance)
 
 
@@ -65,12 +82,33 @@ def test_an_expert_that_every_token_chooses_changes_no_bit(device, format):
     assert_same_bits_at([4, 8, 9, 17, 53, 54, 106, 107], layer)
 
 
-@pytest.mark.parametrize("formats", [("fp8_128x128", "nvfp4"), ("mxfp4", "fp8_128x128")])
-def test_the_two_weights_may_differ_in_format(device, formats):
+@pytest.mark.parametrize("format", ["fp8_1x128", "per_channel", "mxfp4"])
+def test_fp8_activations_keep_their_bits_with_uneven_experts_and_few_sms(device, format):
+    layer = quantized(random_layer(300, 40, 3, 256, 128, device), format)
+    layer["topk_ids"][:, 0] = layer["topk_ids"][::2, 2] = 7
+    layer["topk_ids"][::5, 1] = -1
+    whole = assert_same_bits_at([4, 8, 9, 17, 53, 54, 106, 107], layer, **FP8_ACTIVATIONS)
+    assert raw(ragtile.moe(**layer, **FP8_ACTIVATIONS, max_sms=3)) == raw(whole)
+
+
+@pytest.mark.parametrize(
+    ("formats", "activations"),
+    [
+        (("fp8_128x128", "nvfp4"), {}),
+        (("mxfp4", "fp8_128x128"), {}),
+        (("mxfp4", "per_channel"), {}),
+        (("per_tensor", "fp8_1x128"), {}),
+        (("mxfp4", "fp8_128x128"), FP8_ACTIVATIONS),
+        (("per_channel", "mxfp4"), FP8_ACTIVATIONS),
+    ],
+    ids=str,
+)
+def test_the_two_weights_may_differ_in_format(device, formats, activations):
     layer = random_layer(100, 6, 2, 256, 128, device)
     for name, format in zip(("gate_up", "down"), formats, strict=True):
-        layer[name] = ragtile.quantize(layer[name], format)
-    assert_rows_close(assert_same_bits_at([1, 5, 24], layer), exact_moe(**layer), 0.1)
+        layer[name] = quantized_weight(layer[name], format)
+    whole = assert_same_bits_at([1, 5, 24], layer, **activations)
+    assert_rows_close(whole, exact_moe(**layer), 0.1)
 
 
 @pytest.mark.parametrize("format", FORMATS)

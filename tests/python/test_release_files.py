@@ -58,12 +58,12 @@ def test_saved_quantized_tensors_keep_their_attributes(name):
 
 
 @pytest.mark.gemm
-@pytest.mark.parametrize("name", [n for n in read_json("quantized.json") if "1x128" not in n])
+@pytest.mark.parametrize("name", read_json("quantized.json"))
 def test_saved_quantized_weights_multiply(device, name):
     weights = torch.load(WRITTEN_BY_0_1 / "quantized.pt", weights_only=True)[name].to(device)
     groups, _, columns = weights.shape
     a = rows = torch.randn(20, columns, dtype=torch.bfloat16, device=device)
-    if weights.format == "fp8_128x128":
+    if weights.format.startswith("fp8"):
         a = ragtile.quantize(rows, "fp8_1x128")
         rows = ragtile.dequantize(a, torch.float32)
     offs = torch.tensor([0, 20][-groups:], dtype=torch.int32, device=device)

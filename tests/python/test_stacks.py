@@ -93,12 +93,6 @@ def ones(*shape, format="mxfp4", times=1, **options):
     ("join", "parts", "error", "message"),
     [
         (ragtile.cat, [ones(96, 8, format="fp8_128x128")] * 2, ValueError, "96 rows.*dequantize"),
-        (
-            ragtile.cat,
-            [ones(4, 16, format="nvfp4", times=times) for times in (1, 3)],
-            ValueError,
-            "different global scales",
-        ),
         (ragtile.cat, [ones(4, 31), ones(4, 32)], ValueError, "only their rows may differ"),
         (ragtile.cat, [ones(4, 32), ones(1, 4, 32)], ValueError, r"qs\[1\] has shape \[1, 4, 32\]"),
         (ragtile.cat, ones(2, 4, 32), TypeError, "must be a list"),

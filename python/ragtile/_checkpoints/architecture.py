@@ -20,7 +20,7 @@ from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.recipe import ModelFacts, Recipe
 from ragtile._checkpoints.source import Headers
 from ragtile._quantized import Quantized
-from ragtile._rearrange import has_square_blocks
+from ragtile._rearrange import can_transpose
 
 # For a configuration that does not name its class. The first that serves it is taken.
 _AUTO_CLASSES = (
@@ -228,7 +228,7 @@ class Architecture:
                     recipe.source_is_transposed = recipe.target_is_transposed != turns
                     return
         header = headers[recipe.sources[0]]
-        blocks_tell = isinstance(header, Quantized) and not has_square_blocks(header.format)
+        blocks_tell = isinstance(header, Quantized) and not can_transpose(header)
         recipe.source_is_transposed = recipe.target_is_transposed and not blocks_tell
 
     def _find_targets(self, recipe: Recipe) -> None:

@@ -10,10 +10,11 @@ from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.source import Headers
 from ragtile._checkpoints.writers import comfyui, compressed_tensors, deepseek, gpt_oss
-from ragtile._checkpoints.writers.common import Layers, Tensors, Writer
+from ragtile._checkpoints.writers.common import Layers, Tensors, Writer, scheme_of
 from ragtile._checks import check_choice
-from ragtile._formats import FORMATS, FP8_128X128
-from ragtile._quantized import Quantized
+from ragtile._formats import FORMATS, FP8_128X128, is_per_row
+from ragtile._quantized import Quantized, is_per_tensor
+from ragtile._rearrange import transposed
 
 if TYPE_CHECKING:
     from ragtile._checkpoints.architecture import Architecture
@@ -31,7 +32,11 @@ def writer_for(format: str, target: str) -> Writer:
 def _rows_of(matrix: Weight, rows: slice) -> Weight:
     if isinstance(matrix, Tensor):
         return matrix[rows].contiguous()
-    return matrix._with_parts(matrix.data[rows], matrix.scales[rows], matrix.global_scale)
+    scales = matrix.scales if is_per_tensor(matrix) else matrix.scales[rows]
+    global_scale = matrix.global_scale
+    if global_scale is not None and is_per_row(global_scale, matrix.data):
+        global_scale = global_scale[rows]
+    return matrix._with_parts(matrix.data[rows].contiguous(), scales, global_scale)
 
 
 class Convention:
@@ -70,8 +75,8 @@ class Convention:
     def _as_layers(self, name: str, weight: Weight) -> dict[str, Weight]:
         if not self._separates(name):
             return {name: weight}
-        if isinstance(weight, Tensor) and self._recipes[name].source_is_transposed:
-            weight = weight.mT
+        if self._recipes[name].source_is_transposed:
+            weight = weight.mT if isinstance(weight, Tensor) else transposed(weight)
         experts, _, stack = name.rpartition(".")
         half = weight.shape[1] // 2
         halves = {"gate_proj": slice(half), "up_proj": slice(half, None)}
@@ -102,7 +107,7 @@ class Convention:
             if isinstance(header, Quantized):
                 targets = self._recipes[name].targets if name in self._recipes else []
                 layers = stored.union(map(layer_of, targets))
-                quantized |= dict.fromkeys(layers, header.format)
+                quantized |= dict.fromkeys(layers, scheme_of(header))
                 if self._is_embedding(name):
                     embeddings |= layers
             elif patterns.is_layer(name, header.shape):

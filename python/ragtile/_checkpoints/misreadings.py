@@ -7,7 +7,7 @@ from ragtile._checkpoints import patterns
 from ragtile._checkpoints.selection import experts_of, obstacle_in_model
 from ragtile._checkpoints.source import Headers, is_four_bit
 from ragtile._checkpoints.writers import compressed_tensors, deepseek
-from ragtile._checkpoints.writers.common import Writer
+from ragtile._checkpoints.writers.common import Writer, scheme_of
 from ragtile._formats import FORMATS, FP8_1X128, FP8_128X128
 from ragtile._quantized import Quantized
 
@@ -39,6 +39,8 @@ def _in_deepseek(name: str, weight: Quantized, is_expert: bool) -> Iterator[str]
 
 
 def _in_compressed_tensors(weight: Quantized, is_expert: bool) -> Iterator[str]:
+    if scheme_of(weight) == FP8_1X128 and weight.shape[-1] % _BLOCK:
+        yield "FP8 rows that end in a partial block"
     if len(weight.shape) == 3:
         yield f"stacked experts in {weight.format}"
     elif is_expert and weight.format != "mxfp4":
@@ -96,7 +98,7 @@ def by_transformers(
 def by_servers(headers: Headers) -> Iterator[Misreading]:
     for name, weight in _quantized(headers).items():
         is_fused = len(patterns.fused_with(name)) > 1
-        if weight.format == FP8_1X128:
+        if scheme_of(weight) == FP8_1X128:
             yield Misreading(SERVERS, f"weights in {weight.format}", name)
         elif weight.format == FP8_128X128 and is_fused and weight.shape[-2] % _BLOCK:
             yield Misreading(SERVERS, "partial FP8 blocks in the layers that they fuse", name)

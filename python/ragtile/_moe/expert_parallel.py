@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ragtile._checks import check_first_derivative
-from ragtile._formats import BFLOAT16, FORMATS, FP8_1X128, ROW_FORMATS, ceil_div, round_up
+from ragtile._formats import BFLOAT16, FORMATS, FP8_1X128, ceil_div, round_up, row_format
 from ragtile._linear import result_dtype
 from ragtile._moe.autograd import Combine
 from ragtile._moe.experts import Experts, checked_call
@@ -102,7 +102,7 @@ def parallel_moe(
 
     if (
         isinstance(experts.gate_up, Quantized)
-        and ROW_FORMATS[experts.gate_up.format][0] == BFLOAT16
+        and row_format(experts.gate_up.format, experts.activation_format) == BFLOAT16
     ):
         rows = route.exchange(scatter(tokens, slot_rows, None, sum(route.sent), torch.bfloat16))
     else:

@@ -11,14 +11,13 @@ from ragtile._checks import (
     FLOATS,
     are_concrete,
     check_device,
-    check_format,
     check_like,
     check_no_gradient,
     check_no_tangent,
     check_sizes,
+    check_takes_activations,
     check_tensor,
 )
-from ragtile._formats import ROW_FORMATS
 from ragtile._moe.gating import Gating
 from ragtile._quantized import Quantized
 from ragtile._weight_cache import WeightCache, uncached
@@ -33,6 +32,7 @@ class Experts(NamedTuple):
     down_bias: Tensor | None
     gating: Gating
     max_sms: int
+    activation_format: str | None = None  # Modules that release 0.1 pickled have none.
 
     def local_count(self) -> int:
         down = self.down.weight if isinstance(self.down, WeightCache) else self.down
@@ -53,7 +53,6 @@ class Experts(NamedTuple):
 def _check_weights(name: str, weights: Weights, sizes: dict[str, int | None]) -> Tensor | Quantized:
     if isinstance(weights, Quantized):
         check_sizes(name, weights.shape, sizes)
-        check_format(name, weights.format, ROW_FORMATS)
         return weights
     check_like(name, uncached(weights), FLOATS, sizes)
     return uncached(weights)
@@ -71,6 +70,9 @@ def check_experts(experts: Experts) -> tuple[int, int, torch.device]:
         )
     down = _check_weights("down", experts.down, {"E": count, "H": width, "I": rows // 2})
     check_device("down", down.device, gate_up.device)
+    for name, weights in (("gate_up", gate_up), ("down", down)):
+        if isinstance(weights, Quantized):
+            check_takes_activations(name, weights.format, experts.activation_format)
     for name, bias, sizes in (
         ("gate_up_bias", experts.gate_up_bias, {"E": count, "2I": rows}),
         ("down_bias", experts.down_bias, {"E": count, "H": width}),

@@ -4,13 +4,19 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._checks import FLOATS, are_concrete, checked_max_sms, has_tangent
+from ragtile._checks import (
+    FLOATS,
+    are_concrete,
+    check_activation_format,
+    checked_max_sms,
+    has_tangent,
+)
 from ragtile._formats import FP8_128X128
 from ragtile._linear import linear, result_dtype
 from ragtile._moe.autograd import Combine, Gate, Scatter
 from ragtile._moe.experts import Experts, Weights, checked_call
 from ragtile._moe.gating import checked_gating
-from ragtile._ops.moe import moe_without_dispatcher, quantized_moe
+from ragtile._ops.moe import ACTIVATION_FORMATS, moe_without_dispatcher, quantized_moe
 from ragtile._ops.operand import Operand, from_block_fp8, from_quantized
 from ragtile._ops.registry import can_skip_dispatcher
 from ragtile._ops.rows import sort
@@ -22,7 +28,7 @@ from ragtile._weight_cache import WeightCache, poisoned_if_stale, uncached
 def _differentiable(
     experts: Experts, hidden: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    gate_up, down, gate_up_bias, down_bias, gating, max_sms = experts
+    gate_up, down, gate_up_bias, down_bias, gating, max_sms, _ = experts
     assert not isinstance(gate_up, Quantized)
     assert not isinstance(down, Quantized)
     sizes = ids.numel(), *uncached(gate_up).shape
@@ -50,9 +56,10 @@ def _operand(weights: Weights) -> Operand:
 def _inference(
     experts: Experts, hidden: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    gate_up, down, gate_up_bias, down_bias, gating, max_sms = experts
+    gate_up, down, gate_up_bias, down_bias, gating, max_sms, activations = experts
     operands = (hidden, ids, weights, *_operand(gate_up), *_operand(down))
-    tokens: Tensor = quantized_moe(dtype, *operands, gate_up_bias, down_bias, *gating, max_sms)
+    options = (gate_up_bias, down_bias, *gating, max_sms, ACTIVATION_FORMATS[activations])
+    tokens: Tensor = quantized_moe(dtype, *operands, *options)
     return tokens
 
 
@@ -70,7 +77,7 @@ def _checked_by_cpp(
     experts: Experts, hidden: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor | None:
     """Eager inference, with the least host time. None if C++ cannot take the call as it stands."""
-    gate_up, down, gate_up_bias, down_bias, gating, max_sms = experts
+    gate_up, down, gate_up_bias, down_bias, gating, max_sms, activations = experts
     if not (isinstance(gate_up, Quantized) and isinstance(down, Quantized)):
         return None
     first, second = from_quantized(gate_up), from_quantized(down)
@@ -81,7 +88,7 @@ def _checked_by_cpp(
         and weights.dtype in FLOATS
     ):
         return None
-    options = (gate_up_bias, down_bias, *gating, max_sms)
+    options = (gate_up_bias, down_bias, *gating, max_sms, ACTIVATION_FORMATS[activations])
     try:
         return moe_without_dispatcher(
             result_dtype(hidden), hidden, ids, weights, first, second, *options
@@ -107,6 +114,7 @@ def moe(
     up_offset: float = 0.0,
     interleaved: bool = False,
     max_sms: int | None = None,
+    activation_format: str | None = None,
 ) -> Tensor:
     """Sends each token through its experts, and sums the results by their weights.
 
@@ -126,9 +134,15 @@ def moe(
         up_offset: added to up after the clamp.
         interleaved: gate and up rows alternate.
         max_sms: on a GPU, each GEMM uses at most this many multiprocessors.
+        activation_format: `fp8_1x128` multiplies MXFP4 weights by FP8 activations. By default, the
+            microscaled formats take BF16 activations, and all other weights take FP8.
     """
     gating = checked_gating(activation, clamp, up_offset, interleaved)
-    experts = Experts(gate_up, down, gate_up_bias, down_bias, gating, checked_max_sms(max_sms))
+    if activation_format is not None:
+        check_activation_format(activation_format)
+    experts = Experts(
+        gate_up, down, gate_up_bias, down_bias, gating, checked_max_sms(max_sms), activation_format
+    )
     if (result := _checked_by_cpp(experts, hidden, topk_ids, topk_weights)) is not None:
         return result
     tokens, ids, weights = checked_call(experts, hidden, topk_ids, topk_weights)

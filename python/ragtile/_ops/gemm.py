@@ -31,8 +31,9 @@ def _as_aligned_matrix(a: Operand) -> Operand:
     """The masked GEMM reads all groups' rows as one matrix, so they must be evenly spaced."""
     data, scales, global_scale, encoding = a
     data = with_aligned_rows(data) if _has_even_rows(data) else aligned_copy(data, data.device)
-    if scales is not None and not _has_even_rows(scales):
-        scales = scales.contiguous()
+    if scales is not None:
+        scales = scales.expand(*data.shape[:-1], -1)  # A matrix's rows may share one scale.
+        scales = scales if _has_even_rows(scales) else scales.contiguous()
     return data, scales, global_scale, encoding
 
 

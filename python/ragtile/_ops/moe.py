@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._ops.operand import Operand, for_native, schema, with_aligned_data
+from ragtile._formats import FP8_1X128
+from ragtile._ops.operand import Operand, encoding_of, for_native, schema, with_aligned_data
 from ragtile._ops.registry import define
+
+# What the operator takes for each `activation_format`.
+ACTIVATION_FORMATS = {None: 0, FP8_1X128: encoding_of(FP8_1X128)}
 
 
 def _empty(dtype: torch.dtype, hidden: Tensor, *_: Any) -> Tensor:
@@ -23,7 +27,7 @@ def moe_without_dispatcher(
     down: Operand,
     *options: Any,
 ) -> Tensor:
-    """For arguments that pass `can_skip_dispatcher`. `options` are the operator's last seven."""
+    """For arguments that pass `can_skip_dispatcher`. `options` are the operator's last eight."""
 
     def allocate(size: int) -> tuple[Tensor, Tensor]:
         """C++ asks for the result and the workspace once it has checked the sizes."""
@@ -46,7 +50,8 @@ quantized_moe = define(
     "moe",
     "(ScalarType dtype, Tensor hidden, Tensor ids, Tensor weights,"
     f" {schema('gate_up')}, {schema('down')}, Tensor? gate_up_bias, Tensor? down_bias,"
-    " int activation, float clamp, float up_offset, bool interleaved, int max_sms) -> Tensor",
+    " int activation, float clamp, float up_offset, bool interleaved, int max_sms,"
+    " int activation_format) -> Tensor",
     _run,
     _empty,
 )

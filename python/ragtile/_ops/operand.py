@@ -16,6 +16,7 @@ from ragtile._formats import (
     NIBBLE_ORDERS,
     SCALE_LAYOUTS,
     Format,
+    is_per_row,
     with_aligned_rows,
 )
 
@@ -75,9 +76,9 @@ def from_plain(rows: Tensor) -> Operand:
 
 
 def for_native(operand: Operand) -> Operand:
-    """C++ takes swizzled scales only if they are contiguous, and global scales only as a vector."""
+    """C++ takes swizzled scales only if contiguous, and a scale for each matrix as a vector."""
     data, scales, global_scale, encoding = operand
-    if global_scale is not None and global_scale.dim() > 1:
+    if global_scale is not None and global_scale.dim() > 1 and not is_per_row(global_scale, data):
         global_scale = global_scale.flatten()
     if encoding in _SWIZZLED and scales is not None:
         scales = scales.contiguous()

@@ -22,6 +22,8 @@ def _as_stack(tensor: Tensor) -> Tensor:
 
 def _stacked(operand: Operand) -> Operand:
     data, scales, global_scale, encoding = for_native(operand)
+    if global_scale is not None and global_scale.dim() > 3:
+        global_scale = _as_stack(global_scale)
     return _as_stack(data), None if scales is None else _as_stack(scales), global_scale, encoding
 
 

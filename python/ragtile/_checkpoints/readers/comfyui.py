@@ -5,14 +5,15 @@ from contextlib import suppress
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from ragtile._checkpoints.files import Checkpoint, Json, as_object, parse_object
 from ragtile._checkpoints.readers.common import Readers, Take, layer_of, stems
 from ragtile._checkpoints.readers.refusals import unreadable
 from ragtile._checkpoints.readers.scales import fp8
 from ragtile._checks import check_tensor
-from ragtile._formats import FORMATS, round_up
-from ragtile._quantized import Quantized
+from ragtile._formats import FORMATS, FP8_128X128, round_up
+from ragtile._quantized import Quantized, is_per_tensor
 
 MARKER = ".comfy_quant"
 HEADER_MARKER = "_quantization_metadata"
@@ -36,6 +37,15 @@ def layout(format: str) -> dict[str, str]:
     return {"scale_layout": "swizzled", "nibble_order": order}
 
 
+def _fp8(data: Tensor, scales: Tensor) -> Quantized:
+    """Release 0.1 promises `fp8_128x128` for ComfyUI's FP8 with one scale."""
+    q = fp8(data, scales)
+    if not is_per_tensor(q):
+        return q
+    blocks = FORMATS[FP8_128X128].scale_shape(q.shape, swizzled=False)
+    return Quantized(data, q.scales.expand(blocks).contiguous(), FP8_128X128)
+
+
 def _read(layer: Json, take: Take, name: str) -> Quantized:
     with suppress(KeyError):  # it may be in the header
         take(layer_of(name) + MARKER)
@@ -43,7 +53,7 @@ def _read(layer: Json, take: Take, name: str) -> Quantized:
     if format != "nvfp4" and data.dtype == torch.uint8:  # older files store FP8 as bytes
         data = data.view(torch.float8_e4m3fn)
     if format == "float8_e4m3fn":
-        return fp8(data, scales)
+        return _fp8(data, scales)
 
     spec = FORMATS[format]
     check_tensor("its scale", scales, (torch.uint8, spec.scale_dtype))
@@ -66,7 +76,7 @@ def _read(layer: Json, take: Take, name: str) -> Quantized:
 def _read_scaled_fp8(marker: str | None, take: Take, name: str) -> Quantized:
     if marker:
         take(marker)
-    return fp8(take(name), take(layer_of(name) + _OLD_SCALE))
+    return _fp8(take(name), take(layer_of(name) + _OLD_SCALE))
 
 
 def _scaled_fp8_readers(checkpoint: Checkpoint) -> Readers:

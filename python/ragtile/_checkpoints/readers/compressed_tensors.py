@@ -36,7 +36,7 @@ def elements_of(format: str) -> Json:
     return {"type": "float", "num_bits": 8 // spec.per_byte, "group_size": spec.block_columns}
 
 
-def _has_joined_halves(name: str, data: Tensor) -> bool:
+def has_joined_halves(name: str, data: Tensor) -> bool:
     """compressed-tensors' expert packer joins gate and up after each was quantized alone."""
     return name.endswith("gate_up_proj.weight") and data.dim() == 3 and data.shape[1] % 2 == 0
 
@@ -56,7 +56,7 @@ def _row_scales_of_halves(data: Tensor, stored: Tensor) -> Tensor:
 
 def _read_fp8(take: Take, name: str) -> Quantized:
     data, stored = take(name), take(f"{name}_scale")
-    if _has_joined_halves(name, data):
+    if has_joined_halves(name, data):
         stored = _row_scales_of_halves(data, stored)
     return scales.fp8(data, stored, _BLOCKS)
 
@@ -66,12 +66,11 @@ def read_fp4(take: Take, name: str) -> Quantized:
     if stored.dtype != torch.float8_e4m3fn:
         return Quantized(data, scales.as_exponents(stored), "mxfp4")
     inverse = take(f"{name}_global_scale").float()
-    if _has_joined_halves(name, data) and inverse.shape == (len(data), 2):
-        if not inverse.is_meta and not torch.equal(inverse[:, 0], inverse[:, 1]):
-            raise ValueError("its gate and up halves have different global scales")
-        inverse = inverse[:, 0]
     # Arithmetic on the meta device would import PyTorch's compiler, which takes seconds.
     global_scale = inverse if inverse.is_meta else inverse.reciprocal()
+    if has_joined_halves(name, data) and inverse.shape == (len(data), 2):
+        per_row = global_scale[..., None].expand(-1, -1, data.shape[1] // 2)
+        return Quantized(data, stored, "nvfp4", global_scale=per_row.reshape(*data.shape[:2], 1))
     return Quantized(data, stored, "nvfp4", global_scale=global_scale.squeeze())
 
 

@@ -1,4 +1,4 @@
-"""Finds a weight's format from its scales, and repeats coarse scales to fit one of ours."""
+"""Finds a weight's format from its scales, and repeats those of tall blocks for each row."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ragtile._checks import FLOATS, check_tensor
-from ragtile._formats import FORMATS, FP8_1X128, FP8_128X128, ceil_div
+from ragtile._formats import FP8_1X128, FP8_128X128, ceil_div
 from ragtile._quantized import Quantized
 
 # The rows and columns that share a scale.
@@ -42,9 +42,8 @@ def _blocked(data: Tensor, scales: Tensor, block: Block) -> Quantized:
     return Quantized(data, as_exponents(exponents), "mxfp8")
 
 
-def _spread(data: Tensor, scales: Tensor, format: str) -> Quantized:
-    shape = FORMATS[format].scale_shape(data.shape, swizzled=False)
-    return Quantized(data, _as_float32(scales).expand(shape).contiguous(), format)
+def _shared(data: Tensor, scales: Tensor) -> Quantized:
+    return Quantized(data, _as_float32(scales).contiguous(), FP8_1X128)
 
 
 def fp8(data: Tensor, scales: Tensor, blocks: Sequence[Block] = ()) -> Quantized:
@@ -63,11 +62,11 @@ def fp8(data: Tensor, scales: Tensor, blocks: Sequence[Block] = ()) -> Quantized
     if data.dim() not in (2, 3):
         raise ValueError(f"it has shape {list(data.shape)}, so it is not a matrix or a stack")
     if scales.numel() == 1:
-        return _spread(data, scales.reshape(()), FP8_128X128)
+        return _shared(data, scales.reshape(()).expand(*leading, 1, 1))
     if list(scales.shape) in (leading, [*leading, 1], [*leading, 1, 1]):
-        return _spread(data, scales.reshape(*leading, 1, 1), FP8_128X128)
+        return _shared(data, scales.reshape(*leading, 1, 1))
     if list(scales.shape) in ([*leading, rows], [*leading, rows, 1]):
-        return _spread(data, scales.reshape(*leading, rows, 1), FP8_1X128)
+        return _shared(data, scales.reshape(*leading, rows, 1))
     units = ["matrix", "row", *(f"block of {height} by {width}" for height, width in blocks)]
     raise ValueError(
         f"its scale is {scales.dtype} of shape {list(scales.shape)}; FP8 of shape "

@@ -6,18 +6,29 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from ragtile._checkpoints.files import Json
-from ragtile._quantized import Quantized
+from ragtile._formats import FORMATS, FP8_1X128
+from ragtile._quantized import Quantized, is_per_tensor
 
 Tensors = dict[str, Tensor]
 Shapes = Mapping[str, Sequence[int]]
 # A format of the converter alone. `Quantized` holds it as fp8_128x128 whose scales are all equal.
 FP8_PER_TENSOR = "fp8"
+# The cases of fp8_1x128 that a marker tells apart, under compressed-tensors' names.
+PER_CHANNEL, PER_TENSOR = "channel", "tensor"
+
+
+def scheme_of(weight: Quantized) -> str:
+    """Its format, unless its scales are too few for that."""
+    if weight.format != FP8_1X128:
+        return weight.format
+    has_groups = weight.scales.shape[-1] > 1 or weight.shape[-1] == FORMATS[FP8_1X128].block_columns
+    return PER_TENSOR if is_per_tensor(weight) else FP8_1X128 if has_groups else PER_CHANNEL
 
 
 class Layers(NamedTuple):
     """Modules, under their stored names and under the model's own."""
 
-    quantized: Mapping[str, str]  # with each one's format
+    quantized: Mapping[str, str]  # with each one's `scheme_of`
     kept: Sequence[str]
     quantized_embeddings: Sequence[str]
 

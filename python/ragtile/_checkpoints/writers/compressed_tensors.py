@@ -1,14 +1,20 @@
 """compressed-tensors' convention, for weights only."""
 
 import torch
+from torch import Tensor
 
 from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.readers import compressed_tensors
-from ragtile._checkpoints.readers.compressed_tensors import STORAGE, data_name, elements_of
+from ragtile._checkpoints.readers.compressed_tensors import (
+    STORAGE,
+    data_name,
+    elements_of,
+    has_joined_halves,
+)
 from ragtile._checkpoints.readers.deepseek import BLOCK
-from ragtile._checkpoints.writers.common import Layers, Shapes, Tensors
+from ragtile._checkpoints.writers.common import PER_CHANNEL, PER_TENSOR, Layers, Shapes, Tensors
 from ragtile._formats import FORMATS, FP8_1X128, FP8_128X128
-from ragtile._quantized import Quantized
+from ragtile._quantized import Quantized, global_scale_column, is_per_tensor
 
 NAME = compressed_tensors.NAME
 
@@ -23,11 +29,23 @@ def obstacles(shapes: Shapes, format: str) -> dict[str, str]:
     return {name: reason for name, shape in shapes.items() if shape and shape[-1] % block}
 
 
+def _global_scales(name: str, weight: Quantized) -> Tensor:
+    """One for each matrix, or for each half of a joined gate and up."""
+    column = global_scale_column(weight)
+    is_halved = column.shape[-2] > 1 and has_joined_halves(name, weight.data)
+    runs = column.reshape(len(column), 2, -1) if is_halved else column.flatten(-2)
+    if runs.shape[-1] > 1 and (runs != runs[..., :1]).any():
+        raise ValueError(f"{name} has a global scale for each row, which {NAME} cannot store")
+    return runs[..., 0] if is_halved else runs[..., 0].reshape(-1)
+
+
 def pack(name: str, weight: Quantized) -> Tensors:
     scales = weight.scales.view(torch.uint8) if weight.format.startswith("mx") else weight.scales
+    if is_per_tensor(weight) and len(weight.shape) == 2:
+        scales = scales.reshape(1)
     tensors = {data_name(name, weight.format): weight.data, f"{name}_scale": scales}
     if weight.global_scale is not None:
-        tensors[f"{name}_global_scale"] = weight.global_scale.reciprocal().reshape(-1)
+        tensors[f"{name}_global_scale"] = _global_scales(name, weight).reciprocal()
     return tensors
 
 
@@ -36,6 +54,9 @@ def _group(format: str, targets: list[str]) -> Json:
     if format == FP8_128X128:
         storage = STORAGE[FP8_1X128]
         weights = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": BLOCK}
+    elif format in (PER_CHANNEL, PER_TENSOR):
+        storage = STORAGE[FP8_1X128]
+        weights = {"type": "float", "num_bits": 8, "strategy": format}
     else:
         storage = STORAGE[format]
         scale_dtype = {FP8_1X128: None, "nvfp4": "torch.float8_e4m3fn"}.get(format, "torch.uint8")

@@ -15,6 +15,7 @@ def from_pretrained(
     format: str | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
+    activation_format: str | None = None,
     **options: Any,
 ) -> Any:
     """A transformers model, for inference, whose quantized weights stay so and run on ragtile.
@@ -24,8 +25,9 @@ def from_pretrained(
         format: quantize to this while loading, as `ragtile quantize` would.
         include: with `format`, patterns of tensors to quantize as well.
         exclude: with `format`, patterns of tensors to keep.
+        activation_format: `fp8_1x128` multiplies every MXFP4 weight by FP8 activations.
         options: those of transformers' `from_pretrained`, such as `device_map` and `dtype`.
     """
     from ragtile.integrations.transformers._loading import load_model
 
-    return load_model(name, format, include, exclude, options)
+    return load_model(name, format, include, exclude, activation_format, options)

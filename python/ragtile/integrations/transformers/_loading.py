@@ -19,7 +19,7 @@ from ragtile._checkpoints.recipe import Recipe
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Source, is_activation_scale
 from ragtile._checkpoints.weights import WeightQuantizer
-from ragtile._checks import check_choice
+from ragtile._checks import check_activation_format, check_choice, check_takes_activations
 from ragtile._formats import FORMATS
 from ragtile._held import held_parts
 from ragtile._machine import runs_on_gpu
@@ -56,7 +56,14 @@ class _Loader:
     tensors: the state dict for transformers, under the model's own names. `prepare` fills it.
     """
 
-    def __init__(self, weights_for: Callable[[Any], Weights], *, uses_disk: bool) -> None:
+    def __init__(
+        self,
+        weights_for: Callable[[Any], Weights],
+        activation_format: str | None,
+        *,
+        uses_disk: bool,
+    ) -> None:
+        self._activation_format = activation_format
         self._weights_for, self._uses_disk = weights_for, uses_disk
         self._parts: dict[str, Tensor | None] = {}
         self.tensors: dict[str, _Deferred] = {}
@@ -68,7 +75,7 @@ class _Loader:
         routes, reasons = place(architecture, weights)
         _warn_of_decoding(reasons)
         storage = Storage(architecture, weights.headers, routes)
-        _replace_modules(architecture, routes)
+        _replace_modules(architecture, routes, self._activation_format)
 
         routed = {route.recipe for route in routes}
         for recipe in architecture.recipes:
@@ -140,21 +147,24 @@ def _check_filled(architecture: Architecture, layer: str) -> None:
             raise ValueError(f"the checkpoint has nothing for {name}")
 
 
-def _replace_modules(architecture: Architecture, routes: Sequence[Route]) -> None:
+def _replace_modules(
+    architecture: Architecture, routes: Sequence[Route], activation_format: str | None
+) -> None:
     held_by: dict[str, dict[str, Quantized]] = defaultdict(dict)
     for route in routes:
         for name, header in route.held.items():
+            check_takes_activations(name, header.format, activation_format)
             layer, _, own = name.rpartition(".")
             held_by[layer][own] = header
     for layer, held in held_by.items():
         old = architecture.modules[layer]
         new: torch.nn.Module
         if "weight" in held:
-            new = _modules.QuantizedLinear(old, held["weight"])
+            new = _modules.QuantizedLinear(old, held["weight"], activation_format)
         elif has_dense_input(old):
-            new = _modules.QuantizedDenseExperts(old, held)
+            new = _modules.QuantizedDenseExperts(old, held, activation_format)
         else:
-            new = _modules.QuantizedExperts(old, held)
+            new = _modules.QuantizedExperts(old, held, activation_format)
         _check_filled(architecture, layer)
         architecture.model.set_submodule(layer, new)
         parent_name = layer.rpartition(".")[0]
@@ -194,8 +204,10 @@ def load_model(
     format: str | None,
     include: Sequence[str],
     exclude: Sequence[str],
+    activation_format: str | None,
     options: dict[str, Any],
 ) -> Any:
+    check_activation_format(activation_format)
     if format is not None:
         check_choice("format", format, FORMATS)
     elif include or exclude:
@@ -206,7 +218,8 @@ def load_model(
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     with open_checkpoint(name, **hub_options) as checkpoint:
         weights_for = _weights_for(Contents(checkpoint), format, include, exclude)
-        loader = _Loader(weights_for, uses_disk=options.get("offload_folder") is not None)
+        uses_disk = options.get("offload_folder") is not None
+        loader = _Loader(weights_for, activation_format, uses_disk=uses_disk)
         kind, options = configured(checkpoint, options)
         options[KEY] = RagtileConfig(loader.prepare)
         result = kind.from_pretrained(None, state_dict=loader.tensors, **options)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 import ragtile
 from ragtile._checkpoints.architecture import expert_stacks
+from ragtile._dense import linear_with
 from ragtile._held import QuantizedModule
 from ragtile.integrations.transformers._gating import gating_of
 from ragtile.integrations.transformers._unfused import unfused_moe
@@ -59,13 +60,19 @@ class _WeightInModel(ragtile.Quantized):
 class QuantizedLinear(ragtile.nn.QuantizedLinear):
     _dtype_of_model: Tensor
 
-    def __init__(self, layer: Any, weight: ragtile.Quantized) -> None:
+    def __init__(
+        self, layer: Any, weight: ragtile.Quantized, activation_format: str | None
+    ) -> None:
         super().__init__(weight, layer.bias)
+        self._activation_format = activation_format
         self.register_buffer("_dtype_of_model", layer.weight.new_empty(0), persistent=False)
 
     @property
     def weight(self) -> ragtile.Quantized:
         return _WeightInModel(self._held("weight"), self._dtype_of_model.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear_with(x, self._held("weight"), self.bias, self._activation_format)
 
 
 def _stack(name: str) -> property:
@@ -75,7 +82,7 @@ def _stack(name: str) -> property:
 class QuantizedExperts(QuantizedModule):
     """Takes over the settings, biases and submodules of transformers' experts.
 
-    The stacks are `[E, N, K]`. If one stack cannot hold both gate and up exactly, they are apart.
+    The stacks are `[E, N, K]`. If gate and up would share a block of FP8, they are apart.
     """
 
     gate_up_proj, gate_proj = _stack("gate_up_proj"), _stack("gate_proj")
@@ -84,7 +91,9 @@ class QuantizedExperts(QuantizedModule):
     has_gate, has_bias, has_post_expert_norm = True, False, False
     _is_hf_initialized = True
 
-    def __init__(self, experts: Any, stacks: Mapping[str, ragtile.Quantized]) -> None:
+    def __init__(
+        self, experts: Any, stacks: Mapping[str, ragtile.Quantized], activation_format: str | None
+    ) -> None:
         super().__init__()
         self.__dict__.update(experts.__dict__, _parameters=dict(experts._parameters))
         first, down = expert_stacks(experts)
@@ -92,6 +101,7 @@ class QuantizedExperts(QuantizedModule):
         for name, stack in stacks.items():
             self._hold(name, stack)
         self._first = [first] if first in stacks else ["gate_proj", "up_proj"]
+        self._activation_format = activation_format
         self._first_bias = f"{first}_bias"
         self._kind: Any = type(experts) if hasattr(experts, "_apply_gate") else _UsualGate
         self._gating: dict[str, Any] | None = None
@@ -115,10 +125,12 @@ class QuantizedExperts(QuantizedModule):
         first_bias = getattr(self, self._first_bias) if self.has_bias else None
         down_bias = self.get_parameter("down_proj_bias") if self.has_bias else None
         routing, biases = (top_k_index, top_k_weights), (first_bias, down_bias)
+        options: dict[str, Any] = {"activation_format": self._activation_format}
         if self._gating is None:
-            norm = self._normalize if self.has_post_expert_norm else None
-            return unfused_moe(hidden_states, first, down, *routing, self._activate, *biases, norm)
-        options: dict[str, Any] = {"gate_up_bias": first_bias, "down_bias": down_bias}
+            options["normalize"] = self._normalize if self.has_post_expert_norm else None
+            activate = self._activate
+            return unfused_moe(hidden_states, first, down, *routing, activate, *biases, **options)
+        options["gate_up_bias"], options["down_bias"] = biases
         output = ragtile.moe(hidden_states, first[0], down, *routing, **options | self._gating)
         return output.to(hidden_states.dtype)
 

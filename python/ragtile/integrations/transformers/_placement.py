@@ -11,9 +11,8 @@ from ragtile._checkpoints.architecture import Architecture
 from ragtile._checkpoints.contents import Weight
 from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.recipe import Recipe
-from ragtile._formats import ROW_FORMATS
 from ragtile._quantized import Quantized
-from ragtile._rearrange import RowSource, empty, has_square_blocks, row_count, transposed
+from ragtile._rearrange import RowSource, can_transpose, in_default_layout, row_count, transposed
 
 
 class Weights(Protocol):
@@ -32,15 +31,20 @@ class Route:
 
     Attributes:
         held: those weights, on the meta device.
+        is_exact: whether they can hold all the sources' values.
     """
 
-    def __init__(self, recipe: Recipe, format: str, halved: frozenset[str] = frozenset()) -> None:
-        self.recipe, self._format, self._halved = recipe, format, halved
-        columns = recipe.target_shape(recipe.targets[0])[-1]
-        self.held = {n: self._header((*rows.shape, columns)) for n, rows in self.rows().items()}
-
-    def _header(self, shape: tuple[int, ...]) -> Quantized:
-        return empty(shape, self._format, "meta")
+    def __init__(self, recipe: Recipe, weights: Weights, halved: frozenset[str]) -> None:
+        self.recipe, self._halved = recipe, halved
+        names = recipe.sources
+        self._sources = [in_default_layout(self._turned(weights.headers[name])) for name in names]
+        source = self._source(weights)
+        found = {
+            name: source.header_for(rows, lambda index: weights.global_scale(names[index]))
+            for name, rows in self.rows().items()
+        }
+        self.held = {name: header for name, header in found.items() if header is not None}
+        self.is_exact = 0 < len(self.held) == len(found)
 
     def _turned(self, weight: Weight) -> Quantized:
         assert isinstance(weight, Quantized)
@@ -59,49 +63,38 @@ class Route:
 
     def _source(self, weights: Weights) -> RowSource:
         names = self.recipe.sources
-        headers = [self._header(self.recipe.source_shape(name)) for name in names]
-        return RowSource(headers, lambda index: self._turned(weights.read(names[index])))
-
-    def is_exact(self, weights: Weights) -> bool:
-        source, names = self._source(weights), self.recipe.sources
-        return bool(self.held) and all(
-            source.can_take(rows, lambda index: weights.global_scale(names[index]))
-            for rows in self.rows().values()
-        )
+        return RowSource(self._sources, lambda index: self._turned(weights.read(names[index])))
 
     def load(self, name: str, weights: Weights) -> Quantized:
-        return self._source(weights).take(self.rows()[name])
+        return self._source(weights).take(self.rows()[name], self.held[name])
 
     def store(self, held: Sequence[Quantized]) -> dict[str, Quantized]:
         """The sources again, from the weights that modules hold."""
         current = [weight.to("cpu") for weight in held]
         source = RowSource(current, current.__getitem__)
-        shapes = {name: self.recipe.source_shape(name) for name in self.recipe.sources}
         places = torch.cat([rows.flatten() for rows in self.rows().values()]).argsort()
-        each = places.split([row_count(shape) for shape in shapes.values()])
+        each = places.split([row_count(header.shape) for header in self._sources])
         return {
-            name: self._turned(source.take(rows.view(shape[:-1])))
-            for (name, shape), rows in zip(shapes.items(), each, strict=True)
+            name: self._turned(source.take(rows.view(header.shape[:-1]), header))
+            for name, header, rows in zip(self.recipe.sources, self._sources, each, strict=True)
         }
 
 
 def _route(recipe: Recipe, model: Architecture, weights: Weights) -> Route | str:
     """Or the reason why the recipe's sources must be decoded."""
-    formats = {getattr(weights.headers[name], "format", None) for name in recipe.sources}
-    if len(formats) > 1:
+    headers = [weights.headers[name] for name in recipe.sources]
+    if len({getattr(header, "format", None) for header in headers}) > 1:
         return "they are joined to weights in another format"
-    format = str(formats.pop())
-    if format not in ROW_FORMATS:
-        return f"ragtile cannot multiply by {format} weights"
     for target in recipe.targets:
         if model.is_tied(target) or not (model.is_linear(target) or model.is_stack(target)):
             return "they are tied, or are in layers other than linear ones and experts"
         if model.has_codes_read(target):
             return "the model uses weight.data"
-    if has_square_blocks(format) or not recipe.source_is_transposed:
+    can_turn = all(isinstance(q, Quantized) and can_transpose(q) for q in headers)
+    if can_turn or not recipe.source_is_transposed:
         gated = frozenset(name for name in recipe.targets if name.endswith(".gate_up_proj"))
         for halved in dict.fromkeys((frozenset[str](), gated)):
-            if (route := Route(recipe, format, halved)).is_exact(weights):
+            if (route := Route(recipe, weights, halved)).is_exact:
                 return route
     return "the model rearranges them across their blocks"
 

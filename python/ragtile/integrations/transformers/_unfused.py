@@ -13,10 +13,13 @@ from ragtile._ops.rows import sort
 from ragtile._weight_cache import uncached
 
 
-def _multiply(rows: Tensor, stack: Weights, ends: Tensor, bias: Tensor | None) -> Tensor:
+def _multiply(
+    rows: Tensor, stack: Weights, ends: Tensor, bias: Tensor | None, activation_format: str | None
+) -> Tensor:
     if not isinstance(stack, ragtile.Quantized):
         return ragtile.grouped_linear(rows, stack, ends, bias=bias)
-    return ragtile.grouped_gemm(rows_for(rows, stack), stack, ends, bias=bias, out_dtype=rows.dtype)
+    a = rows_for(rows, stack, activation_format)
+    return ragtile.grouped_gemm(a, stack, ends, bias=bias, out_dtype=rows.dtype)
 
 
 def unfused_moe(
@@ -29,6 +32,7 @@ def unfused_moe(
     first_bias: Tensor | None,
     down_bias: Tensor | None,
     normalize: Callable[[Tensor, Tensor], Tensor] | None = None,
+    activation_format: str | None = None,
 ) -> Tensor:
     """`first` is the first stack, in equal parts along its rows.
 
@@ -38,9 +42,12 @@ def unfused_moe(
     ends, slot_rows = sort(topk_ids, count)
     rows = Scatter.apply(hidden, slot_rows)
     biases = [None] * len(first) if first_bias is None else first_bias.chunk(len(first), -1)
-    parts = [_multiply(rows, stack, ends, bias) for stack, bias in zip(first, biases, strict=True)]
+    parts = [
+        _multiply(rows, stack, ends, bias, activation_format)
+        for stack, bias in zip(first, biases, strict=True)
+    ]
     rows = activate(parts[0] if len(parts) == 1 else torch.cat(parts, -1))
-    rows = _multiply(rows, down, ends, down_bias)
+    rows = _multiply(rows, down, ends, down_bias, activation_format)
     if normalize is not None:
         numbers = torch.arange(len(rows), dtype=ends.dtype, device=ends.device)
         rows = normalize(rows, torch.searchsorted(ends[:-1], numbers, right=True))
