@@ -151,14 +151,14 @@ def test_older_modelopt_has_no_quant_method(tmp_path, marker):
     folder = marked(tmp_path, config, tensors)
     if not marker:
         write_json(folder / "hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}})
-    assert_decodes_to(ragtile.load(folder)["a.weight"], "fp8_128x128", w.values)
+    assert_decodes_to(ragtile.load(folder)["a.weight"], "fp8_1x128", w.values)
 
 
 @pytest.mark.parametrize("algorithm", ["FP8", "NVFP4"])
 def test_modelopt_stores_llama_4s_experts_transposed(tmp_path, algorithm):
     name, shape = "experts.gate_up_proj", (3, 64, 64)
     if algorithm == "FP8":
-        w, format = sample((3 * 64, 64), 8, PER_TENSOR, torch.float32), "fp8_128x128"
+        w, format = sample((3 * 64, 64), 8, PER_TENSOR, torch.float32), "fp8_1x128"
         tensors = {name: w.data.view(shape).mT, f"{name}_weight_scale": w.scales[0, 0]}
     else:
         w, format = sample(shape, 4, (1, 16), E4M3, 0.3), "nvfp4"
@@ -195,7 +195,7 @@ def test_the_fp8_marker_with_one_scale_for_each_matrix(tmp_path, suffix):
     w = sample(SHAPE, 8, PER_TENSOR, torch.bfloat16)
     tensors = {"a.weight": w.data, f"a.{suffix}": w.scales[0, 0]}
     (loaded,) = ragtile.load(marked(tmp_path, {"quant_method": "fp8"}, tensors)).values()
-    assert_decodes_to(loaded, "fp8_128x128", w.values)
+    assert_decodes_to(loaded, "fp8_1x128", w.values)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from transformers import ByT5Tokenizer
 
 FORMATS = {
-    "FP8": "fp8_128x128",
+    "FP8": "fp8_1x128",
     "FP8_DYNAMIC": "fp8_1x128",
     "FP8_BLOCK": "fp8_128x128",
     "MXFP8": "mxfp8",

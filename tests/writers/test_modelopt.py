@@ -20,7 +20,7 @@ from tiny_models import (
 )
 
 FORMATS = {
-    "FP8_DEFAULT_CFG": "fp8_128x128",
+    "FP8_DEFAULT_CFG": "fp8_1x128",
     "FP8_PER_CHANNEL_PER_TOKEN_CFG": "fp8_1x128",
     "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG": "fp8_128x128",
     "MXFP8_DEFAULT_CFG": "mxfp8",
@@ -105,7 +105,7 @@ def test_mixed_precision(tmp_path, kind):
     ours = assert_their_values(tmp_path)
     assert len(ours) == WEIGHT_COUNTS[kind]
     for name, q in ours.items():
-        assert q.format == ("fp8_128x128" if "self_attn" in name else "nvfp4")
+        assert q.format == ("fp8_1x128" if "self_attn" in name else "nvfp4")
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,10 @@ class Convention:
         if not self._separates(name):
             return {name: weight}
         if self._recipes[name].source_is_transposed:
-            weight = weight.mT if isinstance(weight, Tensor) else transposed(weight)
+            if isinstance(weight, Tensor):
+                weight = weight.mT
+            elif is_per_tensor(weight):  # The converter has turned any other to quantize it.
+                weight = transposed(weight)
         experts, _, stack = name.rpartition(".")
         half = weight.shape[1] // 2
         halves = {"gate_proj": slice(half), "up_proj": slice(half, None)}
