@@ -2,6 +2,7 @@
 
 Other libraries decode each result, and must find ragtile's values. The text is the language
 reference that comes with Python. The ComfyUI files are read only if comfy-kitchen is installed.
+With --activations, ragtile itself runs the MXFP4 weights, with BF16 and with FP8 activations.
 """
 
 import math
@@ -20,6 +21,7 @@ import typer
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle import dequantize
 from huggingface_hub import snapshot_download
+from ragtile.integrations.transformers import from_pretrained
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -27,6 +29,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 TOPICS = ("objects", "execmodel", "exceptions", "import", "function", "class", "calls", "types")
 WINDOW = 512
 BF16_STEP = 2**-7  # between neighbouring values, as a share of them, at most
+EXACT_BINADES = 14  # FP8 holds an MXFP4 block exactly this far below the greatest of its four
 
 Decoder = Callable[[dict[str, Tensor], str, torch.Size], Tensor]
 
@@ -89,9 +92,38 @@ def print_row(label: str, folder: Path, score: float, reader: str = "", equal: s
     print(f"{label:<25}{size / 1e6:6.0f}{score:12.2f}  {reader:<20}{equal}", flush=True)
 
 
+def print_exponent_range(model: nn.Module) -> None:
+    counts = torch.zeros(256, dtype=torch.int64)
+    for name, exponents in model.state_dict().items():
+        if name.endswith("_scales"):
+            for blocks in exponents.split(4, -1):
+                counts += (blocks.amax(-1, keepdim=True) - blocks).flatten().bincount(minlength=256)
+    below, total = int(counts[EXACT_BINADES + 1 :].sum()), int(counts.sum())
+    widest = int(counts.nonzero().max())
+    print(
+        f"{below:,} of {total:,} MX blocks ({below / total:.4%}) are more than {EXACT_BINADES} "
+        f"binades below the greatest of their four. The widest gap is {widest}."
+    )
+
+
+def compare_activations(source: Path, windows: Tensor) -> None:
+    print(f"{'unquantized':<19}{perplexity(load_model(source), windows):8.2f}", flush=True)
+    for option in (None, "fp8_1x128"):
+        model = from_pretrained(source, format="mxfp4", activation_format=option)
+        print(f"mxfp4 by {option or 'bf16':<10}{perplexity(model, windows):8.2f}", flush=True)
+    print_exponent_range(model)
+
+
 @torch.no_grad()
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", tokens: int = 8192) -> None:
-    """Downloads --model, a dense one, unless it is a folder. Scores --tokens in windows of 512."""
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    tokens: int = 8192,
+    activations: bool = False,
+) -> None:
+    """Downloads --model unless it is a folder, and scores --tokens in windows of 512.
+
+    The model must be a dense one, except with --activations.
+    """
     transformers.logging.disable_progress_bar()
     source = Path(model)
     if not source.is_dir():
@@ -100,8 +132,12 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", tokens: int = 8192)
     ids = AutoTokenizer.from_pretrained(source)(text, verbose=False).input_ids[:tokens]
     windows = torch.tensor(ids).unfold(0, min(WINDOW, len(ids)), WINDOW)
 
-    original = load_model(source)
     print(f"{model}, {windows.numel()} tokens")
+    if activations:
+        compare_activations(source, windows)
+        return
+
+    original = load_model(source)
     print(f"{'format':<25}{'MB':>6}{'perplexity':>12}  {'decoded by':<20}same as ragtile's")
     print_row("bf16", source, perplexity(original, windows))
 
