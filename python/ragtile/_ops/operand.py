@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
-from ragtile import _native
+import ragtile._native as _native
 from ragtile._formats import (
     BFLOAT16,
     FORMATS,
