@@ -3,12 +3,11 @@
 #include <random>
 
 #include "backends.hpp"
+#include "exact_operands.hpp"
 #include "formats/table.hpp"
 
 namespace ragtile {
 namespace {
-
-using formats::E4M3;
 
 // The bytes of the data, the scales, the global scale and the decoded values.
 template <class Format>
@@ -77,6 +76,9 @@ struct GemmCase {
   int64_t n;
   int64_t k;
   int64_t capacity = 0;  // for a masked GEMM
+  bool is_dense = false;
+
+  static GemmCase dense(int32_t m, int64_t n, int64_t k) { return {{m}, 0, n, k, 0, true}; }
 
   // The group of each row, or -1.
   [[nodiscard]] std::vector<int64_t> owners() const {
@@ -90,67 +92,72 @@ struct GemmCase {
   }
 };
 
-// Small integers and power-of-two scales, so that every sum is exact.
+struct Pair {
+  OperandKind rows;
+  OperandKind weights;
+};
+
+constexpr OperandKind kFp8Rows{"FP8", RAGTILE_FORMAT_FP8_1X128};
+constexpr OperandKind kPlainRows{"BF16", RAGTILE_FORMAT_BFLOAT16};
+constexpr Pair kBlockFp8{kFp8Rows, {"block FP8", RAGTILE_FORMAT_FP8_128X128}};
+
+// The pairs whose weights have scales of their own for each row.
+constexpr std::array kRowScaledPairs{
+    Pair{kFp8Rows, {"MXFP4", RAGTILE_FORMAT_MXFP4}},
+    Pair{kFp8Rows, {"swizzled MXFP4", RAGTILE_FORMAT_MXFP4, Sharing::kBlock, true}},
+    Pair{kFp8Rows, {"FP8 1 x 128", RAGTILE_FORMAT_FP8_1X128}},
+    Pair{kFp8Rows, {"FP8 by row", RAGTILE_FORMAT_FP8_1X128, Sharing::kRow}},
+    Pair{kFp8Rows, {"FP8 by matrix", RAGTILE_FORMAT_FP8_1X128, Sharing::kMatrix}},
+    Pair{kPlainRows, {"NVFP4 by row", RAGTILE_FORMAT_NVFP4}}};
+
 void expect_exact_gemm(const Backend& backend, const GemmCase& test, ragtile_dtype dtype,
-                       int max_sms) {
+                       int max_sms, const Pair& pair = kBlockFp8) {
+  using Kind = Groups::Kind;
   const bool masked = test.capacity > 0;
   std::vector<int32_t> numbers = test.sizes;
   if (!masked) std::partial_sum(numbers.begin(), numbers.end(), numbers.begin());
   const std::vector<int64_t> owners = test.owners();
   const int64_t groups = std::ssize(numbers);
   const int64_t m = std::ssize(owners);
-  const int64_t k_blocks = ceil_div(test.k, 128);
-  const int64_t n_blocks = ceil_div(test.n, 128);
+  SCOPED_TRACE(testing::Message() << pair.rows.name << " times " << pair.weights.name << ", M " << m
+                                  << ", K " << test.k << ", max_sms " << max_sms);
 
   const Device device = backend.device;
-  Buffer a(device, RAGTILE_DTYPE_FLOAT8_E4M3, {m, test.k});
-  Buffer b(device, RAGTILE_DTYPE_FLOAT8_E4M3, {groups, test.n, test.k});
-  Buffer a_scales(device, RAGTILE_DTYPE_FLOAT32, {m, k_blocks});
-  Buffer b_scales(device, RAGTILE_DTYPE_FLOAT32, {groups, n_blocks, k_blocks});
+  const ExactOperand a(device, pair.rows, masked ? groups : 1, masked ? test.capacity : m, test.k);
+  const ExactOperand b(device, pair.weights, groups, test.n, test.k);
   Buffer bias(device, RAGTILE_DTYPE_FLOAT32, {groups, test.n});
   Buffer offs(device, RAGTILE_DTYPE_INT32, {groups});
   const Buffer out(device, dtype, {m, test.n});
   std::mt19937 random(6);
-  const auto code = [&] { return E4M3::from(static_cast<float>(random() % 7) - 3); };
-  const auto scale = [&] { return static_cast<float>(1 << random() % 3); };
-  const auto [x, w] = std::pair{generate(a, code), generate(b, code)};
-  const auto [x_scales, w_scales] = std::pair{generate(a_scales, scale), generate(b_scales, scale)};
-  const auto biases = generate(bias, scale);
-  a.write(x);
-  b.write(w);
-  a_scales.write(x_scales);
-  b_scales.write(w_scales);
+  const auto biases = generate(bias, [&] { return static_cast<float>(1 << random() % 3); });
   bias.write(biases);
   offs.write(numbers);
 
-  const auto by_group = [&](const Tensor& flat) {
-    return masked ? tensor(flat.data, flat.dtype, {groups, test.capacity, flat.shape[1]}, device)
-                  : flat;
-  };
-  const Quantized rows{RAGTILE_FORMAT_FP8_1X128, by_group(a.view), by_group(a_scales.view)};
-  const Quantized weights{RAGTILE_FORMAT_FP8_128X128, b.view, b_scales.view};
+  const Quantized rows = masked ? a.view : a.matrix();
+  const Tensor result =
+      masked ? tensor(out.view.data, dtype, {groups, test.capacity, test.n}, device) : out.view;
   const GemmOptions options{.bias = bias.view, .max_sms = max_sms};
-  if (device.type == RAGTILE_DEVICE_CPU) {
-    const auto kind = masked ? Groups::Kind::kCounts : Groups::Kind::kEnds;
-    cpu::run(check_gemm(rows, weights, kind, offs.view, by_group(out.view), options), backend.set);
+  if (device.type == RAGTILE_DEVICE_CPU && test.is_dense) {
+    cpu::run(check_gemm(rows, b.view, Kind::kWhole, {}, result, options), backend.set);
+  } else if (device.type == RAGTILE_DEVICE_CPU) {
+    const Kind kind = masked ? Kind::kCounts : Kind::kEnds;
+    cpu::run(check_gemm(rows, b.view, kind, offs.view, result, options), backend.set);
+  } else if (test.is_dense) {
+    gemm(rows, b.view, result, options);
   } else if (masked) {
-    masked_grouped_gemm(rows, weights, offs.view, by_group(out.view), options);
+    masked_grouped_gemm(rows, b.view, offs.view, result, options);
   } else {
-    grouped_gemm(rows, weights, offs.view, out.view, options);
+    grouped_gemm(rows, b.view, offs.view, result, options);
   }
 
   std::vector<float> expected(m * test.n);
   for (int64_t row = 0; row < m; ++row) {
-    const int64_t group = owners[row];
-    if (group < 0) continue;
+    if (owners[row] < 0) continue;
+    const float* const x = &a.values[row * test.k];
     for (int64_t column = 0; column < test.n; ++column) {
-      float sum = biases[group * test.n + column];
-      for (int64_t k = 0; k < test.k; ++k) {
-        sum += x[row * test.k + k].value() * x_scales[row * k_blocks + k / 128] *
-               w[(group * test.n + column) * test.k + k].value() *
-               w_scales[(group * n_blocks + column / 128) * k_blocks + k / 128];
-      }
-      expected[row * test.n + column] = sum;
+      const int64_t channel = owners[row] * test.n + column;
+      expected[row * test.n + column] =
+          std::inner_product(x, x + test.k, &b.values[channel * test.k], biases[channel]);
     }
   }
   visit_float(dtype, [&]<class Out>(Out) {
@@ -181,6 +188,54 @@ TEST_P(Gemm, IsExactWhenMasked) {
     expect_exact_gemm(GetParam(), {{150, 0, 67, 1}, 0, 392, 272, 150}, RAGTILE_DTYPE_BFLOAT16,
                       max_sms);
     expect_exact_gemm(GetParam(), {{3, 7}, 0, 131, 128, 7}, RAGTILE_DTYPE_FLOAT32, max_sms);
+  }
+}
+
+TEST_P(Gemm, IsExactWithScalesForEachWeightRow) {
+  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
+  for (const Pair& pair : kRowScaledPairs) {
+    for (const int max_sms : {1, 4, 0}) {
+      expect_exact_gemm(GetParam(), {{1, 0, 67, 13, 130}, 9, 264, 672}, RAGTILE_DTYPE_BFLOAT16,
+                        max_sms, pair);
+      expect_exact_gemm(GetParam(), {{70, 0, 1}, 0, 264, 512, 70}, RAGTILE_DTYPE_FLOAT32, max_sms,
+                        pair);
+    }
+    expect_exact_gemm(GetParam(), {{5, 70}, 3, 131, 160}, RAGTILE_DTYPE_FLOAT16, 0, pair);
+    expect_exact_gemm(GetParam(), {{3, 7}, 0, 131, 32, 7}, RAGTILE_DTYPE_BFLOAT16, 0, pair);
+  }
+}
+
+void expect_exact_dense_gemms(const Backend& backend, const Pair& pair) {
+  // On a GPU these stream the weights.
+  expect_exact_gemm(backend, GemmCase::dense(1, 200, 1184), RAGTILE_DTYPE_BFLOAT16, 0, pair);
+  expect_exact_gemm(backend, GemmCase::dense(9, 131, 160), RAGTILE_DTYPE_FLOAT32, 1, pair);
+  expect_exact_gemm(backend, GemmCase::dense(40, 72, 512), RAGTILE_DTYPE_FLOAT16, 0, pair);
+  // These have too few SMs for that. In the block FP8 kernel they get wide, medium and narrow
+  // tiles.
+  for (const int max_sms : {1, 4, 8})
+    expect_exact_gemm(backend, GemmCase::dense(100, 200, 288), RAGTILE_DTYPE_BFLOAT16, max_sms,
+                      pair);
+  // Narrow tiles of rows that are not whole vectors.
+  expect_exact_gemm(backend, GemmCase::dense(100, 131, 160), RAGTILE_DTYPE_BFLOAT16, 8, pair);
+}
+
+TEST_P(Gemm, IsExactWhenDense) {
+  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
+  expect_exact_dense_gemms(GetParam(), kBlockFp8);
+  for (const Pair& pair : kRowScaledPairs) expect_exact_dense_gemms(GetParam(), pair);
+}
+
+TEST_P(Quantizers, DecodeWithScalesForEachRow) {
+  const Device device = GetParam().device;
+  for (const Pair& pair : kRowScaledPairs) {
+    const ExactOperand q(device, pair.weights, 2, 67, 160);
+    const Buffer decoded(device, RAGTILE_DTYPE_FLOAT32, {2, 67, 160});
+    if (on_gpu()) {
+      dequantize(q.view, decoded.view);
+    } else {
+      cpu::run(check_dequantize(q.view, decoded.view), GetParam().set);
+    }
+    EXPECT_TRUE(decoded.read<float>() == q.values) << pair.weights.name;
   }
 }
 

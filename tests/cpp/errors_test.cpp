@@ -112,9 +112,53 @@ TEST_F(Errors, StraightAndTransposedResultsThatOverlap) {
       RAGTILE_INVALID_VALUE, "overlaps");
 }
 
+class GlobalScaleErrors : public Errors {
+ protected:
+  Buffer nibbles{{}, RAGTILE_DTYPE_UINT8, {4, 16}};
+  Buffer microscales{{}, RAGTILE_DTYPE_FLOAT8_E4M3, {4, 2}};
+  Quantized nvfp4{RAGTILE_FORMAT_NVFP4, nibbles.view, microscales.view, row_scales.view};
+};
+
+TEST_F(GlobalScaleErrors, NoneForOneInEachRow) {
+  EXPECT_EQ(ragtile_dequantize(&nvfp4, &values.view, nullptr), RAGTILE_OK);
+}
+
+TEST_F(GlobalScaleErrors, WrongShape) {
+  const auto expect_refused = [&](const Tensor& global_scale, const char* message) {
+    nvfp4.global_scale = global_scale;
+    expect_failure(ragtile_dequantize(&nvfp4, &values.view, nullptr), RAGTILE_INVALID_VALUE,
+                   message);
+  };
+  void* const memory = row_scales.view.data;
+  expect_refused(tensor(memory, RAGTILE_DTYPE_FLOAT32, {1, 4}),
+                 "q.global_scale has shape [1, 4]; it must be [4, 1]");
+  expect_refused(tensor(memory, RAGTILE_DTYPE_FLOAT32, {3, 1}),
+                 "q.global_scale has shape [3, 1]; it must be [4, 1]");
+  expect_refused(tensor(memory, RAGTILE_DTYPE_FLOAT32, {1, 4, 1}),
+                 "q.global_scale has shape [1, 4, 1]; it must be [4, 1]");
+  expect_refused(tensor(memory, RAGTILE_DTYPE_FLOAT32, {4}), "q.global_scale has shape [4]");
+}
+
+TEST_F(GlobalScaleErrors, QuantizeTakesNoneForEachRow) {
+  for (const bool finds : {false, true}) {
+    const QuantizeOptions options{.find_global_scale = finds};
+    expect_failure(ragtile_quantize(&values.view, &nvfp4, &options, nullptr), RAGTILE_INVALID_VALUE,
+                   "out.global_scale has shape [4, 1]; it must be [] or [G]");
+  }
+}
+
+TEST_F(Errors, QuantizeIntoSharedScales) {
+  a.scales.strides[0] = 0;
+  expect_failure(ragtile_quantize(&values.view, &a, nullptr, nullptr), RAGTILE_INVALID_VALUE,
+                 "out.scales has a stride of 0");
+}
+
 TEST(Supports, AnswersForEachPairAndSaysWhyNot) {
   EXPECT_TRUE(ragtile_supports({}, RAGTILE_FORMAT_FP8_1X128, RAGTILE_FORMAT_FP8_128X128));
   EXPECT_TRUE(ragtile_supports({}, RAGTILE_FORMAT_BFLOAT16, RAGTILE_FORMAT_NVFP4));
+  EXPECT_TRUE(ragtile_supports({}, RAGTILE_FORMAT_FP8_1X128, RAGTILE_FORMAT_FP8_1X128));
+  EXPECT_TRUE(ragtile_supports({}, RAGTILE_FORMAT_FP8_1X128, RAGTILE_FORMAT_MXFP4));
+  EXPECT_FALSE(ragtile_supports({}, RAGTILE_FORMAT_FP8_1X128, RAGTILE_FORMAT_NVFP4));
   EXPECT_FALSE(ragtile_supports({}, RAGTILE_FORMAT_NVFP4, RAGTILE_FORMAT_NVFP4));
   EXPECT_THAT(ragtile_last_error(), HasSubstr("with b in nvfp4 it must be bfloat16"));
   EXPECT_FALSE(ragtile_supports({}, RAGTILE_FORMAT_BFLOAT16, ragtile_format{}));

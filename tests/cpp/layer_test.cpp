@@ -2,6 +2,7 @@
 // Small enough for compute-sanitizer.
 #include <gmock/gmock.h>
 
+#include <bit>
 #include <random>
 
 #include "backends.hpp"
@@ -30,13 +31,11 @@ struct Weights {
   Weights(Device device, ragtile_format format, int64_t rows, int64_t columns)
       : data(device, kPerByte == 2 ? RAGTILE_DTYPE_UINT8 : RAGTILE_DTYPE_FLOAT8_E4M3,
              {kExperts, rows, columns / kPerByte}),
-        scales(device,
-               Format::kBlockRows > 1 ? RAGTILE_DTYPE_FLOAT32
-               : kFp8Scales           ? RAGTILE_DTYPE_FLOAT8_E4M3
-                                      : RAGTILE_DTYPE_FLOAT8_E8M0,
+        scales(device, Format::Scale::kDtype,
                {kExperts, ceil_div(rows, Format::kBlockRows),
                 ceil_div(columns, Format::kBlockColumns)}),
         global_scale(device, RAGTILE_DTYPE_FLOAT32, {kExperts}),
+        row_scales(device, RAGTILE_DTYPE_FLOAT32, {kExperts, rows, 1}),
         view{format, data.view, scales.view, kFp8Scales ? global_scale.view : Tensor{}} {
     Buffer plain(device, RAGTILE_DTYPE_FLOAT32, {kExperts, rows, columns});
     fill_randomly(plain, 0.2F);
@@ -45,9 +44,31 @@ struct Weights {
     values = plain.read<float>();
   }
 
+  // Replaces NVFP4's global scales, or the scales of FP8_1X128, by one for each row.
+  void scale_each_row() {
+    std::vector<float> each = fill_randomly(row_scales, 0.5F);
+    const size_t columns = values.size() / each.size();
+    if constexpr (kFp8Scales) {
+      const auto globals = global_scale.read<float>();
+      for (size_t i = 0; i < values.size(); ++i) values[i] *= 1 + each[i / columns];
+      for (size_t i = 0; i < each.size(); ++i)
+        each[i] = (1 + each[i]) * globals[i * kExperts / each.size()];
+      view.global_scale = row_scales.view;
+    } else {
+      const auto codes = data.read<formats::E4M3>();
+      for (float& scale : each) scale = (1 + scale) / 2048;
+      for (size_t i = 0; i < values.size(); ++i) values[i] = codes[i].value() * each[i / columns];
+      view.scales = row_scales.view;
+      view.scales.shape[2] = scales.view.shape[2];
+      view.scales.strides[2] = 0;
+    }
+    row_scales.write(each);
+  }
+
   Buffer data;
   Buffer scales;
   Buffer global_scale;
+  Buffer row_scales;
   Quantized view;
   std::vector<float> values;
 };
@@ -90,6 +111,16 @@ struct Layer {
     std::ignore = hidden.read();  // waits, so that the workspace outlives the work
   }
 
+  void run_with(ragtile_format activation_format, int max_sms = 0) const {
+    const MoeExOptions options{sizeof options, {.max_sms = max_sms}, activation_format};
+    const size_t bytes =
+        moe_ex_workspace_size(hidden.view, gate_up.view, down.view, ids.view, options);
+    const Buffer workspace(hidden.view.device, RAGTILE_DTYPE_UINT8, {static_cast<int64_t>(bytes)});
+    moe_ex(hidden.view, gate_up.view, down.view, ids.view, weights.view, hidden.view,
+           workspace.view.data, bytes, options);
+    std::ignore = hidden.read();
+  }
+
   [[nodiscard]] std::vector<double> expected(int64_t token) const {
     const int64_t inner = gate_up.view.data.shape[1] / 2;
     const std::vector<double> x(&inputs[token * kWidth], &inputs[token * kWidth] + kWidth);
@@ -121,11 +152,18 @@ struct Case {
   int max_sms;
 };
 
+// On a GPU the first four stream the weights. The rest gather, scatter, or gate separately.
+constexpr std::array kCases{Case{1, 96, 0},     Case{2, 288, 1},   Case{5, 128, 0},
+                            Case{12, 288, 2},   Case{300, 256, 2}, Case{40, 128, 1},
+                            Case{100, 1408, 3}, Case{100, 96, 0}};
+
+constexpr double kFp8Tolerance = 0.1;
+constexpr double kBf16Tolerance = 0.01;
+
+// `layer` has run.
 template <class Format>
-void expect_close(Device device, ragtile_format format, const Case& test) {
-  const auto [tokens, inner, sms] = test;
-  const Layer<Format> layer(device, format, tokens, inner);
-  layer.run(static_cast<int64_t>(layer.workspace_size()), {.max_sms = sms});
+void expect_close(const Layer<Format>& layer, double tolerance) {
+  const int64_t tokens = layer.hidden.view.shape[0];
   const auto actual = layer.hidden.template read<formats::BFloat16>();
   for (int64_t token = 0; token < tokens; ++token) {
     const std::vector<double> expected = layer.expected(token);
@@ -135,9 +173,17 @@ void expect_close(Device device, ragtile_format format, const Case& test) {
       error = std::hypot(error, actual[token * kWidth + i].value() - expected[i]);
       norm = std::hypot(norm, expected[i]);
     }
-    ASSERT_LE(error, (Format::kBlockRows > 1 ? 0.1 : 0.01) * norm)
-        << "format " << format << ", token " << token;
+    ASSERT_LE(error, tolerance * norm)
+        << "format " << layer.down.view.format << ", token " << token << " of " << tokens << ", I "
+        << layer.down.view.data.shape[2] * Format::Element::kPerByte;
   }
+}
+
+template <class Format>
+void expect_close(Device device, ragtile_format format, const Case& test) {
+  const Layer<Format> layer(device, format, test.tokens, test.inner);
+  layer.run(static_cast<int64_t>(layer.workspace_size()), {.max_sms = test.max_sms});
+  expect_close(layer, Format::kBlockRows > 1 ? kFp8Tolerance : kBf16Tolerance);
 }
 
 using Moe = OnBackend;
@@ -145,15 +191,59 @@ using Moe = OnBackend;
 TEST_P(Moe, IsCloseToFloat64) {
   if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   const Device device = GetParam().device;
-  // On a GPU the first four stream the weights. The rest gather, scatter, or gate separately.
-  for (const Case test :
-       {Case{1, 96, 0}, Case{2, 288, 1}, Case{5, 128, 0}, Case{12, 288, 2}, Case{300, 256, 2},
-        Case{40, 128, 1}, Case{100, 1408, 3}, Case{100, 96, 0}}) {
+  for (const Case& test : kCases) {
     expect_close<formats::Fp8_128x128>(device, RAGTILE_FORMAT_FP8_128X128, test);
     expect_close<formats::Mxfp8>(device, RAGTILE_FORMAT_MXFP8, test);
     expect_close<formats::Mxfp4>(device, RAGTILE_FORMAT_MXFP4, test);
     expect_close<formats::Nvfp4>(device, RAGTILE_FORMAT_NVFP4, test);
   }
+}
+
+TEST_P(Moe, TakesFp8ActivationsForWeightsWithBlocksInEachRow) {
+  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
+  const Device device = GetParam().device;
+  for (const auto& [tokens, inner, max_sms] : kCases) {
+    const Layer<formats::Mxfp4> folded(device, RAGTILE_FORMAT_MXFP4, tokens, inner);
+    folded.run_with(RAGTILE_FORMAT_FP8_1X128, max_sms);
+    expect_close(folded, kFp8Tolerance);
+    const Layer<formats::Fp8_1x128> fp8(device, RAGTILE_FORMAT_FP8_1X128, tokens, inner);
+    fp8.run_with(RAGTILE_FORMAT_FP8_1X128, max_sms);
+    expect_close(fp8, kFp8Tolerance);
+  }
+}
+
+template <class Format>
+void expect_close_with_row_scales(Device device, const Case& test, double tolerance) {
+  Layer<Format> layer(device, formats::kIdOf<Format>, test.tokens, test.inner);
+  layer.gate_up.scale_each_row();
+  layer.down.scale_each_row();
+  layer.run_with({}, test.max_sms);
+  expect_close(layer, tolerance);
+}
+
+TEST_P(Moe, TakesOneScaleForEachRow) {
+  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
+  for (const Case& test : kCases) {
+    expect_close_with_row_scales<formats::Fp8_1x128>(GetParam().device, test, kFp8Tolerance);
+    expect_close_with_row_scales<formats::Nvfp4>(GetParam().device, test, kBf16Tolerance);
+  }
+}
+
+TEST_P(Moe, KeepsBf16ActivationsForMxfp4UnlessAsked) {
+  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
+  const auto make = [] {
+    return Layer<formats::Mxfp4>(GetParam().device, RAGTILE_FORMAT_MXFP4, 5, 128);
+  };
+  const auto result_with = [&](ragtile_format activation_format) {
+    const auto layer = make();
+    layer.run_with(activation_format);
+    return layer.hidden.read();
+  };
+  const auto usual = make();
+  usual.run(static_cast<int64_t>(usual.workspace_size()));
+  EXPECT_EQ(result_with({}), usual.hidden.read());
+  EXPECT_EQ(result_with(RAGTILE_FORMAT_BFLOAT16), usual.hidden.read());
+  EXPECT_NE(result_with(RAGTILE_FORMAT_FP8_1X128), usual.hidden.read());
 }
 
 // A dense product of few rows streams too. Sums of these small integers are exact.
@@ -204,32 +294,88 @@ TEST(MoeWorkspace, GrowsWithTheSlotsAndIsChecked) {
 // Sizing reads no memory, so it needs no GPU.
 TEST(MoeWorkspace, ServesFewerTokensInEveryPlan) {
   constexpr Device kGpu{RAGTILE_DEVICE_CUDA, 0};
-  const auto size = [&](int64_t tokens, int64_t experts, int64_t h, int64_t inner, bool fp8) {
-    alignas(16) static char memory;
-    const auto weights = [&](int64_t n, int64_t k) {
-      return fp8 ? Quantized{RAGTILE_FORMAT_FP8_128X128,
-                             tensor(&memory, RAGTILE_DTYPE_FLOAT8_E4M3, {experts, n, k}, kGpu),
-                             tensor(&memory, RAGTILE_DTYPE_FLOAT32, {experts, n / 128, k / 128},
-                                    kGpu)}
-                 : Quantized{
-                       RAGTILE_FORMAT_MXFP4,
-                       tensor(&memory, RAGTILE_DTYPE_UINT8, {experts, n, k / 2}, kGpu),
-                       tensor(&memory, RAGTILE_DTYPE_FLOAT8_E8M0, {experts, n, k / 32}, kGpu)};
-    };
-    return moe_workspace_size(tensor(&memory, RAGTILE_DTYPE_BFLOAT16, {tokens, h}, kGpu),
-                              weights(2 * inner, h), weights(h, inner),
-                              tensor(&memory, RAGTILE_DTYPE_INT32, {tokens, 1}, kGpu));
+  struct Formats {
+    ragtile_format weights;
+    ragtile_format activations{};
+    int64_t scale_stride = 1;  // along K
   };
-  for (const bool fp8 : {true, false}) {
+  const auto size = [&](int64_t tokens, int64_t experts, int64_t h, int64_t inner, Formats used) {
+    alignas(16) static char memory;
+    const formats::FormatInfo& format = formats::info_of(used.weights);
+    const auto weights = [&](int64_t n, int64_t k) {
+      Tensor scales = tensor(&memory, format.scale_dtype,
+                             {experts, n / format.block_rows, k / format.block_columns}, kGpu);
+      scales.strides[2] = used.scale_stride;
+      return Quantized{
+          format.id,
+          tensor(&memory, format.data_dtype, {experts, n, k / format.elements_per_byte}, kGpu),
+          scales};
+    };
+    return moe_ex_workspace_size(tensor(&memory, RAGTILE_DTYPE_BFLOAT16, {tokens, h}, kGpu),
+                                 weights(2 * inner, h), weights(h, inner),
+                                 tensor(&memory, RAGTILE_DTYPE_INT32, {tokens, 1}, kGpu),
+                                 {sizeof(MoeExOptions), {}, used.activations});
+  };
+  for (const Formats used :
+       {Formats{RAGTILE_FORMAT_FP8_128X128}, Formats{RAGTILE_FORMAT_MXFP4},
+        Formats{RAGTILE_FORMAT_MXFP4, RAGTILE_FORMAT_FP8_1X128}, Formats{RAGTILE_FORMAT_FP8_1X128},
+        Formats{RAGTILE_FORMAT_FP8_1X128, {}, 0}}) {
     for (const auto& [experts, h, inner] :
          {std::tuple{16, 4096, 128}, {128, 2048, 2048}, {1024, 128, 128}}) {
-      ASSERT_GT(size(0, experts, h, inner, fp8), 0) << "a null workspace is refused";
+      ASSERT_GT(size(0, experts, h, inner, used), 0) << "a null workspace is refused";
       for (int64_t tokens = 1; tokens < 8300; ++tokens) {
-        ASSERT_GE(size(tokens, experts, h, inner, fp8), size(tokens - 1, experts, h, inner, fp8))
-            << tokens << " tokens of " << h;
+        ASSERT_GE(size(tokens, experts, h, inner, used), size(tokens - 1, experts, h, inner, used))
+            << tokens << " tokens of " << h << ", format " << used.weights;
       }
     }
   }
+}
+
+// Expects both calls to refuse the options, and the layer to leave its output alone.
+template <class Format>
+void expect_refused(const MoeExOptions& options, const char* message) {
+  const Layer<Format> layer({}, formats::kIdOf<Format>, 1, 128);
+  const Buffer workspace({}, RAGTILE_DTYPE_UINT8, {1 << 16});
+  const auto before = layer.hidden.read();
+  const auto size = [&] {
+    moe_ex_workspace_size(layer.hidden.view, layer.gate_up.view, layer.down.view, layer.ids.view,
+                          options);
+  };
+  const auto run = [&] {
+    moe_ex(layer.hidden.view, layer.gate_up.view, layer.down.view, layer.ids.view,
+           layer.weights.view, layer.hidden.view, workspace.view.data, workspace.size(), options);
+  };
+  EXPECT_THAT(size, testing::ThrowsMessage<Error>(testing::HasSubstr(message)));
+  EXPECT_THAT(run, testing::ThrowsMessage<Error>(testing::HasSubstr(message)));
+  EXPECT_EQ(layer.hidden.read(), before);
+}
+
+TEST(MoeExOptions, MustStateTheirSize) {
+  expect_refused<formats::Mxfp4>({},
+                                 "options.size is 0; it must be sizeof(ragtile_moe_ex_options)");
+  expect_refused<formats::Mxfp4>({sizeof(MoeOptions)}, "options.size is");
+  expect_refused<formats::Mxfp4>({sizeof(MoeExOptions) + 8}, "options.size is");
+}
+
+TEST(MoeExOptions, MustNameActivationsThatSuitTheWeights) {
+  constexpr size_t kSize = sizeof(MoeExOptions);
+  expect_refused<formats::Nvfp4>(
+      {kSize, {}, RAGTILE_FORMAT_FP8_1X128},
+      "activation_format is fp8_1x128; with gate_up in nvfp4 it must be bfloat16");
+  expect_refused<formats::Fp8_1x128>(
+      {kSize, {}, RAGTILE_FORMAT_BFLOAT16},
+      "activation_format is bfloat16; with gate_up in fp8_1x128 it must be fp8_1x128");
+  expect_refused<formats::Mxfp4>({kSize, {}, RAGTILE_FORMAT_MXFP8}, "activation_format is mxfp8");
+  expect_refused<formats::Mxfp4>({kSize, {}, std::bit_cast<ragtile_format>(7)}, "format is 7");
+}
+
+TEST(MoeExOptions, MayBeNull) {
+  const Layer<formats::Mxfp4> layer({}, RAGTILE_FORMAT_MXFP4, 1, 128);
+  size_t bytes = 0;
+  EXPECT_EQ(ragtile_moe_ex_workspace_size(&layer.hidden.view, &layer.gate_up.view, &layer.down.view,
+                                          &layer.ids.view, nullptr, &bytes),
+            RAGTILE_OK);
+  EXPECT_EQ(bytes, layer.workspace_size());
 }
 
 TEST(MoeWorkspace, MustNotOverlapTheOutput) {
