@@ -91,7 +91,7 @@ typedef struct ragtile_quantized {
   ragtile_format format;
   ragtile_tensor data;
   ragtile_tensor scales;
-  ragtile_tensor global_scale; /* NVFP4 only: FLOAT32, one value or [G] */
+  ragtile_tensor global_scale; /* NVFP4 only: FLOAT32, one value, [G], or [R, 1] or [G, R, 1] */
   ragtile_scale_layout scale_layout;
   ragtile_nibble_order nibble_order;
   int64_t columns; /* K, needed when FP4 data ends in half a byte; 0 means all that `data` holds */
@@ -138,6 +138,13 @@ typedef struct ragtile_moe_options {
   int32_t max_sms;             /* for each GEMM, as in ragtile_gemm_options */
 } ragtile_moe_options;
 
+typedef struct ragtile_moe_ex_options {
+  size_t size; /* sizeof(ragtile_moe_ex_options) */
+  ragtile_moe_options base;
+  ragtile_format
+      activation_format; /* FP8_1X128 suits MXFP4 weights too; 0 lets the weights choose */
+} ragtile_moe_ex_options;
+
 /* In each call `options` may be NULL. No output may overlap an input or another output. */
 
 /* Fills the data and scales of `out` from `x`, which is BFLOAT16, FLOAT16 or FLOAT32. */
@@ -148,8 +155,9 @@ RAGTILE_API ragtile_status ragtile_dequantize(const ragtile_quantized* q, const 
                                               void* stream);
 
 /* out[offs[g-1]:offs[g]] = a[offs[g-1]:offs[g]] * b[g]^T.
- * a: FP8_1X128 [M, K]; b: FP8_128X128 [G, N, K]; offs: INT32 [G]; out: contiguous [M, N].
- * Or a is BFLOAT16, and b is MXFP8, MXFP4 or NVFP4.
+ * a: [M, K]; b: [G, N, K]; offs: INT32 [G]; out: contiguous [M, N].
+ * Either a is FP8_1X128, and b is FP8_128X128, FP8_1X128 or MXFP4; or a is BFLOAT16, and b is
+ * MXFP8, MXFP4 or NVFP4. Scales for each channel or tensor are FP8_1X128 scales with strides of 0.
  * Each row of `a.data` and `b.data` must be contiguous and start on a multiple of 16 bytes. */
 RAGTILE_API ragtile_status ragtile_grouped_gemm(const ragtile_quantized* a,
                                                 const ragtile_quantized* b,
@@ -189,7 +197,7 @@ RAGTILE_API ragtile_status ragtile_bias_gradient(const ragtile_tensor* dy,
                                                  const ragtile_tensor* out, void* stream);
 
 /* A whole expert layer. hidden and out: [T, H]; gate_up: [E, 2 I, H]; down: [E, H, I];
- * the weights are FP8_128X128, MXFP8, MXFP4 or NVFP4, with contiguous, 16-byte aligned rows.
+ * the weights are in any quantized format, with contiguous, 16-byte aligned rows.
  * topk_ids: INT32 or INT64 [T, k]; topk_weights: [T, k]. An id outside [0, E) adds nothing.
  * `workspace` is on the tensors' device, starts on a multiple of 16 bytes, overlaps none of them
  * and needs no clearing. `out` may be `hidden`. */
@@ -202,6 +210,16 @@ RAGTILE_API ragtile_status ragtile_moe(
 RAGTILE_API ragtile_status ragtile_moe_workspace_size(
     const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
     const ragtile_tensor* topk_ids, const ragtile_moe_options* options, size_t* bytes);
+
+/* The two calls above, with more options. */
+RAGTILE_API ragtile_status ragtile_moe_ex(
+    const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
+    const ragtile_tensor* topk_ids, const ragtile_tensor* topk_weights, const ragtile_tensor* out,
+    void* workspace, size_t workspace_bytes, const ragtile_moe_ex_options* options, void* stream);
+
+RAGTILE_API ragtile_status ragtile_moe_ex_workspace_size(
+    const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
+    const ragtile_tensor* topk_ids, const ragtile_moe_ex_options* options, size_t* bytes);
 
 /* Whether this build can multiply rows in format `a` by weights in format `b` on `device`. If it
  * cannot, ragtile_last_error gives the reason. */

@@ -16,6 +16,7 @@ using QuantizeOptions = ragtile_quantize_options;
 using GemmOptions = ragtile_gemm_options;
 using WeightGradientOptions = ragtile_weight_gradient_options;
 using MoeOptions = ragtile_moe_options;
+using MoeExOptions = ragtile_moe_ex_options;
 
 class Error : public std::runtime_error {
  public:
@@ -113,6 +114,23 @@ inline void moe(const Tensor& hidden, const Quantized& gate_up, const Quantized&
                 void* stream = nullptr) {
   detail::check(ragtile_moe(&hidden, &gate_up, &down, &topk_ids, &topk_weights, &out, workspace,
                             workspace_bytes, &options, stream));
+}
+
+inline std::size_t moe_ex_workspace_size(const Tensor& hidden, const Quantized& gate_up,
+                                         const Quantized& down, const Tensor& topk_ids,
+                                         const MoeExOptions& options) {
+  std::size_t bytes = 0;
+  detail::check(
+      ragtile_moe_ex_workspace_size(&hidden, &gate_up, &down, &topk_ids, &options, &bytes));
+  return bytes;
+}
+
+inline void moe_ex(const Tensor& hidden, const Quantized& gate_up, const Quantized& down,
+                   const Tensor& topk_ids, const Tensor& topk_weights, const Tensor& out,
+                   void* workspace, std::size_t workspace_bytes, const MoeExOptions& options,
+                   void* stream = nullptr) {
+  detail::check(ragtile_moe_ex(&hidden, &gate_up, &down, &topk_ids, &topk_weights, &out, workspace,
+                               workspace_bytes, &options, stream));
 }
 
 }  // namespace ragtile

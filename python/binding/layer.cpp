@@ -24,18 +24,20 @@ TorchTensor run_moe(const Allocate& allocate, const TorchTensor& hidden,
                     const TorchTensor& topk_ids, const TorchTensor& topk_weights,
                     const Operand& gate_up, const Operand& down, const OptionalTensor& gate_up_bias,
                     const OptionalTensor& down_bias, int activation, float clamp, float up_offset,
-                    bool interleaved, int32_t max_sms) {
+                    bool interleaved, int32_t max_sms, int activation_format) {
   const Tensor tokens = to_tensor(hidden, "hidden");
   const Tensor ids = to_tensor(topk_ids, "topk_ids");
   const Tensor weights = to_tensor(topk_weights, "topk_weights");
   const Quantized first = to_quantized(gate_up, "gate_up");
   const Quantized second = to_quantized(down, "down");
-  const MoeOptions options{to_gating(activation, clamp, up_offset, interleaved),
-                           to_tensor(gate_up_bias, "gate_up_bias"),
-                           to_tensor(down_bias, "down_bias"), max_sms};
-  const size_t bytes = moe_workspace_size(tokens, first, second, ids, options);
+  const MoeExOptions options{
+      sizeof options,
+      {to_gating(activation, clamp, up_offset, interleaved),
+       to_tensor(gate_up_bias, "gate_up_bias"), to_tensor(down_bias, "down_bias"), max_sms},
+      static_cast<ragtile_format>(activation_format)};
+  const size_t bytes = moe_ex_workspace_size(tokens, first, second, ids, options);
   const auto [out, workspace] = nb::cast<Buffers>(allocate(bytes));
-  call(moe, tokens, first, second, ids, weights, to_tensor(out, "out"),
+  call(moe_ex, tokens, first, second, ids, weights, to_tensor(out, "out"),
        to_tensor(workspace, "workspace").data, bytes, options);
   return out;
 }
@@ -85,7 +87,7 @@ void gate(const TorchTensor& out, const TorchTensor& both, const OptionalTensor&
 void define_layer(nb::module_& module) {
   module.def("moe", run_moe, "allocate"_a, "hidden"_a, "topk_ids"_a, "topk_weights"_a, "gate_up"_a,
              "down"_a, "gate_up_bias"_a.none(), "down_bias"_a.none(), "activation"_a, "clamp"_a,
-             "up_offset"_a, "interleaved"_a, "max_sms"_a);
+             "up_offset"_a, "interleaved"_a, "max_sms"_a, "activation_format"_a);
   module.def("sort", sort, "ends"_a, "slot_rows"_a, "ids"_a);
   module.def("scatter", scatter, "out"_a, "tokens"_a, "slot_rows"_a, "weights"_a.none());
   module.def("scatter_quantized", scatter_quantized, "out"_a, "tokens"_a, "slot_rows"_a);

@@ -22,6 +22,17 @@ int encoding(std::string_view format, bool swizzled, bool high_first, bool odd_c
          (odd_columns ? kOddColumns : 0);
 }
 
+// Python keeps the scales of a channel or a tensor only once. C takes them with strides of 0.
+void broadcast_scales(Quantized& q) {
+  const int rank = q.data.rank;
+  if (q.format != RAGTILE_FORMAT_FP8_1X128 || q.scales.rank != rank) return;
+  for (int axis = max(rank - 2, 0); axis < rank; ++axis) {
+    if (q.scales.shape[axis] != 1) continue;
+    q.scales.shape[axis] = ceil_div(q.data.shape[axis], axis == rank - 1 ? kBlockK : 1);
+    q.scales.strides[axis] = 0;
+  }
+}
+
 }  // namespace
 
 Quantized to_quantized(const Operand& operand, const char* name) {
@@ -37,6 +48,7 @@ Quantized to_quantized(const Operand& operand, const char* name) {
   if ((bits & kOddColumns) != 0 && result.data.rank > 0) {
     result.columns = 2 * result.data.shape[result.data.rank - 1] - 1;
   }
+  broadcast_scales(result);
   return result;
 }
 

@@ -55,7 +55,7 @@ class ChunkQuantizer {
 
   void write_scales() {
     const QuantizedView out = problem_.out;  // a copy, which no store below can change
-    const auto context = out.context<Format>(start_.matrix, problem_.pow2_scales);
+    const auto context = out.context<Format>(start_.matrix, 0, problem_.pow2_scales);
     const int blocks = blocks_;
     for (int block = 0; block < blocks; ++block) {
       scales_[block] = formats::block_scale<Format>(float_of(amax_[block]), context);

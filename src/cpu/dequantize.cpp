@@ -34,7 +34,7 @@ void dequantize_chunk(const DequantizeProblem& problem, Coordinate start) {
     scales[block] = *q.scale_at<Format>(start.matrix, start.row / Format::kBlockRows,
                                         start.column / kWidth + block);
   }
-  const auto context = q.context<Format>(start.matrix);
+  const auto context = q.context<Format>(start.matrix, start.row);
   std::array<float, kChunkColumns / kWidth> effective_scales;
   for (int block = 0; block < blocks; ++block)
     effective_scales[block] = Format::effective_scale(scales[block], context);

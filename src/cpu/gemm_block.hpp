@@ -51,12 +51,11 @@ class BlockMultiplier {
         decode_rows(typename Operands::A{}, k_block);
       });
       for (int column = 0; column < block_.columns; column += kStripColumns) {
-        float weight_scale = 1;
-        visit_operand_formats(problem_.formats(), [&]<class Operands>(Operands) {
-          weight_scale = decode_weights<typename Operands::B>(k_block, block_.column + column);
-        });
+        Strip<kStripColumns> strip(problem_.weights, block_.group, block_.column + column, k_block,
+                                   scratch_.strip);
+        visit_operand_formats(problem_.formats(), [&](auto formats) { strip.decode(formats); });
         for (int row = 0; row < block_.rows; row += kPatchRows) {
-          add_patch<kPatchRows>(row, column, weight_scale);
+          add_patch<kPatchRows>(row, column, strip.scales);
         }
       }
     }
@@ -80,24 +79,11 @@ class BlockMultiplier {
     }
   }
 
-  // Fills the strip, and returns the scale that has not been applied to it.
-  template <class Format>
-  float decode_weights(int k_block, int32_t first_row) {
-    const QuantizedView& weights = problem_.weights;
-    decode_strip<Format, kStripColumns>(weights, block_.group, first_row, k_block, scratch_.strip);
-    if constexpr (Format::kBlockRows > 1) {
-      return weights.scale_at<Format>(block_.group, first_row / Format::kBlockRows, k_block)
-          ->value();
-    } else {
-      return weights.context<Format>(block_.group).global_scale;
-    }
-  }
-
   template <int kRows>
-  void add_patch(int first_row, int column, float weight_scale) {
+  void add_patch(int first_row, int column, const float* weight_scales) {
     if constexpr (kRows > 1) {
       if (block_.rows - first_row < kRows)
-        return add_patch<kRows - 1>(first_row, column, weight_scale);
+        return add_patch<kRows - 1>(first_row, column, weight_scales);
     }
     const auto* const rows = &scratch_.rows[first_row];
     Vector products[kRows][kStripVectors] = {};
@@ -113,13 +99,14 @@ class BlockMultiplier {
     }
 #pragma GCC unroll 12
     for (int row = 0; row < kRows; ++row) {
-      const float scale = scratch_.row_scales[first_row + row] * weight_scale;
+      const float row_scale = scratch_.row_scales[first_row + row];
       for (int v = 0; v < kStripVectors; ++v) {
         const Vector product = products[row][v];
         float* const accumulator =
             &scratch_.accumulator[first_row + row][column + v * Simd::kLanes];
 #pragma omp simd
         for (int lane = 0; lane < Simd::kLanes; ++lane) {
+          const float scale = row_scale * weight_scales[v * Simd::kLanes + lane];
           accumulator[lane] = fmaf(scale, product[lane], accumulator[lane]);
         }
       }

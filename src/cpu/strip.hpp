@@ -4,16 +4,15 @@
 #include <cstring>
 
 #include "cpu/rows.hpp"
+#include "formats/folded_mxfp4.hpp"
 #include "ops/gemm.hpp"
 
 namespace ragtile::cpu {
 
-// Fills `strip[k][kColumns]`. The scale of a 128 x 128 block is left to the caller, as is a global
-// scale, so that each value has few enough bits for its products to be exact.
-template <class Format, int kColumns>
-void decode_strip(const QuantizedView& weights, int32_t matrix, int32_t first_row, int k_block,
+// Fills `strip[k][kColumns]`.
+template <class Element, int kColumns>
+void decode_codes(const QuantizedView& weights, int32_t matrix, int32_t first_row, int k_block,
                   float* strip) {
-  using Element = typename Format::Element;
   constexpr int kBytes = kBlockK / Element::kPerByte;
   constexpr int kWords = kBytes / 4;
   constexpr int kPerWord = 4 * Element::kPerByte;
@@ -49,24 +48,109 @@ void decode_strip(const QuantizedView& weights, int32_t matrix, int32_t first_ro
       }
     }
   }
+}
 
-  if constexpr (Format::kBlockRows == 1) {
-    constexpr int kWidth = Format::kBlockColumns;
-    const int rows = std::min(weights.data.rows - first_row, kColumns);
-    const int depth = std::min(weights.columns - k_block * kBlockK, kBlockK);
-    for (int first = 0; first < depth; first += kWidth) {
-      const int block = (k_block * kBlockK + first) / kWidth;
-      typename Format::Scale scales[kColumns] = {};
-      for (int i = 0; i < rows; ++i)
-        scales[i] = *weights.scale_at<Format>(matrix, first_row + i, block);
-      float effective_scales[kColumns];
-      for (int i = 0; i < kColumns; ++i) effective_scales[i] = scales[i].value();
-      for (int k = first; k < first + kWidth; ++k) {
+template <int kColumns, int kBlockColumns>
+void multiply_block(float* strip, int block, const float (&factors)[kColumns]) {
+  for (int k = block * kBlockColumns; k < (block + 1) * kBlockColumns; ++k) {
 #pragma omp simd
-        for (int i = 0; i < kColumns; ++i) strip[k * kColumns + i] *= effective_scales[i];
-      }
-    }
+    for (int i = 0; i < kColumns; ++i) strip[k * kColumns + i] *= factors[i];
   }
 }
+
+// One k block of a few weight rows. Each value has few enough bits for its products to be exact, so
+// what would add bits is left in `scales`.
+template <int kColumns>
+class Strip {
+ public:
+  Strip(const QuantizedView& weights, int32_t matrix, int32_t first_row, int k_block, float* values)
+      : weights_(weights),
+        matrix_(matrix),
+        first_row_(first_row),
+        rows_(std::min(weights.data.rows - first_row, kColumns)),
+        k_block_(k_block),
+        values_(values) {}
+
+  template <class A, class B, class Family>
+  void decode(OperandFormats<A, B, Family>) {
+    decode_codes<typename B::Element, kColumns>(weights_, matrix_, first_row_, k_block_, values_);
+    apply_scales(B{}, Family{});
+  }
+
+  alignas(64) float scales[kColumns] = {};
+
+ private:
+  void apply_scales(formats::Fp8_128x128 format, BlockFp8Family) {
+    const int block_row = first_row_ / format.kBlockRows;
+    std::fill_n(scales, kColumns, *weights_.scales.at<float>(matrix_, block_row, k_block_));
+  }
+
+  void apply_scales(formats::Fp8_1x128, RowScaledFp8Family) {
+    for (int i = 0; i < rows_; ++i)
+      scales[i] = *weights_.scales.at<float>(matrix_, first_row_ + i, k_block_);
+  }
+
+  template <class Format>
+  void apply_scales(Format, MixedInputFamily) {
+    for (int block = 0; block < blocks<Format>(); ++block) {
+      typename Format::Scale codes[kColumns] = {};
+      read_scales<Format>(block, codes);
+      float factors[kColumns];
+      for (int i = 0; i < kColumns; ++i) factors[i] = codes[i].value();
+      multiply_block<kColumns, Format::kBlockColumns>(values_, block, factors);
+    }
+    for (int i = 0; i < rows_; ++i)
+      scales[i] = weights_.context<Format>(matrix_, first_row_ + i).global_scale;
+  }
+
+  void apply_scales(formats::Mxfp4, RowScaledFp8Family) {
+    using formats::E4M3;
+    using formats::FoldedMxfp4;
+    using formats::Mxfp4;
+    formats::E8M0 exponents[FoldedMxfp4::kBlocks][kColumns] = {};
+    formats::E8M0 greatest[kColumns] = {};
+    for (int block = 0; block < blocks<Mxfp4>(); ++block) {
+      read_scales<Mxfp4>(block, exponents[block]);
+      for (int i = 0; i < kColumns; ++i)
+        greatest[i].code = std::max(greatest[i].code, exponents[block][i].code);
+    }
+    for (int i = 0; i < kColumns; ++i) scales[i] = FoldedMxfp4::scale(greatest[i]);
+    for (int block = 0; block < blocks<Mxfp4>(); ++block) {
+      float factors[kColumns];
+      bool is_exact = true;
+      for (int i = 0; i < kColumns; ++i) {
+        const int below = greatest[i].code - exponents[block][i].code;
+        factors[i] = FoldedMxfp4::code_factor(below);
+        is_exact &= below <= FoldedMxfp4::kMostExact;
+      }
+      multiply_block<kColumns, Mxfp4::kBlockColumns>(values_, block, factors);
+      if (is_exact) continue;
+      constexpr int kValues = Mxfp4::kBlockColumns * kColumns;
+      for (int i = block * kValues; i < (block + 1) * kValues; ++i)
+        values_[i] = E4M3::decode(E4M3::encode(values_[i]));
+    }
+  }
+
+  // How many blocks of each row this k block has.
+  template <class Format>
+  [[nodiscard]] int blocks() const {
+    return ceil_div(std::min(weights_.columns - k_block_ * kBlockK, kBlockK),
+                    Format::kBlockColumns);
+  }
+
+  template <class Format>
+  void read_scales(int block, typename Format::Scale (&codes)[kColumns]) const {
+    const int column = k_block_ * kBlockK / Format::kBlockColumns + block;
+    for (int i = 0; i < rows_; ++i)
+      codes[i] = *weights_.scale_at<Format>(matrix_, first_row_ + i, column);
+  }
+
+  const QuantizedView& weights_;
+  int32_t matrix_;
+  int32_t first_row_;
+  int rows_;
+  int k_block_;
+  float* values_;
+};
 
 }  // namespace ragtile::cpu

@@ -27,7 +27,7 @@ struct QuantizedView {
   int32_t columns;  // elements in a row; `data.columns` counts bytes
   View data;
   View scales;
-  View global_scale;  // one row; a column stride of 0 gives every matrix the same value
+  View global_scale;  // [1, rows, matrices]; a stride of 0 gives them all the same value
   bool swizzled;
   bool high_first;
 
@@ -40,9 +40,18 @@ struct QuantizedView {
   }
 
   template <class Format>
-  [[nodiscard]] RAGTILE_HOST_DEVICE formats::ScaleContext context(uint32_t matrix,
+  [[nodiscard]] RAGTILE_HOST_DEVICE formats::ScaleContext context(uint32_t matrix, uint32_t row = 0,
                                                                   bool pow2 = false) const {
-    return {Format::kHasGlobalScale ? *global_scale.at<float>(0, 0, matrix) : 1, pow2};
+    return {Format::kHasGlobalScale ? *global_scale.at<float>(0, row, matrix) : 1, pow2};
+  }
+
+  // FP8 weights whose scales do not change along K have one for each output channel, which can be
+  // applied after the sum. They are given as [1, matrices, rows], like a bias; otherwise absent.
+  [[nodiscard]] View channel_scales() const {
+    if (format != RAGTILE_FORMAT_FP8_1X128 || scales.columns == 0) return {};
+    if (scales.columns > 1 && scales.column_stride != 0) return {};
+    return {scales.data,          scales.dtype,     1, scales.matrices, scales.rows, 0,
+            scales.matrix_stride, scales.row_stride};
   }
 };
 

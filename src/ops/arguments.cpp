@@ -98,8 +98,13 @@ void check_global_scale(const QuantizedArgument& argument, const formats::Format
   }
   scale.require_dtype({RAGTILE_DTYPE_FLOAT32});
   scale.require_same_device(argument.data);
-  scale.require_rank(0, 1, "[] or [G]");
-  if (scale.view().columns == 1) {
+  if (scale.rank() > 1) {
+    const View& each = scale.view();
+    scale.require_shape(Shape::of(argument.data.rank(), view.data.matrices, view.data.rows, 1),
+                        "one value for each row, unless it is [] or [G]");
+    view.global_scale = {each.data,       each.dtype,        1, each.rows, each.matrices, 0,
+                         each.row_stride, each.matrix_stride};
+  } else if (scale.view().columns == 1) {
     view.global_scale.column_stride = 0;
   } else {
     scale.require_shape({1, {view.data.matrices}}, "one value for each matrix, or a single one");

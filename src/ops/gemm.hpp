@@ -37,6 +37,12 @@ struct MGroupedGemm : GemmProblem {
   [[nodiscard]] FormatPair formats() const { return {a_format, weights.format}; }
 };
 
+// Whether scales change both from one weight row to the next and along K. On a GPU, such weights
+// take the mixed-input kernel, and the others take the block FP8 kernel.
+inline bool is_mixed_input(const QuantizedView& weights) {
+  return weights.format != RAGTILE_FORMAT_FP8_128X128 && !weights.channel_scales().present();
+}
+
 // `numbers` holds the ends or the counts, as `kind` says.
 MGroupedGemm check_gemm(const ragtile_quantized& a, const ragtile_quantized& b, Groups::Kind kind,
                         const ragtile_tensor& numbers, const ragtile_tensor& out,

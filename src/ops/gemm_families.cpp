@@ -28,18 +28,26 @@ ragtile_format first_row_format(ragtile_format weights, std::string_view name,
        list_formats(&FormatPair::b, [](FormatPair) { return true; }));
 }
 
+std::string list_row_formats(ragtile_format weights) {
+  return list_formats(&FormatPair::a, [&](FormatPair pair) { return pair.b == weights; });
+}
+
 }  // namespace
 
 void require_gemm_pair(FormatPair pair, ragtile_status status) {
   if (std::ranges::count(kGemmPairs, pair) > 0) return;
   first_row_format(pair.b, "b", status);
   fail(status, "a has format ", formats::name_of(pair.a), "; with b in ", formats::name_of(pair.b),
-       " it must be ",
-       list_formats(&FormatPair::a, [&](FormatPair other) { return other.b == pair.b; }));
+       " it must be ", list_row_formats(pair.b));
 }
 
-ragtile_format row_format_for(ragtile_format weights, std::string_view name) {
-  return first_row_format(weights, name, RAGTILE_INVALID_VALUE);
+ragtile_format row_format_for(ragtile_format weights, std::string_view name,
+                              ragtile_format wanted) {
+  const ragtile_format usual = first_row_format(weights, name, RAGTILE_INVALID_VALUE);
+  if (wanted == ragtile_format{}) return usual;
+  if (std::ranges::count(kGemmPairs, FormatPair{wanted, weights}) > 0) return wanted;
+  fail(RAGTILE_INVALID_VALUE, "activation_format is ", formats::name_of(wanted), "; with ", name,
+       " in ", formats::name_of(weights), " it must be ", list_row_formats(weights));
 }
 
 }  // namespace ragtile

@@ -14,6 +14,9 @@ namespace ragtile {
 // Both operands are FP8, and each k block's partial product is scaled and added in FP32.
 struct BlockFp8Family {};
 
+// The same, but each weight row has scales of its own. MXFP4 is first folded into E4M3.
+struct RowScaledFp8Family {};
+
 // The weights are decoded to BF16 in registers, and multiplied by BF16 rows.
 struct MixedInputFamily {};
 
@@ -24,12 +27,14 @@ struct OperandFormats {
   using Family = FamilyTag;
 };
 
-// The first row that names a weight format says how `moe` prepares the activations for it.
+// The first row that names a weight format says how `moe` prepares its activations by default.
 using GemmFamilies =
     std::tuple<OperandFormats<formats::Fp8_1x128, formats::Fp8_128x128, BlockFp8Family>,
                OperandFormats<formats::BFloat16, formats::Mxfp8, MixedInputFamily>,
                OperandFormats<formats::BFloat16, formats::Mxfp4, MixedInputFamily>,
-               OperandFormats<formats::BFloat16, formats::Nvfp4, MixedInputFamily>>;
+               OperandFormats<formats::BFloat16, formats::Nvfp4, MixedInputFamily>,
+               OperandFormats<formats::Fp8_1x128, formats::Fp8_1x128, RowScaledFp8Family>,
+               OperandFormats<formats::Fp8_1x128, formats::Mxfp4, RowScaledFp8Family>>;
 
 struct FormatPair {
   ragtile_format a;
@@ -51,7 +56,8 @@ inline constexpr auto kGemmPairs =
 void require_gemm_pair(FormatPair pair, ragtile_status status = RAGTILE_INVALID_VALUE);
 
 // The format of the rows that `moe` multiplies by these weights, which the caller knows as `name`.
-ragtile_format row_format_for(ragtile_format weights, std::string_view name);
+// `wanted` is the caller's activation_format, or 0.
+ragtile_format row_format_for(ragtile_format weights, std::string_view name, ragtile_format wanted);
 
 // Calls `visit` with the pair's row of the table.
 template <class Visitor>

@@ -10,7 +10,8 @@ namespace {
 // belongs to, it is one tall matrix.
 void merge_matrices(View& plain, QuantizedView& quantized) {
   const bool rows_stand_alone = formats::info_of(quantized.format).block_rows == 1 &&
-                                !quantized.swizzled && quantized.global_scale.columns <= 1;
+                                !quantized.swizzled && quantized.global_scale.columns <= 1 &&
+                                quantized.global_scale.rows <= 1;
   if (!rows_stand_alone || plain.rows != quantized.data.rows || plain.matrices == 0) return;
   const auto merged_plain = plain.as_one_matrix();
   const auto merged_data = quantized.data.as_one_matrix();
@@ -29,6 +30,7 @@ QuantizeProblem check_quantize(const ragtile_tensor& x_tensor, const ragtile_qua
   x.require_float();
   const QuantizedArgument out(out_tensors, "out");
   out.data.require_same_device(x);
+  if (out.view.global_scale.present()) out.global_scale.require_rank(0, 1, "[] or [G]");
 
   const View& data = out.view.data;
   if (options.zero_extend) {

@@ -40,6 +40,7 @@ concept GemmProduct =
 // The forward product and the input gradient: a group is some rows of `a` and of the output.
 // The other products override what differs from this one.
 struct MGrouped {
+  using Problem = MGroupedGemm;
   static constexpr bool kKGrouped = false;
   static constexpr bool kSplitsTiles = true;
   static constexpr bool kGathersA = false;
@@ -92,7 +93,7 @@ struct Gated : MGrouped {
   }
 };
 
-// Plain rows have no scales, so the kernel's geometry sets the depth of a k block.
+// The rows may have no scales, so the kernel's geometry sets the depth of a k block.
 template <class Geometry>
 struct MixedInput : MGrouped {
   RAGTILE_HOST_DEVICE explicit MixedInput(const GemmProblem& problem)
@@ -111,6 +112,7 @@ struct GatedMixedInput : MixedInput<Geometry> {
 // The weight gradient: a group is some columns of two transposed copies, and one whole matrix of
 // the output.
 struct KGrouped : MGrouped {
+  using Problem = GemmProblem;
   static constexpr bool kKGrouped = true;
 
   static RAGTILE_HOST_DEVICE Matrices output_rows(const GemmProblem& problem) {

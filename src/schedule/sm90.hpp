@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/view.hpp"
+#include "formats/formats.hpp"
 #include "schedule/store_plan.hpp"
 #include "schedule/tile_order.hpp"
 
@@ -30,11 +31,16 @@ using Narrow = StagedGeometry<32, 8, 1>;
 using Medium = StagedGeometry<64, 4, 1>;
 
 // BF16 rows take so much of a stage that only 64 bytes of each weight row fit beside them.
-template <class Format>
+template <class Rows, class Format>
 struct MixedInputGeometry : Wide {
   static constexpr int kWeightRowBytes = kSharedRowBytes / 2;
   static constexpr int kBlockK = kWeightRowBytes * Format::Element::kPerByte;
   static constexpr int kRowBoxes = kBlockK * 2 / kSharedRowBytes;
+};
+
+template <class Format>
+struct MixedInputGeometry<formats::Fp8_1x128, Format> : Wide {
+  static constexpr int kWeightRowBytes = kBlockK / Format::Element::kPerByte;
 };
 
 // A load may run into the next group, since those rows are never used.

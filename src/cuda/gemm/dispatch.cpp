@@ -8,45 +8,67 @@
 namespace ragtile::gpu {
 namespace {
 
-template <class A, class B>
-void launch(OperandFormats<A, B, BlockFp8Family>, const DeviceScope& scope,
-            const MGroupedGemm& problem, int sms) {
+void launch_block_fp8(const DeviceScope& scope, const MGroupedGemm& problem, int sms) {
   sm90::choose_fp8_geometry(problem.groups, problem.out.columns, sms,
                             [&]<class Geometry>(Geometry) {
                               sm90::launch_fp8_gemm<Geometry, MGrouped>(scope, problem, sms);
                             });
 }
 
-template <class A, class B>
-void launch(OperandFormats<A, B, MixedInputFamily>, const DeviceScope& scope,
-            const MGroupedGemm& problem, int sms) {
-  sm90::launch_mixed_input_gemm<B>(scope, problem, sms);
-}
-
-template <class A, class B>
-void launch(OperandFormats<A, B, BlockFp8Family>, const DeviceScope& scope,
-            const StreamingGemm& problem, int sms) {
-  sm90::launch_streaming_fp8_gemm(scope, problem, sms);
-}
-
-template <class A, class B>
-void launch(OperandFormats<A, B, MixedInputFamily>, const DeviceScope& scope,
-            const StreamingGemm& problem, int sms) {
-  sm90::launch_streaming_mixed_input_gemm<B>(scope, problem, sms);
-}
-
-template <class A, class B>
-void launch(OperandFormats<A, B, BlockFp8Family>, const DeviceScope& scope,
-            const GatedGemm& problem, int sms) {
+void launch_block_fp8(const DeviceScope& scope, const GatedGemm& problem, int sms) {
   sm90::choose_wide_or_paired(
       problem.gemm.groups, problem.gemm.b.rows, sms,
       [&]<class Geometry>(Geometry) { sm90::launch_gated_gemm<Geometry>(scope, problem, sms); });
 }
 
 template <class A, class B>
+void launch_mixed_input(const DeviceScope& scope, const MGroupedGemm& problem, int sms) {
+  sm90::launch_mixed_input_gemm<A, B>(scope, problem, sms);
+}
+
+template <class A, class B>
+void launch_mixed_input(const DeviceScope& scope, const GatedGemm& problem, int sms) {
+  sm90::launch_gated_mixed_input_gemm<A, B>(scope, problem, sms);
+}
+
+const QuantizedView& weights_of(const MGroupedGemm& problem) { return problem.weights; }
+const QuantizedView& weights_of(const GatedGemm& problem) { return problem.gemm.weights; }
+
+template <class A, class B, class Problem>
+void launch(OperandFormats<A, B, BlockFp8Family>, const DeviceScope& scope, const Problem& problem,
+            int sms) {
+  launch_block_fp8(scope, problem, sms);
+}
+
+template <class A, class B, class Problem>
+void launch(OperandFormats<A, B, RowScaledFp8Family>, const DeviceScope& scope,
+            const Problem& problem, int sms) {
+  is_mixed_input(weights_of(problem)) ? launch_mixed_input<A, B>(scope, problem, sms)
+                                      : launch_block_fp8(scope, problem, sms);
+}
+
+template <class A, class B, class Problem>
 void launch(OperandFormats<A, B, MixedInputFamily>, const DeviceScope& scope,
-            const GatedGemm& problem, int sms) {
-  sm90::launch_gated_mixed_input_gemm<B>(scope, problem, sms);
+            const Problem& problem, int sms) {
+  launch_mixed_input<A, B>(scope, problem, sms);
+}
+
+template <class A, class B>
+void launch(OperandFormats<A, B, BlockFp8Family>, const DeviceScope& scope,
+            const StreamingGemm& problem, int sms) {
+  sm90::launch_streaming_fp8_gemm<B>(scope, problem, sms);
+}
+
+template <class A, class B>
+void launch(OperandFormats<A, B, RowScaledFp8Family>, const DeviceScope& scope,
+            const StreamingGemm& problem, int sms) {
+  sm90::launch_streaming_fp8_gemm<B>(scope, problem, sms);
+}
+
+template <class A, class B>
+void launch(OperandFormats<A, B, MixedInputFamily>, const DeviceScope& scope,
+            const StreamingGemm& problem, int sms) {
+  sm90::launch_streaming_mixed_input_gemm<B>(scope, problem, sms);
 }
 
 template <class Problem>

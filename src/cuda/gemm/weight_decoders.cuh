@@ -11,6 +11,11 @@
 
 namespace ragtile::gpu {
 
+// These decoders keep nothing in shared memory, where that of folded_decoder.cuh does.
+struct NoTables {
+  __device__ void init() {}
+};
+
 // Decodes the first or the second half of a word.
 __device__ __forceinline__ uint32_t decode_pair(formats::E4M3, uint32_t codes, int half = 0) {
   float values[4];

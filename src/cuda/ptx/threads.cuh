@@ -58,6 +58,10 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // Also brings the rest of its cache line to the L2.
 __device__ __forceinline__ float ld_global_l2_128b(const float* address) {
   float value;

@@ -122,4 +122,18 @@ RAGTILE_DEFINE_WIDTH(32, "{%16, %17, %18, %19}, %20", "%21")
 RAGTILE_DEFINE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")
 RAGTILE_DEFINE_WIDTH(128, "{%64, %65, %66, %67}, %68", "%69")
 
+// A warp's register operands for 128 elements of K in E4M3.
+using KBlockFragments = uint4[128 / kWgmmaKBytes];
+
+// Starts product = a * b^T over those elements, as one commit.
+template <int kColumns>
+__device__ __forceinline__ void wgmma_k_block(Fragment<kColumns>& product, const KBlockFragments& a,
+                                              MatrixDescriptor b) {
+  wgmma_fence();
+#pragma unroll
+  for (int mma = 0; mma < sizeof a / sizeof a[0]; ++mma)
+    wgmma(product, a[mma], b.descriptor(mma * kWgmmaKBytes), mma > 0);
+  wgmma_commit_group();
+}
+
 }  // namespace ragtile::gpu::ptx

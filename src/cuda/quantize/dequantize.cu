@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kPatchThreads)
   ptx::griddepcontrol_wait();
   if (!thread.has_patch) return;
 
-  const auto context = q.context<Format>(thread.matrix);
+  const auto context = q.context<Format>(thread.matrix, thread.patch_row);
   Codes codes[kVectorsEach];
   typename Format::Scale scales[kVectorsEach];
 #pragma unroll

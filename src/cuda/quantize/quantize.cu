@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kPatchThreads)
   }
   ptx::griddepcontrol_wait();
   const auto context =
-      problem.out.context<Format>(thread.has_patch ? thread.matrix : 0, problem.pow2_scales);
+      problem.out.context<Format>(thread.has_patch ? thread.matrix : 0, 0, problem.pow2_scales);
   for_each_input([&](auto& input, Coordinate coordinate) { input.load(problem.x, coordinate); });
 #pragma unroll
   for (int block = 0; block < Team::kBlocksDown; ++block) {

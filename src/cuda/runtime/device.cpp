@@ -22,6 +22,9 @@ bool has_quantizer_code(const cudaDeviceProp& gpu) {
 }
 
 void require_family(BlockFp8Family, int device) { require_hopper(properties_of(device), device); }
+void require_family(RowScaledFp8Family, int device) {
+  require_hopper(properties_of(device), device);
+}
 void require_family(MixedInputFamily, int device) { require_hopper(properties_of(device), device); }
 
 }  // namespace

@@ -26,10 +26,7 @@ class BatchedPlanner {
     ops_.emplace_back(sort_);
     const BlockFp8View inputs = gathers ? plan_tokens(layer_, false, workspace_, ops_) : scatter();
     if (fuses) {
-      ops_.emplace_back(GatedGemm{product(inputs, layer_.gate_up, gated.data),
-                                  sort_.tokens,
-                                  layer_.interleaving(),
-                                  {gated.scales, layer_.gating}});
+      multiply_and_gate(inputs, gated);
     } else {
       gate(multiply(inputs, layer_.gate_up), gated);
     }
@@ -49,22 +46,22 @@ class BatchedPlanner {
   }
 
   [[nodiscard]] bool can_fuse_gating() const {
-    if (layer_.gate_up.row_format != layer_.down.row_format) return false;
     if (layer_.gate_up.is_mixed_input()) return true;
+    if (layer_.down.has_plain_rows()) return false;
     // A tile's gate rows must share one weight scale, and so must its up rows.
     return !layer_.interleaved &&
            layer_.down.weights.columns % formats::Fp8_128x128::kBlockRows == 0;
   }
 
   // A scatter costs once for each row. A gather costs again for each tile along N, but only if the
-  // tensor cores set the pace, and less beside the slower ones of mixed input.
+  // tensor cores set the pace, and less beside the slower ones of BF16.
   [[nodiscard]] bool gathering_pays() const {
     const View& hidden = layer_.hidden;
     if (hidden.columns % kRowAlignment != 0 ||
         int64_t{hidden.rows} * hidden.columns > kMostGatheredElements)
       return false;
     const auto [most_rows_each, most_columns] =
-        layer_.gate_up.is_mixed_input() ? std::pair{32, 2560} : std::pair{64, 1024};
+        layer_.gate_up.has_plain_rows() ? std::pair{32, 2560} : std::pair{64, 1024};
     return layer_.slots() <= most_rows_each * layer_.experts() ||
            layer_.gate_up.weights.data.rows <= most_columns;
   }
@@ -98,6 +95,20 @@ class BatchedPlanner {
         workspace_.take(RAGTILE_DTYPE_BFLOAT16, layer_.slots(), projection.weights.data.rows);
     ops_.emplace_back(product(rows, projection, out));
     return out;
+  }
+
+  // The mixed-input kernel writes only BF16, so FP8 takes one more pass.
+  void multiply_and_gate(const BlockFp8View& rows, const BlockFp8View& gated) {
+    const bool quantizes_after = layer_.gate_up.is_mixed_input() && gated.scales.present();
+    const BlockFp8View out =
+        quantizes_after
+            ? workspace_.take_rows(RAGTILE_FORMAT_BFLOAT16, gated.data.rows, gated.data.columns)
+            : gated;
+    ops_.emplace_back(GatedGemm{product(rows, layer_.gate_up, out.data),
+                                sort_.tokens,
+                                layer_.interleaving(),
+                                {out.scales, layer_.gating}});
+    if (quantizes_after) plan_copy(out.data, gated, ops_);
   }
 
   void gate(const View& both, const BlockFp8View& out) {

@@ -44,15 +44,18 @@ Gating check_gating(const ragtile_gating& gating) {
 
 Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& gate_up_tensors,
                   const ragtile_quantized& down_tensors, const ragtile_tensor& ids_tensor,
-                  const ragtile_moe_options& options) {
+                  const ragtile_moe_ex_options& all_options) {
+  const ragtile_moe_options& options = all_options.base;
   const Argument hidden(hidden_tensor, "hidden");
   hidden.require_float();
   hidden.require_rank(2, 2, "[T, H]");
 
   const QuantizedArgument gate_up(gate_up_tensors, "gate_up");
   const QuantizedArgument down(down_tensors, "down");
-  const ragtile_format hidden_format = row_format_for(gate_up.view.format, gate_up.name);
-  const ragtile_format gated_format = row_format_for(down.view.format, down.name);
+  const ragtile_format hidden_format =
+      row_format_for(gate_up.view.format, gate_up.name, all_options.activation_format);
+  const ragtile_format gated_format =
+      row_format_for(down.view.format, down.name, all_options.activation_format);
   gate_up.data.require_same_device(hidden);
   down.data.require_same_device(hidden);
   const int32_t experts = gate_up.view.data.matrices;

@@ -1,7 +1,7 @@
 // A whole expert layer, and the checks that make it from a caller's arguments.
 #pragma once
 
-#include "formats/quantized_view.hpp"
+#include "ops/gemm.hpp"
 #include "ops/moe/gating.hpp"
 #include "ops/moe/interleaving.hpp"
 
@@ -13,7 +13,8 @@ struct Projection {
   QuantizedView weights;
   View bias;
 
-  [[nodiscard]] bool is_mixed_input() const { return row_format == RAGTILE_FORMAT_BFLOAT16; }
+  [[nodiscard]] bool has_plain_rows() const { return row_format == RAGTILE_FORMAT_BFLOAT16; }
+  [[nodiscard]] bool is_mixed_input() const { return ragtile::is_mixed_input(weights); }
 };
 
 struct Layer {
@@ -39,7 +40,7 @@ Gating check_gating(const ragtile_gating& gating);
 // Leaves out `weights` and `out`, which the size of the workspace does not depend on.
 Layer check_layer(const ragtile_tensor& hidden, const ragtile_quantized& gate_up,
                   const ragtile_quantized& down, const ragtile_tensor& topk_ids,
-                  const ragtile_moe_options& options);
+                  const ragtile_moe_ex_options& all_options);
 
 // Adds those two to `layer`.
 void check_combination(const ragtile_tensor& hidden, const ragtile_tensor& topk_weights,

@@ -43,7 +43,7 @@ BlockFp8View plan_tokens(const Layer& layer, bool gemm_quantizes, Workspace& wor
   const BlockFp8View copy =
       workspace.take_rows(layer.gate_up.row_format, hidden.rows, hidden.columns);
   const bool in_place =
-      (gemm_quantizes || layer.gate_up.is_mixed_input()) && can_gather_in_place(hidden);
+      (gemm_quantizes || layer.gate_up.has_plain_rows()) && can_gather_in_place(hidden);
   return in_place ? BlockFp8View{hidden} : plan_copy(hidden, copy, ops);
 }
 

@@ -42,7 +42,7 @@ class StreamingPlanner {
 
  private:
   BlockFp8View activations(const View& gated) {
-    const bool quantizes_first = !layer_.down.is_mixed_input() && layer_.slots() > layer_.experts();
+    const bool quantizes_first = !layer_.down.has_plain_rows() && layer_.slots() > layer_.experts();
     if (!quantizes_first) return {gated};
     return plan_copy(gated, workspace_.take_rows(layer_.down.row_format, gated.rows, gated.columns),
                      ops_);

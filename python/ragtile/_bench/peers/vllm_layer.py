@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ragtile._bench.harness.candidate import Unavailable
 from ragtile._bench.peers import vllm_runtime
-from ragtile._bench.problems.serving import Batch, Experts
+from ragtile._bench.problems.serving import MXFP4_BY_FP8, Batch, Experts
 from ragtile._bench.problems.weights import BLOCK_FP8
 
 
@@ -52,6 +52,8 @@ def _load(layer: Any, experts: Experts) -> None:
 
 
 def _build(experts: Experts, backend: str) -> Any:
+    if experts.format == MXFP4_BY_FP8:
+        raise Unavailable("these kernels of its own multiply MXFP4 only by BF16")
     device, model = experts.down.device, experts.model
     vllm_runtime.start(device)
     from vllm.config import VllmConfig, set_current_vllm_config

@@ -69,4 +69,4 @@ class DenseOperands:
 
     def reference(self) -> Tensor:
         weight = ragtile.dequantize(self.weight, torch.float32)
-        return as_multiplied(self.x, self.weight.format) @ weight.T
+        return as_multiplied(self.x, self.weight.format == BLOCK_FP8) @ weight.T

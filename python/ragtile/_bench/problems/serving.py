@@ -10,7 +10,8 @@ import ragtile
 from ragtile._bench.problems.layers import POPULARITY_SIGMA
 from ragtile._bench.problems.weights import BLOCK_FP8, as_multiplied, random_weights
 
-_FORMATS = (BLOCK_FP8, "mxfp4", "nvfp4")
+MXFP4_BY_FP8 = "mxfp4-fp8"  # MXFP4 weights, which multiply FP8 activations
+_FORMATS = (BLOCK_FP8, "mxfp4", MXFP4_BY_FP8, "nvfp4")
 _GPT_OSS_CLAMP = 7.0
 _GPT_OSS_GATING = {
     "activation": "quick_gelu",
@@ -78,7 +79,7 @@ def serving_problems(device: torch.device) -> list[ServingProblem]:
     return [
         ServingProblem(model, format, tokens)
         for model in (_CPU_MODELS if on_cpu else _GPU_MODELS)
-        for format in (("mxfp4",) if model.gpt_oss else _FORMATS)
+        for format in (("mxfp4", MXFP4_BY_FP8) if model.gpt_oss else _FORMATS)
         for tokens in ((1, 16, 256) if on_cpu else (1, 4, 16, 64, 256, 1024, 4096))
     ]
 
@@ -88,8 +89,10 @@ class Experts:
 
     def __init__(self, model: Model, format: str, device: torch.device) -> None:
         self.model, self.format = model, format
-        self.gate_up = random_weights((model.experts, 2 * model.i, model.h), format, device)
-        self.down = random_weights((model.experts, model.h, model.i), format, device)
+        stored = "mxfp4" if format == MXFP4_BY_FP8 else format
+        self.has_fp8_rows = format in (BLOCK_FP8, MXFP4_BY_FP8)
+        self.gate_up = random_weights((model.experts, 2 * model.i, model.h), stored, device)
+        self.down = random_weights((model.experts, model.h, model.i), stored, device)
         self.biases = {
             name: torch.randn(weights.shape[:2], dtype=torch.bfloat16, device=device) / 4
             for name, weights in (("gate_up_bias", self.gate_up), ("down_bias", self.down))
@@ -97,6 +100,8 @@ class Experts:
         }
         # For `ragtile.moe`.
         self.options: dict[str, Any] = {**self.biases, **_GPT_OSS_GATING} if model.gpt_oss else {}
+        if format == MXFP4_BY_FP8:
+            self.options["activation_format"] = "fp8_1x128"
         # What each peer has made of these weights, so that it converts them once.
         self.converted: dict[str, Any] = {}
 
@@ -128,7 +133,7 @@ class Batch:
         sizes = slot_experts.bincount(minlength=experts.model.experts).tolist()
 
         def product(rows: Tensor, weights: ragtile.Quantized, bias: str) -> Tensor:
-            groups = as_multiplied(rows, experts.format).split(sizes)
+            groups = as_multiplied(rows, experts.has_fp8_rows).split(sizes)
             pairs = zip(groups, ragtile.dequantize(weights, torch.float32), strict=True)
             result = torch.cat([group @ matrix.T for group, matrix in pairs if len(group)])
             return result + experts.biases[bias][slot_experts] if experts.biases else result

@@ -14,9 +14,9 @@ def random_weights(shape: tuple[int, ...], format: str, device: torch.device) ->
     return ragtile.quantize(values, format)
 
 
-def as_multiplied(rows: Tensor, weight_format: str) -> Tensor:
-    """In FP32, the values that a product with such weights takes for `rows`."""
+def as_multiplied(rows: Tensor, in_fp8: bool) -> Tensor:
+    """In FP32, the values that a product takes for `rows`."""
     rows = rows.bfloat16()
-    if weight_format == BLOCK_FP8:
+    if in_fp8:
         return ragtile.dequantize(ragtile.quantize(rows, "fp8_1x128"), torch.float32)
     return rows.float()

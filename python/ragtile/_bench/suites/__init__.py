@@ -3,7 +3,16 @@
 from typing import Any
 
 from ragtile._bench.harness.suite import Suite
-from ragtile._bench.suites import dense, gemm, layer, microscaled, quantize, tokens, training
+from ragtile._bench.suites import (
+    dense,
+    fp8_rows,
+    gemm,
+    layer,
+    microscaled,
+    quantize,
+    tokens,
+    training,
+)
 
 SUITES: dict[str, Suite[Any]] = {
     "gemm": gemm.SUITE,
@@ -14,6 +23,7 @@ SUITES: dict[str, Suite[Any]] = {
     "training": training.SUITE,
     "layer": layer.SUITE,
     "microscaled": microscaled.SUITE,
+    "fp8-rows": fp8_rows.SUITE,
     "tokens": tokens.SUITE,
     "dense": dense.SUITE,
 }

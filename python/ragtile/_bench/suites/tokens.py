@@ -15,7 +15,14 @@ from ragtile._bench.harness.report import HOST_TIME, OURS, Row, times_floor
 from ragtile._bench.harness.suite import Conditions, Suite
 from ragtile._bench.harness.timing import host_microseconds
 from ragtile._bench.peers import vllm_layer
-from ragtile._bench.problems.serving import SMALL, Batch, Experts, ServingProblem, serving_problems
+from ragtile._bench.problems.serving import (
+    MXFP4_BY_FP8,
+    SMALL,
+    Batch,
+    Experts,
+    ServingProblem,
+    serving_problems,
+)
 from ragtile._bench.problems.weights import BLOCK_FP8
 
 # An amax that rounds the other way changes a block's scale, and with it how every FP8 code of the
@@ -33,7 +40,7 @@ def _moe(batch: Batch) -> _Call:
 
 
 def _candidate(make_call: Callable[[Batch], _Call], batch: Batch) -> Candidate:
-    tolerance = _FP8_ERROR if batch.experts.format == BLOCK_FP8 else _BF16_ERROR
+    tolerance = _FP8_ERROR if batch.experts.has_fp8_rows else _BF16_ERROR
     h = batch.experts.model.h  # vLLM may pad it
     return Candidate(make_call(batch), lambda result: result[:, :h], tolerance)
 
@@ -52,7 +59,7 @@ _MAKERS: Makers[Batch] = {
 
 def _job(problem: ServingProblem) -> str:
     """The summary averages over these."""
-    weights = "FP8" if problem.format == BLOCK_FP8 else "4-bit"
+    weights = {BLOCK_FP8: "FP8", MXFP4_BY_FP8: "MXFP4 by FP8"}.get(problem.format, "4-bit")
     tokens = "1-4" if problem.tokens <= 4 else "16-64" if problem.tokens <= 64 else "256+"
     return f"{weights}, {tokens} tokens"
 

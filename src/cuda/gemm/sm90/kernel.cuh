@@ -73,16 +73,16 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   const int block = static_cast<int>(blockIdx.x % Geometry::kClusterBlocks);
 
   prologue<Roles>(parameters, storage, warp);
-  // If the caller keeps SMs free, our next kernel must not launch early and wait on them.
-  ptx::griddepcontrol_wait(parameters.problem.max_sms == 0);
 
   if (warp < kConsumerWarps) {
     ptx::setmaxnreg_inc<consumer_registers(Roles::kProducerRegisters)>();
+    wait_for_previous_kernel(parameters);
     const bool valid = Roles::consume(parameters, storage, warp);
     fill_uncomputed_rows<typename Roles::Out, Product, kConsumerWarps>(parameters.problem, valid,
                                                                        warp);
   } else {
     ptx::setmaxnreg_dec<Roles::kProducerRegisters>();
+    if (warp != kSchedulerWarp) wait_for_previous_kernel(parameters);
     if (warp == kTmaWarp) {
       run_tma_loader<Roles>(parameters, storage, block);
     } else if (warp >= kFirstScaleWarp) {

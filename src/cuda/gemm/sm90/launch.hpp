@@ -13,17 +13,18 @@ class DeviceScope;
 namespace ragtile::gpu::sm90 {
 
 template <class Geometry, GemmProduct Product>
-void launch_fp8_gemm(const DeviceScope& scope, const GemmProblem& problem, int sms);
+void launch_fp8_gemm(const DeviceScope& scope, const typename Product::Problem& problem, int sms);
 
 template <class Geometry>
 void launch_gated_gemm(const DeviceScope& scope, const GatedGemm& problem, int sms);
 
-template <class Format>
+template <class Rows, class Format>
 void launch_mixed_input_gemm(const DeviceScope& scope, const MGroupedGemm& problem, int sms);
 
-template <class Format>
+template <class Rows, class Format>
 void launch_gated_mixed_input_gemm(const DeviceScope& scope, const GatedGemm& problem, int sms);
 
+template <class Format>
 void launch_streaming_fp8_gemm(const DeviceScope& scope, const StreamingGemm& problem, int sms);
 
 template <class Format>

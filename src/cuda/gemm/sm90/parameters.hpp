@@ -18,6 +18,7 @@ struct GemmParameters {
   bool loads_previous_output;
   const int32_t* row_tokens;  // the row of `a` for each row of the output, or null for the same
   Interleaving interleaving;  // if the product interleaves `b`
+  View channel_scales;        // if present, block FP8 takes these in place of `b_scales`
 };
 
 template <class Product>
@@ -60,6 +61,7 @@ GemmParameters describe_loads(const DeviceScope& scope, const GatedGemm& problem
   GemmParameters parameters =
       describe_loads(scope, problem.gemm, Geometry::kSubtileColumns, Geometry::kWeightRowBytes);
   parameters.row_tokens = problem.row_tokens;
+  parameters.channel_scales = problem.gemm.weights.channel_scales();
   if constexpr (Product::kInterleavesB) {
     parameters.interleaving = problem.interleaving;
     parameters.b = describe_interleaved(problem.gemm.b, problem.interleaving,

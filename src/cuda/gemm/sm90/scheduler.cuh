@@ -11,6 +11,8 @@ template <class Roles, class Geometry = typename Roles::Geometry>
 __device__ __forceinline__ void run_scheduler(const typename Roles::Parameters& parameters,
                                               Pipelines<Geometry>& pipelines) {
   using Product = typename Roles::Product;
+  // A dense product's first tile depends on nothing in memory.
+  if (parameters.problem.groups.kind != Groups::Kind::kWhole) wait_for_previous_kernel(parameters);
   const auto& output_rows = Product::output_rows(parameters.problem);
   const auto [valid, row_tiles] =
       summarize_groups<Geometry>(parameters.problem.groups, output_rows);
@@ -34,10 +36,14 @@ __device__ __forceinline__ void run_scheduler(const typename Roles::Parameters& 
     pipeline.advance();
   };
 
+  const auto after = [&](uint32_t work_index) {
+    wait_for_previous_kernel(parameters);  // which may share the counter
+    return fetch_work_index(parameters.work_counter, work_index, order.work_count(), clusters);
+  };
+
   uint32_t wanted_parity = 0;
   for (uint32_t work_index = blockIdx.x / Geometry::kClusterBlocks; work_index < order.work_count();
-       work_index =
-           fetch_work_index(parameters.work_counter, work_index, order.work_count(), clusters)) {
+       work_index = after(work_index)) {
     const Tile tile = order.tile(work_index, block, WarpScan{});
     if (ptx::uniform(int{tile.n_subtiles}) == 0) continue;
     send(tile);
@@ -76,7 +82,8 @@ __device__ __forceinline__ void prefetch_first_weights(const GemmParameters& par
   if (blockIdx.x / Geometry::kClusterBlocks >= order.work_count()) return;
   const Tile tile = order.tile(blockIdx.x / Geometry::kClusterBlocks,
                                blockIdx.x % Geometry::kClusterBlocks, WarpScan{});
-  if (pipelines.tile_barriers.full[0].test_wait(0)) return;  // too late: the real loads have begun
+  // Once the groups have been read, the real loads have begun.
+  if (guess.kind != Groups::Kind::kWhole && pipelines.tile_barriers.full[0].test_wait(0)) return;
 
   constexpr int kLines = 512;  // about what the bus can move in that time, over all blocks
   const View& weights = parameters.problem.b;

@@ -42,6 +42,9 @@ class TileStore {
     __syncwarp();
     if (parameters_.has_tma_store) {
       store_by_tma(to);
+    } else if (kBoxPieces < kSharedRowBytes / sizeof(uint4) &&
+               has_whole_vectors(parameters_.problem.out)) {
+      store_by_vector(to);
     } else {
       store_by_element(to);
     }
@@ -51,6 +54,9 @@ class TileStore {
   Staging<Geometry>& staging_;
 
  private:
+  static constexpr int kPieceColumns = sizeof(uint4) / sizeof(Out);
+  static constexpr int kBoxPieces = kBoxColumns / kPieceColumns;
+
   __device__ __forceinline__ void store_by_tma(const Destination& to) const {
     if (!ptx::elect_one()) return;
     const auto [entry, second_row] = plan_store<StorePool>(to.rows);
@@ -67,6 +73,22 @@ class TileStore {
       }
     }
     ptx::tma_store_commit_group();
+  }
+
+  // For an n subtile that is narrower than a TMA box.
+  __device__ __forceinline__ void store_by_vector(const Destination& to) const {
+    const View out = parameters_.problem.out.with_dense_rows();
+    const uint32_t lane = ptx::laneid();
+    const int column = to.column + lane % kBoxPieces * kPieceColumns;
+#pragma unroll
+    for (int first = 0; first < kWarpRows; first += kWarpThreads / kBoxPieces) {
+      const int row = first + lane / kBoxPieces;
+      const uint8_t* const source = staging_.boxes[0].bytes + ptx::swizzled(row, lane % kBoxPieces);
+      if (row < to.rows && column < out.columns) {
+        *reinterpret_cast<uint4*>(out.at<Out>(Product::out_matrix(to.group), to.row + row,
+                                              column)) = *reinterpret_cast<const uint4*>(source);
+      }
+    }
   }
 
   __device__ __forceinline__ void store_by_element(const Destination& to) const {

@@ -39,6 +39,11 @@ struct Pipelines {
   }
 };
 
+// If the caller keeps SMs free, our next kernel must not launch early and wait on them.
+__device__ __forceinline__ void wait_for_previous_kernel(const GemmParameters& parameters) {
+  ptx::griddepcontrol_wait(parameters.problem.max_sms == 0);
+}
+
 // Calls `work` with each tile that the scheduler sends to this block, and returns the one that
 // ends them. For a whole warp.
 template <class Geometry, class Work>

@@ -64,13 +64,8 @@ class KBlockOperands {
 
   __device__ __forceinline__ void issue_wgmmas(ptx::Fragment<Geometry::kSubtileColumns>& product,
                                                int n_subtile) const {
-    const ptx::MatrixDescriptor weights = weights_.after(n_subtile, sizeof(Stage<Geometry>::b[0]));
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int mma = 0; mma < kMmas; ++mma) {
-      ptx::wgmma(product, a_fragments_[mma], weights.descriptor(mma * ptx::kWgmmaKBytes), mma > 0);
-    }
-    ptx::wgmma_commit_group();
+    ptx::wgmma_k_block(product, a_fragments_,
+                       weights_.after(n_subtile, sizeof(Stage<Geometry>::b[0])));
   }
 
   float2 scales[kOwnSubtiles];
@@ -83,7 +78,7 @@ class KBlockOperands {
   uint32_t row_address_;
   uint32_t row_stride_;
   uint32_t scale_address_;
-  uint4 a_fragments_[kMmas];
+  ptx::KBlockFragments a_fragments_;
 };
 
 // The tensor cores add with fewer than 24 bits, so each k block is accumulated here, in FP32.

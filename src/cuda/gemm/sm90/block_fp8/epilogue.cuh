@@ -23,31 +23,65 @@ concept Epilogue =
       epilogue.wait_for_staging();
     };
 
-// Each lane loads a few of the bias's values, and shuffles hand them out.
+// A value for each column of an n subtile. Each lane loads a few, and shuffles hand them out.
+template <int kColumns>
+class ColumnValues {
+ public:
+  template <class Number>
+  __device__ __forceinline__ void load(const View& view, int group, int first_column) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int column = min(first_column + i * kWarpThreads + lane_, view.columns - 1);
+      loaded_[i] = view.at<Number>(0, group, column)->value();
+    }
+  }
+
+  // Calls `apply(sum, value)` for each of the thread's sums.
+  __device__ __forceinline__ void apply_to(ptx::Fragment<kColumns>& accumulator, auto apply) const {
+    constexpr int kSumsPerLoad = kWarpThreads / 2;
+#pragma unroll
+    for (int i = 0; i < accumulator.kSize; i += 4) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const int holder = i % kSumsPerLoad * 2 + lane_ % 4 * 2 + j;
+        const float value = __shfl_sync(kAllLanes, loaded_[i / kSumsPerLoad], holder);
+        apply(accumulator.values[i + j], value);
+        apply(accumulator.values[i + j + 2], value);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kLoads = kColumns / kWarpThreads;
+
+  int lane_ = ptx::laneid();
+  float loaded_[kLoads];
+};
+
 template <int kColumns>
 __device__ __forceinline__ void add_bias(ptx::Fragment<kColumns>& accumulator, const View& bias,
                                          int group, int first_column) {
-  constexpr int kLoads = kColumns / kWarpThreads;
-  constexpr int kValuesPerLoad = kWarpThreads / 2;
-  const int lane = ptx::laneid();
-  float loaded[kLoads];
+  ColumnValues<kColumns> values;
   visit_float(bias.dtype, [&]<class Number>(Number) {
-#pragma unroll
-    for (int load = 0; load < kLoads; ++load) {
-      const int column = min(first_column + load * kWarpThreads + lane, bias.columns - 1);
-      loaded[load] = bias.at<Number>(0, group, column)->value();
-    }
+    values.template load<Number>(bias, group, first_column);
   });
+  values.apply_to(accumulator, [](float& sum, float value) { sum += value; });
+}
+
+// Neighbouring n subtiles start `spacing` weight rows apart. Their loads overlap.
+template <int kColumns, int kSubtiles>
+__device__ __forceinline__ void apply_channel_scales(
+    ptx::Fragment<kColumns> (&accumulator)[kSubtiles], const View& scales, const Destination& to,
+    int spacing) {
+  if (!scales.present()) return;
+  ColumnValues<kColumns> values[kSubtiles];
 #pragma unroll
-  for (int i = 0; i < accumulator.kSize; i += 4) {
+  for (int i = 0; i < kSubtiles; ++i)
+    values[i].template load<formats::Float32>(scales, to.group, to.column + i * spacing);
 #pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const int holder = i % kValuesPerLoad * 2 + lane % 4 * 2 + j;
-      const float value = __shfl_sync(kAllLanes, loaded[i / kValuesPerLoad], holder);
-      accumulator.values[i + j] += value;
-      accumulator.values[i + j + 2] += value;
-    }
-  }
+  for (int i = 0; i < kSubtiles; ++i)
+    values[i].apply_to(accumulator[i],
+                       [](float& sum, float scale) { sum = __fmul_rn(sum, scale); });
 }
 
 template <class Out, class Geometry, class Product>
@@ -63,6 +97,10 @@ class PlainEpilogue : public TileStore<Out, Geometry, Product> {
   template <int kOwnSubtiles>
   __device__ __forceinline__ void store(Fragment (&accumulator)[kOwnSubtiles],
                                         Destination to) const {
+    if (!Product::kKGrouped && to.rows > 0) {
+      apply_channel_scales(accumulator, this->parameters_.channel_scales, to,
+                           Geometry::kSubtileColumns);
+    }
 #pragma unroll
     for (int n_subtile = 0; n_subtile < kOwnSubtiles; ++n_subtile) {
       store_n_subtile(accumulator[n_subtile],

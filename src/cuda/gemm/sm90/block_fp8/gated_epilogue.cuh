@@ -41,6 +41,7 @@ class GatedEpilogue {
     if (to.rows == 0) return;
     const GemmProblem& problem = parameters_.problem;
     to = Gated::in_output(to);
+    apply_channel_scales(accumulator, parameters_.channel_scales, to, problem.out.columns);
     if (problem.bias.present()) {
       add_bias(accumulator[0], problem.bias, to.group, to.column);
       add_bias(accumulator[1], problem.bias, to.group, to.column + problem.out.columns);

@@ -32,6 +32,13 @@ __device__ __forceinline__ void load_row_scales(const GemmParameters& parameters
   }
 }
 
+// For the epilogue, which would otherwise wait for them.
+__device__ __forceinline__ void prefetch_channel_scales(const View& scales, int group, int first) {
+  constexpr int kEach = formats::Fp8_128x128::kBlockRows / kWarpThreads;
+  ptx::prefetch_to_l1(
+      scales.at<float>(0, group, min(first + ptx::lane() * kEach, scales.columns - 1)));
+}
+
 // TMA cannot start at any row of 4-byte scales, so these warps use plain loads, which
 // take any strides. Warp i serves m subtile i and n subtile i. Each lane holds one k block of 16
 // rows, so one round of loads covers eight k blocks and reads whole sectors of row-major scales.
@@ -46,16 +53,19 @@ __device__ __forceinline__ void run_scale_loader(const GemmParameters& parameter
   for_each_tile(storage.pipelines, [&](const Tile& tile) {
     const KRange k_range = Product(problem).k_range(tile.group);
     const int rows = tile.rows_from(first_row, kWarpRows);
-    const int scale_row = Product::b_row(problem, tile, index, Geometry::kSubtileColumns) /
-                          formats::Fp8_128x128::kBlockRows;
+    const int weight_row = Product::b_row(problem, tile, index, Geometry::kSubtileColumns);
+    const int scale_row = weight_row / formats::Fp8_128x128::kBlockRows;
+    const bool has_block_scales = Product::kKGrouped || !parameters.channel_scales.present();
+    if (!has_block_scales)
+      prefetch_channel_scales(parameters.channel_scales, tile.group, weight_row);
     const bool has_n_subtile = index < tile.n_subtiles && ptx::lane() < kBlocksPerRound;
     for (int round = 0; round < k_range.k_blocks; round += kBlocksPerRound) {
       const int k_blocks = min(k_range.k_blocks - round, kBlocksPerRound);
       alignas(16) float row_scales[kWarpRows] = {};
-      float n_subtile_scale = 0;
+      float n_subtile_scale = 1;
       if (own_k_block < k_blocks) {
         const int column = k_range.first_k_block + round + own_k_block;
-        if (has_n_subtile) {
+        if (has_n_subtile && has_block_scales) {
           n_subtile_scale = ptx::ld_global_l2_128b(
               problem.b_scales.at<float>(Product::b_matrix(tile.group), scale_row, column));
         }

@@ -2,5 +2,5 @@
 
 namespace ragtile::gpu::sm90 {
 
-template void launch_fp8_gemm<Medium, MGrouped>(const DeviceScope&, const GemmProblem&, int);
+template void launch_fp8_gemm<Medium, MGrouped>(const DeviceScope&, const MGroupedGemm&, int);
 }  // namespace ragtile::gpu::sm90

@@ -2,6 +2,6 @@
 
 namespace ragtile::gpu::sm90 {
 
-template void launch_fp8_gemm<Narrow, MGrouped>(const DeviceScope&, const GemmProblem&, int);
+template void launch_fp8_gemm<Narrow, MGrouped>(const DeviceScope&, const MGroupedGemm&, int);
 
 }  // namespace ragtile::gpu::sm90

@@ -2,6 +2,7 @@
 
 namespace ragtile::gpu::sm90 {
 
-template void launch_mixed_input_gemm<formats::Mxfp4>(const DeviceScope&, const MGroupedGemm&, int);
+template void launch_mixed_input_gemm<formats::BFloat16, formats::Mxfp4>(const DeviceScope&,
+                                                                         const MGroupedGemm&, int);
 
 }  // namespace ragtile::gpu::sm90

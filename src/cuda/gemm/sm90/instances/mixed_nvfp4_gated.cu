@@ -2,7 +2,8 @@
 
 namespace ragtile::gpu::sm90 {
 
-template void launch_gated_mixed_input_gemm<formats::Nvfp4>(const DeviceScope&, const GatedGemm&,
-                                                            int);
+template void launch_gated_mixed_input_gemm<formats::BFloat16, formats::Nvfp4>(const DeviceScope&,
+                                                                               const GatedGemm&,
+                                                                               int);
 
 }  // namespace ragtile::gpu::sm90

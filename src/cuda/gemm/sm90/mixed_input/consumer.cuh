@@ -3,46 +3,34 @@
 #pragma once
 
 #include "cuda/gemm/sm90/mixed_input/epilogue.cuh"
-#include "cuda/gemm/sm90/mixed_input/storage.cuh"
-#include "cuda/gemm/weight_decoders.cuh"
-#include "cuda/ptx/wgmma.cuh"
-#include "formats/table.hpp"
 
 namespace ragtile::gpu::sm90 {
 
-template <class Format, class Epilogue>
+template <MixedInputOperands Operands, class Product, class Epilogue>
 class MixedInputConsumer {
-  using Geometry = MixedInputGeometry<Format>;
-  using Stage = MixedInputStage<Geometry>;
-  using CodeDecoder = Decoder<typename Format::Element>;
-
+  using Geometry = typename Operands::Geometry;
+  using Format = typename Operands::WeightFormat;
   using Parameters = typename Epilogue::Parameters;
 
-  static constexpr int kProducts = Geometry::kSubtileColumns / kSubtileRows;
-  static_assert(kColumnsEach == 2 * kProducts);
-  static constexpr int kChunks = Geometry::kWeightRowBytes / sizeof(uint4);
-  static constexpr int kWgmmaK = ptx::kWgmmaKBytes / sizeof(formats::BFloat16);
-
-  using Scales = RowScales<Format>[kColumnsEach];
-  using Decoded = uint2[CodeDecoder::kMmas][kColumnsEach];  // 16 bytes of each row
+  static_assert(kProducts * kSubtileRows == Geometry::kSubtileColumns);
 
  public:
-  __device__ MixedInputConsumer(const Parameters& parameters, MixedInputStorage<Format>& storage,
+  __device__ MixedInputConsumer(const Parameters& parameters, MixedInputStorage<Operands>& storage,
                                 int warp)
       : parameters_(parameters),
         storage_(storage),
         pipeline_(storage.pipelines.operand_barriers),
-        decoder_(parameters.quantized_weights.high_first),
-        k_blocks_(MixedInput<Geometry>(parameters.problem).k_range(0).k_blocks),
-        n_subtile_(warp / kWarpgroupWarps),
-        own_column_((warp % kWarpgroupWarps * kWarpThreads + ptx::lane()) / ptx::kRowLanes *
-                    kColumnsEach) {}
+        decoder_(Operands::make_decoder(storage.tables, parameters.quantized_weights.high_first)),
+        k_blocks_(Product(parameters.problem).k_range(0).k_blocks),
+        own_{warp / kWarpgroupWarps,
+             static_cast<uint32_t>(warp % kWarpgroupWarps * kWarpThreads + ptx::lane()) /
+                 ptx::kRowLanes * kColumnsEach} {}
 
   // Returns whether the groups were valid.
   __device__ __forceinline__ bool run() {
     const Tile end = for_each_tile(storage_.pipelines, [&](const Tile& tile) {
       pipeline_.make_uniform();
-      if (n_subtile_ >= tile.n_subtiles) return skip_stages<Geometry>(pipeline_, k_blocks_);
+      if (own_.n_subtile >= tile.n_subtiles) return skip_stages<Geometry>(pipeline_, k_blocks_);
       if (tile.rows <= 16) return multiply<16>(tile);
       if (tile.rows <= 32) return multiply<32>(tile);
       if (tile.rows <= 64) return multiply<64>(tile);
@@ -52,108 +40,63 @@ class MixedInputConsumer {
   }
 
  private:
-  [[nodiscard]] __device__ uint32_t weight_row(int i) const {
-    return own_column_ + (i % 2 != swaps_rows(own_column_)) + i / 2 * 2;
-  }
-
   [[nodiscard]] __device__ ThreadPatch patch_of(const Tile& tile) const {
     const int own_row = ptx::laneid() % ptx::kRowLanes * 2;
     return {static_cast<uint32_t>(tile.group),
-            tile.column + n_subtile_ * Geometry::kSubtileColumns + own_column_,
+            tile.column + own_.n_subtile * Geometry::kSubtileColumns + own_.first,
             static_cast<uint32_t>(tile.row + own_row), tile.rows - own_row};
+  }
+
+  // Registers are scarce in the main loop, so four lanes that have the same columns hold one each.
+  [[nodiscard]] __device__ __forceinline__ float load_global_scale(const ThreadPatch& patch) const {
+    const QuantizedView& weights = parameters_.quantized_weights;
+    const uint32_t column =
+        min<uint32_t>(patch.column + ptx::laneid() % kColumnsEach, weights.data.rows - 1);
+    return weights.context<Format>(patch.group, stored_b_row<Product>(parameters_, column))
+        .global_scale;
   }
 
   template <int kRows>
   __device__ __forceinline__ void multiply(const Tile& tile) {
-    const float global_scale =
-        parameters_.quantized_weights.template context<Format>(tile.group).global_scale;
+    const float global_scale = load_global_scale(patch_of(tile));
     TransposedAccumulator<kRows> accumulator = {};
-    Scales scales;
-    Decoded first;
+    typename Operands::template KBlock<kRows> k_block(decoder_, own_);
+    const auto stage = [&]() -> auto& { return storage_.stages[pipeline_.stage_index()]; };
     const auto begin_stage = [&] {
       pipeline_.wait_until_full();
-#pragma unroll
-      for (int i = 0; i < kColumnsEach; ++i) {
-        scales[i] = storage_.scales_at(pipeline_.count(), n_subtile_)[weight_row(i)];
-      }
-      decode(scales, 0, first);
+      k_block.begin(stage(), storage_.scales_at(pipeline_.count()));
     };
 
-    // No wgmma is waited for until the next chunk has been decoded.
     if (k_blocks_ > 0) begin_stage();
 #pragma unroll 1
     for (int left = k_blocks_; left > 0; --left) {
-      issue_wgmmas<kRows>(accumulator, first, 0);
-#pragma unroll
-      for (int chunk = 1; chunk < kChunks; ++chunk) {
-        Decoded next;
-        decode(scales, chunk, next);
-        issue_wgmmas<kRows>(accumulator, next, chunk);
-      }
+      const auto& scales = storage_.scales_at(pipeline_.count());
+      k_block.issue(accumulator, stage(), scales);
       ptx::Mbarrier& empty = pipeline_.empty();
       pipeline_.advance();
-      ptx::wgmma_wait_group<kChunks - 1>();
       if (left > 1) begin_stage();
-      ptx::wgmma_wait_group();
+      k_block.finish(accumulator, scales);
       __syncwarp();
       release_stage<Geometry>(empty);
     }
 #pragma unroll
     for (auto& fragment : accumulator) ptx::fence_operand(fragment);
-    Epilogue::template store<kRows>(parameters_, patch_of(tile), accumulator,
-                                    global_scale * CodeDecoder::kShrunkBy);
-  }
-
-  // The swizzle is applied in two parts, of which the second is known at compile time.
-  [[nodiscard]] __device__ __forceinline__ uint4 codes_of(const Stage& stage, int i,
-                                                          int chunk) const {
-    const uint32_t known = ptx::swizzled_half_row(i, chunk);
-    const uint4* first =
-        &stage.b[n_subtile_][weight_row(i % 2)][ptx::swizzled_half_row(own_column_, known & 2)];
-    return first[i / 2 * 2 * kChunks + known % 2];
-  }
-
-  __device__ __forceinline__ void decode(const Scales& scales, int chunk, Decoded& decoded) const {
-    const Stage& stage = storage_.stages[pipeline_.stage_index()];
+    ColumnFloats output_scales;
 #pragma unroll
-    for (int mma = 0; mma < CodeDecoder::kMmas; ++mma) {
-      const int block = (chunk * CodeDecoder::kMmas + mma) * kWgmmaK / Format::kBlockColumns;
-#pragma unroll
-      for (int i = 0; i < kColumnsEach; ++i) {
-        const uint32_t scale = ptx::repeat_half(scales[i].pairs[block / 2], block % 2);
-        decoded[mma][i] = decoder_.decode(codes_of(stage, i, chunk), mma, scale);
-      }
+    for (int i = 0; i < kColumnsEach; ++i) {
+      output_scales[i] =
+          Operands::kShrunkBy *
+          (Format::kHasGlobalScale ? __shfl_sync(kAllLanes, global_scale, i, kColumnsEach) : 1);
     }
-  }
-
-  template <int kRows>
-  __device__ __forceinline__ void issue_wgmmas(TransposedAccumulator<kRows>& accumulator,
-                                               const Decoded& decoded, int chunk) const {
-    const Stage& stage = storage_.stages[pipeline_.stage_index()];
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int mma = 0; mma < CodeDecoder::kMmas; ++mma) {
-      const int byte = (chunk * CodeDecoder::kMmas + mma) * ptx::kWgmmaKBytes;
-      const ptx::MatrixDescriptor rows =
-          ptx::MatrixDescriptor(stage.a).after(byte / kSharedRowBytes, kTileRows * kSharedRowBytes);
-#pragma unroll
-      for (int product = 0; product < kProducts; ++product) {
-        const uint2 first = decoded[mma][2 * product];
-        const uint2 second = decoded[mma][2 * product + 1];
-        ptx::wgmma_bf16(accumulator[product], {first.x, second.x, first.y, second.y},
-                        rows.descriptor(byte % kSharedRowBytes));
-      }
-    }
-    ptx::wgmma_commit_group();
+    Epilogue::template store<kRows>(parameters_, patch_of(tile), accumulator, output_scales);
   }
 
   const Parameters& parameters_;
-  MixedInputStorage<Format>& storage_;
+  MixedInputStorage<Operands>& storage_;
   PipelineState<Geometry::kStages> pipeline_;
-  CodeDecoder decoder_;
+  typename Operands::Decoder decoder_;
   int k_blocks_;
-  int n_subtile_;
-  uint32_t own_column_;  // in the n subtile
+  OwnWeights own_;
 };
 
 }  // namespace ragtile::gpu::sm90

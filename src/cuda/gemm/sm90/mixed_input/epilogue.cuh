@@ -1,26 +1,15 @@
-// The epilogues of mixed input. A thread's two rows in each of two wgmmas are four neighbouring
-// weight rows. So it holds four neighbouring columns of the output, and stores them with no
-// staging.
+// The epilogues of mixed input. A thread holds four neighbouring columns of the output, so it
+// stores them with no staging.
 #pragma once
 
 #include "cuda/common/vector.cuh"
-#include "cuda/gemm/sm90/warps.cuh"
+#include "cuda/gemm/sm90/mixed_input/storage.cuh"
 #include "cuda/ptx/math.cuh"
-#include "cuda/ptx/wgmma.cuh"
 #include "formats/table.hpp"
 
 namespace ragtile::gpu::sm90 {
 
-constexpr int kColumnsEach = 4;
-
-template <int kRows>
-using TransposedAccumulator = ptx::Fragment<kRows>[kColumnsEach / 2];
-
-// Half of the threads take each two weight rows in the other order, to spread a warp over the
-// banks.
-__device__ __forceinline__ bool swaps_rows(uint32_t first_column) {
-  return first_column / 8 % 2 != 0;
-}
+using ColumnFloats = float[kColumnsEach];
 
 // A thread's part of a tile: four columns, and two in every eight rows.
 struct ThreadPatch {
@@ -33,15 +22,15 @@ struct ThreadPatch {
 
   template <class Number, int kRows>
   [[nodiscard]] __device__ __forceinline__ Vector<Number, kColumnsEach> result(
-      const TransposedAccumulator<kRows>& accumulator, int index, float scale,
-      const float (&bias)[kColumnsEach]) const {
+      const TransposedAccumulator<kRows>& accumulator, int index, const ColumnFloats& scales,
+      const ColumnFloats& bias) const {
     float values[kColumnsEach];
 #pragma unroll
     for (int j = 0; j < kColumnsEach; ++j) {
       const auto& product = accumulator[j / 2];
       const float sum =
           swaps_rows(column) ? product.in_row(1 - j % 2, index) : product.in_row(j % 2, index);
-      values[j] = fmaf(sum, scale, bias[j]);
+      values[j] = fmaf(sum, scales[j], bias[j]);
     }
     Vector<Number, kColumnsEach> vector;
     vector.pack(values);
@@ -58,9 +47,9 @@ struct PlainMixedInputEpilogue {
   static __device__ __forceinline__ void store(const Parameters& parameters,
                                                const ThreadPatch& patch,
                                                const TransposedAccumulator<kRows>& accumulator,
-                                               float scale) {
+                                               const ColumnFloats& scales) {
     const GemmProblem& problem = parameters.problem;
-    float bias[kColumnsEach] = {};
+    ColumnFloats bias = {};
     if (problem.bias.present()) {
       visit_float(problem.bias.dtype, [&]<class Number>(Number) {
         Vector<Number, kColumnsEach> vector;
@@ -71,7 +60,7 @@ struct PlainMixedInputEpilogue {
     const auto store_rows = [&](auto store_row) {
 #pragma unroll
       for (int i = 0; i < kRows / ptx::kRowLanes; ++i) {
-        const auto vector = patch.result<Out, kRows>(accumulator, i, scale, bias);
+        const auto vector = patch.result<Out, kRows>(accumulator, i, scales, bias);
         if (patch.row_of(i) < patch.rows) store_row(vector, patch.row_of(i));
       }
     };
@@ -98,9 +87,9 @@ struct GatedMixedInputEpilogue {
   static __device__ __forceinline__ void store(const Parameters& parameters,
                                                const ThreadPatch& patch,
                                                const TransposedAccumulator<kRows>& accumulator,
-                                               float scale) {
+                                               const ColumnFloats& scales) {
     const View& view = parameters.problem.bias;
-    float bias[kColumnsEach] = {};
+    ColumnFloats bias = {};
     if (view.present()) {
       visit_float(view.dtype, [&]<class Number>(Number) {
 #pragma unroll
@@ -114,7 +103,7 @@ struct GatedMixedInputEpilogue {
     Input inputs[kRows / ptx::kRowLanes];
 #pragma unroll
     for (int i = 0; i < kRows / ptx::kRowLanes; ++i)
-      inputs[i] = patch.result<Out, kRows>(accumulator, i, scale, bias);
+      inputs[i] = patch.result<Out, kRows>(accumulator, i, scales, bias);
     gate(parameters, patch, inputs);
   }
 

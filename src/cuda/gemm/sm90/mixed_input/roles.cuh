@@ -1,10 +1,11 @@
-// The mixed-input family: BF16 rows by microscaled weights, which are decoded in registers.
+// The mixed-input kernel: weights that have scales for each row pass through registers, where
+// they are decoded. The rows are BF16 or block FP8.
 //
 //   Warps  Role          Does
 //   0-7    consumers     decode one n subtile a warpgroup, wgmma with swapped operands, and store
 //   8      scheduler     turns work indices into tiles, and prefetches each tile's first scales
 //   9      TMA producer  loads or gathers the rows, and loads the weights' codes
-//   10-11  scale warps   load one n subtile's scales each, and convert them to BF16
+//   10-11  scale warps   load and convert the scales of one m subtile and one n subtile each
 //
 //   Barrier        Arrivals                                       Waited for by
 //   tile full      the scheduler                                  all other warps
@@ -16,23 +17,29 @@
 #pragma once
 
 #include "cuda/gemm/sm90/kernel.cuh"
+#include "cuda/gemm/sm90/mixed_input/bf16_rows.cuh"
 #include "cuda/gemm/sm90/mixed_input/consumer.cuh"
+#include "cuda/gemm/sm90/mixed_input/fp8_rows.cuh"
 #include "cuda/gemm/sm90/mixed_input/scale_loader.cuh"
 
 namespace ragtile::gpu::sm90 {
 
-template <class Format, template <class> class ProductOf, class Epilogue>
+template <class Rows, class Format, template <class> class ProductOf, class Epilogue>
 struct MixedInputRoles {
-  using Geometry = MixedInputGeometry<Format>;
+  using Operands = std::conditional_t<std::same_as<Rows, formats::BFloat16>,
+                                      Bf16RowOperands<Format>, Fp8RowOperands<Format>>;
+  using Geometry = typename Operands::Geometry;
   using Product = ProductOf<Geometry>;
   using Out = typename Epilogue::Out;
   using Parameters = typename Epilogue::Parameters;
-  using Shared = MixedInputStorage<Format>;
+  using Shared = MixedInputStorage<Operands>;
 
   static constexpr int kProducerRegisters = 40;
   static constexpr int kScaleArrivals = kScaleWarps * kWarpArrivals;
 
-  static __device__ __forceinline__ void prologue(Shared&, int) {}
+  static __device__ __forceinline__ void prologue(Shared& storage, int warp) {
+    if (warp == kFirstScaleWarp) storage.tables.init();
+  }
 
   static __device__ __forceinline__ void prefetch_early(const Parameters& parameters,
                                                         Shared& storage, int warp) {
@@ -44,36 +51,36 @@ struct MixedInputRoles {
                                                            const Tile& tile) {
 #pragma unroll 1
     for (int n_subtile = 0; n_subtile < kNSubtiles; ++n_subtile) {
-      MixedInputScaleLoader<Format, Product>(parameters, n_subtile).prefetch_start(tile);
+      WeightScaleLoader<Operands, Product>(parameters, n_subtile).prefetch_start(tile);
     }
   }
 
   static __device__ __forceinline__ void load_scales(const Parameters& parameters, Shared& storage,
                                                      int index) {
-    MixedInputScaleLoader<Format, Product>(parameters, index).run(storage);
+    run_mixed_input_scale_loader<Operands, Product>(parameters, storage, index);
   }
 
   static __device__ __forceinline__ bool consume(const Parameters& parameters, Shared& storage,
                                                  int warp) {
-    return MixedInputConsumer<Format, Epilogue>(parameters, storage, warp).run();
+    return MixedInputConsumer<Operands, Product, Epilogue>(parameters, storage, warp).run();
   }
 };
 
-template <class Format>
+template <class Rows, class Format>
 void launch_mixed_input_gemm(const DeviceScope& scope, const MGroupedGemm& problem, int sms) {
-  using Geometry = MixedInputGeometry<Format>;
+  using Geometry = MixedInputGeometry<Rows, Format>;
   const MixedInputParameters parameters{
       describe_loads(scope, problem, Geometry::kSubtileColumns, Geometry::kWeightRowBytes),
       problem.weights};
   visit_float(problem.out.dtype, [&]<class Out>(Out) {
-    launch_roles<MixedInputRoles<Format, MixedInput, PlainMixedInputEpilogue<Out>>>(
+    launch_roles<MixedInputRoles<Rows, Format, MixedInput, PlainMixedInputEpilogue<Out>>>(
         scope, parameters, sms);
   });
 }
 
-template <class Format>
+template <class Rows, class Format>
 void launch_gated_mixed_input_gemm(const DeviceScope& scope, const GatedGemm& problem, int sms) {
-  using Roles = MixedInputRoles<Format, GatedMixedInput, GatedMixedInputEpilogue>;
+  using Roles = MixedInputRoles<Rows, Format, GatedMixedInput, GatedMixedInputEpilogue>;
   const GatedMixedInputParameters parameters{
       {describe_loads<typename Roles::Geometry, typename Roles::Product>(scope, problem),
        problem.gemm.weights},

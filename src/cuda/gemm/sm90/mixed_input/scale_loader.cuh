@@ -1,169 +1,127 @@
-// The two warps that bring the scales of microscaled weights.
+// The two warps that bring the scales. Warp i serves m subtile i and n subtile i. It loads a round
+// of as many k blocks as there are stages, ahead of their stages.
 #pragma once
 
-#include "cuda/gemm/sm90/mixed_input/storage.cuh"
-#include "cuda/gemm/weight_decoders.cuh"
+#include "cuda/gemm/sm90/mixed_input/microscale_loader.cuh"
 
 namespace ragtile::gpu::sm90 {
 
-// One warp serves one n subtile, and converts each scale once, where four consumer lanes would each
-// do so. A lane takes whole rows. It loads for several k blocks at once, since a load takes about
-// as long as a k block. It loads only half of its rows at a time, since more lines than the L1 can
-// have in flight would hold up the consumers' reads of shared memory.
-template <class Format, class Product>
-class MixedInputScaleLoader {
-  using Geometry = MixedInputGeometry<Format>;
-  static constexpr int kRowsEach = 2;
-  static constexpr int kPairs = RowScales<Format>::kPairs;
-  static constexpr int kBlocksPerRound = Geometry::kStages;
-  static constexpr int kBlocksAhead = 2 * kBlocksPerRound;
-  static constexpr int kWordScales = formats::Swizzle::kTileColumns;  // adjacent in either layout
-  static constexpr int kWords = kBlocksPerRound * kPairs * 2 / kWordScales;
+// Copies one row's FP32 scales of a round, to `target_at(0)` and on.
+template <int kBlocksPerRound>
+__device__ __forceinline__ void copy_round(const View& scales, int matrix, int64_t row, int round,
+                                           auto target_at) {
+  const float* source = scales.at<float>(matrix, row, round);
+#pragma unroll
+  for (int i = 0; i < kBlocksPerRound; ++i, source += scales.column_stride) {
+    if (round + i < scales.columns) ptx::cp_async(target_at(i), source);
+  }
+}
 
-  using Codes = uint32_t[kRowsEach][kWords];
+// For FP8 weights, what MicroscaleLoader is for the others.
+template <class Operands, class Product>
+class FloatScaleLoader {
+  using Geometry = typename Operands::Geometry;
 
  public:
-  __device__ MixedInputScaleLoader(const MixedInputParameters& parameters, int n_subtile)
-      : parameters_(parameters),
-        weights_(parameters.quantized_weights),
-        k_blocks_(MixedInput<Geometry>(parameters.problem).k_range(0).k_blocks),
-        n_subtile_(n_subtile),
-        blocks_(ceil_div(weights_.columns, Format::kBlockColumns)),
-        piece_bytes_(ptx::uniform(longest_piece())) {}
+  __device__ FloatScaleLoader(const MixedInputParameters& parameters, int n_subtile)
+      : parameters_(parameters), n_subtile_(n_subtile) {}
 
-  // For the scheduler, which knows a tile before this warp is free for it.
-  __device__ __forceinline__ void prefetch_start(const Tile& tile) const {
-#pragma unroll 1
-    for (int round = 0; round < kBlocksAhead; round += kBlocksPerRound) prefetch(tile, round);
-  }
+  __device__ void prefetch_start(const Tile&) const {}
 
-  __device__ __forceinline__ void run(MixedInputStorage<Format>& storage) const {
-    PipelineState pipeline(storage.pipelines.operand_barriers);
-    for_each_tile(storage.pipelines, [&](const Tile& tile) {
-      const int first_row = tile.column + n_subtile_ * Geometry::kSubtileColumns + ptx::laneid();
-      const int rows = n_subtile_ < tile.n_subtiles ? weights_.data.rows - first_row : 0;
-      const uint8_t* first = code_at(tile.group, first_row, 0);
-#pragma unroll 1
-      for (int round = 0; round < k_blocks_;
-           round += kBlocksPerRound, first += kWords * word_step_) {
-#pragma unroll 1
-        for (int row = 0; row < Geometry::kSubtileColumns; row += kRowsEach * kWarpThreads) {
-          Codes codes = {};
-          const auto start_of = [&](int i) {
-            return below(first, first_row, row + i * kWarpThreads);
-          };
-          load(start_of, rows - row, blocks_ - round * kPairs * 2, codes);
-#pragma unroll
-          for (int k_block = 0; k_block < kBlocksPerRound; ++k_block) {
-            convert(
-                codes, k_block,
-                storage.scales_at(pipeline.count() + k_block, n_subtile_) + row + ptx::laneid());
-          }
-        }
-        prefetch(tile, round + kBlocksAhead);
-#pragma unroll 1
-        for (int left = min(k_blocks_ - round, kBlocksPerRound); left > 0;
-             --left, pipeline.advance()) {
-          pipeline.wait_until_empty();
-          __syncwarp();
-          if (kWarpArrivals > 1 || ptx::elect_one()) pipeline.full().arrive();
-        }
-      }
-    });
+  __device__ __forceinline__ auto rounds_of(const Tile& tile) const {
+    return [this, &tile](int round, auto scales_at) { load_round(tile, round, scales_at); };
   }
 
  private:
-  static __device__ __forceinline__ void convert(const Codes& codes, int k_block,
-                                                 RowScales<Format>* out) {
-#pragma unroll
-    for (int row = 0; row < kRowsEach; ++row) {
-      RowScales<Format> scales;
-#pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        const int pair = k_block * kPairs + i;
-        scales.pairs[i] = decode_pair(typename Format::Scale{}, codes[row][pair / 2], pair % 2);
-      }
-      out[row * kWarpThreads] = scales;
-    }
-  }
-
-  [[nodiscard]] __device__ const uint8_t* code_at(int group, int row, int block) const {
-    return &weights_.scale_at<Format>(group, stored_b_row<Product>(parameters_, row), block)->code;
-  }
-
-  // The code that is a multiple of 32 rows below one in row `row`. Interleaved rows are not evenly
-  // spaced in the swizzled layout.
-  [[nodiscard]] __device__ const uint8_t* below(const uint8_t* code, int row, int rows) const {
-    if (!Product::kInterleavesB || !weights_.swizzled)
-      return code + rows / kWarpThreads * row_step_;
-    return code + (code_at(0, row + rows, 0) - code_at(0, row, 0));
-  }
-
-  [[nodiscard]] __device__ int64_t step_to(int row, int block) const {
-    return code_at(0, row, block) - code_at(0, 0, 0);
-  }
-
-  // Asks the L2 for a round's scales. Lanes differ in their word, to cover a swizzle's lines too.
-  __device__ __forceinline__ void prefetch(const Tile& tile, int round) const {
-    const int lane = ptx::laneid();
-    const int row = tile.column + n_subtile_ * Geometry::kSubtileColumns + lane;
-    const int block = round * kPairs * 2 + lane % kWords * kWordScales;
-    const int rows = block < blocks_ && n_subtile_ < tile.n_subtiles ? weights_.data.rows - row : 0;
-    const uint8_t* const first = code_at(tile.group, row, block);
-#pragma unroll
-    for (int i = 0; i < Geometry::kSubtileColumns; i += kWarpThreads) {
-      if (i < rows) ptx::prefetch_to_l2(below(first, row, i));
-    }
-  }
-
-  // The longest load that is always aligned and never passes a row's end, since the padding of
-  // swizzled scales may hold anything.
-  [[nodiscard]] __device__ int longest_piece() const {
-    const View& scales = weights_.scales;
-    const int64_t adjacent = scales.column_stride != 1 ? 1
-                             : weights_.swizzled       ? kWordScales
-                                                       : sizeof(uint4);
-    const auto edges =
-        static_cast<uint32_t>(reinterpret_cast<uintptr_t>(scales.data) | scales.matrix_stride |
-                              scales.row_stride | blocks_ | adjacent);
-    return static_cast<int>(edges & -edges);
-  }
-
-  // `rows` and `blocks` say how far the matrix goes on from `start_of(0)`. What lies past it stays
-  // zero.
-  template <int kBytes = min(sizeof(uint4), sizeof(Codes) / kRowsEach)>
-  __device__ __forceinline__ void load(auto start_of, int rows, int blocks, Codes& codes) const {
-    if constexpr (kBytes > 1) {
-      if (piece_bytes_ < kBytes) return load<kBytes / 2>(start_of, rows, blocks, codes);
-    }
-    constexpr int kStride = ceil_div(kBytes, kWordScales);
-#pragma unroll
-    for (int row = 0; row < kRowsEach; ++row) {
-      const int inside = row * kWarpThreads < rows ? blocks : 0;
-      const uint8_t* word = start_of(row);
-#pragma unroll
-      for (int i = 0; i < kWords; i += kStride, word += kStride * word_step_) {
-        ptx::keep_in_register(word);  // or each offset would take a register
-#pragma unroll
-        for (int byte = 0; byte < kWordScales; byte += kBytes) {
-          if (i * kWordScales + byte >= inside) continue;
-          uint32_t piece[kStride];
-          ptx::ld_global_l2_128b<kBytes>(word + (kBytes > 1 ? byte : byte * step_to(0, 1)), piece);
-#pragma unroll
-          for (int j = 0; j < kStride; ++j) codes[row][i + j] |= piece[j] << 8 * byte;
-        }
-      }
+  __device__ __forceinline__ void load_round(const Tile& tile, int round, auto scales_at) const {
+    const View& view = parameters_.problem.b_scales;
+    if (n_subtile_ >= tile.n_subtiles) return;
+#pragma unroll 1
+    for (int own = ptx::lane(); own < Geometry::kSubtileColumns; own += kWarpThreads) {
+      const int row =
+          min(tile.column + n_subtile_ * Geometry::kSubtileColumns + own, view.rows - 1);
+      copy_round<Geometry::kStages>(
+          view, tile.group, stored_b_row<Product>(parameters_, row), round, [&](int i) {
+            return &scales_at(i).b[n_subtile_][Operands::Scales::index_in_b(own)].scale;
+          });
     }
   }
 
   const GemmParameters& parameters_;
-  const QuantizedView& weights_;
-  int k_blocks_;
   int n_subtile_;
-  int blocks_;
-  int piece_bytes_;
-  int64_t row_step_ = step_to(kWarpThreads, 0);
-  int64_t word_step_ = step_to(0, kWordScales);
 };
+
+template <class Operands, class Product>
+using WeightScaleLoader =
+    std::conditional_t<std::same_as<typename Operands::WeightFormat::Scale, formats::Float32>,
+                       FloatScaleLoader<Operands, Product>, MicroscaleLoader<Operands, Product>>;
+
+// The scales of a lane's two FP8 rows in one tile.
+template <class Operands, class Product>
+class RowScaleLoader {
+  static constexpr int kRowsEach = kSubtileRows / kWarpThreads;
+
+ public:
+  __device__ RowScaleLoader(const GemmParameters& parameters, const Tile& tile, int m_subtile)
+      : view_(parameters.problem.a_scales), first_(m_subtile * kSubtileRows + ptx::lane()) {
+#pragma unroll
+    for (int i = 0; i < kRowsEach; ++i) {
+      const int row = tile.row + min(first_ + i * kWarpThreads, tile.rows - 1);
+      sources_[i] = gathers_a<Product>(parameters) ? parameters.row_tokens[row] : row;
+    }
+  }
+
+  __device__ __forceinline__ void load_round(const Tile& tile, int round, auto scales_at) const {
+#pragma unroll
+    for (int i = 0; i < kRowsEach; ++i) {
+      if (first_ + i * kWarpThreads >= tile.rows) break;
+      const uint32_t index = Operands::Scales::index_in_a(first_) + i * kWarpThreads;
+      copy_round<Operands::Geometry::kStages>(view_, 0, sources_[i], round,
+                                              [&](int j) { return &scales_at(j).a[index]; });
+    }
+  }
+
+ private:
+  const View& view_;
+  int first_;
+  int32_t sources_[kRowsEach];
+};
+
+// What stands in its place for BF16 rows.
+struct NoRowScales {
+  __device__ NoRowScales(const GemmParameters&, const Tile&, int) {}
+  __device__ void load_round(const Tile&, int, auto) const {}
+};
+
+template <class Operands, class Product>
+__device__ __forceinline__ void run_mixed_input_scale_loader(const MixedInputParameters& parameters,
+                                                             MixedInputStorage<Operands>& storage,
+                                                             int index) {
+  constexpr int kBlocksPerRound = Operands::Geometry::kStages;
+  constexpr bool kHasRowScales = requires { storage.scales[0].a; };
+  using RowLoader =
+      std::conditional_t<kHasRowScales, RowScaleLoader<Operands, Product>, NoRowScales>;
+  const int k_blocks = Product(parameters.problem).k_range(0).k_blocks;
+  const WeightScaleLoader<Operands, Product> weight_loader(parameters, index);
+  PipelineState pipeline(storage.pipelines.operand_barriers);
+  const auto scales_at = [&](int i) -> auto& { return storage.scales_at(pipeline.count() + i); };
+  for_each_tile(storage.pipelines, [&](const Tile& tile) {
+    const RowLoader row_loader(parameters, tile, index);
+    auto load_weight_scales = weight_loader.rounds_of(tile);
+#pragma unroll 1
+    for (int round = 0; round < k_blocks; round += kBlocksPerRound) {
+      row_loader.load_round(tile, round, scales_at);
+      load_weight_scales(round, scales_at);
+      if constexpr (kHasRowScales) ptx::cp_async_wait_all();
+#pragma unroll 1
+      for (int left = min(k_blocks - round, kBlocksPerRound); left > 0;
+           --left, pipeline.advance()) {
+        pipeline.wait_until_empty();
+        __syncwarp();
+        if (kWarpArrivals > 1 || ptx::elect_one()) pipeline.full().arrive();
+      }
+    }
+  });
+}
 
 }  // namespace ragtile::gpu::sm90

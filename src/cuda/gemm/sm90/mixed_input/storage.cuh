@@ -1,9 +1,46 @@
-// The shared memory of the mixed-input kernels.
+// The shared memory of the mixed-input kernels, and what each pair of formats must say about it.
 #pragma once
 
 #include "cuda/gemm/sm90/row_gather.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace ragtile::gpu::sm90 {
+
+// A thread's two rows in each of two wgmmas are four neighbouring weight rows.
+constexpr int kProducts = 2;
+constexpr int kColumnsEach = 2 * kProducts;
+
+template <int kRows>
+using TransposedAccumulator = ptx::Fragment<kRows>[kProducts];
+
+// Half of the threads take each two weight rows in the other order, to spread a warp over the
+// banks.
+__device__ __forceinline__ bool swaps_rows(uint32_t first_column) {
+  return first_column / 8 % 2 != 0;
+}
+
+// The weight rows of a consumer thread.
+struct OwnWeights {
+  int n_subtile;
+  uint32_t first;  // in the n subtile
+
+  // Product p has rows 2p and 2p + 1.
+  [[nodiscard]] __device__ uint32_t row(int i) const {
+    return first + (i % 2 != swaps_rows(first)) + i / 2 * 2;
+  }
+
+  // 16 of the 64 bytes of row i. The swizzle is applied in two parts, of which the second is known
+  // at compile time.
+  template <class Stage>
+  [[nodiscard]] __device__ __forceinline__ const uint4* codes(const Stage& stage, int i,
+                                                              int chunk) const {
+    constexpr int kChunks = sizeof stage.b[0][0] / sizeof(uint4);
+    static_assert(kChunks == 4);
+    const uint32_t known = ptx::swizzled_half_row(i, chunk);
+    return &stage.b[n_subtile][row(i % 2)][ptx::swizzled_half_row(first, known & 2)] +
+           (i / 2 * 2 * kChunks + known % 2);
+  }
+};
 
 template <class Geometry>
 struct MixedInputStage {
@@ -11,28 +48,41 @@ struct MixedInputStage {
   uint4 b[kNSubtiles][Geometry::kSubtileColumns][Geometry::kWeightRowBytes / sizeof(uint4)];
 };
 
-// One weight row's scales for one k block, in BF16.
-template <class Format>
-struct RowScales {
-  static constexpr int kPairs = MixedInputGeometry<Format>::kBlockK / Format::kBlockColumns / 2;
-  alignas(kPairs * sizeof(uint32_t)) uint32_t pairs[kPairs];
+// One k block of a pair of formats, as a consumer warp multiplies it. `begin` may read the next
+// stage while the wgmmas that `issue` leaves in flight still run, and `finish` waits for those.
+// A KBlock must initialize its members, or the compiler keeps those of every width in registers.
+template <class Type, class Stage = MixedInputStage<typename Type::Geometry>>
+concept MixedInputOperands = requires(
+    const typename Type::Decoder decoder, typename Type::template KBlock<16> k_block,
+    TransposedAccumulator<16>& accumulator, const Stage& stage, const typename Type::Scales& scales,
+    typename Type::Tables& tables, const OwnWeights& own, bool high_first) {
+  typename Type::WeightFormat;
+  scales.b[0][scales.index_in_b(0)];                  // a `WeightScales` for each n subtile and row
+  { Type::kShrunkBy } -> std::convertible_to<float>;  // the sums are this many times too small
+  tables.init();
+  { Type::make_decoder(tables, high_first) } -> std::same_as<typename Type::Decoder>;
+  decltype(k_block)(decoder, own);
+  k_block.begin(stage, scales);
+  k_block.issue(accumulator, stage, scales);
+  k_block.finish(accumulator, scales);
 };
 
-template <class Format>
+template <MixedInputOperands Operands>
 struct MixedInputStorage {
-  using Geometry = MixedInputGeometry<Format>;
+  using Geometry = typename Operands::Geometry;
 
   // Scales are written a whole pipeline ahead of their use, so they need twice the stages.
   static constexpr int kScaleStages = 2 * Geometry::kStages;
 
   MixedInputStage<Geometry> stages[Geometry::kStages];
-  RowScales<Format> scales[kScaleStages][kNSubtiles][Geometry::kSubtileColumns];
+  typename Operands::Scales scales[kScaleStages];
   int32_t scratch[512];
   Pipelines<Geometry> pipelines;
   RowOffsets row_offsets;
+  typename Operands::Tables tables;
 
-  [[nodiscard]] __device__ RowScales<Format>* scales_at(uint32_t count, int n_subtile) {
-    return scales[count % kScaleStages][n_subtile];
+  [[nodiscard]] __device__ typename Operands::Scales& scales_at(uint32_t count) {
+    return scales[count % kScaleStages];
   }
 };
 

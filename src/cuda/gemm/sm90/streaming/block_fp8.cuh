@@ -1,54 +1,30 @@
-// Block FP8 for the streaming kernel. wgmma reads both operands from shared memory.
+// Block FP8 rows for the streaming kernel, by any of the weights in fp8_weights.cuh.
 #pragma once
 
 #include "cuda/common/block_fp8.cuh"
-#include "cuda/gemm/sm90/streaming/operands.cuh"
+#include "cuda/gemm/sm90/streaming/fp8_weights.cuh"
 
 namespace ragtile::gpu::sm90::streaming {
 
-template <class GeometryType>
+template <class GeometryType, class Weights>
 struct BlockFp8Operands {
   using Geometry = GeometryType;
   using Number = formats::E4M3;
   using Accumulator = streaming::Accumulator<Geometry>;
+  using Tables = typename Weights::Tables;
+  using WeightScaleLoader = typename Weights::ScaleLoader;
 
-  static constexpr bool kReadsStageByLoads = false;
-  static constexpr float kNoBias = -0.0F;
-  static constexpr int kKBlocks = 2;  // in a stage
+  static constexpr bool kReadsStageByLoads = Weights::kReadsStageByLoads;
+  static constexpr bool kHasGlobalScale = false;
+  static constexpr float kNoBias = Weights::kNoBias;
   static constexpr int kStageK = kKBlocks * kBlockK;
   static_assert(kTileColumns == kSubtileRows, "the weights are wgmma's M");
 
-  using Stage = StageBoxes<Geometry, kKBlocks, kKBlocks>;
+  using Stage = StageBoxes<Geometry, Weights::kBoxes, kKBlocks>;
 
   struct alignas(16) Scales {
     float a[kKBlocks][Geometry::kRows];
-    float b[kKBlocks][kTileColumns];
-  };
-
-  // Each column gets its own copy of its scale, since a tile may span several blocks.
-  struct WeightScaleLoader {
-    struct Pending {};
-
-    explicit WeightScaleLoader(const StreamingGemm&) {}
-
-    __device__ __forceinline__ Pending start(const StreamingGemm& problem,
-                                             const StageCoordinate& at, Scales& scales) const {
-      const View& view = problem.weights.scales;
-#pragma unroll
-      for (int column = 0; column < kTileColumns; column += kWarpThreads) {
-        const uint32_t row = weight_row(problem, at.column + column + ptx::lane());
-        const float* first =
-            view.at<float>(at.chunk.expert, row / formats::Fp8_128x128::kBlockRows, 0);
-#pragma unroll
-        for (int i = 0; i < kKBlocks; ++i) {
-          const int k_block = min(at.index * kKBlocks + i, view.columns - 1);
-          ptx::cp_async(&scales.b[i][column + ptx::lane()], first + k_block * view.column_stride);
-        }
-      }
-      return {};
-    }
-
-    static __device__ __forceinline__ void finish(Pending, Scales&) {}
+    typename Weights::Scales b;
   };
 
   static __device__ __forceinline__ void load_rows(const StreamingGemm& problem,
@@ -68,32 +44,24 @@ struct BlockFp8Operands {
 
   class Consumer {
    public:
-    __device__ explicit Consumer(const StreamingGemm& problem)
-        : k_blocks_(problem.weights.scales.columns) {}
+    __device__ Consumer(const StreamingGemm& problem, const Tables& tables)
+        : weights_(tables, problem.weights.high_first), k_blocks_(problem.weights.scales.columns) {}
 
     // Each k block has a partial product of its own, so their wgmmas overlap.
     __device__ __forceinline__ void multiply(Accumulator& accumulator, const StageCoordinate& at,
                                              const Stage& stage, const Scales& scales) const {
       Accumulator products[kKBlocks];
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int byte = 0; byte < kBlockK; byte += ptx::kWgmmaKBytes) {
-#pragma unroll
-        for (int i = 0; i < kKBlocks; ++i) {
-          ptx::wgmma(products[i],
-                     ptx::MatrixDescriptor(stage.b).after(i, sizeof stage.b[0]).descriptor(byte),
-                     ptx::MatrixDescriptor(stage.a).after(i, sizeof stage.a[0]).descriptor(byte),
-                     byte > 0);
-        }
-      }
-      ptx::wgmma_commit_group();
+      weights_.issue_wgmmas(products, stage, scales.b);
+      const auto weight_scale = [&](int k_block, int j) {
+        return Weights::scale(scales.b, k_block, own_column(j / 2 % 2));
+      };
       float factors[kKBlocks][Accumulator::kSize];
 #pragma unroll
       for (int i = 0; i < kKBlocks; ++i) {
 #pragma unroll
         for (int j = 0; j < Accumulator::kSize; ++j) {
           factors[i][j] = scales.a[i][Accumulator::column_in_row(j / 4 * 2 + j % 2, ptx::lane())] *
-                          scales.b[i][own_column(j / 2 % 2)];
+                          (Weights::kIsPerChannel ? 1 : weight_scale(i, j));
         }
       }
       ptx::wgmma_wait_group();
@@ -106,13 +74,21 @@ struct BlockFp8Operands {
           accumulator.values[j] = fmaf(factors[i][j], products[i].values[j], accumulator.values[j]);
         }
       }
+      if (Weights::kIsPerChannel && (at.index + 1) * kKBlocks >= k_blocks_) {
+#pragma unroll
+        for (int j = 0; j < Accumulator::kSize; ++j)
+          accumulator.values[j] = __fmul_rn(accumulator.values[j], weight_scale(0, j));
+      }
     }
 
    private:
+    Weights weights_;
     int k_blocks_;
   };
 
-  static __device__ __forceinline__ float output_scale(const StreamingGemm&, int32_t) { return 1; }
+  static __device__ __forceinline__ float output_scale(const StreamingGemm&, int32_t, uint32_t) {
+    return 1;
+  }
 
  private:
   static constexpr int kVectorLength = 16;

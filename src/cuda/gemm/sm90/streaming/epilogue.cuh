@@ -17,15 +17,15 @@ __device__ __forceinline__ Number rounded(float value) {
 }
 
 // For a consumer warp, and the tiles of one chunk.
-template <class Geometry>
+template <Operands Family>
 class Epilogue {
-  using Results = Accumulator<Geometry>;
+  using Results = Accumulator<typename Family::Geometry>;
   static constexpr int kOwnRows = Results::kSize / 2;
   static constexpr int32_t kDropped = -1;
 
  public:
-  __device__ Epilogue(const StreamingGemm& problem, const Chunk& chunk, float scale, float no_bias)
-      : problem_(problem), chunk_(chunk), scale_(scale), bias_{no_bias, no_bias} {
+  __device__ Epilogue(const StreamingGemm& problem, const Chunk& chunk)
+      : problem_(problem), chunk_(chunk) {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       const int row = Results::column_in_row(i, ptx::lane());
@@ -36,6 +36,9 @@ class Epilogue {
   // Call it before the main loop, which then hides its loads.
   __device__ __forceinline__ void begin_tile(uint32_t first_column) {
     column_ = first_column + own_column();
+    // Registers are scarce, so two lanes that have the same columns hold the scale of one each.
+    scale_ = Family::output_scale(problem_, chunk_.expert,
+                                  weight_row(problem_, column_ + ptx::laneid() % 2 * 8));
     if (!problem_.bias.present()) return;
     visit_float(problem_.bias.dtype, [&]<class Number>(Number) {
 #pragma unroll
@@ -47,20 +50,28 @@ class Epilogue {
     });
   }
 
-  __device__ __forceinline__ void store(const Results& results) const {
+  __device__ __forceinline__ void store(Results& results) const {
+    scale_and_add_bias(results);
     if (problem_.is_gated) return store_gated(results);
     visit_float(problem_.out.dtype, [&]<class Out>(Out) {
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) {
 #pragma unroll
-        for (int j = 0; j < 2; ++j) write(i, column_ + j * 8, rounded<Out>(value(results, i, j)));
+        for (int j = 0; j < 2; ++j) write(i, column_ + j * 8, rounded<Out>(results.in_row(j, i)));
       }
     });
   }
 
  private:
-  [[nodiscard]] __device__ float value(const Results& results, int own_row, int half) const {
-    return fmaf(results.in_row(half, own_row), scale_, bias_[half]);
+  __device__ __forceinline__ void scale_and_add_bias(Results& results) const {
+    float scales[] = {scale_, scale_};
+    if constexpr (Family::kHasGlobalScale) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) scales[i] = __shfl_sync(kAllLanes, scale_, i, 2);
+    }
+#pragma unroll
+    for (int i = 0; i < Results::kSize; ++i)
+      results.values[i] = fmaf(results.values[i], scales[i / 2 % 2], bias_[i / 2 % 2]);
   }
 
   // The output's row stride fits 32 bits, since it is contiguous or nearly so.
@@ -82,8 +93,8 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       if (Results::column_in_row(i, 0) >= chunk_.rows.count) break;
-      const float first = rounded<Half>(value(results, i, 0)).value();
-      const float second = rounded<Half>(value(results, i, 1)).value();
+      const float first = rounded<Half>(results.in_row(0, i)).value();
+      const float second = rounded<Half>(results.in_row(1, i)).value();
       const float traded = __shfl_xor_sync(kAllLanes, has_gates ? second : first, ptx::kRowLanes);
       const float gated = problem_.gating.apply<ptx::ApproximateMath>(
           has_gates ? GateAndUp{first, traded} : GateAndUp{traded, second});
@@ -93,10 +104,10 @@ class Epilogue {
 
   const StreamingGemm& problem_;
   const Chunk& chunk_;
-  float scale_;
   int32_t out_rows_[kOwnRows];
   uint32_t column_ = 0;
-  float bias_[2];
+  float scale_;
+  float bias_[2] = {Family::kNoBias, Family::kNoBias};
 };
 
 }  // namespace ragtile::gpu::sm90::streaming

@@ -38,6 +38,7 @@ struct Storage {
   typename Family::Scales scales[kStages];
   PipelineBarriers<kStages> barriers;
   ChunkTable<Family::Geometry::kRows, kBlockWarps> chunks;
+  typename Family::Tables tables;
 };
 
 // One warp's work on its block's tiles.
@@ -74,12 +75,11 @@ class Warp {
   }
 
   __device__ __forceinline__ void consume() {
-    const typename Family::Consumer consumer(problem_);
+    const typename Family::Consumer consumer(problem_, storage_.tables);
     tiles_.for_each_chunk(
         tiles_per_chunk(problem_), [&](uint32_t number, uint32_t column, uint32_t end) {
           const Chunk chunk = storage_.chunks.find(problem_, number, warp_, 1);
-          Epilogue<Geometry> epilogue(problem_, chunk, Family::output_scale(problem_, chunk.expert),
-                                      Family::kNoBias);
+          Epilogue<Family> epilogue(problem_, chunk);
 #pragma unroll 1
           for (; column < end; column += kTileColumns) {
             epilogue.begin_tile(column);
@@ -105,11 +105,11 @@ class Warp {
     // A consumer's arrival can overtake its last reads of the stage, and so could TMA's writes.
     if constexpr (Family::kReadsStageByLoads) ptx::fence_proxy_async();
     if (ptx::elect_one()) issue_tma_loads(at);
-    const auto pending = parameters_.weight_scales.start(problem_, at, scales());
+    const auto pending = parameters_.weight_scales.start(problem_, at, scales().b);
     if (problem_.only_a_is_pending && pipeline_.count() < kProducerWarps)
       ptx::griddepcontrol_wait(problem_.max_sms == 0);
     Family::load_rows(problem_, at, stage(), scales());
-    parameters_.weight_scales.finish(pending, scales());
+    parameters_.weight_scales.finish(pending, scales().b);
     pipeline_.full().cp_async_arrive();
     __syncwarp();
     if (ptx::lane() < kWarpArrivals) pipeline_.full().arrive();
@@ -162,6 +162,7 @@ __global__ void __launch_bounds__(kBlockThreads, Family::Geometry::kBlocksPerSm)
     storage.barriers.init(1 + kWarpThreads + kWarpArrivals, kWarpgroupWarps * kWarpArrivals);
     ptx::fence_mbarrier_init();
   }
+  if (warp == 0) storage.tables.init();
   storage.chunks.clear();
   __syncthreads();
   // If the caller keeps SMs free, our next kernel must not launch early and wait on them.

@@ -14,12 +14,17 @@ struct MixedInputOperands {
   using CodeDecoder = Decoder<typename Format::Element>;
 
   static constexpr bool kReadsStageByLoads = true;
+  static constexpr bool kHasGlobalScale = Format::kHasGlobalScale;
   static constexpr float kNoBias = 0;
   static constexpr int kStageK = kSharedRowBytes * Format::Element::kPerByte;
 
   using Stage = StageBoxes<Geometry, 1, kStageK * sizeof(Number) / kSharedRowBytes>;
   using WeightScaleLoader = MicroscaleLoader<Format, kStageK / Format::kBlockColumns / 2>;
-  using Scales = typename WeightScaleLoader::Scales;
+  using Tables = NoTables;
+
+  struct Scales {
+    typename WeightScaleLoader::Scales b;
+  };
 
   static __device__ __forceinline__ void load_rows(const StreamingGemm& problem,
                                                    const StageCoordinate& at, Stage& stage,
@@ -27,9 +32,9 @@ struct MixedInputOperands {
     gather_unless_dense<Number>(problem, at, stage.a);
   }
 
-  static __device__ __forceinline__ float output_scale(const StreamingGemm& problem,
-                                                       int32_t expert) {
-    return problem.weights.context<Format>(expert).global_scale * CodeDecoder::kShrunkBy;
+  static __device__ __forceinline__ float output_scale(const StreamingGemm& problem, int32_t expert,
+                                                       uint32_t row) {
+    return problem.weights.context<Format>(expert, row).global_scale * CodeDecoder::kShrunkBy;
   }
 
   class Consumer {
@@ -39,7 +44,7 @@ struct MixedInputOperands {
     using OwnScales = typename WeightScaleLoader::Row[2];
 
    public:
-    __device__ explicit Consumer(const StreamingGemm& problem)
+    __device__ Consumer(const StreamingGemm& problem, const Tables&)
         : decoder_(problem.weights.high_first) {}
 
     // Uses the narrowest MMAs that cover the chunk.
@@ -51,7 +56,7 @@ struct MixedInputOperands {
         if (at.chunk.rows.count <= kWidth / 2)
           return multiply<kWidth / 2>(accumulator, at, stage, scales);
       }
-      const OwnScales own_scales = {scales[own_column(0)], scales[own_column(1)]};
+      const OwnScales own_scales = {scales.b[own_column(0)], scales.b[own_column(1)]};
 #pragma unroll
       for (int mma = 0; mma < kStageK / kMmaK; mma += 2) {
         const uint4 first = decode(stage, own_scales, mma);

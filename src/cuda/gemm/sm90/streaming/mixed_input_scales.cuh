@@ -9,7 +9,8 @@ namespace ragtile::gpu::sm90::streaming {
 
 // The host makes it, and a whole warp uses it. A stage has kPairs pairs of scales in each row.
 template <class Format, int kPairs>
-class MicroscaleLoader {
+class MicroscaleCodeLoader {
+ protected:
   // A few lanes share a row's scales, so that one load touches few cache lines.
   static constexpr int kPairsEach = 32 / Format::kBlockColumns;
   static constexpr int kRowLanes = kPairs / kPairsEach;
@@ -20,16 +21,11 @@ class MicroscaleLoader {
   static constexpr int kRunLoads = kRunRows / kRowsAtOnce;
 
  public:
-  struct alignas(min<size_t>(kPairs * sizeof(uint32_t), sizeof(uint4))) Row {
-    uint32_t pairs[kPairs];  // of BF16
-  };
-  using Scales = Row[kTileColumns];
-
   struct Pending {
     uint32_t codes[kLoads][1];
   };
 
-  explicit MicroscaleLoader(const StreamingGemm& problem) {
+  explicit MicroscaleCodeLoader(const StreamingGemm& problem) {
     const QuantizedView& weights = problem.weights;
     const View& view = weights.scales;
     const auto edges = reinterpret_cast<uintptr_t>(view.data) | view.matrix_stride |
@@ -46,7 +42,7 @@ class MicroscaleLoader {
 
   // Scales past the end of K are zero, since the padding of swizzled scales may hold anything.
   __device__ __forceinline__ Pending start(const StreamingGemm& problem, const StageCoordinate& at,
-                                           Scales&) const {
+                                           auto&) const {
     const uint32_t block = (at.index * kPairs + own_pair()) * 2;
     const auto has_block = [&](int i) {
       return (block + i) * Format::kBlockColumns < problem.weights.columns;
@@ -76,21 +72,11 @@ class MicroscaleLoader {
     return pending;
   }
 
-  static __device__ __forceinline__ void finish(const Pending& pending, Scales& scales) {
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-#pragma unroll
-      for (int pair = 0; pair < kPairsEach; ++pair) {
-        scales[i * kRowsAtOnce + own_row()].pairs[own_pair() + pair] =
-            decode_pair(typename Format::Scale{}, pending.codes[i][0], pair);
-      }
-    }
-  }
-
- private:
+ protected:
   static __device__ uint32_t own_row() { return ptx::lane() / kRowLanes; }
   static __device__ uint32_t own_pair() { return ptx::lane() % kRowLanes * kPairsEach; }
 
+ private:
   static RAGTILE_HOST_DEVICE const uint8_t* code_at(const StreamingGemm& problem, int32_t expert,
                                                     uint32_t row, uint32_t block) {
     return &problem.weights.scale_at<Format>(expert, problem.interleaving.stored_row(row), block)
@@ -100,6 +86,32 @@ class MicroscaleLoader {
   bool has_even_pieces_;  // each lane's scales in a row are one aligned piece, a step from the next
   int32_t load_step_;
   int32_t run_step_;
+};
+
+// Converts the scales to BF16.
+template <class Format, int kPairs>
+class MicroscaleLoader : public MicroscaleCodeLoader<Format, kPairs> {
+  using Base = MicroscaleCodeLoader<Format, kPairs>;
+
+ public:
+  struct alignas(min<size_t>(kPairs * sizeof(uint32_t), sizeof(uint4))) Row {
+    uint32_t pairs[kPairs];
+  };
+  using Scales = Row[kTileColumns];
+
+  using Base::Base;
+
+  static __device__ __forceinline__ void finish(const typename Base::Pending& pending,
+                                                Scales& scales) {
+#pragma unroll
+    for (int i = 0; i < Base::kLoads; ++i) {
+#pragma unroll
+      for (int pair = 0; pair < Base::kPairsEach; ++pair) {
+        scales[i * Base::kRowsAtOnce + Base::own_row()].pairs[Base::own_pair() + pair] =
+            decode_pair(typename Format::Scale{}, pending.codes[i][0], pair);
+      }
+    }
+  }
 };
 
 }  // namespace ragtile::gpu::sm90::streaming

@@ -26,24 +26,28 @@ using Accumulator = ptx::Fragment<Geometry::kRows>;
 
 // Each function is called by a whole warp.
 template <class Type>
-concept Operands =
-    requires(const StreamingGemm& problem, const StageCoordinate& at, typename Type::Stage& stage,
-             typename Type::Scales& scales, const typename Type::WeightScaleLoader loader,
-             const typename Type::Consumer consumer,
-             Accumulator<typename Type::Geometry>& accumulator, int32_t expert) {
-      typename Type::Number;  // an element of `stage.a`
-      { Type::kStageK } -> std::convertible_to<int>;
-      { Type::kReadsStageByLoads } -> std::convertible_to<bool>;  // and not only by wgmma
-      // The zero that is added without a bias. Its sign must give the grouped kernel's zeros.
-      { Type::kNoBias } -> std::convertible_to<float>;
-      // The rows are loaded between these two calls. The host makes the loader from the problem.
-      loader.finish(loader.start(problem, at, scales), scales);
-      // Loads the rows and their scales, or only the scales if TMA brings the rows.
-      Type::load_rows(problem, at, stage, scales);
-      // Leaves no wgmma in flight.
-      consumer.multiply(accumulator, at, stage, scales);
-      { Type::output_scale(problem, expert) } -> std::same_as<float>;
-    };
+concept Operands = requires(
+    const StreamingGemm& problem, const StageCoordinate& at, typename Type::Stage& stage,
+    typename Type::Scales& scales, const typename Type::WeightScaleLoader loader,
+    const typename Type::Consumer consumer, Accumulator<typename Type::Geometry>& accumulator,
+    typename Type::Tables& tables, int32_t expert, uint32_t row) {
+  typename Type::Number;  // an element of `stage.a`
+  { Type::kStageK } -> std::convertible_to<int>;
+  { Type::kReadsStageByLoads } -> std::convertible_to<bool>;  // and not only by wgmma
+  // The zero that is added without a bias. Its sign must give the grouped kernel's zeros.
+  { Type::kNoBias } -> std::convertible_to<float>;
+  // The rows are loaded between these two calls. The host makes the loader from the problem.
+  loader.finish(loader.start(problem, at, scales.b), scales.b);
+  // Loads the rows and their scales, or only the scales if TMA brings the rows.
+  Type::load_rows(problem, at, stage, scales);
+  tables.init();
+  decltype(consumer)(problem, tables);
+  // Leaves no wgmma in flight.
+  consumer.multiply(accumulator, at, stage, scales);
+  // It may depend on the weight row only if there is a global scale.
+  { Type::kHasGlobalScale } -> std::convertible_to<bool>;
+  { Type::output_scale(problem, expert, row) } -> std::same_as<float>;
+};
 
 // A consumer thread holds results for two columns of a tile, which are eight apart.
 __device__ __forceinline__ uint32_t own_column(int half = 0) {
