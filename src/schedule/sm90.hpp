@@ -28,7 +28,7 @@ struct StagedGeometry : TileGeometry<kSubtileRows, kSubtileN, kBlocks> {
 using Paired = StagedGeometry<128, 4, 2>;
 using Wide = StagedGeometry<128, 4, 1>;
 using Narrow = StagedGeometry<32, 8, 1>;
-using Medium = StagedGeometry<64, 4, 1>;
+using Medium = StagedGeometry<64, 6, 1>;
 
 // BF16 rows take so much of a stage that only 64 bytes of each weight row fit beside them.
 template <class Rows, class Format>

@@ -28,8 +28,6 @@ struct PipelineBarriers {
 // One warp's position in a pipeline.
 template <int kStages>
 class PipelineState {
-  static_assert((kStages & (kStages - 1)) == 0, "the count must be free to wrap");
-
  public:
   __device__ explicit PipelineState(PipelineBarriers<kStages>& barriers) : barriers_(barriers) {}
 
@@ -41,7 +39,13 @@ class PipelineState {
   [[nodiscard]] __device__ bool is_full() const { return full().test_wait(phase()); }
   __device__ void wait_until_full() const { full().wait(phase()); }
   __device__ void wait_until_empty() const { empty().wait(phase() ^ 1); }  // free at first
-  __device__ void advance(uint32_t stages = 1) { count_ += stages; }
+
+  // The count may wrap by itself only if both phases divide its range.
+  __device__ void advance(uint32_t stages = 1) {
+    count_ += stages;
+    if constexpr ((kStages & (kStages - 1)) != 0) count_ -= count_ >= 2 * kStages ? 2 * kStages : 0;
+  }
+
   __device__ void make_uniform() { count_ = ptx::uniform(count_); }
 
  private:
