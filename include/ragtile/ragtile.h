@@ -141,13 +141,14 @@ typedef struct ragtile_moe_options {
 typedef struct ragtile_moe_ex_options {
   size_t size; /* sizeof(ragtile_moe_ex_options) */
   ragtile_moe_options base;
-  ragtile_format
-      activation_format; /* FP8_1X128 suits MXFP4 weights too; 0 lets the weights choose */
+  /* FP8_1X128 suits MXFP4 weights too. 0 lets the weights choose. */
+  ragtile_format activation_format;
 } ragtile_moe_ex_options;
 
 /* In each call `options` may be NULL. No output may overlap an input or another output. */
 
-/* Fills the data and scales of `out` from `x`, which is BFLOAT16, FLOAT16 or FLOAT32. */
+/* Fills the data and scales of `out` from `x`, which is BFLOAT16, FLOAT16 or FLOAT32.
+ * Each block needs a scale of its own, and a global scale must be one value or [G]. */
 RAGTILE_API ragtile_status ragtile_quantize(const ragtile_tensor* x, const ragtile_quantized* out,
                                             const ragtile_quantize_options* options, void* stream);
 
@@ -206,7 +207,8 @@ RAGTILE_API ragtile_status ragtile_moe(
     const ragtile_tensor* topk_ids, const ragtile_tensor* topk_weights, const ragtile_tensor* out,
     void* workspace, size_t workspace_bytes, const ragtile_moe_options* options, void* stream);
 
-/* The bytes that ragtile_moe needs for these arguments, which also serve for fewer tokens. */
+/* The bytes that ragtile_moe needs for these arguments, which also serve for fewer tokens.
+ * They depend on the shapes, the formats, and whether FP8_1X128 scales have a stride of 0. */
 RAGTILE_API ragtile_status ragtile_moe_workspace_size(
     const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
     const ragtile_tensor* topk_ids, const ragtile_moe_options* options, size_t* bytes);

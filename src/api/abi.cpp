@@ -1,5 +1,5 @@
-// The layout of release 0.1's structs and the values of its constants. Programs that were compiled
-// against that release rely on them, so none of these may change.
+// The layout of the public structs and the values of the constants. Programs that were compiled
+// against an earlier release rely on them, so none of these may change.
 #include <ragtile/ragtile.h>
 
 #include <cstddef>
@@ -56,6 +56,11 @@ FROZEN_FIELD(ragtile_moe_options, gating, 0, 16);
 FROZEN_FIELD(ragtile_moe_options, gate_up_bias, 16, 72);
 FROZEN_FIELD(ragtile_moe_options, down_bias, 88, 72);
 FROZEN_FIELD(ragtile_moe_options, max_sms, 160, 4);
+
+// A struct that starts with its size may grow, but only at its end.
+FROZEN_FIELD(ragtile_moe_ex_options, size, 0, 8);
+FROZEN_FIELD(ragtile_moe_ex_options, base, 8, 168);
+FROZEN_FIELD(ragtile_moe_ex_options, activation_format, 176, 4);
 
 static_assert(RAGTILE_OK == 0 && RAGTILE_INVALID_VALUE == 1 && RAGTILE_INVALID_DTYPE == 2 &&
               RAGTILE_INVALID_LAYOUT == 3 && RAGTILE_UNSUPPORTED == 4 &&

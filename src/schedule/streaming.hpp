@@ -37,12 +37,17 @@ void choose_fp8_geometry(const StreamingGemm& problem, Launch launch) {
 }
 
 template <class Launch>
-void choose_mixed_input_geometry(const StreamingGemm& problem, Launch launch) {
-  if (problem.is_dense() && problem.out.rows > Regular::kRows) return launch(Tall{});
+void choose_short_or_regular(const StreamingGemm& problem, Launch launch) {
   // Some experts get more than twice their share.
   const int32_t most_short =
       problem.is_dense() ? Short::kRows : Short::kRows / 2 * problem.ids.experts;
   problem.out.rows <= most_short ? launch(Short{}) : launch(Regular{});
+}
+
+template <class Launch>
+void choose_mixed_input_geometry(const StreamingGemm& problem, Launch launch) {
+  if (problem.is_dense() && problem.out.rows > Regular::kRows) return launch(Tall{});
+  choose_short_or_regular(problem, launch);
 }
 
 // Whether a dense product is quicker here than in the grouped kernel. Each further chunk reads all
@@ -83,10 +88,11 @@ struct TileRange {
   // must not be empty.
   template <class Visitor>
   RAGTILE_HOST_DEVICE void for_each_chunk(uint32_t tiles_per_chunk, Visitor visit) const {
+    uint32_t skipped = begin % tiles_per_chunk;
     for (uint32_t chunk = begin / tiles_per_chunk; chunk * tiles_per_chunk < end; ++chunk) {
-      const uint32_t first = chunk * tiles_per_chunk;
-      visit(chunk, (max(begin, first) - first) * kTileColumns,
-            min(end - first, tiles_per_chunk) * kTileColumns);
+      visit(chunk, skipped * kTileColumns,
+            min(end - chunk * tiles_per_chunk, tiles_per_chunk) * kTileColumns);
+      skipped = 0;
     }
   }
 };

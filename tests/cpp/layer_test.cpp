@@ -366,7 +366,8 @@ TEST(MoeExOptions, MustNameActivationsThatSuitTheWeights) {
       {kSize, {}, RAGTILE_FORMAT_BFLOAT16},
       "activation_format is bfloat16; with gate_up in fp8_1x128 it must be fp8_1x128");
   expect_refused<formats::Mxfp4>({kSize, {}, RAGTILE_FORMAT_MXFP8}, "activation_format is mxfp8");
-  expect_refused<formats::Mxfp4>({kSize, {}, std::bit_cast<ragtile_format>(7)}, "format is 7");
+  expect_refused<formats::Mxfp4>({kSize, {}, std::bit_cast<ragtile_format>(7)},
+                                 "activation_format is 7");
 }
 
 TEST(MoeExOptions, MayBeNull) {

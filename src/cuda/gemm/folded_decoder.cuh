@@ -49,13 +49,16 @@ class FoldedDecoder {
   __device__ FoldedDecoder(const FoldTables& tables, bool high_first)
       : tables_(tables), high_first_(high_first) {}
 
-  // `codes_at(half, block)` is the 16 bytes of a block in the first or second of a thread's rows.
+  // `codes_at(half, block, byte)` is the address of a byte of a block, in the first or second of a
+  // thread's rows.
   __device__ __forceinline__ void decode(auto codes_at, const FoldedScales (&scales)[2],
                                          ptx::KBlockFragments& fragments) const {
+    // Lane c of four needs the elements from 4c and from 4c + 16.
+    const uint32_t byte = ptx::lane() % ptx::kRowLanes * sizeof(uint16_t);
 #pragma unroll
     for (int block = 0; block < formats::FoldedMxfp4::kBlocks; ++block) {
-      const uint2 upper = decode_block(codes_at(0, block), scales[0], block);
-      const uint2 lower = decode_block(codes_at(1, block), scales[1], block);
+      const uint2 upper = decode_block(codes_at(0, block, byte), scales[0], block);
+      const uint2 lower = decode_block(codes_at(1, block, byte), scales[1], block);
       fragments[block] = {upper.x, lower.x, upper.y, lower.y};
     }
     if (!high_first_) return;
@@ -67,7 +70,6 @@ class FoldedDecoder {
  private:
   static __device__ uint32_t swap_pairs(uint32_t bytes) { return ptx::prmt(bytes, 0, 0x2301); }
 
-  // Lane c of four needs the elements from 4c and from 4c + 16.
   [[nodiscard]] __device__ __forceinline__ uint2 decode_block(const void* codes,
                                                               const FoldedScales& scales,
                                                               int block) const {
@@ -79,7 +81,7 @@ class FoldedDecoder {
       const uint32_t is_positive = ptx::prmt(ones_, ones_, selectors);
       return ptx::prmt(table.x, table.y, selectors & 0x7777) - is_positive * 0x80;
     };
-    const auto* const own = static_cast<const uint16_t*>(codes) + ptx::lane() % ptx::kRowLanes;
+    const auto* const own = static_cast<const uint16_t*>(codes);
     return {four(own[0]), four(own[ptx::kRowLanes])};
   }
 

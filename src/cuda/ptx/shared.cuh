@@ -178,9 +178,9 @@ __device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t chunk) {
   return row * 128 + (chunk ^ row % 8) * 16;
 }
 
-// The chunk of a 64-byte row where the 64-byte swizzle puts one.
-__device__ __forceinline__ uint32_t swizzled_half_row(uint32_t row, uint32_t chunk) {
-  return chunk ^ row / 2 % 4;
+// The same for the 64-byte swizzle.
+__device__ __forceinline__ uint32_t swizzled_64(uint32_t row, uint32_t chunk) {
+  return row * 64 + (chunk ^ row / 2 % 4) * 16;
 }
 
 __device__ __forceinline__ float2 ld_shared_f32x2(uint32_t address) {

@@ -74,7 +74,8 @@ __device__ __forceinline__ void fence_operand(Fragment<kColumns>& result) {
 }
 
 // Each width needs its own text: the result's registers are operands 0 and up, and the rest follow.
-#define RAGTILE_TEXT_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define RAGTILE_TEXT_8 "%0, %1, %2, %3"
+#define RAGTILE_TEXT_16 RAGTILE_TEXT_8 ", %4, %5, %6, %7"
 #define RAGTILE_TEXT_32 RAGTILE_TEXT_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define RAGTILE_TEXT_64                                                           \
   RAGTILE_TEXT_32                                                                 \
@@ -84,9 +85,9 @@ __device__ __forceinline__ void fence_operand(Fragment<kColumns>& result) {
   RAGTILE_TEXT_64                                                                    \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define RAGTILE_VALUES_16(i)                                                              \
-  "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3]), \
-      "+f"(d.values[i + 4]), "+f"(d.values[i + 5]), "+f"(d.values[i + 6]), "+f"(d.values[i + 7])
+#define RAGTILE_VALUES_8(i) \
+  "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3])
+#define RAGTILE_VALUES_16(i) RAGTILE_VALUES_8(i), RAGTILE_VALUES_8(i + 4)
 #define RAGTILE_VALUES_32(i) RAGTILE_VALUES_16(i), RAGTILE_VALUES_16(i + 8)
 #define RAGTILE_VALUES_64(i) RAGTILE_VALUES_32(i), RAGTILE_VALUES_32(i + 16)
 #define RAGTILE_VALUES_128(i) RAGTILE_VALUES_64(i), RAGTILE_VALUES_64(i + 32)
@@ -117,6 +118,7 @@ __device__ __forceinline__ void wgmma(Fragment<16>& d, uint64_t a, uint64_t b, b
   RAGTILE_WGMMA(16, "k32.f32.e4m3.e4m3", "%8, %9", "%10", "1, 1", "l"(a), "l"(b),
                 "r"(int{accumulate}));
 }
+RAGTILE_DEFINE_WIDTH(8, "{%4, %5, %6, %7}, %8", "%9")
 RAGTILE_DEFINE_WIDTH(16, "{%8, %9, %10, %11}, %12", "%13")
 RAGTILE_DEFINE_WIDTH(32, "{%16, %17, %18, %19}, %20", "%21")
 RAGTILE_DEFINE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")

@@ -36,10 +36,12 @@ __global__ void __launch_bounds__(kPatchThreads)
   };
   if (blockIdx.x < kEarlyBlocks && thread.has_patch) {
     prefetch_global_scale(q);
+    // One row asks for a shared scale, or all would queue at its line.
+    const bool asks_for_scale =
+        (q.scales.row_stride == 0 ? thread.patch_row : thread.patch_row % Format::kBlockRows) == 0;
 #pragma unroll
     for (int vector = 0; vector < kVectorsEach; ++vector) {
-      // One row asks for a shared scale, or all would queue at its line.
-      if (thread.patch_row % Format::kBlockRows == 0) ptx::prefetch_to_l2(scale_of(vector));
+      if (asks_for_scale) ptx::prefetch_to_l2(scale_of(vector));
       Codes::prefetch(q.data, codes_of(vector));
     }
   }

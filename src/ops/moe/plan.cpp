@@ -39,7 +39,7 @@ size_t workspace_size(const Layer& layer, bool on_gpu) {
 BlockFp8View plan_tokens(const Layer& layer, bool gemm_quantizes, Workspace& workspace,
                          std::vector<LayerOp>& ops) {
   const View& hidden = layer.hidden;
-  // The room is taken even if it is not used, so that the workspace depends on the shapes alone.
+  // The room is taken even if it is not used, so that any layout of `hidden` needs the same.
   const BlockFp8View copy =
       workspace.take_rows(layer.gate_up.row_format, hidden.rows, hidden.columns);
   const bool in_place =

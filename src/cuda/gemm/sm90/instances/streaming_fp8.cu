@@ -34,7 +34,9 @@ template <>
 void launch_streaming_fp8_gemm<formats::Mxfp4>(const DeviceScope& scope,
                                                const StreamingGemm& problem, int sms) {
   using namespace streaming;
-  launch_operands<BlockFp8Operands<Regular, FoldedWeights>>(scope, problem, sms);
+  choose_short_or_regular(problem, [&]<class Geometry>(Geometry) {
+    launch_operands<BlockFp8Operands<Geometry, FoldedWeights>>(scope, problem, sms);
+  });
 }
 
 }  // namespace ragtile::gpu::sm90

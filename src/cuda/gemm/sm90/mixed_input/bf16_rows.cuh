@@ -14,6 +14,7 @@ struct Bf16RowOperands {
   using Stage = MixedInputStage<Geometry>;
   using Decoder = gpu::Decoder<typename Format::Element>;
   using Tables = NoTables;
+  using OwnWeights = sm90::OwnWeights<2>;
 
   static constexpr float kShrunkBy = Decoder::kShrunkBy;
   static constexpr int kPairs = Geometry::kBlockK / Format::kBlockColumns / 2;
@@ -85,7 +86,7 @@ struct Bf16RowOperands {
 #pragma unroll
         for (int i = 0; i < kColumnsEach; ++i) {
           const uint32_t scale = ptx::repeat_half(scales_[i].pairs[block / 2], block % 2);
-          decoded[mma][i] = decoder_.decode(*own_.codes(stage, i, chunk), mma, scale);
+          decoded[mma][i] = decoder_.decode(*own_.codes<uint4>(stage, i, chunk), mma, scale);
         }
       }
     }

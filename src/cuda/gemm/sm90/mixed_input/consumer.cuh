@@ -42,16 +42,16 @@ class MixedInputConsumer {
  private:
   [[nodiscard]] __device__ ThreadPatch patch_of(const Tile& tile) const {
     const int own_row = ptx::laneid() % ptx::kRowLanes * 2;
-    return {static_cast<uint32_t>(tile.group),
-            tile.column + own_.n_subtile * Geometry::kSubtileColumns + own_.first,
-            static_cast<uint32_t>(tile.row + own_row), tile.rows - own_row};
+    const uint32_t column = tile.column + own_.n_subtile * Geometry::kSubtileColumns + own_.first;
+    return {static_cast<uint32_t>(tile.group), column, static_cast<uint32_t>(tile.row + own_row),
+            tile.rows - own_row, own_.flip_of(column)};
   }
 
   // Registers are scarce in the main loop, so four lanes that have the same columns hold one each.
   [[nodiscard]] __device__ __forceinline__ float load_global_scale(const ThreadPatch& patch) const {
     const QuantizedView& weights = parameters_.quantized_weights;
-    const uint32_t column =
-        min<uint32_t>(patch.column + ptx::laneid() % kColumnsEach, weights.data.rows - 1);
+    const uint32_t column = min<uint32_t>(
+        patch.column + (ptx::laneid() % kColumnsEach ^ patch.flip), weights.data.rows - 1);
     return weights.context<Format>(patch.group, stored_b_row<Product>(parameters_, column))
         .global_scale;
   }
@@ -96,7 +96,7 @@ class MixedInputConsumer {
   PipelineState<Geometry::kStages> pipeline_;
   typename Operands::Decoder decoder_;
   int k_blocks_;
-  OwnWeights own_;
+  typename Operands::OwnWeights own_;
 };
 
 }  // namespace ragtile::gpu::sm90

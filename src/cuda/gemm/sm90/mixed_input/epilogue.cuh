@@ -16,24 +16,38 @@ struct ThreadPatch {
   uint32_t group;
   uint32_t column;
   uint32_t first_row;
-  int rows;  // how many the tile has from `first_row` on
+  int rows;       // how many the tile has from `first_row` on
+  uint32_t flip;  // the thread holds column j ^ flip as number j
 
   static constexpr __device__ int row_of(int index) { return index / 2 * 8 + index % 2; }
 
+  // Turns the order of the output's columns into the thread's own, and back.
+  __device__ __forceinline__ void reorder(ColumnFloats& values) const {
+#pragma unroll
+    for (int bit = 1; bit < kColumnsEach; bit *= 2) {
+      const ColumnFloats before = {values[0], values[1], values[2], values[3]};
+#pragma unroll
+      for (int j = 0; j < kColumnsEach; ++j) values[j] = flip & bit ? before[j ^ bit] : before[j];
+    }
+  }
+
+  // The scales and the bias are in the thread's order, and the result is in the output's.
   template <class Number, int kRows>
   [[nodiscard]] __device__ __forceinline__ Vector<Number, kColumnsEach> result(
       const TransposedAccumulator<kRows>& accumulator, int index, const ColumnFloats& scales,
       const ColumnFloats& bias) const {
     float values[kColumnsEach];
 #pragma unroll
-    for (int j = 0; j < kColumnsEach; ++j) {
-      const auto& product = accumulator[j / 2];
-      const float sum =
-          swaps_rows(column) ? product.in_row(1 - j % 2, index) : product.in_row(j % 2, index);
-      values[j] = fmaf(sum, scales[j], bias[j]);
-    }
+    for (int j = 0; j < kColumnsEach; ++j)
+      values[j] = fmaf(accumulator[j / 2].in_row(j % 2, index), scales[j], bias[j]);
+    if constexpr (sizeof(Number) == sizeof(float)) reorder(values);
     Vector<Number, kColumnsEach> vector;
     vector.pack(values);
+    if constexpr (sizeof(Number) == 2) {
+      const auto [low, high] = vector.words;
+      vector.words[0] = ptx::prmt(low, high, 0x3210 ^ flip * 0x2222);
+      vector.words[1] = ptx::prmt(low, high, 0x7654 ^ flip * 0x2222);
+    }
     return vector;
   }
 };
@@ -56,6 +70,7 @@ struct PlainMixedInputEpilogue {
         vector.load(problem.bias, {0, patch.group, patch.column});
         vector.unpack(bias);
       });
+      patch.reorder(bias);
     }
     const auto store_rows = [&](auto store_row) {
 #pragma unroll
@@ -99,6 +114,7 @@ struct GatedMixedInputEpilogue {
               view.at<Number>(0, patch.group, parameters.interleaving.stored_row(column))->value();
         }
       });
+      patch.reorder(bias);
     }
     Input inputs[kRows / ptx::kRowLanes];
 #pragma unroll

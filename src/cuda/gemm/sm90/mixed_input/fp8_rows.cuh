@@ -8,6 +8,8 @@
 
 namespace ragtile::gpu::sm90 {
 
+using OwnFp8Weights = OwnWeights<4>;
+
 // How a thread gets the E4M3 fragments of one of its products.
 template <class Format>
 class Fp8Fragments;
@@ -23,12 +25,12 @@ class Fp8Fragments<formats::Fp8_1x128> {
 
   __device__ Fp8Fragments(const Tables&, bool) {}
 
-  static __device__ __forceinline__ void load(const auto& stage, const OwnWeights& own, int product,
-                                              const WeightScales (&)[2],
+  static __device__ __forceinline__ void load(const auto& stage, const OwnFp8Weights& own,
+                                              int product, const WeightScales (&)[2],
                                               ptx::KBlockFragments& fragments) {
     // Each lane gives ldmatrix the address of a row of some other thread.
     const uint32_t lane = ptx::lane();
-    const OwnWeights other{own.n_subtile, own.first + (lane % 8 - lane / 4) * kColumnsEach};
+    const OwnFp8Weights other{own.n_subtile, own.first + (lane % 8 - lane / 4) * kColumnsEach};
     const uint32_t address = ptx::shared_address(stage.b[own.n_subtile]) +
                              ptx::swizzled(other.row(2 * product + lane / 8 % 2), lane / 16);
 #pragma unroll
@@ -50,11 +52,14 @@ class Fp8Fragments<formats::Mxfp4> : FoldedDecoder {
 
   using FoldedDecoder::FoldedDecoder;
 
-  __device__ __forceinline__ void load(const auto& stage, const OwnWeights& own, int product,
+  __device__ __forceinline__ void load(const auto& stage, const OwnFp8Weights& own, int product,
                                        const WeightScales (&scales)[2],
                                        ptx::KBlockFragments& fragments) const {
-    decode([&](int half, int block) { return own.codes(stage, 2 * product + half, block); },
-           {scales[0], scales[1]}, fragments);
+    decode(
+        [&](int half, int block, uint32_t byte) {
+          return own.codes<uint16_t>(stage, 2 * product + half, block, byte);
+        },
+        {scales[0], scales[1]}, fragments);
   }
 };
 
@@ -65,6 +70,7 @@ struct Fp8RowOperands {
   using Stage = MixedInputStage<Geometry>;
   using Decoder = Fp8Fragments<Format>;
   using Tables = typename Decoder::Tables;
+  using OwnWeights = OwnFp8Weights;
   using WeightScales = typename Decoder::WeightScales;
 
   static constexpr float kShrunkBy = 1;
@@ -74,7 +80,7 @@ struct Fp8RowOperands {
     float a[kTileRows];
 
     // The weights' scales lie in the order in which a thread takes its rows.
-    static __device__ uint32_t index_in_b(uint32_t row) { return row ^ swaps_rows(row); }
+    static __device__ uint32_t index_in_b(uint32_t row) { return row ^ OwnWeights::flip_of(row); }
 
     // Among 16 rows, a thread has 2c, 2c + 1, 2c + 8 and 2c + 9, so those lie side by side.
     static constexpr __device__ uint32_t index_in_a(uint32_t row) {
@@ -90,76 +96,81 @@ struct Fp8RowOperands {
   class KBlock {
     using Fragment = ptx::Fragment<kRows>;
 
-    // Whether registers are left to decode one product's weights while the other's are multiplied.
-    static constexpr bool kDecodesAhead = kRows < kTileRows;
+    // Whether registers are left for both partial products. Then one's weights are decoded while
+    // the other is multiplied, and the rows' scales are read once.
+    static constexpr bool kOverlaps = kRows < kTileRows;
+    static constexpr int kPartials = kOverlaps ? kProducts : 1;
 
    public:
     __device__ KBlock(const Decoder& decoder, const OwnWeights& own)
         : decoder_(decoder), own_(own) {}
 
     __device__ __forceinline__ void begin(const Stage& stage, const Scales& scales) {
-      if constexpr (kDecodesAhead) {
-        read_scales(scales, 0);
-        decode(stage, 0);
-      }
+      if constexpr (kOverlaps) decode(stage, scales, 0);
     }
 
     __device__ __forceinline__ void issue(TransposedAccumulator<kRows>& accumulator,
                                           const Stage& stage, const Scales& scales) {
-      if constexpr (!kDecodesAhead) {
-        read_scales(scales, 0);
-        decode(stage, 0);
-      }
-      ptx::wgmma_k_block(product_, fragments_[0], ptx::MatrixDescriptor(stage.a));
-      read_scales(scales, 1);
-      if constexpr (kDecodesAhead) decode(stage, 1);
-      promote(accumulator, scales, 0);
-      if constexpr (!kDecodesAhead) decode(stage, 1);
-      ptx::wgmma_k_block(product_, fragments_[1], ptx::MatrixDescriptor(stage.a));
+      if constexpr (!kOverlaps) decode(stage, scales, 0);
+      multiply(stage, 0);
+      if constexpr (!kOverlaps) promote(accumulator, scales, 0);
+      decode(stage, scales, 1);
+      multiply(stage, 1);
+      if constexpr (kOverlaps) ptx::wgmma_wait_group<1>();
     }
 
     __device__ __forceinline__ void finish(TransposedAccumulator<kRows>& accumulator,
                                            const Scales& scales) {
-      promote(accumulator, scales, 1);
+      promote(accumulator, scales, kProducts - kPartials);
     }
 
    private:
-    __device__ __forceinline__ void read_scales(const Scales& scales, int product) {
+    __device__ __forceinline__ void decode(const Stage& stage, const Scales& scales, int product) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        weight_scales_[product][half] = scales.b[own_.n_subtile][own_.first + 2 * product + half];
+        decoded_scales_[half] = scales.b[own_.n_subtile][own_.first + 2 * product + half];
+      decoder_.load(stage, own_, product, decoded_scales_, fragments_[product]);
     }
 
-    __device__ __forceinline__ void decode(const Stage& stage, int product) {
-      decoder_.load(stage, own_, product, weight_scales_[product], fragments_[product]);
+    __device__ __forceinline__ void multiply(const Stage& stage, int product) {
+      const int partial = product % kPartials;
+      ptx::wgmma_k_block(partials_[partial], fragments_[product], ptx::MatrixDescriptor(stage.a));
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        partial_scales_[partial][half] = decoded_scales_[half].scale;
     }
 
     __device__ __forceinline__ void promote(TransposedAccumulator<kRows>& accumulator,
-                                            const Scales& scales, int product) {
+                                            const Scales& scales, int first_product) {
       const auto* const own =
           reinterpret_cast<const float4*>(scales.a) + ptx::lane() % ptx::kRowLanes;
       float4 next = own[0];
       ptx::wgmma_wait_group();
-      ptx::fence_operand(product_);
+#pragma unroll
+      for (Fragment& partial : partials_) ptx::fence_operand(partial);
 #pragma unroll
       for (int first = 0; first < Fragment::kSize; first += 8) {
         const float row_scales[] = {next.x, next.y, next.z, next.w};
         if (first + 8 < Fragment::kSize) next = own[(first / 8 + 1) * ptx::kRowLanes];
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const float factor =
-              row_scales[i / 4 * 2 + i % 2] * weight_scales_[product][i / 2 % 2].scale;
-          float& sum = accumulator[product].values[first + i];
-          sum = fmaf(factor, product_.values[first + i], sum);
+        for (int partial = 0; partial < kPartials; ++partial) {
+#pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            const float factor =
+                row_scales[i / 4 * 2 + i % 2] * partial_scales_[partial][i / 2 % 2];
+            float& sum = accumulator[first_product + partial].values[first + i];
+            sum = fmaf(factor, partials_[partial].values[first + i], sum);
+          }
         }
       }
     }
 
     const Decoder& decoder_;
     const OwnWeights& own_;
-    WeightScales weight_scales_[kProducts][2] = {};
     ptx::KBlockFragments fragments_[kProducts] = {};
-    Fragment product_ = {};
+    WeightScales decoded_scales_[2] = {};
+    Fragment partials_[kPartials] = {};
+    float partial_scales_[kPartials][2] = {};
   };
 };
 

@@ -13,32 +13,32 @@ constexpr int kColumnsEach = 2 * kProducts;
 template <int kRows>
 using TransposedAccumulator = ptx::Fragment<kRows>[kProducts];
 
-// Half of the threads take each two weight rows in the other order, to spread a warp over the
-// banks.
-__device__ __forceinline__ bool swaps_rows(uint32_t first_column) {
-  return first_column / 8 % 2 != 0;
-}
-
-// The weight rows of a consumer thread.
+// The weight rows of a consumer thread. To spread a warp over the banks, threads take their rows in
+// `kOrders` different orders. Loads of 16 bytes need two. Narrower ones need four, which costs more
+// address arithmetic.
+template <int kOrders>
 struct OwnWeights {
   int n_subtile;
   uint32_t first;  // in the n subtile
 
-  // Product p has rows 2p and 2p + 1.
-  [[nodiscard]] __device__ uint32_t row(int i) const {
-    return first + (i % 2 != swaps_rows(first)) + i / 2 * 2;
-  }
+  // A thread takes its row i ^ flip as number i.
+  static __device__ uint32_t flip_of(uint32_t row) { return row / 8 % kOrders; }
 
-  // 16 of the 64 bytes of row i. The swizzle is applied in two parts, of which the second is known
-  // at compile time.
-  template <class Stage>
-  [[nodiscard]] __device__ __forceinline__ const uint4* codes(const Stage& stage, int i,
-                                                              int chunk) const {
-    constexpr int kChunks = sizeof stage.b[0][0] / sizeof(uint4);
-    static_assert(kChunks == 4);
-    const uint32_t known = ptx::swizzled_half_row(i, chunk);
-    return &stage.b[n_subtile][row(i % 2)][ptx::swizzled_half_row(first, known & 2)] +
-           (i / 2 * 2 * kChunks + known % 2);
+  // Product p has rows 2p and 2p + 1.
+  [[nodiscard]] __device__ uint32_t row(int i) const { return first + (i ^ flip_of(first)); }
+
+  // Where a byte is in one of the four 16-byte chunks of row i. The swizzle is applied in two
+  // parts. The second is known at compile time, and is simply added where no thread has its bits
+  // set.
+  template <class Codes>
+  [[nodiscard]] __device__ __forceinline__ const Codes* codes(const auto& stage, int i, int chunk,
+                                                              uint32_t byte = 0) const {
+    const uint32_t own_bits = ptx::swizzled_64(kOrders - 1, 2);
+    const uint32_t own =
+        ptx::shared_address(stage.b[n_subtile]) + ptx::swizzled_64(row(0), 0) + byte;
+    const uint32_t known = ptx::swizzled_64(i, chunk);
+    return static_cast<const Codes*>(
+        __cvta_shared_to_generic((own ^ (known & own_bits)) + (known & ~own_bits)));
   }
 };
 
@@ -55,13 +55,13 @@ template <class Type, class Stage = MixedInputStage<typename Type::Geometry>>
 concept MixedInputOperands = requires(
     const typename Type::Decoder decoder, typename Type::template KBlock<16> k_block,
     TransposedAccumulator<16>& accumulator, const Stage& stage, const typename Type::Scales& scales,
-    typename Type::Tables& tables, const OwnWeights& own, bool high_first) {
+    typename Type::Tables& tables, const typename Type::OwnWeights& own, bool high_first) {
   typename Type::WeightFormat;
   scales.b[0][scales.index_in_b(0)];                  // a `WeightScales` for each n subtile and row
   { Type::kShrunkBy } -> std::convertible_to<float>;  // the sums are this many times too small
   tables.init();
   { Type::make_decoder(tables, high_first) } -> std::same_as<typename Type::Decoder>;
-  decltype(k_block)(decoder, own);
+  requires std::constructible_from<decltype(k_block), decltype((decoder)), decltype(own)>;
   k_block.begin(stage, scales);
   k_block.issue(accumulator, stage, scales);
   k_block.finish(accumulator, scales);

@@ -119,9 +119,9 @@ class FoldedWeights : FoldedDecoder {
                                                const Scales& scales) const {
 #pragma unroll
     for (int i = 0; i < kKBlocks; ++i) {
-      const auto codes_at = [&](int half, int block) {
+      const auto codes_at = [&](int half, int block, uint32_t byte) {
         return stage.b[0].bytes + half * sizeof(Box<8>) +
-               ptx::swizzled(own_column(), i * formats::FoldedMxfp4::kBlocks + block);
+               ptx::swizzled(own_column(), i * formats::FoldedMxfp4::kBlocks + block) + byte;
       };
       ptx::KBlockFragments fragments;
       decode(codes_at, {scales[own_column(0)][i], scales[own_column(1)][i]}, fragments);
