@@ -82,5 +82,7 @@ def with_aligned_rows(data: torch.Tensor) -> torch.Tensor:
     """`data` if a GEMM can read it in place, and otherwise an aligned copy."""
     if data.is_meta:  # it has no memory to align
         return data
+    if torch.compiler.is_compiling():  # a traced tensor has no address to check
+        return aligned_copy(data, data.device)
     is_aligned = data.dim() <= _native.MAX_RANK and _native.has_aligned_rows(data)
     return data if is_aligned else aligned_copy(data, data.device)

@@ -46,7 +46,8 @@ def _joined_scales(scales: Sequence[Tensor], parts: Sequence[Quantized]) -> Tens
     """For scales that a row or a matrix may share. One for each matrix stays so if all agree."""
     first = scales[0]
     per_matrix = all(own.shape[-2:] == (1, 1) for own in scales)
-    if per_matrix and not first.is_meta and all(own.equal(first) for own in scales[1:]):
+    can_compare = not (first.is_meta or torch.compiler.is_compiling())
+    if per_matrix and can_compare and all(own.equal(first) for own in scales[1:]):
         return first.clone()
     width = torch.broadcast_shapes(*(own.shape[-1:] for own in scales))
     each = zip(scales, parts, strict=True)

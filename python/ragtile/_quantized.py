@@ -165,6 +165,11 @@ class Quantized:
         if len(self.shape) < 3:
             raise TypeError(f"only a stack can be indexed, and this has shape {list(self.shape)}")
         leading = index if isinstance(index, tuple) else (index,)
+        if any(item is Ellipsis for item in leading[:-1]):
+            raise IndexError(
+                "an index follows ..., so it counts from the last dimension; a matrix's rows and "
+                "columns cannot be indexed"
+            )
         axes = sum(item is not None and item is not Ellipsis for item in leading)
         if axes > len(self.shape) - 2:
             raise IndexError(

@@ -50,7 +50,7 @@ def test_the_scales_keep_their_size(device, kind):
         (q.to("cpu"), expected),
         (torch.load(file), expected),
         (q[1], expected[1]),
-        (q[..., 0], expected[:, 0]),
+        (q[:, 0], expected[:, 0]),
         (q[[3, 0], 1:], expected[[3, 0], 1:]),
         (ragtile.stack([q[2], q[0]]), expected[[2, 0]]),
         (module.weight, expected[1, 2]),

@@ -28,9 +28,8 @@ def assert_decodes_to(q, expected):
 def test_indexing_a_stack(device, layout):
     q = random_stack((4, 3, 130, 67), device, **layout)
     mask = torch.tensor([True, False, True, True], device=device)
-    for index in (2, -1, slice(1, 4, 2), slice(0), (1, 2), (..., 0), None, ([3, 0, 3], 1), mask):
-        leading = index if isinstance(index, tuple) else (index,)
-        assert_decodes_to(q[index], values(q)[(*leading, slice(None), slice(None))])
+    for index in (2, -1, slice(1, 4, 2), slice(0), (1, 2), (1, ...), None, ([3, 0, 3], 1), mask):
+        assert_decodes_to(q[index], values(q)[index])
     assert q[0, 0].data.data_ptr() == q.data.data_ptr()
     assert _native.has_aligned_rows(q[[3, 0], 1].data)
     assert len(list(q)) == 4
@@ -71,6 +70,18 @@ def test_a_layer_from_separate_gate_and_up_matrices(device):
     expected = ragtile.quantize(torch.cat(halves, 1), "fp8_128x128")
     results = [ragtile.moe(**layer | {"gate_up": weights}) for weights in (gate_up, expected)]
     assert raw(results[0]) == raw(results[1])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_indexing_and_joining_compile_whole(device, layout):
+    def rearrange(q):
+        return q[[2, 0]], ragtile.stack([q[1], q[0]]), ragtile.cat([q[:2], q[1:]])
+
+    q = random_stack((3, 128, 67), device, **layout)
+    torch.compiler.reset()
+    results = torch.compile(rearrange, fullgraph=True)(q)
+    for result, expected in zip(results, rearrange(q), strict=True):
+        assert_decodes_to(result, values(expected))
 
 
 def test_meta_tensors_can_be_indexed_and_joined():
@@ -114,3 +125,9 @@ def test_rows_and_columns_cannot_be_indexed():
         ones(4, 32)[0]
     with pytest.raises(IndexError, match="rows and columns cannot be indexed"):
         ones(2, 4, 32)[0, 1]
+
+
+@pytest.mark.parametrize("last", [0, slice(None, None, 2), None])
+def test_an_index_after_an_ellipsis_is_not_taken_for_a_choice_of_matrices(last):
+    with pytest.raises(IndexError, match="rows and columns cannot be indexed"):
+        ones(2, 4, 32)[..., last]
