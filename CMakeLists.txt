@@ -33,7 +33,10 @@ add_library(ragtile_core STATIC
   src/ops/gemm_families.cpp
   src/ops/limits.cpp
   src/ops/moe/batched_plan.cpp
+  src/ops/moe/experts.cpp
+  src/ops/moe/grouped_products.cpp
   src/ops/moe/layer.cpp
+  src/ops/moe/masked_plan.cpp
   src/ops/moe/plan.cpp
   src/ops/moe/streaming_plan.cpp
   src/ops/quantize.cpp

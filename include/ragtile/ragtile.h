@@ -121,6 +121,7 @@ typedef enum ragtile_activation {
   RAGTILE_ACTIVATION_GELU = 1,
   RAGTILE_ACTIVATION_GELU_TANH = 2,
   RAGTILE_ACTIVATION_QUICK_GELU = 3, /* x * sigmoid(1.702 x) */
+  RAGTILE_ACTIVATION_RELU2 = 4,      /* max(x, 0)^2 */
 } ragtile_activation;
 
 /* activation(min(gate, clamp)) * (min(max(up, -clamp), clamp) + up_offset) */
@@ -143,6 +144,15 @@ typedef struct ragtile_moe_ex_options {
   ragtile_moe_options base;
   /* FP8_1X128 suits MXFP4 weights too. 0 lets the weights choose. */
   ragtile_format activation_format;
+  /* The experts have no up rows: gate_up is [E, I, H], and the gating is its activation alone. */
+  bool ungated;
+  /* Optional, FLOAT32. `hidden` is then the data of FP8_1X128, with contiguous, 16-byte aligned
+   * rows, and these are its scales. */
+  ragtile_tensor hidden_scales;
+  /* Optional, INT32, not for ragtile_masked_moe. Id i stands for expert expert_map[i]. An id
+   * outside the map adds nothing, and nor does an entry outside [0, E). */
+  ragtile_tensor expert_map;
+  bool keep_tail; /* only for ragtile_masked_moe: do not write zeros to the rows past a count */
 } ragtile_moe_ex_options;
 
 /* In each call `options` may be NULL. No output may overlap an input or another output. */
@@ -222,6 +232,20 @@ RAGTILE_API ragtile_status ragtile_moe_ex(
 RAGTILE_API ragtile_status ragtile_moe_ex_workspace_size(
     const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
     const ragtile_tensor* topk_ids, const ragtile_moe_ex_options* options, size_t* bytes);
+
+/* out[e, :counts[e]] is expert e's result for hidden[e, :counts[e]]. counts: INT32 [E]; hidden and
+ * the contiguous out: [E, capacity, H]. All rows of `hidden` must be evenly spaced, and so must
+ * those of its scales. The rest is as for ragtile_moe. */
+RAGTILE_API ragtile_status ragtile_masked_moe(
+    const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
+    const ragtile_tensor* counts, const ragtile_tensor* out, void* workspace,
+    size_t workspace_bytes, const ragtile_moe_ex_options* options, void* stream);
+
+RAGTILE_API ragtile_status ragtile_masked_moe_workspace_size(const ragtile_tensor* hidden,
+                                                             const ragtile_quantized* gate_up,
+                                                             const ragtile_quantized* down,
+                                                             const ragtile_moe_ex_options* options,
+                                                             size_t* bytes);
 
 /* Whether this build can multiply rows in format `a` by weights in format `b` on `device`. If it
  * cannot, ragtile_last_error gives the reason. */

@@ -133,4 +133,19 @@ inline void moe_ex(const Tensor& hidden, const Quantized& gate_up, const Quantiz
                                workspace_bytes, &options, stream));
 }
 
+inline std::size_t masked_moe_workspace_size(const Tensor& hidden, const Quantized& gate_up,
+                                             const Quantized& down, const MoeExOptions& options) {
+  std::size_t bytes = 0;
+  detail::check(ragtile_masked_moe_workspace_size(&hidden, &gate_up, &down, &options, &bytes));
+  return bytes;
+}
+
+inline void masked_moe(const Tensor& hidden, const Quantized& gate_up, const Quantized& down,
+                       const Tensor& counts, const Tensor& out, void* workspace,
+                       std::size_t workspace_bytes, const MoeExOptions& options,
+                       void* stream = nullptr) {
+  detail::check(ragtile_masked_moe(&hidden, &gate_up, &down, &counts, &out, workspace,
+                                   workspace_bytes, &options, stream));
+}
+
 }  // namespace ragtile

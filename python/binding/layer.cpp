@@ -1,5 +1,6 @@
 // The expert layer, and the row operations from which Python builds its backward pass.
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 
 #include "api/internal.hpp"
 #include "functions.hpp"
@@ -20,24 +21,50 @@ ragtile_gating to_gating(int activation, float clamp, float up_offset, bool inte
   return {static_cast<ragtile_activation>(activation), clamp, up_offset, interleaved};
 }
 
-TorchTensor run_moe(const Allocate& allocate, const TorchTensor& hidden,
-                    const TorchTensor& topk_ids, const TorchTensor& topk_weights,
-                    const Operand& gate_up, const Operand& down, const OptionalTensor& gate_up_bias,
-                    const OptionalTensor& down_bias, int activation, float clamp, float up_offset,
-                    bool interleaved, int32_t max_sms, int activation_format) {
-  const Tensor tokens = to_tensor(hidden, "hidden");
+// Both biases, the fields of ragtile_gating, `gated`, `max_sms` and `activation_format`.
+using Options =
+    std::tuple<OptionalTensor, OptionalTensor, int, float, float, bool, bool, int32_t, int>;
+
+MoeExOptions to_options(const Options& options, const Quantized& hidden) {
+  const auto& [gate_up_bias, down_bias, activation, clamp, up_offset, interleaved, gated, max_sms,
+               activation_format] = options;
+  return {
+      .size = sizeof(MoeExOptions),
+      .base = {to_gating(activation, clamp, up_offset, interleaved),
+               to_tensor(gate_up_bias, "gate_up_bias"), to_tensor(down_bias, "down_bias"), max_sms},
+      .activation_format = static_cast<ragtile_format>(activation_format),
+      .ungated = !gated,
+      .hidden_scales = hidden.scales};
+}
+
+TorchTensor run_moe(const Allocate& allocate, const Operand& hidden, const Operand& gate_up,
+                    const Operand& down, const Options& common, const TorchTensor& topk_ids,
+                    const TorchTensor& topk_weights, const OptionalTensor& expert_map) {
+  const Quantized tokens = to_quantized(hidden, "hidden");
   const Tensor ids = to_tensor(topk_ids, "topk_ids");
   const Tensor weights = to_tensor(topk_weights, "topk_weights");
   const Quantized first = to_quantized(gate_up, "gate_up");
   const Quantized second = to_quantized(down, "down");
-  const MoeExOptions options{
-      sizeof options,
-      {to_gating(activation, clamp, up_offset, interleaved),
-       to_tensor(gate_up_bias, "gate_up_bias"), to_tensor(down_bias, "down_bias"), max_sms},
-      static_cast<ragtile_format>(activation_format)};
-  const size_t bytes = moe_ex_workspace_size(tokens, first, second, ids, options);
+  MoeExOptions options = to_options(common, tokens);
+  options.expert_map = to_tensor(expert_map, "expert_map");
+  const size_t bytes = moe_ex_workspace_size(tokens.data, first, second, ids, options);
   const auto [out, workspace] = nb::cast<Buffers>(allocate(bytes));
-  call(moe_ex, tokens, first, second, ids, weights, to_tensor(out, "out"),
+  call(moe_ex, tokens.data, first, second, ids, weights, to_tensor(out, "out"),
+       to_tensor(workspace, "workspace").data, bytes, options);
+  return out;
+}
+
+TorchTensor run_masked_moe(const Allocate& allocate, const Operand& hidden, const Operand& gate_up,
+                           const Operand& down, const Options& common, const TorchTensor& counts,
+                           bool zero_tail) {
+  const Quantized rows = to_quantized(hidden, "rows");
+  const Quantized first = to_quantized(gate_up, "gate_up");
+  const Quantized second = to_quantized(down, "down");
+  MoeExOptions options = to_options(common, rows);
+  options.keep_tail = !zero_tail;
+  const size_t bytes = masked_moe_workspace_size(rows.data, first, second, options);
+  const auto [out, workspace] = nb::cast<Buffers>(allocate(bytes));
+  call(masked_moe, rows.data, first, second, to_tensor(counts, "counts"), to_tensor(out, "out"),
        to_tensor(workspace, "workspace").data, bytes, options);
   return out;
 }
@@ -77,24 +104,25 @@ void slot_products(const TorchTensor& out, const TorchTensor& tokens, const Torc
 }
 
 void gate(const TorchTensor& out, const TorchTensor& both, const OptionalTensor& dy, int activation,
-          float clamp, float up_offset, bool interleaved) {
+          float clamp, float up_offset, bool interleaved, bool gated) {
   call(internal::gate, to_tensor(both, "rows"), to_tensor(dy, "dy"),
-       to_gating(activation, clamp, up_offset, interleaved), to_tensor(out, "out"));
+       to_gating(activation, clamp, up_offset, interleaved), !gated, to_tensor(out, "out"));
 }
 
 }  // namespace
 
 void define_layer(nb::module_& module) {
-  module.def("moe", run_moe, "allocate"_a, "hidden"_a, "topk_ids"_a, "topk_weights"_a, "gate_up"_a,
-             "down"_a, "gate_up_bias"_a.none(), "down_bias"_a.none(), "activation"_a, "clamp"_a,
-             "up_offset"_a, "interleaved"_a, "max_sms"_a, "activation_format"_a);
+  module.def("moe", run_moe, "allocate"_a, "hidden"_a, "gate_up"_a, "down"_a, "options"_a,
+             "topk_ids"_a, "topk_weights"_a, "expert_map"_a.none());
+  module.def("masked_moe", run_masked_moe, "allocate"_a, "rows"_a, "gate_up"_a, "down"_a,
+             "options"_a, "counts"_a, "zero_tail"_a);
   module.def("sort", sort, "ends"_a, "slot_rows"_a, "ids"_a);
   module.def("scatter", scatter, "out"_a, "tokens"_a, "slot_rows"_a, "weights"_a.none());
   module.def("scatter_quantized", scatter_quantized, "out"_a, "tokens"_a, "slot_rows"_a);
   module.def("combine", combine, "out"_a, "rows"_a, "slot_rows"_a, "weights"_a.none());
   module.def("slot_products", slot_products, "out"_a, "tokens"_a, "rows"_a, "slot_rows"_a);
   module.def("gate", gate, "out"_a, "both"_a, "dy"_a.none(), "activation"_a, "clamp"_a,
-             "up_offset"_a, "interleaved"_a);
+             "up_offset"_a, "interleaved"_a, "gated"_a);
 }
 
 }  // namespace ragtile::binding

@@ -17,6 +17,7 @@ from ragtile._join import cat, stack
 from ragtile._linear import grouped_linear
 from ragtile._machine import supports
 from ragtile._moe.layer import moe
+from ragtile._moe.masked import masked_moe
 from ragtile._quantize import dequantize, quantize
 from ragtile._quantized import Quantized
 from ragtile._weight_cache import WeightCache
@@ -33,6 +34,7 @@ __all__ = [
     "linear",
     "load",
     "masked_grouped_gemm",
+    "masked_moe",
     "moe",
     "nn",
     "quantize",

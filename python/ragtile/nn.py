@@ -95,7 +95,7 @@ class ExpertParallel(torch.nn.Module):
 
     Every rank passes all the experts and keeps a copy of its own; with `sharded=True` it passes
     only its own. Plain tensors become parameters, and `Quantized` weights become buffers. The other
-    arguments are those of `moe`.
+    arguments are as in `moe`.
     """
 
     def __init__(
@@ -113,12 +113,13 @@ class ExpertParallel(torch.nn.Module):
         interleaved: bool = False,
         max_sms: int | None = None,
         activation_format: str | None = None,
+        gated: bool = True,
     ) -> None:
         super().__init__()
         check_activation_format(activation_format)
         self.group = group
         self._options = (
-            checked_gating(activation, clamp, up_offset, interleaved),
+            checked_gating(activation, clamp, up_offset, interleaved, gated),
             checked_max_sms(max_sms),
             activation_format,
         )

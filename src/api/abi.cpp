@@ -61,6 +61,10 @@ FROZEN_FIELD(ragtile_moe_options, max_sms, 160, 4);
 FROZEN_FIELD(ragtile_moe_ex_options, size, 0, 8);
 FROZEN_FIELD(ragtile_moe_ex_options, base, 8, 168);
 FROZEN_FIELD(ragtile_moe_ex_options, activation_format, 176, 4);
+FROZEN_FIELD(ragtile_moe_ex_options, ungated, 180, 1);
+FROZEN_FIELD(ragtile_moe_ex_options, hidden_scales, 184, 72);
+FROZEN_FIELD(ragtile_moe_ex_options, expert_map, 256, 72);
+FROZEN_FIELD(ragtile_moe_ex_options, keep_tail, 328, 1);
 
 static_assert(RAGTILE_OK == 0 && RAGTILE_INVALID_VALUE == 1 && RAGTILE_INVALID_DTYPE == 2 &&
               RAGTILE_INVALID_LAYOUT == 3 && RAGTILE_UNSUPPORTED == 4 &&
@@ -76,4 +80,5 @@ static_assert(RAGTILE_FORMAT_FP8_1X128 == 1 && RAGTILE_FORMAT_FP8_128X128 == 2 &
 static_assert(RAGTILE_SCALES_ROW_MAJOR == 0 && RAGTILE_SCALES_SWIZZLED == 1);
 static_assert(RAGTILE_NIBBLES_LOW_FIRST == 0 && RAGTILE_NIBBLES_HIGH_FIRST == 1);
 static_assert(RAGTILE_ACTIVATION_SILU == 0 && RAGTILE_ACTIVATION_GELU == 1 &&
-              RAGTILE_ACTIVATION_GELU_TANH == 2 && RAGTILE_ACTIVATION_QUICK_GELU == 3);
+              RAGTILE_ACTIVATION_GELU_TANH == 2 && RAGTILE_ACTIVATION_QUICK_GELU == 3 &&
+              RAGTILE_ACTIVATION_RELU2 == 4);

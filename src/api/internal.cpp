@@ -63,10 +63,10 @@ void slot_products(const Tensor& tokens, const Tensor& rows, const SlotRouting& 
   });
 }
 
-void gate(const Tensor& both, const Tensor& dy, const ragtile_gating& gating, const Tensor& out,
-          void* stream) {
+void gate(const Tensor& both, const Tensor& dy, const ragtile_gating& gating, bool ungated,
+          const Tensor& out, void* stream) {
   const auto halves = [&](const Tensor& tensor) {
-    return Halves::of(view_of(tensor), gating.interleaved);
+    return Halves::of(view_of(tensor), check_up_rows(gating, ungated));
   };
   if (dy.dtype == RAGTILE_DTYPE_NONE) {
     return run(out, stream,

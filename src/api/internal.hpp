@@ -44,8 +44,8 @@ void slot_products(const Tensor& tokens, const Tensor& rows, const SlotRouting& 
                    const Tensor& out, void* stream);
 
 // With `dy`, `out` gets the gradient of `both`, and without it the gated values.
-void gate(const Tensor& both, const Tensor& dy, const ragtile_gating& gating, const Tensor& out,
-          void* stream);
+void gate(const Tensor& both, const Tensor& dy, const ragtile_gating& gating, bool ungated,
+          const Tensor& out, void* stream);
 
 // Only for a GPU; see StalenessCheck.
 void check_staleness(const Tensor& sample_now, const Tensor& sample_then, const Tensor& numbers,

@@ -5,16 +5,39 @@
 namespace ragtile::api {
 namespace {
 
-Layer checked_layer(const ragtile_tensor* hidden, const ragtile_quantized* gate_up,
-                    const ragtile_quantized* down, const ragtile_tensor* topk_ids,
-                    const ragtile_moe_ex_options* options) {
+ragtile_moe_ex_options checked_options(const ragtile_moe_ex_options* options) {
   if (options != nullptr) {
     require(options->size == sizeof *options, "options.size is ", options->size,
             "; it must be sizeof(ragtile_moe_ex_options), which is ", sizeof *options,
             " in this release");
   }
+  return or_defaults(options);
+}
+
+Layer checked_layer(const ragtile_tensor* hidden, const ragtile_quantized* gate_up,
+                    const ragtile_quantized* down, const ragtile_tensor* topk_ids,
+                    const ragtile_moe_ex_options* options) {
   return check_layer(required(hidden, "hidden"), required(gate_up, "gate_up"),
-                     required(down, "down"), required(topk_ids, "topk_ids"), or_defaults(options));
+                     required(down, "down"), required(topk_ids, "topk_ids"),
+                     checked_options(options));
+}
+
+MaskedLayer checked_masked_layer(const ragtile_tensor* hidden, const ragtile_quantized* gate_up,
+                                 const ragtile_quantized* down,
+                                 const ragtile_moe_ex_options* options) {
+  return check_masked_layer(required(hidden, "hidden"), required(gate_up, "gate_up"),
+                            required(down, "down"), checked_options(options));
+}
+
+template <class AnyLayer>
+void run_layer(const AnyLayer& layer, ragtile_device device, void* workspace, size_t bytes,
+               void* stream) {
+  const auto [ops, needed] = plan_layer(layer, workspace, !is_cpu(device));
+  check_workspace(layer, {workspace, bytes, needed});
+  if (layer.out.empty()) return;
+  for (const LayerOp& op : ops) {
+    std::visit([&](const auto& next) { run_on(device, stream, next); }, op);
+  }
 }
 
 ragtile_moe_ex_options extended(const ragtile_moe_options* options) {
@@ -66,11 +89,31 @@ ragtile_status ragtile_moe_ex(const ragtile_tensor* hidden, const ragtile_quanti
   return guarded([&] {
     Layer layer = checked_layer(hidden, gate_up, down, topk_ids, options);
     check_combination(*hidden, required(topk_weights, "topk_weights"), required(out, "out"), layer);
-    const auto [ops, needed] = plan_layer(layer, workspace, !is_cpu(hidden->device));
-    check_workspace(layer, workspace, workspace_bytes, needed);
-    if (layer.out.empty()) return;
-    for (const LayerOp& op : ops) {
-      std::visit([&](const auto& next) { run_on(hidden->device, stream, next); }, op);
-    }
+    run_layer(layer, hidden->device, workspace, workspace_bytes, stream);
+  });
+}
+
+ragtile_status ragtile_masked_moe_workspace_size(const ragtile_tensor* hidden,
+                                                 const ragtile_quantized* gate_up,
+                                                 const ragtile_quantized* down,
+                                                 const ragtile_moe_ex_options* options,
+                                                 size_t* bytes) {
+  return guarded([&] {
+    required(bytes, "bytes");
+    const MaskedLayer layer = checked_masked_layer(hidden, gate_up, down, options);
+    *bytes = workspace_size(layer, !is_cpu(hidden->device));
+  });
+}
+
+ragtile_status ragtile_masked_moe(const ragtile_tensor* hidden, const ragtile_quantized* gate_up,
+                                  const ragtile_quantized* down, const ragtile_tensor* counts,
+                                  const ragtile_tensor* out, void* workspace,
+                                  size_t workspace_bytes, const ragtile_moe_ex_options* options,
+                                  void* stream) {
+  return guarded([&] {
+    MaskedLayer layer = checked_masked_layer(hidden, gate_up, down, options);
+    check_counts_and_out(*hidden, required(counts, "counts"), required(out, "out"), layer);
+    if (is_cpu(hidden->device)) check_groups(layer.groups);
+    run_layer(layer, hidden->device, workspace, workspace_bytes, stream);
   });
 }

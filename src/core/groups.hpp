@@ -56,6 +56,10 @@ struct Groups {
     return kind != Kind::kCounts || candidate % capacity >= number(candidate / capacity);
   }
 
+  [[nodiscard]] RAGTILE_HOST_DEVICE bool is_past_count(int32_t row) const {
+    return kind == Kind::kCounts && is_spare(row);
+  }
+
   // The most row tiles that any valid group sizes can give.
   [[nodiscard]] int64_t most_row_tiles(int tile_rows) const {
     const int64_t filled = min(count, total_rows);

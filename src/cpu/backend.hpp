@@ -1,7 +1,7 @@
 // The CPU backend, as the API sees it. Every instruction set gives the same bits.
 #pragma once
 
-#include "ops/moe/row_ops.hpp"
+#include "ops/moe/gate_ops.hpp"
 #include "ops/quantize.hpp"
 #include "ops/training.hpp"
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -35,6 +36,12 @@ struct Vectors {
     }
   }
 
+  static void copy_codes(const View& from, int32_t from_row, const View& to, int32_t to_row,
+                         int32_t column) {
+    std::copy_n(from.at<uint8_t>(0, from_row, column), min(from.columns - column, kLength),
+                to.at<uint8_t>(0, to_row, column));
+  }
+
   static void round_to_bfloat16(float (&values)[kLength]) {
     for (float& value : values) value = formats::BFloat16::from(value).value();
   }
@@ -46,23 +53,26 @@ struct Vectors {
   }
 };
 
-template <class Task>
-void for_each_vector(const View& extent, InstructionSet set, Task task) {
+template <class Op, class Task>
+void for_each_vector(const Op& op, const View& extent, InstructionSet set, Task task) {
   const Chunks vectors{1, extent.rows, ceil_div(extent.columns, Vectors::kLength),
                        Vectors::kLength};
-  parallel_for(set, vectors.count(), kChunksPerTurn,
-               [&](auto, int64_t index) { task(vectors[index].row, vectors[index].column); });
+  parallel_for(set, vectors.count(), kChunksPerTurn, [&](auto, int64_t index) {
+    if (!leaves_out(op, vectors[index].row)) task(vectors[index].row, vectors[index].column);
+  });
 }
 
 }  // namespace
 
 template <RowOp Op>
 void run(const Op& op, InstructionSet set) {
-  for_each_vector(op.extent(), set,
+  for_each_vector(op, op.extent(), set,
                   [&](int32_t row, int32_t column) { op.template compute<Vectors>(row, column); });
 }
 
 template void run(const Scatter&, InstructionSet);
+template void run(const CodeScatter&, InstructionSet);
+template void run(const Convert&, InstructionSet);
 template void run(const Combine&, InstructionSet);
 template void run(const Gate&, InstructionSet);
 template void run(const GateGradient&, InstructionSet);
@@ -85,7 +95,7 @@ void run(const Sort& op, InstructionSet) {
 template <QuantizingRowOp Op>
 void run(const Op& op, InstructionSet set) {
   static_assert(Vectors::kLength == formats::Fp8_1x128::kBlockColumns);
-  for_each_vector(op.source(), set, [&](int32_t source, int32_t column) {
+  for_each_vector(op, op.source(), set, [&](int32_t source, int32_t column) {
     float values[Vectors::kLength];
     op.template read<Vectors>(source, column, values);
     uint8_t codes[Vectors::kLength];
@@ -106,6 +116,7 @@ void run(const Op& op, InstructionSet set) {
 }
 
 template void run(const QuantizingScatter&, InstructionSet);
+template void run(const QuantizingConvert&, InstructionSet);
 template void run(const QuantizingGate&, InstructionSet);
 
 void run(const SlotProducts& op, InstructionSet set) {

@@ -91,7 +91,7 @@ class Strip {
   }
 
   template <class Format>
-  void apply_scales(Format, MixedInputFamily) {
+  void apply_scales(Format, Bf16RowsFamily) {
     for (int block = 0; block < blocks<Format>(); ++block) {
       typename Format::Scale codes[kColumns] = {};
       read_scales<Format>(block, codes);

@@ -137,6 +137,13 @@ Shape Argument::shape() const {
   return Shape::of(rank(), view_.matrices, view_.rows, view_.columns);
 }
 
+View Argument::as_one_matrix() const {
+  if (const std::optional<View> merged = view_.as_one_matrix()) return *merged;
+  fail(RAGTILE_INVALID_LAYOUT, *this, " has its groups ", view_.matrix_stride,
+       " elements apart; they must be ", view_.rows * view_.row_stride,
+       " apart, so that all rows are evenly spaced");
+}
+
 void Argument::require_rank(int32_t least, int32_t most, std::string_view axes) const {
   require(view_.present(), *this, " is absent; it must be ", axes);
   require(rank() >= least && rank() <= most, *this, " has shape ", shape(), "; it must be ", axes);

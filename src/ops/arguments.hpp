@@ -30,6 +30,8 @@ class Argument {
   [[nodiscard]] const View& view() const { return view_; }
   [[nodiscard]] int32_t rank() const { return tensor_.rank; }
   [[nodiscard]] Shape shape() const;
+  // A stack [G, capacity, columns] as the one matrix [G * capacity, columns].
+  [[nodiscard]] View as_one_matrix() const;
 
   void require_rank(int32_t least, int32_t most, std::string_view axes) const;
   void require_shape(const Shape& expected, std::string_view reason) const;

@@ -9,15 +9,6 @@ using Kind = Groups::Kind;
 
 const char* name_of(Kind kind) { return kind == Kind::kCounts ? "counts" : "offs"; }
 
-// A stack [G, capacity, columns] as the one matrix [G * capacity, columns].
-View as_one_matrix(const Argument& argument) {
-  const View& view = argument.view();
-  if (const std::optional<View> merged = view.as_one_matrix()) return *merged;
-  fail(RAGTILE_INVALID_LAYOUT, argument, " has its groups ", view.matrix_stride,
-       " elements apart; they must be ", view.rows * view.row_stride,
-       " apart, so that all rows are evenly spaced");
-}
-
 void check_operands(const Argument& a, const QuantizedArgument& b, Kind kind) {
   b.data.require_same_device(a);
   const int32_t groups = b.view.data.matrices;
@@ -84,12 +75,12 @@ MGroupedGemm check_product(ragtile_format a_format, const Argument& a, const Arg
   // Layouts come last, so that a caller who copies an operand does not do so in vain.
   a.require_aligned_rows();
   b.data.require_aligned_rows();
-  const GemmProblem problem{.a = as_one_matrix(a),
-                            .a_scales = as_one_matrix(a_scales),
+  const GemmProblem problem{.a = a.as_one_matrix(),
+                            .a_scales = a_scales.as_one_matrix(),
                             .b = weights,
                             .b_scales = b.view.scales,
                             .bias = bias.view(),
-                            .out = as_one_matrix(out),
+                            .out = out.as_one_matrix(),
                             .groups = groups,
                             .zero_tail = !options.keep_tail,
                             .max_sms = max_sms};

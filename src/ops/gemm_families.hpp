@@ -18,7 +18,7 @@ struct BlockFp8Family {};
 struct RowScaledFp8Family {};
 
 // The weights are decoded to BF16 in registers, and multiplied by BF16 rows.
-struct MixedInputFamily {};
+struct Bf16RowsFamily {};
 
 template <class RowFormat, class WeightFormat, class FamilyTag>
 struct OperandFormats {
@@ -30,9 +30,9 @@ struct OperandFormats {
 // The first row that names a weight format says how `moe` prepares its activations by default.
 using GemmFamilies =
     std::tuple<OperandFormats<formats::Fp8_1x128, formats::Fp8_128x128, BlockFp8Family>,
-               OperandFormats<formats::BFloat16, formats::Mxfp8, MixedInputFamily>,
-               OperandFormats<formats::BFloat16, formats::Mxfp4, MixedInputFamily>,
-               OperandFormats<formats::BFloat16, formats::Nvfp4, MixedInputFamily>,
+               OperandFormats<formats::BFloat16, formats::Mxfp8, Bf16RowsFamily>,
+               OperandFormats<formats::BFloat16, formats::Mxfp4, Bf16RowsFamily>,
+               OperandFormats<formats::BFloat16, formats::Nvfp4, Bf16RowsFamily>,
                OperandFormats<formats::Fp8_1x128, formats::Fp8_1x128, RowScaledFp8Family>,
                OperandFormats<formats::Fp8_1x128, formats::Mxfp4, RowScaledFp8Family>>;
 

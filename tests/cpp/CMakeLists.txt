@@ -6,6 +6,7 @@ add_executable(ragtile_tests
   errors_test.cpp
   layer_test.cpp
   schedule_test.cpp
+  serving_test.cpp
   streaming_test.cpp
   training_test.cpp)
 target_link_libraries(ragtile_tests PRIVATE ragtile_core GTest::gtest_main GTest::gmock)

@@ -27,6 +27,7 @@ ACTIVATIONS = {
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu2": lambda x: functional.relu(x).square(),
 }
 
 
@@ -63,7 +64,15 @@ def only_tokens(layer, tokens):
     return layer | {name: layer[name][tokens] for name in TOKEN_TENSORS}
 
 
-def gated(both, activation="silu", clamp=None, up_offset=0, interleaved=False):
+def ungated(layer):
+    """Keeps only the gate rows."""
+    names = {"gate_up", "gate_up_bias"} & layer.keys()
+    return layer | {name: layer[name].chunk(2, 1)[0].contiguous() for name in names}
+
+
+def gated(both, activation="silu", clamp=None, up_offset=0, interleaved=False, gated=True):
+    if not gated:
+        return ACTIVATIONS[activation](both)
     gate, up = (both[..., ::2], both[..., 1::2]) if interleaved else both.chunk(2, -1)
     if clamp is not None:
         gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)

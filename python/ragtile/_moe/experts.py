@@ -1,7 +1,7 @@
 """An expert layer's weights and options, and the checks of a call."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,19 +10,36 @@ from ragtile import _native
 from ragtile._checks import (
     FLOATS,
     are_concrete,
+    check_activation_format,
     check_device,
+    check_format,
     check_like,
     check_no_gradient,
     check_no_tangent,
     check_sizes,
     check_takes_activations,
     check_tensor,
+    checked_max_sms,
 )
+from ragtile._formats import FP8_1X128, FP8_128X128, ROW_FORMATS
+from ragtile._linear import result_dtype
 from ragtile._moe.gating import Gating
+from ragtile._ops.moe import ACTIVATION_FORMATS
+from ragtile._ops.operand import Operand, from_block_fp8, from_quantized
+from ragtile._ops.training import quantize_both_ways
 from ragtile._quantized import Quantized
-from ragtile._weight_cache import WeightCache, uncached
+from ragtile._weight_cache import WeightCache, poisoned_if_stale, uncached
 
 Weights = Quantized | Tensor | WeightCache
+
+
+def _operand(weights: Weights) -> Operand:
+    if isinstance(weights, Quantized):
+        return from_quantized(weights)
+    if isinstance(weights, WeightCache):
+        data, scales = weights._copies[:2]
+        return from_block_fp8(FP8_128X128, data, poisoned_if_stale(weights, scales))
+    return from_block_fp8(FP8_128X128, *quantize_both_ways(weights, None, FP8_128X128, None)[:2])
 
 
 class Experts(NamedTuple):
@@ -38,6 +55,15 @@ class Experts(NamedTuple):
         down = self.down.weight if isinstance(self.down, WeightCache) else self.down
         return down.shape[0]
 
+    def options(self) -> tuple[Any, ...]:
+        """As the layer's operators take them."""
+        activations = ACTIVATION_FORMATS[self.activation_format]
+        return self.gate_up_bias, self.down_bias, *self.gating, self.max_sms, activations
+
+    def arguments(self) -> tuple[Any, ...]:
+        """The quantized weights and the options, as the layer's operators take them."""
+        return *_operand(self.gate_up), *_operand(self.down), *self.options()
+
     def named_tensors(self) -> dict[str, Tensor | None]:
         """Every tensor that could require a gradient."""
         found = {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
@@ -48,6 +74,20 @@ class Experts(NamedTuple):
             else:
                 found[name] = uncached(weights)
         return found
+
+
+def experts_of(
+    gate_up: Weights,
+    down: Weights,
+    biases: tuple[Tensor | None, Tensor | None],
+    gating: Gating,
+    max_sms: int | None,
+    activation_format: str | None,
+) -> Experts:
+    """Checks the options that are not tensors."""
+    if activation_format is not None:
+        check_activation_format(activation_format)
+    return Experts(gate_up, down, *biases, gating, checked_max_sms(max_sms), activation_format)
 
 
 def _check_weights(name: str, weights: Weights, sizes: dict[str, int | None]) -> Tensor | Quantized:
@@ -62,46 +102,86 @@ def check_experts(experts: Experts) -> tuple[int, int, torch.device]:
     """Returns their H, their I and their device."""
     if isinstance(experts.gate_up, Quantized) != isinstance(experts.down, Quantized):
         raise TypeError("only one of gate_up and down is a Quantized; both must be, or neither")
-    gate_up = _check_weights("gate_up", experts.gate_up, {"E": None, "2I": None, "H": None})
+    halves, axis = (2, "2I") if experts.gating.gated else (1, "I")
+    gate_up = _check_weights("gate_up", experts.gate_up, {"E": None, axis: None, "H": None})
     count, rows, width = gate_up.shape
-    if rows % 2 or count * rows * width == 0:
+    if rows % halves or count * rows * width == 0:
         raise ValueError(
-            f"gate_up has shape {list(gate_up.shape)}; it must be [E, 2I, H], and not empty"
+            f"gate_up has shape {list(gate_up.shape)}; it must be [E, {axis}, H], and not empty"
         )
-    down = _check_weights("down", experts.down, {"E": count, "H": width, "I": rows // 2})
+    down = _check_weights("down", experts.down, {"E": count, "H": width, "I": rows // halves})
     check_device("down", down.device, gate_up.device)
     for name, weights in (("gate_up", gate_up), ("down", down)):
         if isinstance(weights, Quantized):
             check_takes_activations(name, weights.format, experts.activation_format)
     for name, bias, sizes in (
-        ("gate_up_bias", experts.gate_up_bias, {"E": count, "2I": rows}),
+        ("gate_up_bias", experts.gate_up_bias, {"E": count, axis: rows}),
         ("down_bias", experts.down_bias, {"E": count, "H": width}),
     ):
         if bias is not None:
             check_like(name, bias, FLOATS, sizes, gate_up.device)
-    return width, rows // 2, gate_up.device
+    return width, rows // halves, gate_up.device
+
+
+def checked_rows(name: str, rows: Tensor | Quantized, experts: Experts) -> Tensor:
+    """Checks the type of a layer's input, and returns a tensor of its shape."""
+    if not isinstance(rows, Quantized):
+        check_tensor(name, rows, FLOATS)
+        return rows
+    check_format(name, rows.format, (FP8_1X128,))
+    weights = experts.gate_up
+    if isinstance(weights, Quantized) and FP8_1X128 not in (
+        experts.activation_format,
+        ROW_FORMATS[weights.format][0],
+    ):
+        able = FP8_1X128 in ROW_FORMATS[weights.format]
+        raise ValueError(
+            f"{name} has format {FP8_1X128}, but gate_up in {weights.format} takes plain rows"
+            + (f" unless activation_format is {FP8_1X128!r}" if able else "")
+        )
+    return rows.data
+
+
+def dtype_for(rows: Tensor | Quantized) -> torch.dtype:
+    return torch.bfloat16 if isinstance(rows, Quantized) else result_dtype(rows)
+
+
+def check_out(out: Tensor, rows: Tensor | Quantized) -> None:
+    check_tensor("out", out, FLOATS)
+    check_device("out", out.device, rows.device)
+    if out.shape != rows.shape:
+        raise ValueError(f"out has shape {list(out.shape)}; it must be {list(rows.shape)}")
+    if out.dim() > 2 and not out.is_contiguous():
+        raise ValueError("out has more than two dimensions, so it must be contiguous")
+
+
+def check_no_gradients(experts: Experts, **others: Tensor | Quantized | None) -> None:
+    for name, value in (others | experts.named_tensors()).items():
+        for tensor in (value.data, value.scales) if isinstance(value, Quantized) else (value,):
+            check_no_gradient(name, tensor)
+            check_no_tangent(name, tensor)
 
 
 def checked_call(
-    experts: Experts, hidden: Tensor, ids: Tensor, weights: Tensor
+    experts: Experts, hidden: Tensor | Quantized, ids: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the tensors as matrices, with routing weights of a type that C++ takes."""
+    """Returns the tensors as matrices, with routing weights of a type that C++ takes.
+
+    Of a quantized `hidden`, it returns the codes.
+    """
     width, inner, device = check_experts(experts)
-    check_tensor("hidden", hidden, FLOATS)
-    sizes = hidden.shape[:-1] or [None]
+    rows = checked_rows("hidden", hidden, experts)
+    sizes = rows.shape[:-1] or [None]
     leading = {f"T{axis or ''}": size for axis, size in enumerate(sizes)}
-    check_like("hidden", hidden, FLOATS, {**leading, "H": width}, device)
+    check_like("hidden", rows, (rows.dtype,), {**leading, "H": width}, device)
     check_like("topk_ids", ids, (torch.int32, torch.int64), {**leading, "k": None}, device)
-    layer = math.prod(hidden.shape[:-1]), ids.shape[-1], experts.local_count(), width, inner
+    layer = math.prod(rows.shape[:-1]), ids.shape[-1], experts.local_count(), width, inner
     if are_concrete(*layer):
-        _native.check_limits("hidden", hidden.shape)
+        _native.check_limits("hidden", rows.shape)
         _native.check_moe_sizes(*layer)
     if isinstance(weights, Tensor) and weights.is_floating_point() and weights.dtype not in FLOATS:
         weights = weights.float()
     check_like("topk_weights", weights, FLOATS, {**leading, "k": ids.shape[-1]}, device)
-    if isinstance(experts.gate_up, Quantized):  # Quantized weights have no backward pass.
-        tensors = {"hidden": hidden, "topk_weights": weights, **experts.named_tensors()}
-        for name, tensor in tensors.items():
-            check_no_gradient(name, tensor)
-            check_no_tangent(name, tensor)
-    return hidden.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)
+    if isinstance(experts.gate_up, Quantized) or isinstance(hidden, Quantized):
+        check_no_gradients(experts, hidden=hidden, topk_weights=weights)
+    return rows.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)

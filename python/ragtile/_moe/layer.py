@@ -4,25 +4,26 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._checks import (
-    FLOATS,
-    are_concrete,
-    check_activation_format,
-    checked_max_sms,
-    has_tangent,
-)
-from ragtile._formats import FP8_128X128
-from ragtile._linear import linear, result_dtype
+from ragtile._checks import FLOATS, are_concrete, check_like, has_tangent
+from ragtile._formats import FP8_1X128
+from ragtile._linear import linear
 from ragtile._moe.autograd import Combine, Gate, Scatter
-from ragtile._moe.experts import Experts, Weights, checked_call
+from ragtile._moe.experts import (
+    Experts,
+    Weights,
+    check_no_gradients,
+    check_out,
+    checked_call,
+    dtype_for,
+    experts_of,
+)
 from ragtile._moe.gating import checked_gating
-from ragtile._ops.moe import ACTIVATION_FORMATS, moe_without_dispatcher, quantized_moe
-from ragtile._ops.operand import Operand, from_block_fp8, from_quantized
+from ragtile._ops.moe import ROUTED, Result
+from ragtile._ops.operand import from_block_fp8, from_plain, from_quantized
 from ragtile._ops.registry import can_skip_dispatcher
 from ragtile._ops.rows import sort
-from ragtile._ops.training import quantize_both_ways
 from ragtile._quantized import Quantized
-from ragtile._weight_cache import WeightCache, poisoned_if_stale, uncached
+from ragtile._weight_cache import uncached
 
 
 def _differentiable(
@@ -44,64 +45,91 @@ def _differentiable(
     return tokens
 
 
-def _operand(weights: Weights) -> Operand:
-    if isinstance(weights, Quantized):
-        return from_quantized(weights)
-    if isinstance(weights, WeightCache):
-        data, scales = weights._copies[:2]
-        return from_block_fp8(FP8_128X128, data, poisoned_if_stale(weights, scales))
-    return from_block_fp8(FP8_128X128, *quantize_both_ways(weights, None, FP8_128X128, None)[:2])
-
-
-def _inference(
-    experts: Experts, hidden: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
-) -> Tensor:
-    gate_up, down, gate_up_bias, down_bias, gating, max_sms, activations = experts
-    operands = (hidden, ids, weights, *_operand(gate_up), *_operand(down))
-    options = (gate_up_bias, down_bias, *gating, max_sms, ACTIVATION_FORMATS[activations])
-    tokens: Tensor = quantized_moe(dtype, *operands, *options)
-    return tokens
+def _mapped(ids: Tensor, expert_map: Tensor) -> Tensor:
+    count = expert_map.shape[0]
+    padded = torch.nn.functional.pad(expert_map, (0, 1), value=-1)
+    return padded[torch.where((ids >= 0) & (ids < count), ids, count)]
 
 
 def run_experts(
-    experts: Experts, hidden: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
+    experts: Experts,
+    hidden: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    result: Result,
+    expert_map: Tensor | None = None,
 ) -> Tensor:
     """`moe` on checked matrices. It gives the same bits with and without gradients."""
     tensors = [t for t in (hidden, weights, *experts.named_tensors().values()) if t is not None]
     if any(has_tangent(t) or (torch.is_grad_enabled() and t.requires_grad) for t in tensors):
-        return _differentiable(experts, hidden, ids, weights, dtype)
-    return _inference(experts, hidden, ids, weights, dtype)
+        assert isinstance(result, torch.dtype)
+        ids = ids if expert_map is None else _mapped(ids, expert_map)
+        return _differentiable(experts, hidden, ids, weights, result)
+    return ROUTED(result, *from_plain(hidden), *experts.arguments(), ids, weights, expert_map)
+
+
+def _checked_by_python(
+    experts: Experts,
+    hidden: Tensor | Quantized,
+    ids: Tensor,
+    weights: Tensor,
+    expert_map: Tensor | None,
+    out: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    matrices = checked_call(experts, hidden, ids, weights)
+    if expert_map is not None:
+        check_like(
+            "expert_map", expert_map, (torch.int32,), {"global experts": None}, hidden.device
+        )
+    if out is not None:
+        check_out(out, hidden)
+        check_no_gradients(experts, hidden=hidden, topk_weights=weights, out=out)
+    return matrices
 
 
 def _checked_by_cpp(
-    experts: Experts, hidden: Tensor, ids: Tensor, weights: Tensor
+    experts: Experts,
+    hidden: Tensor | Quantized,
+    ids: Tensor,
+    weights: Tensor,
+    expert_map: Tensor | None,
+    out: Tensor | None,
 ) -> Tensor | None:
     """Eager inference, with the least host time. None if C++ cannot take the call as it stands."""
-    gate_up, down, gate_up_bias, down_bias, gating, max_sms, activations = experts
+    gate_up, down, gate_up_bias, down_bias = experts[:4]
     if not (isinstance(gate_up, Quantized) and isinstance(down, Quantized)):
+        return None
+    if type(hidden) is Tensor:
+        rows = from_plain(hidden)
+    elif isinstance(hidden, Quantized) and hidden.format == FP8_1X128:
+        rows = from_quantized(hidden)
+    else:
         return None
     first, second = from_quantized(gate_up), from_quantized(down)
     if not (
-        can_skip_dispatcher((hidden, ids, weights, gate_up_bias, down_bias, *first, *second))
-        and type(hidden) is type(weights) is Tensor
-        and hidden.dim() == 2
+        can_skip_dispatcher(
+            (*rows[:2], ids, weights, expert_map, out, gate_up_bias, down_bias, *first, *second)
+        )
+        and type(weights) is Tensor
+        and rows[0].dim() == 2
         and weights.dtype in FLOATS
+        and (out is None or type(out) is Tensor)
     ):
         return None
-    options = (gate_up_bias, down_bias, *gating, max_sms, ACTIVATION_FORMATS[activations])
+    result = dtype_for(hidden) if out is None else out
     try:
-        return moe_without_dispatcher(
-            result_dtype(hidden), hidden, ids, weights, first, second, *options
+        return ROUTED.without_dispatcher(
+            result, rows, first, second, experts.options(), ids, weights, expert_map
         )
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         failure = error
     # Python's checks take longer than the call, so they run only to word its error.
-    checked_call(experts, hidden, ids, weights)
+    _checked_by_python(experts, hidden, ids, weights, expert_map, out)
     raise failure
 
 
 def moe(
-    hidden: Tensor,
+    hidden: Tensor | Quantized,
     gate_up: Weights,
     down: Weights,
     topk_ids: Tensor,
@@ -115,6 +143,9 @@ def moe(
     interleaved: bool = False,
     max_sms: int | None = None,
     activation_format: str | None = None,
+    gated: bool = True,
+    expert_map: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Sends each token through its experts, and sums the results by their weights.
 
@@ -122,28 +153,38 @@ def moe(
     the layer is differentiable.
 
     Args:
-        hidden: `[..., H]`. The result has its shape, and its dtype or autocast's.
+        hidden: `[..., H]`. The result has its shape, and its dtype or autocast's. For a `Quantized`
+            in `fp8_1x128`, the result is BF16.
         gate_up: `[E, 2I, H]`, gate rows first.
         down: `[E, H, I]`. Both are `Quantized`, or each is plain or a `WeightCache`.
         topk_ids: int32 or int64 `[..., k]`. An id outside `[0, E)` adds nothing.
         topk_weights: `[..., k]`, of any float type.
         gate_up_bias: `[E, 2I]`.
         down_bias: `[E, H]`.
-        activation: `silu`, `gelu`, `gelu_tanh` or `quick_gelu`.
+        activation: `silu`, `gelu`, `gelu_tanh`, `quick_gelu` or `relu2`.
         clamp: first limit gate to at most this, and up to within plus or minus this.
         up_offset: added to up after the clamp.
         interleaved: gate and up rows alternate.
         max_sms: on a GPU, each GEMM uses at most this many multiprocessors.
         activation_format: `fp8_1x128` multiplies MXFP4 weights by FP8 activations. By default, the
             microscaled formats take BF16 activations, and all other weights take FP8.
+        gated: if False, `gate_up` is `[E, I, H]`, and an expert computes `down(activation(gate))`.
+        expert_map: int32, with the expert that each id stands for, or -1 for none.
+        out: where to write the result, in any float type. It may be `hidden`.
     """
-    gating = checked_gating(activation, clamp, up_offset, interleaved)
-    if activation_format is not None:
-        check_activation_format(activation_format)
-    experts = Experts(
-        gate_up, down, gate_up_bias, down_bias, gating, checked_max_sms(max_sms), activation_format
+    gating = checked_gating(activation, clamp, up_offset, interleaved, gated)
+    experts = experts_of(
+        gate_up, down, (gate_up_bias, down_bias), gating, max_sms, activation_format
     )
-    if (result := _checked_by_cpp(experts, hidden, topk_ids, topk_weights)) is not None:
-        return result
-    tokens, ids, weights = checked_call(experts, hidden, topk_ids, topk_weights)
-    return run_experts(experts, tokens, ids, weights, result_dtype(hidden)).view(hidden.shape)
+    call = experts, hidden, topk_ids, topk_weights, expert_map, out
+    if (tokens := _checked_by_cpp(*call)) is not None:
+        return tokens
+    rows, ids, weights = _checked_by_python(*call)
+    result = dtype_for(hidden) if out is None else out.flatten(0, -2)
+    if isinstance(hidden, Quantized):
+        scales = hidden.scales.expand(*hidden.shape[:-1], -1).flatten(0, -2)
+        codes = from_block_fp8(FP8_1X128, rows, scales)
+        tokens = ROUTED(result, *codes, *experts.arguments(), ids, weights, expert_map)
+    else:
+        tokens = run_experts(experts, rows, ids, weights, result, expert_map)
+    return tokens.view(hidden.shape) if out is None else out

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._formats import aligned_copy, with_aligned_rows
-from ragtile._ops.operand import Operand, for_native, schema, with_aligned_data
+from ragtile._ops.operand import as_aligned_matrix, for_native, schema, with_aligned_data
 from ragtile._ops.registry import define
 
 # The dispatcher drops trailing arguments that have their defaults, and C++ has the same ones.
@@ -23,20 +22,6 @@ class Gemm(NamedTuple):
     writing: Callable[..., None]
 
 
-def _has_even_rows(tensor: Tensor) -> bool:
-    return tensor.dim() != 3 or tensor.stride(0) == tensor.shape[1] * tensor.stride(1)
-
-
-def _as_aligned_matrix(a: Operand) -> Operand:
-    """The masked GEMM reads all groups' rows as one matrix, so they must be evenly spaced."""
-    data, scales, global_scale, encoding = a
-    data = with_aligned_rows(data) if _has_even_rows(data) else aligned_copy(data, data.device)
-    if scales is not None:
-        scales = scales.expand(*data.shape[:-1], -1)  # A matrix's rows may share one scale.
-        scales = scales if _has_even_rows(scales) else scales.contiguous()
-    return data, scales, global_scale, encoding
-
-
 def _fake(*arguments: Any, dtype: torch.dtype | None = None) -> Tensor:
     a: Tensor = arguments[0]
     return a.new_empty(*a.shape[:-1], arguments[4].shape[-2], dtype=dtype or torch.bfloat16)
@@ -49,7 +34,7 @@ def _define(name: str, multiply: Callable[..., None]) -> Gemm:
             return multiply(out, a, b, *rest)
         except _native.LayoutError:
             pass  # Checking the layout first would add a tenth to the host time of every call.
-        return multiply(out, _as_aligned_matrix(a), with_aligned_data(b), *rest)
+        return multiply(out, as_aligned_matrix(a), with_aligned_data(b), *rest)
 
     def run(*arguments: Any, dtype: torch.dtype | None = None) -> Tensor:
         a: Tensor = arguments[0]

@@ -1,5 +1,6 @@
-"""The whole expert layer on quantized weights, as one operator."""
+"""The whole expert layer on quantized weights, as operators."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,51 +8,80 @@ from torch import Tensor
 
 from ragtile import _native
 from ragtile._formats import FP8_1X128
-from ragtile._ops.operand import Operand, encoding_of, for_native, schema, with_aligned_data
+from ragtile._ops.operand import (
+    Operand,
+    as_aligned_matrix,
+    encoding_of,
+    for_native,
+    schema,
+    with_aligned_data,
+)
 from ragtile._ops.registry import define
+from ragtile._ops.rows import GATING
 
-# What the operator takes for each `activation_format`.
+# What the operators take for each `activation_format`.
 ACTIVATION_FORMATS = {None: 0, FP8_1X128: encoding_of(FP8_1X128)}
+
+_OPTIONS = f"Tensor? gate_up_bias, Tensor? down_bias, {GATING}, int max_sms, int activation_format"
+
+# The tensor to write to, or the type of a new one.
+Result = Tensor | torch.dtype
 
 
 def _empty(dtype: torch.dtype, hidden: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(hidden, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def moe_without_dispatcher(
-    dtype: torch.dtype,
-    hidden: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    gate_up: Operand,
-    down: Operand,
-    *options: Any,
-) -> Tensor:
-    """For arguments that pass `can_skip_dispatcher`. `options` are the operator's last eight."""
+class Layer:
+    """One form of the layer. The forms differ only in their last arguments, the routing."""
 
-    def allocate(size: int) -> tuple[Tensor, Tensor]:
-        """C++ asks for the result and the workspace once it has checked the sizes."""
-        return _empty(dtype, hidden), hidden.new_empty(size, dtype=torch.uint8)
+    def __init__(self, name: str, routing: str, compute: Callable[..., Tensor]) -> None:
+        self._compute = compute
+        arguments = (
+            f"{schema('hidden')}, {schema('gate_up')}, {schema('down')}, {_OPTIONS}, {routing}"
+        )
+        self._returning = define(
+            name, f"(ScalarType dtype, {arguments}) -> Tensor", self._run, _empty
+        )
+        self._writing = define(
+            f"{name}_into", f"(Tensor(a!) out, {arguments}) -> ()", self._run_into, lambda *_: None
+        )
 
-    gate_up, down = for_native(gate_up), for_native(down)
-    try:
-        return _native.moe(allocate, hidden, ids, weights, gate_up, down, *options)
-    except _native.LayoutError:
-        pass
-    gate_up, down = with_aligned_data(gate_up), with_aligned_data(down)
-    return _native.moe(allocate, hidden, ids, weights, gate_up, down, *options)
+    def __call__(self, result: Result, *arguments: Any) -> Tensor:
+        if isinstance(result, Tensor):
+            self._writing(result, *arguments)
+            return result
+        out: Tensor = self._returning(result, *arguments)
+        return out
+
+    def without_dispatcher(
+        self, result: Result, hidden: Operand, gate_up: Operand, down: Operand, *rest: Any
+    ) -> Tensor:
+        """For arguments that pass `can_skip_dispatcher`. The options are one tuple."""
+
+        def allocate(size: int) -> tuple[Tensor, Tensor]:
+            """C++ asks for the result and the workspace once it has checked the sizes."""
+            out = _empty(result, hidden[0]) if isinstance(result, torch.dtype) else result
+            return out, out.new_empty(size, dtype=torch.uint8)
+
+        gate_up, down = for_native(gate_up), for_native(down)
+        try:
+            out = self._compute(allocate, hidden, gate_up, down, *rest)
+        except _native.LayoutError:
+            aligned = as_aligned_matrix(hidden), with_aligned_data(gate_up), with_aligned_data(down)
+            out = self._compute(allocate, *aligned, *rest)
+        if out is result:
+            torch.autograd.graph.increment_version(out)
+        return out
+
+    def _run(self, result: Result, *flat: Any) -> Tensor:
+        return self.without_dispatcher(
+            result, flat[:4], flat[4:8], flat[8:12], flat[12:21], *flat[21:]
+        )
+
+    def _run_into(self, out: Tensor, *flat: Any) -> None:
+        self._run(out, *flat)
 
 
-def _run(dtype: torch.dtype, hidden: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:
-    return moe_without_dispatcher(dtype, hidden, ids, weights, rest[:4], rest[4:8], *rest[8:])
-
-
-quantized_moe = define(
-    "moe",
-    "(ScalarType dtype, Tensor hidden, Tensor ids, Tensor weights,"
-    f" {schema('gate_up')}, {schema('down')}, Tensor? gate_up_bias, Tensor? down_bias,"
-    " int activation, float clamp, float up_offset, bool interleaved, int max_sms,"
-    " int activation_format) -> Tensor",
-    _run,
-    _empty,
-)
+ROUTED = Layer("moe", "Tensor ids, Tensor weights, Tensor? expert_map", _native.moe)
+MASKED = Layer("masked_moe", "Tensor counts, bool zero_tail", _native.masked_moe)

@@ -16,6 +16,7 @@ from ragtile._formats import (
     NIBBLE_ORDERS,
     SCALE_LAYOUTS,
     Format,
+    aligned_copy,
     is_per_row,
     with_aligned_rows,
 )
@@ -87,3 +88,17 @@ def for_native(operand: Operand) -> Operand:
 
 def with_aligned_data(operand: Operand) -> Operand:
     return with_aligned_rows(operand[0]), *operand[1:]
+
+
+def _has_even_rows(tensor: Tensor) -> bool:
+    return tensor.dim() != 3 or tensor.stride(0) == tensor.shape[1] * tensor.stride(1)
+
+
+def as_aligned_matrix(a: Operand) -> Operand:
+    """A masked product reads all groups' rows as one matrix, so they must be evenly spaced."""
+    data, scales, global_scale, encoding = a
+    data = with_aligned_rows(data) if _has_even_rows(data) else aligned_copy(data, data.device)
+    if scales is not None:
+        scales = scales.expand(*data.shape[:-1], -1)  # A matrix's rows may share one scale.
+        scales = scales if _has_even_rows(scales) else scales.contiguous()
+    return data, scales, global_scale, encoding

@@ -12,7 +12,7 @@ from ragtile import _native
 from ragtile._ops.operand import Operand
 from ragtile._ops.registry import define, define_filling
 
-_GATING = "int activation, float clamp, float up_offset, bool interleaved"
+GATING = "int activation, float clamp, float up_offset, bool interleaved, bool gated"
 
 
 def _empty_sorted(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -73,13 +73,13 @@ slot_products = define_filling(
 )
 apply_gating = define_filling(
     "gate",
-    f"(Tensor both, {_GATING}) -> Tensor",
-    lambda both, *_: both.new_empty(both.shape[0], both.shape[1] // 2),
+    f"(Tensor both, {GATING}) -> Tensor",
+    lambda both, *gating: both.new_empty(both.shape[0], both.shape[1] // (2 if gating[-1] else 1)),
     lambda out, both, *gating: _native.gate(out, both, None, *gating),
 )
 gate_gradient = define_filling(
     "gate_gradient",
-    f"(Tensor both, Tensor dy, {_GATING}) -> Tensor",
+    f"(Tensor both, Tensor dy, {GATING}) -> Tensor",
     lambda both, *_: both.new_empty(both.shape),
     _native.gate,
 )

@@ -48,8 +48,8 @@ void launch(OperandFormats<A, B, RowScaledFp8Family>, const DeviceScope& scope,
 }
 
 template <class A, class B, class Problem>
-void launch(OperandFormats<A, B, MixedInputFamily>, const DeviceScope& scope,
-            const Problem& problem, int sms) {
+void launch(OperandFormats<A, B, Bf16RowsFamily>, const DeviceScope& scope, const Problem& problem,
+            int sms) {
   launch_mixed_input<A, B>(scope, problem, sms);
 }
 
@@ -66,7 +66,7 @@ void launch(OperandFormats<A, B, RowScaledFp8Family>, const DeviceScope& scope,
 }
 
 template <class A, class B>
-void launch(OperandFormats<A, B, MixedInputFamily>, const DeviceScope& scope,
+void launch(OperandFormats<A, B, Bf16RowsFamily>, const DeviceScope& scope,
             const StreamingGemm& problem, int sms) {
   sm90::launch_streaming_mixed_input_gemm<B>(scope, problem, sms);
 }

@@ -52,6 +52,14 @@ struct Vectors {
     });
   }
 
+  static __device__ __forceinline__ void copy_codes(const View& from, uint32_t from_row,
+                                                    const View& to, uint32_t to_row,
+                                                    uint32_t column) {
+    Vector<formats::E4M3, kLength> codes;
+    codes.load(from, {0, from_row, column});
+    codes.store(to, {0, to_row, column});
+  }
+
   static __device__ __forceinline__ void round_to_bfloat16(float (&values)[kLength]) {
     Vector<formats::BFloat16, kLength> vector;
     vector.pack(values);
@@ -96,7 +104,8 @@ __global__ void __launch_bounds__(kPatchThreads)
                                                  [] { ptx::griddepcontrol_wait(); });
   } else {
     ptx::griddepcontrol_wait();
-    if (thread.has_patch) parameters.op.template compute<ShortVectors>(thread.patch_row, column);
+    if (!thread.has_patch || leaves_out(parameters.op, thread.patch_row)) return;
+    parameters.op.template compute<ShortVectors>(thread.patch_row, column);
   }
 }
 
@@ -108,17 +117,18 @@ __global__ void __launch_bounds__(kPatchThreads)
   const Op& op = parameters.op;
   const ThreadCoordinate thread = parameters.grid.thread();
   const uint32_t column = thread.patch_column * kBlockK + thread.member * LongVectors::kLength;
-  const uint32_t source_row = thread.has_patch ? thread.patch_row : kNoRow;
   if constexpr (std::is_same_v<Op, QuantizingScatter>) {
     // The sort that runs meanwhile leaves memory idle.
-    if (blockIdx.x < kEarlyBlocks) LongVectors::prefetch(op.tokens, source_row, column);
+    if (blockIdx.x < kEarlyBlocks && thread.has_patch)
+      LongVectors::prefetch(op.tokens, thread.patch_row, column);
   }
   ptx::griddepcontrol_wait();
+  const bool has_row = thread.has_patch && !leaves_out(op, thread.patch_row);
   float values[LongVectors::kLength];
-  op.template read<LongVectors>(source_row, column, values);
+  op.template read<LongVectors>(has_row ? thread.patch_row : kNoRow, column, values);
   const BlockEncoder encoder(team_amax<kBlockTeam>(values));
   const auto codes = encoder.encode(values);
-  if (!thread.has_patch) return;
+  if (!has_row) return;
   op.for_each_target(thread.patch_row, [&](uint32_t row) {
     codes.store(op.rows.data.with_dense_rows(), {0, row, column});
     if (thread.member == 0) {
@@ -150,6 +160,7 @@ void run(const Op& op, Queue queue) {
 }
 
 template void run(const Scatter&, Queue);
+template void run(const CodeScatter&, Queue);
 template void run(const Convert&, Queue);
 template void run(const Combine&, Queue);
 template void run(const EarlyCombine&, Queue);
@@ -162,6 +173,7 @@ void run(const Op& op, Queue queue) {
 }
 
 template void run(const QuantizingScatter&, Queue);
+template void run(const QuantizingConvert&, Queue);
 template void run(const QuantizingGate&, Queue);
 
 void run(const SlotProducts& op, Queue queue) {

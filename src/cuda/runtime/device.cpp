@@ -25,7 +25,7 @@ void require_family(BlockFp8Family, int device) { require_hopper(properties_of(d
 void require_family(RowScaledFp8Family, int device) {
   require_hopper(properties_of(device), device);
 }
-void require_family(MixedInputFamily, int device) { require_hopper(properties_of(device), device); }
+void require_family(Bf16RowsFamily, int device) { require_hopper(properties_of(device), device); }
 
 }  // namespace
 

@@ -10,6 +10,7 @@ constexpr int32_t kNoExpert = -1;
 struct ExpertIds {
   View view;  // [1, T, k], INT32 or INT64
   int32_t experts;
+  View map = {};  // INT32 [1, 1, ids], with each id's expert; or absent, if an id is its expert
 
   [[nodiscard]] RAGTILE_HOST_DEVICE uint32_t slots() const { return view.rows * view.columns; }
 
@@ -23,6 +24,7 @@ struct ExpertIds {
   }
 
   [[nodiscard]] RAGTILE_HOST_DEVICE int32_t expert_of(int64_t id) const {
+    if (map.present()) id = id >= 0 && id < map.columns ? *map.at<int32_t>(0, 0, id) : kNoExpert;
     return id >= 0 && id < experts ? static_cast<int32_t>(id) : kNoExpert;
   }
 

@@ -12,10 +12,18 @@ struct GateAndUp {
   float up;
 };
 
-// Each activation is x * p(x). For exact GELU p is the normal distribution function, and for the
-// others it is sigmoid(linear * x + cubic * x^3). The backend's `Math` has `exp2` and `reciprocal`.
+// How an expert's first weights hold their gate and up rows.
+enum class UpRows : uint8_t { kAfterGate, kInterleaved, kNone };
+
+// Each activation is x * p(x). The backend's `Math` has `exp2` and `reciprocal`.
 struct Gating {
-  bool exact_gelu;
+  enum class Factor : uint8_t {
+    kSigmoid,  // of linear * x + cubic * x^3
+    kNormal,   // the normal distribution function, for exact GELU
+    kRelu,
+  };
+
+  Factor factor;
   float linear;
   float cubic;
   float limit;  // infinity for none
@@ -25,24 +33,24 @@ struct Gating {
   // it.
   template <class Use>
   RAGTILE_HOST_DEVICE void visit(Use use) const {
-    if (exact_gelu) return use(Gating{true, 0, 0, limit, up_offset});
-    if (cubic != 0 || is_finite(limit)) return use(Gating{false, linear, cubic, limit, up_offset});
-    use(Gating{false, linear, 0, INFINITY, up_offset});
+    if (factor == Factor::kNormal) return use(Gating{Factor::kNormal, 0, 0, limit, up_offset});
+    if (factor == Factor::kRelu) return use(Gating{Factor::kRelu, 0, 0, limit, up_offset});
+    if (cubic != 0 || is_finite(limit))
+      return use(Gating{Factor::kSigmoid, linear, cubic, limit, up_offset});
+    use(Gating{Factor::kSigmoid, linear, 0, INFINITY, up_offset});
   }
 
   template <class Math>
   [[nodiscard]] RAGTILE_HOST_DEVICE float apply(GateAndUp input) const {
     const auto [gate, up] = clamped(input);
-    return gate * probability<Math>(gate) * up;
+    return gate * p_of<Math>(gate) * up;
   }
 
   template <class Math>
   [[nodiscard]] RAGTILE_HOST_DEVICE GateAndUp derivatives(GateAndUp input) const {
     const auto [gate, up] = clamped(input);
-    const float p = probability<Math>(gate);
-    const float density = exact_gelu ? 0.39894228F * Math::exp2(-0.5F * kLog2E * gate * gate)
-                                     : p * (1 - p) * fmaf(3 * cubic * gate, gate, linear);
-    return {input.gate > limit ? 0 : fmaf(gate, density, p) * up,
+    const float p = p_of<Math>(gate);
+    return {input.gate > limit ? 0 : fmaf(gate, slope_of_p<Math>(gate, p), p) * up,
             fabsf(input.up) > limit ? 0 : gate * p};
   }
 
@@ -56,10 +64,18 @@ struct Gating {
   }
 
   template <class Math>
-  [[nodiscard]] RAGTILE_HOST_DEVICE float probability(float x) const {
-    if (exact_gelu) return fmaf(0.5F, erff(0.70710678F * x), 0.5F);
+  [[nodiscard]] RAGTILE_HOST_DEVICE float p_of(float x) const {
+    if (factor == Factor::kRelu) return x > 0 ? x : 0;
+    if (factor == Factor::kNormal) return fmaf(0.5F, erff(0.70710678F * x), 0.5F);
     const float slope = cubic == 0 ? linear : fmaf(cubic * x, x, linear);
     return Math::reciprocal(1 + Math::exp2(x * (slope * -kLog2E)));
+  }
+
+  template <class Math>
+  [[nodiscard]] RAGTILE_HOST_DEVICE float slope_of_p(float x, float p) const {
+    if (factor == Factor::kRelu) return x > 0 ? 1 : 0;
+    if (factor == Factor::kNormal) return 0.39894228F * Math::exp2(-0.5F * kLog2E * x * x);
+    return p * (1 - p) * fmaf(3 * cubic * x, x, linear);
   }
 };
 

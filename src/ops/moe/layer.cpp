@@ -1,92 +1,55 @@
 #include "ops/moe/layer.hpp"
 
-#include <utility>
-
-#include "core/overlap.hpp"
-#include "ops/gemm_families.hpp"
 #include "ops/limits.hpp"
 
 namespace ragtile {
 namespace {
 
-View checked_bias(const ragtile_tensor& tensor, std::string_view name,
-                  const QuantizedArgument& weights) {
-  const Argument bias(tensor, name);
-  if (bias.view().present()) {
-    bias.require_float();
-    bias.require_same_device(weights.data);
-    bias.require_shape({2, {weights.view.data.matrices, weights.view.data.rows}},
-                       "one value for each row of the weights");
-  }
-  return bias.view();
+void require_shaped_as(const Argument& hidden, const Argument& out) {
+  out.require_float();
+  out.require_same_device(hidden);
+  out.require_shape(hidden.shape(), "the shape of hidden");
+}
+
+View counts_of(const Groups& groups) {
+  return {const_cast<int32_t*>(groups.numbers),
+          RAGTILE_DTYPE_INT32,
+          1,
+          1,
+          groups.count,
+          0,
+          0,
+          groups.stride};
 }
 
 }  // namespace
 
-Gating check_gating(const ragtile_gating& gating) {
-  require(gating.clamp >= 0, "clamp is ", gating.clamp, "; it must not be negative");
-  require(is_finite(gating.up_offset), "up_offset is ", gating.up_offset, "; it must be finite");
-  const auto with = [&](bool exact_gelu, float linear, float cubic) {
-    const float limit = gating.clamp > 0 ? gating.clamp : float_of(kFloatInfinity);
-    return Gating{exact_gelu, linear, cubic, limit, gating.up_offset};
-  };
-  constexpr float kTwiceTanhSlope = 1.5957691F;  // 2 sqrt(2 / pi), as 1 + tanh(u) = 2 sigmoid(2 u)
-  switch (gating.activation) {
-    case RAGTILE_ACTIVATION_SILU: return with(false, 1, 0);
-    case RAGTILE_ACTIVATION_GELU: return with(true, 0, 0);
-    case RAGTILE_ACTIVATION_GELU_TANH:
-      return with(false, kTwiceTanhSlope, kTwiceTanhSlope * 0.044715F);
-    case RAGTILE_ACTIVATION_QUICK_GELU: return with(false, 1.702F, 0);
-  }
-  fail(RAGTILE_INVALID_VALUE, "activation is ", static_cast<int>(gating.activation),
-       "; it must be a RAGTILE_ACTIVATION value");
-}
-
-Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& gate_up_tensors,
-                  const ragtile_quantized& down_tensors, const ragtile_tensor& ids_tensor,
-                  const ragtile_moe_ex_options& all_options) {
-  const ragtile_moe_options& options = all_options.base;
+Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& gate_up,
+                  const ragtile_quantized& down, const ragtile_tensor& ids_tensor,
+                  const ragtile_moe_ex_options& options) {
   const Argument hidden(hidden_tensor, "hidden");
-  hidden.require_float();
   hidden.require_rank(2, 2, "[T, H]");
-
-  const QuantizedArgument gate_up(gate_up_tensors, "gate_up");
-  const QuantizedArgument down(down_tensors, "down");
-  const ragtile_format hidden_format =
-      row_format_for(gate_up.view.format, gate_up.name, all_options.activation_format);
-  const ragtile_format gated_format =
-      row_format_for(down.view.format, down.name, all_options.activation_format);
-  gate_up.data.require_same_device(hidden);
-  down.data.require_same_device(hidden);
-  const int32_t experts = gate_up.view.data.matrices;
-  const int32_t rows = gate_up.view.data.rows;
-  const int32_t width = hidden.view().columns;
-  require(gate_up.shape() == Shape{3, {experts, rows / 2 * 2, width}} && !gate_up.view.data.empty(),
-          "gate_up has shape ", gate_up.shape(), "; it must be [E, 2 I, H = ", width,
-          "], and not empty");
-  const Shape down_shape{3, {experts, width, rows / 2}};
-  require(down.shape() == down_shape, "down has shape ", down.shape(),
-          "; it must be [E, H, I] = ", down_shape);
+  require(!options.keep_tail, "keep_tail is set, but only the masked layer has that option");
+  const Experts experts = check_experts(hidden, gate_up, down, options);
 
   const Argument ids(ids_tensor, "topk_ids");
   ids.require_dtype({RAGTILE_DTYPE_INT32, RAGTILE_DTYPE_INT64});
   ids.require_same_device(hidden);
   ids.require_shape({2, {hidden.view().rows, ids.view().columns}}, "one row for each token");
-  check_layer_sizes(ids.shape(), experts, max(rows, width));
-  const int32_t max_sms = checked_max_sms(options.max_sms);
+  check_layer_sizes(ids.shape(), experts.experts(), experts.widest());
 
-  const Layer layer{
-      .hidden = hidden.view(),
-      .gate_up = {hidden_format, gate_up.view,
-                  checked_bias(options.gate_up_bias, "gate_up_bias", gate_up)},
-      .down = {gated_format, down.view, checked_bias(options.down_bias, "down_bias", down)},
-      .ids = ids.view(),
-      .gating = check_gating(options.gating),
-      .interleaved = options.gating.interleaved,
-      .max_sms = max_sms};
-  gate_up.data.require_aligned_rows();
-  down.data.require_aligned_rows();
-  return layer;
+  const Argument map(options.expert_map, "expert_map");
+  if (map.view().present()) {
+    map.require_dtype({RAGTILE_DTYPE_INT32});
+    map.require_same_device(hidden);
+    map.require_rank(1, 1, "[global experts]");
+  }
+  if (experts.hidden.scales.present() && !can_gather_from(hidden.view())) {
+    fail(RAGTILE_INVALID_LAYOUT, "hidden has ", hidden.view().rows, " rows, ",
+         hidden.view().row_stride, " elements apart; quantized rows may span at most ",
+         kMostGatheredElements);
+  }
+  return {experts, {ids.view(), experts.experts(), map.view()}};
 }
 
 void check_combination(const ragtile_tensor& hidden_tensor, const ragtile_tensor& weights_tensor,
@@ -95,37 +58,62 @@ void check_combination(const ragtile_tensor& hidden_tensor, const ragtile_tensor
   const Argument weights(weights_tensor, "topk_weights");
   weights.require_float();
   weights.require_same_device(hidden);
-  weights.require_shape({2, {layer.ids.rows, layer.ids.columns}}, "the shape of topk_ids");
+  weights.require_shape({2, {layer.tokens(), layer.top_k()}}, "the shape of topk_ids");
   // Only the final combine writes `out`, and these weights are the only input that it reads.
   const Argument out(out_tensor, "out");
-  out.require_float();
-  out.require_same_device(hidden);
-  out.require_shape(hidden.shape(), "the shape of hidden");
+  require_shaped_as(hidden, out);
   out.require_writable({&weights});
   layer.weights = weights.view();
   layer.out = out.view();
 }
 
-void check_workspace(const Layer& layer, void* workspace, size_t bytes, size_t needed) {
-  require(bytes >= needed, "workspace_bytes is ", bytes, "; this call needs ", needed);
-  require(workspace != nullptr && reinterpret_cast<uintptr_t>(workspace) % kRowAlignment == 0,
-          "workspace is at ", workspace, "; it must start on a multiple of ", kRowAlignment,
-          " bytes, and not be null");
-  const auto require_apart = [&](const View& view, const char* name, const char* member = "") {
-    require(!touches(view, workspace, needed), "workspace overlaps ", name, member,
-            " in memory; it needs memory of its own");
-  };
-  require_apart(layer.hidden, "hidden");
-  require_apart(layer.ids, "topk_ids");
-  require_apart(layer.weights, "topk_weights");
-  require_apart(layer.out, "out");
-  for (const auto& [projection, name] :
-       {std::pair{&layer.gate_up, "gate_up"}, {&layer.down, "down"}}) {
-    require_apart(projection->weights.data, name, ".data");
-    require_apart(projection->weights.scales, name, ".scales");
-    require_apart(projection->weights.global_scale, name, ".global_scale");
-    require_apart(projection->bias, name, "_bias");
-  }
+MaskedLayer check_masked_layer(const ragtile_tensor& hidden_tensor,
+                               const ragtile_quantized& gate_up, const ragtile_quantized& down,
+                               const ragtile_moe_ex_options& options) {
+  const Argument hidden(hidden_tensor, "hidden");
+  hidden.require_rank(3, 3, "[E, capacity, H]");
+  require(options.expert_map.dtype == RAGTILE_DTYPE_NONE,
+          "expert_map is given, but the masked layer has no ids");
+  Experts experts = check_experts(hidden, gate_up, down, options);
+  const int32_t count = experts.experts();
+  const int32_t capacity = hidden.view().rows;
+  hidden.require_shape({3, {count, capacity, hidden.view().columns}}, "some rows for each expert");
+  require_group_limit("gate_up", count, "experts");
+  require(int64_t{count} * capacity <= RAGTILE_MAX_ROWS, "hidden has shape ", hidden.shape(),
+          "; the limit is ", RAGTILE_MAX_ROWS, " rows");
+  check_gemm_sizes({3, {count, capacity, experts.widest()}}, count);
+  experts.hidden = {hidden.as_one_matrix(),
+                    Argument(options.hidden_scales, "hidden_scales").as_one_matrix()};
+  return {experts, {Groups::Kind::kCounts, count, count * capacity, capacity}, !options.keep_tail};
+}
+
+void check_counts_and_out(const ragtile_tensor& hidden_tensor, const ragtile_tensor& counts_tensor,
+                          const ragtile_tensor& out_tensor, MaskedLayer& layer) {
+  const Argument hidden(hidden_tensor, "hidden");
+  const Argument counts(counts_tensor, "counts");
+  counts.require_dtype({RAGTILE_DTYPE_INT32});
+  counts.require_same_device(hidden);
+  counts.require_shape({1, {layer.experts()}}, "one entry for each expert");
+  // Only the second GEMM writes `out`, and that does not read `hidden`.
+  const Argument out(out_tensor, "out");
+  require_shaped_as(hidden, out);
+  out.require_contiguous();
+  out.require_writable({&counts});
+  layer.groups.numbers = static_cast<const int32_t*>(counts.view().data);
+  layer.groups.stride = counts.view().column_stride;
+  layer.out = out.as_one_matrix();
+}
+
+void check_workspace(const Layer& layer, const WorkspaceCheck& workspace) {
+  workspace.require_apart_from(layer);
+  workspace.require_apart_from(layer.ids.view, "topk_ids");
+  workspace.require_apart_from(layer.ids.map, "expert_map");
+  workspace.require_apart_from(layer.weights, "topk_weights");
+}
+
+void check_workspace(const MaskedLayer& layer, const WorkspaceCheck& workspace) {
+  workspace.require_apart_from(layer);
+  workspace.require_apart_from(counts_of(layer.groups), "counts");
 }
 
 }  // namespace ragtile

@@ -1,52 +1,49 @@
-// A whole expert layer, and the checks that make it from a caller's arguments.
+// The two forms of an expert layer, and the checks that make them from a caller's arguments.
 #pragma once
 
-#include "ops/gemm.hpp"
-#include "ops/moe/gating.hpp"
-#include "ops/moe/interleaving.hpp"
+#include "ops/moe/expert_ids.hpp"
+#include "ops/moe/experts.hpp"
 
 namespace ragtile {
 
-// One of an expert's two linear layers.
-struct Projection {
-  ragtile_format row_format;  // of the activations that it multiplies
-  QuantizedView weights;
-  View bias;
+// A GEMM that gathers rows holds their offsets in 32 bits.
+constexpr int64_t kMostGatheredElements = int64_t{1} << 34;
 
-  [[nodiscard]] bool has_plain_rows() const { return row_format == RAGTILE_FORMAT_BFLOAT16; }
-  [[nodiscard]] bool is_mixed_input() const { return ragtile::is_mixed_input(weights); }
-};
+inline bool can_gather_from(const View& rows) {
+  return rows.has_aligned_rows() && rows.row_stride <= INT32_MAX &&
+         rows.rows * rows.row_stride <= kMostGatheredElements;
+}
 
-struct Layer {
-  View hidden;
-  Projection gate_up;
-  Projection down;
-  View ids;
+// Routes tokens to their experts, and sums the results.
+struct Layer : Experts {
+  ExpertIds ids;
   View weights;
-  View out;
-  Gating gating;
-  bool interleaved;
-  int32_t max_sms;
 
-  [[nodiscard]] int32_t experts() const { return down.weights.data.matrices; }
-  [[nodiscard]] int32_t slots() const { return ids.rows * ids.columns; }
-  [[nodiscard]] Interleaving interleaving() const {
-    return {interleaved ? 0 : down.weights.columns};
-  }
+  [[nodiscard]] int32_t tokens() const { return ids.view.rows; }
+  [[nodiscard]] int32_t top_k() const { return ids.view.columns; }
+  [[nodiscard]] int32_t slots() const { return tokens() * top_k(); }
 };
 
-Gating check_gating(const ragtile_gating& gating);
+// Takes rows that are already grouped by expert. `hidden` and `out` are [1, E * capacity, H].
+struct MaskedLayer : Experts {
+  Groups groups;
+  bool zero_tail;
+};
 
-// Leaves out `weights` and `out`, which the size of the workspace does not depend on.
+// Each form is checked in two steps. The first has all that the size of the workspace depends on.
 Layer check_layer(const ragtile_tensor& hidden, const ragtile_quantized& gate_up,
                   const ragtile_quantized& down, const ragtile_tensor& topk_ids,
-                  const ragtile_moe_ex_options& all_options);
-
-// Adds those two to `layer`.
+                  const ragtile_moe_ex_options& options);
 void check_combination(const ragtile_tensor& hidden, const ragtile_tensor& topk_weights,
                        const ragtile_tensor& out, Layer& layer);
 
-// The caller gave `bytes` of workspace, and the layer's plan uses the first `needed`.
-void check_workspace(const Layer& layer, void* workspace, size_t bytes, size_t needed);
+MaskedLayer check_masked_layer(const ragtile_tensor& hidden, const ragtile_quantized& gate_up,
+                               const ragtile_quantized& down,
+                               const ragtile_moe_ex_options& options);
+void check_counts_and_out(const ragtile_tensor& hidden, const ragtile_tensor& counts,
+                          const ragtile_tensor& out, MaskedLayer& layer);
+
+void check_workspace(const Layer& layer, const WorkspaceCheck& workspace);
+void check_workspace(const MaskedLayer& layer, const WorkspaceCheck& workspace);
 
 }  // namespace ragtile

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "ops/gemm.hpp"
+#include "ops/moe/gate_ops.hpp"
 #include "ops/moe/layer.hpp"
-#include "ops/moe/row_ops.hpp"
 #include "ops/moe/workspace.hpp"
 #include "ops/quantize.hpp"
 #include "ops/streaming_gemm.hpp"
@@ -34,9 +34,9 @@ struct GatedGemm {
   [[nodiscard]] bool has_work() const { return gemm.has_work(); }
 };
 
-using LayerOp =
-    std::variant<Sort, Scatter, QuantizingScatter, MGroupedGemm, GatedGemm, Gate, QuantizingGate,
-                 Combine, Convert, QuantizeProblem, StreamingGemm, EarlyCombine>;
+using LayerOp = std::variant<Sort, Scatter, QuantizingScatter, CodeScatter, MGroupedGemm, GatedGemm,
+                             Gate, QuantizingGate, Combine, Convert, QuantizingConvert,
+                             QuantizeProblem, StreamingGemm, EarlyCombine>;
 
 struct LayerPlan {
   std::vector<LayerOp> ops;
@@ -49,15 +49,17 @@ LayerPlan plan_layer(const Layer& layer, void* workspace, bool on_gpu);
 // Enough for the plan of this layer, and of the same layer with fewer tokens.
 size_t workspace_size(const Layer& layer, bool on_gpu);
 
-// A GEMM that gathers rows holds their offsets in 32 bits.
-constexpr int64_t kMostGatheredElements = int64_t{1} << 34;
-
 // What the first GEMM gathers from: the tokens where they lie, or a copy that this adds to `ops`.
 BlockFp8View plan_tokens(const Layer& layer, bool gemm_quantizes, Workspace& workspace,
                          std::vector<LayerOp>& ops);
 
 // Adds the operation that writes plain rows to `copy`, in its format, and returns `copy`.
-BlockFp8View plan_copy(const View& rows, const BlockFp8View& copy, std::vector<LayerOp>& ops);
+BlockFp8View plan_copy(const View& rows, const BlockFp8View& copy, std::vector<LayerOp>& ops,
+                       const Groups& groups = {});
+
+// Adds the operation that applies the activation to the first GEMM's result.
+void plan_gate(const Experts& experts, const View& both, const BlockFp8View& out,
+               std::vector<LayerOp>& ops, const Groups& groups = {});
 
 // Runs two streaming GEMMs on the rows where they lie. It is for a GPU, and needs at least one
 // slot.
@@ -65,5 +67,10 @@ LayerPlan plan_streaming(const Layer& layer, void* workspace);
 
 // Sorts the slots by expert, and runs two grouped GEMMs.
 LayerPlan plan_batched(const Layer& layer, void* workspace, bool on_gpu);
+
+// Runs two grouped GEMMs on the rows as they are grouped.
+LayerPlan plan_layer(const MaskedLayer& layer, void* workspace, bool on_gpu);
+
+size_t workspace_size(const MaskedLayer& layer, bool on_gpu);
 
 }  // namespace ragtile

@@ -4,13 +4,13 @@
 // Most are written once for both backends, as what happens to one vector of one row. The backend's
 // `Vectors` type sets the vector's length, and loads and stores it as floats. Past a view's edge it
 // reads zeros and writes nothing. Its `load_each` visits a vector of each of several rows in order,
-// and skips the rows that are kNoExpert.
+// and skips the rows that are kNoExpert. Its `copy_codes` copies a vector of bytes between rows.
 #pragma once
 
+#include "core/groups.hpp"
 #include "formats/quantized_view.hpp"
 #include "formats/table.hpp"
 #include "ops/moe/expert_ids.hpp"
-#include "ops/moe/gating.hpp"
 
 namespace ragtile {
 
@@ -21,6 +21,16 @@ concept RowOp = requires(const Op& op) { op.extent(); };
 // Reads a vector of one row of `source()`, and writes it as block FP8 to some of `rows`.
 template <class Op>
 concept QuantizingRowOp = requires(const Op& op) { op.source(); };
+
+// An operation that has `groups` neither reads nor writes the rows past their counts.
+template <class Op>
+RAGTILE_HOST_DEVICE bool leaves_out(const Op& op, int32_t row) {
+  if constexpr (requires { op.groups; }) {
+    return op.groups.is_past_count(row);
+  } else {
+    return false;
+  }
+}
 
 // Gives each slot a row, in order of expert and then of slot.
 struct Sort {
@@ -78,10 +88,9 @@ struct Scatter {
 
 // Copies rows to another type or layout.
 struct Convert {
-  static constexpr bool kGpuOnly = true;
-
   View source_rows;
   View out;
+  Groups groups = {};
 
   [[nodiscard]] const View& extent() const { return out; }
 
@@ -90,6 +99,46 @@ struct Convert {
     float values[Vectors::kLength];
     Vectors::load(source_rows, row, column, values);
     Vectors::store(out, row, column, values);
+  }
+};
+
+// The quantizer for rows that a mask may leave out.
+struct QuantizingConvert {
+  View source_rows;
+  BlockFp8View rows;
+  Groups groups;
+
+  [[nodiscard]] const View& source() const { return source_rows; }
+
+  template <class Vectors>
+  RAGTILE_HOST_DEVICE void read(int32_t row, int32_t column,
+                                float (&values)[Vectors::kLength]) const {
+    Vectors::load(source_rows, row, column, values);
+  }
+
+  template <class Visitor>
+  RAGTILE_HOST_DEVICE void for_each_target(int32_t row, Visitor visit) const {
+    visit(row);
+  }
+};
+
+// Copies the codes and scales of each quantized token to its rows.
+struct CodeScatter {
+  BlockFp8View tokens;
+  BlockFp8View rows;
+  Routing routing;
+
+  [[nodiscard]] const View& extent() const { return tokens.data; }
+
+  template <class Vectors>
+  RAGTILE_HOST_DEVICE void compute(int32_t token, int32_t column) const {
+    constexpr int kBlockColumns = formats::Fp8_1x128::kBlockColumns;
+    const float scale = *tokens.scales.at<float>(0, token, column / kBlockColumns);
+    routing.for_each_slot(token, [&](int32_t row, float) {
+      Vectors::copy_codes(tokens.data, token, rows.data, row, column);
+      if (column % kBlockColumns == 0)
+        *rows.scales.at<float>(0, row, column / kBlockColumns) = scale;
+    });
   }
 };
 
@@ -187,123 +236,6 @@ struct SlotProducts {
     float sum = 0;
     for (const float part_sum : accumulators) sum += part_sum;
     return sum;
-  }
-};
-
-// The gate and up columns of the first GEMM's result. Interleaved ones also move as whole vectors.
-struct Halves {
-  View first;   // the gate columns, or all if they alternate
-  View second;  // the up columns, or absent
-
-  static Halves of(const View& both, bool interleaved) {
-    if (interleaved) return {both, {}};
-    const int32_t columns = both.columns / 2;
-    return {both.window(0, 0, 0, both.rows, columns),
-            both.window(0, 0, columns, both.rows, columns)};
-  }
-
-  template <class Vectors, int kLength = Vectors::kLength>
-  RAGTILE_HOST_DEVICE void load(int32_t row, int32_t column, GateAndUp (&pairs)[kLength]) const {
-    float vectors[2][kLength];
-    if (second.present()) {
-      Vectors::load(first, row, column, vectors[0]);
-      Vectors::load(second, row, column, vectors[1]);
-      for (int i = 0; i < kLength; ++i) pairs[i] = {vectors[0][i], vectors[1][i]};
-    } else {
-      Vectors::load(first, row, 2 * column, vectors[0]);
-      Vectors::load(first, row, 2 * column + kLength, vectors[1]);
-      for (int i = 0; i < 2 * kLength; i += 2) {
-        pairs[i / 2] = {vectors[i / kLength][i % kLength], vectors[i / kLength][i % kLength + 1]};
-      }
-    }
-  }
-
-  template <class Vectors, int kLength = Vectors::kLength>
-  RAGTILE_HOST_DEVICE void store(int32_t row, int32_t column,
-                                 const GateAndUp (&pairs)[kLength]) const {
-    const bool apart = second.present();
-    float vectors[2][kLength];
-    for (int i = 0; i < kLength; ++i) {
-      const auto alternating = [&](int j) {
-        return j % 2 == 0 ? pairs[j / 2].gate : pairs[j / 2].up;
-      };
-      vectors[0][i] = apart ? pairs[i].gate : alternating(i);
-      vectors[1][i] = apart ? pairs[i].up : alternating(kLength + i);
-    }
-    Vectors::store(first, row, apart ? column : 2 * column, vectors[0]);
-    Vectors::store(apart ? second : first, row, apart ? column : 2 * column + kLength, vectors[1]);
-  }
-};
-
-struct GatedValues {
-  Halves inputs;
-  Gating gating;
-
-  template <class Vectors>
-  RAGTILE_HOST_DEVICE void read(int32_t row, int32_t column,
-                                float (&values)[Vectors::kLength]) const {
-    GateAndUp pairs[Vectors::kLength];
-    inputs.load<Vectors>(row, column, pairs);
-    gating.visit([&](const Gating& known) {
-      for (int i = 0; i < Vectors::kLength; ++i)
-        values[i] = known.apply<typename Vectors::Math>(pairs[i]);
-    });
-  }
-};
-
-struct Gate {
-  GatedValues gated;
-  View out;
-
-  [[nodiscard]] const View& extent() const { return out; }
-
-  template <class Vectors>
-  RAGTILE_HOST_DEVICE void compute(int32_t row, int32_t column) const {
-    float values[Vectors::kLength];
-    gated.read<Vectors>(row, column, values);
-    Vectors::store(out, row, column, values);
-  }
-};
-
-// Gives the same bits as a Gate that writes BF16, followed by a quantizer.
-struct QuantizingGate {
-  GatedValues gated;
-  BlockFp8View rows;
-
-  [[nodiscard]] const View& source() const { return rows.data; }
-
-  template <class Vectors>
-  RAGTILE_HOST_DEVICE void read(int32_t row, int32_t column,
-                                float (&values)[Vectors::kLength]) const {
-    gated.read<Vectors>(row, column, values);
-    Vectors::round_to_bfloat16(values);
-  }
-
-  template <class Visitor>
-  RAGTILE_HOST_DEVICE void for_each_target(int32_t row, Visitor visit) const {
-    visit(row);
-  }
-};
-
-struct GateGradient {
-  Halves inputs;
-  View dy;
-  Halves out;
-  Gating gating;
-
-  [[nodiscard]] const View& extent() const { return dy; }
-
-  template <class Vectors>
-  RAGTILE_HOST_DEVICE void compute(int32_t row, int32_t column) const {
-    float outer[Vectors::kLength];
-    Vectors::load(dy, row, column, outer);
-    GateAndUp pairs[Vectors::kLength];
-    inputs.load<Vectors>(row, column, pairs);
-    for (int i = 0; i < Vectors::kLength; ++i) {
-      const GateAndUp inner = gating.derivatives<typename Vectors::Math>(pairs[i]);
-      pairs[i] = {outer[i] * inner.gate, outer[i] * inner.up};
-    }
-    out.store<Vectors>(row, column, pairs);
   }
 };
 

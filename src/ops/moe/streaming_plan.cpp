@@ -15,37 +15,41 @@ class StreamingPlanner {
   }
 
   LayerPlan plan() && {
-    const int32_t width = layer_.down.weights.columns;
     int32_t* const slot_rows = workspace_.take_integers(layer_.slots());
-    const View gated = workspace_.take_rows(RAGTILE_FORMAT_BFLOAT16, layer_.slots(), width).data;
+    const View inner =
+        workspace_.take_rows(RAGTILE_FORMAT_BFLOAT16, layer_.slots(), layer_.down.weights.columns)
+            .data;
     const View outputs =
-        workspace_.take(RAGTILE_DTYPE_BFLOAT16, layer_.slots(), layer_.hidden.columns);
+        workspace_.take(RAGTILE_DTYPE_BFLOAT16, layer_.slots(), layer_.hidden.data.columns);
 
-    const bool gemm_quantizes = layer_.hidden.rows <= 4 && layer_.slots() < layer_.experts();
+    const bool gemm_quantizes = layer_.tokens() <= 4 && layer_.slots() < layer_.experts();
     StreamingGemm first =
-        product(layer_.gate_up, plan_tokens(layer_, gemm_quantizes, workspace_, ops_), gated);
-    first.slots_per_row = layer_.ids.columns;
+        product(layer_.gate_up, plan_tokens(layer_, gemm_quantizes, workspace_, ops_), inner);
+    first.slots_per_row = layer_.top_k();
     first.slot_rows = slot_rows;
-    first.is_gated = true;
+    first.is_gated = layer_.up_rows != UpRows::kNone;
     first.interleaving = layer_.interleaving();
     first.gating = layer_.gating;
     ops_.emplace_back(first);
 
-    StreamingGemm second = product(layer_.down, activations(gated), outputs);
+    StreamingGemm second = product(layer_.down, activations(inner, first.is_gated), outputs);
     second.only_a_is_pending = true;
     ops_.emplace_back(second);
 
     ops_.emplace_back(
-        EarlyCombine{{layer_.out, outputs, {slot_rows, layer_.ids.columns, layer_.weights}}});
+        EarlyCombine{{layer_.out, outputs, {slot_rows, layer_.top_k(), layer_.weights}}});
     return {std::move(ops_), workspace_.most_used()};
   }
 
  private:
-  BlockFp8View activations(const View& gated) {
+  BlockFp8View activations(const View& inner, bool are_applied) {
     const bool quantizes_first = !layer_.down.has_plain_rows() && layer_.slots() > layer_.experts();
-    if (!quantizes_first) return {gated};
-    return plan_copy(gated, workspace_.take_rows(layer_.down.row_format, gated.rows, gated.columns),
-                     ops_);
+    if (are_applied && !quantizes_first) return {inner};
+    const BlockFp8View rows =
+        workspace_.take_rows(layer_.down.row_format, inner.rows, inner.columns);
+    if (are_applied) return plan_copy(inner, rows, ops_);
+    plan_gate(layer_, inner, rows, ops_);
+    return rows;
   }
 
   [[nodiscard]] StreamingGemm product(const Projection& projection, const BlockFp8View& rows,
@@ -56,7 +60,7 @@ class StreamingPlanner {
             .weights = projection.weights,
             .bias = projection.bias,
             .out = out,
-            .ids = {layer_.ids, layer_.experts()},
+            .ids = layer_.ids,
             .max_sms = layer_.max_sms};
   }
 

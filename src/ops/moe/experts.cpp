@@ -1,0 +1,142 @@
+#include "ops/moe/experts.hpp"
+
+#include <utility>
+
+#include "core/overlap.hpp"
+#include "ops/gemm_families.hpp"
+
+namespace ragtile {
+namespace {
+
+View checked_bias(const ragtile_tensor& tensor, std::string_view name,
+                  const QuantizedArgument& weights) {
+  const Argument bias(tensor, name);
+  if (bias.view().present()) {
+    bias.require_float();
+    bias.require_same_device(weights.data);
+    bias.require_shape({2, {weights.view.data.matrices, weights.view.data.rows}},
+                       "one value for each row of the weights");
+  }
+  return bias.view();
+}
+
+BlockFp8View checked_hidden(const Argument& hidden, const ragtile_tensor& scales_tensor) {
+  const Argument scales(scales_tensor, "hidden_scales");
+  if (!scales.view().present()) {
+    hidden.require_float();
+    return {hidden.view()};
+  }
+  hidden.require_dtype({RAGTILE_DTYPE_FLOAT8_E4M3});
+  scales.require_dtype({RAGTILE_DTYPE_FLOAT32});
+  scales.require_same_device(hidden);
+  const View& data = hidden.view();
+  scales.require_shape(
+      Shape::of(hidden.rank(), data.matrices, data.rows, ceil_div(data.columns, kBlockK)),
+      "one scale for each 128 columns of hidden");
+  return {data, scales.view()};
+}
+
+}  // namespace
+
+Gating check_gating(const ragtile_gating& gating) {
+  require(gating.clamp >= 0, "clamp is ", gating.clamp, "; it must not be negative");
+  require(is_finite(gating.up_offset), "up_offset is ", gating.up_offset, "; it must be finite");
+  using Factor = Gating::Factor;
+  const auto with = [&](Factor factor, float linear, float cubic) {
+    const float limit = gating.clamp > 0 ? gating.clamp : float_of(kFloatInfinity);
+    return Gating{factor, linear, cubic, limit, gating.up_offset};
+  };
+  constexpr float kTwiceTanhSlope = 1.5957691F;  // 2 sqrt(2 / pi), as 1 + tanh(u) = 2 sigmoid(2 u)
+  switch (gating.activation) {
+    case RAGTILE_ACTIVATION_SILU: return with(Factor::kSigmoid, 1, 0);
+    case RAGTILE_ACTIVATION_GELU: return with(Factor::kNormal, 0, 0);
+    case RAGTILE_ACTIVATION_GELU_TANH:
+      return with(Factor::kSigmoid, kTwiceTanhSlope, kTwiceTanhSlope * 0.044715F);
+    case RAGTILE_ACTIVATION_QUICK_GELU: return with(Factor::kSigmoid, 1.702F, 0);
+    case RAGTILE_ACTIVATION_RELU2: return with(Factor::kRelu, 0, 0);
+  }
+  fail(RAGTILE_INVALID_VALUE, "activation is ", static_cast<int>(gating.activation),
+       "; it must be a RAGTILE_ACTIVATION value");
+}
+
+UpRows check_up_rows(const ragtile_gating& gating, bool ungated) {
+  if (!ungated) return gating.interleaved ? UpRows::kInterleaved : UpRows::kAfterGate;
+  require(gating.clamp == 0 && gating.up_offset == 0 && !gating.interleaved,
+          "the experts are not gated, so they take no clamp, up_offset or interleaved");
+  return UpRows::kNone;
+}
+
+Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up_tensors,
+                      const ragtile_quantized& down_tensors,
+                      const ragtile_moe_ex_options& all_options) {
+  const ragtile_moe_options& options = all_options.base;
+  const BlockFp8View input = checked_hidden(hidden, all_options.hidden_scales);
+  const QuantizedArgument gate_up(gate_up_tensors, "gate_up");
+  const QuantizedArgument down(down_tensors, "down");
+  const ragtile_format hidden_format =
+      row_format_for(gate_up.view.format, gate_up.name, all_options.activation_format);
+  const ragtile_format gated_format =
+      row_format_for(down.view.format, down.name, all_options.activation_format);
+  require(
+      !input.scales.present() || hidden_format == RAGTILE_FORMAT_FP8_1X128,
+      "hidden has format fp8_1x128, but gate_up in ", formats::name_of(gate_up.view.format),
+      " takes plain rows",
+      gate_up.view.format == RAGTILE_FORMAT_MXFP4 ? " unless activation_format is fp8_1x128" : "");
+  gate_up.data.require_same_device(hidden);
+  down.data.require_same_device(hidden);
+
+  const UpRows up_rows = check_up_rows(options.gating, all_options.ungated);
+  const int32_t halves = up_rows == UpRows::kNone ? 1 : 2;
+  const int32_t experts = gate_up.view.data.matrices;
+  const int32_t inner = gate_up.view.data.rows / halves;
+  const int32_t width = hidden.view().columns;
+  require(gate_up.shape() == Shape{3, {experts, int64_t{halves} * inner, width}} &&
+              !gate_up.view.data.empty(),
+          "gate_up has shape ", gate_up.shape(), "; it must be [E, ", halves == 2 ? "2 I" : "I",
+          ", H = ", width, "], and not empty");
+  const Shape down_shape{3, {experts, width, inner}};
+  require(down.shape() == down_shape, "down has shape ", down.shape(),
+          "; it must be [E, H, I] = ", down_shape);
+
+  const Experts checked{
+      .hidden = input,
+      .gate_up = {hidden_format, gate_up.view,
+                  checked_bias(options.gate_up_bias, "gate_up_bias", gate_up)},
+      .down = {gated_format, down.view, checked_bias(options.down_bias, "down_bias", down)},
+      .gating = check_gating(options.gating),
+      .up_rows = up_rows,
+      .max_sms = checked_max_sms(options.max_sms)};
+  gate_up.data.require_aligned_rows();
+  down.data.require_aligned_rows();
+  if (input.scales.present()) hidden.require_aligned_rows();
+  return checked;
+}
+
+WorkspaceCheck::WorkspaceCheck(void* workspace, size_t bytes, size_t needed)
+    : workspace_(workspace), needed_(needed) {
+  require(bytes >= needed, "workspace_bytes is ", bytes, "; this call needs ", needed);
+  require(workspace != nullptr && reinterpret_cast<uintptr_t>(workspace) % kRowAlignment == 0,
+          "workspace is at ", workspace, "; it must start on a multiple of ", kRowAlignment,
+          " bytes, and not be null");
+}
+
+void WorkspaceCheck::require_apart_from(const View& view, const char* name,
+                                        const char* member) const {
+  require(!touches(view, workspace_, needed_), "workspace overlaps ", name, member,
+          " in memory; it needs memory of its own");
+}
+
+void WorkspaceCheck::require_apart_from(const Experts& experts) const {
+  require_apart_from(experts.hidden.data, "hidden");
+  require_apart_from(experts.hidden.scales, "hidden_scales");
+  require_apart_from(experts.out, "out");
+  for (const auto& [projection, name] :
+       {std::pair{&experts.gate_up, "gate_up"}, {&experts.down, "down"}}) {
+    require_apart_from(projection->weights.data, name, ".data");
+    require_apart_from(projection->weights.scales, name, ".scales");
+    require_apart_from(projection->weights.global_scale, name, ".global_scale");
+    require_apart_from(projection->bias, name, "_bias");
+  }
+}
+
+}  // namespace ragtile

@@ -1,0 +1,59 @@
+// A stack of experts and their input, which the routed and the masked layer have in common.
+#pragma once
+
+#include "ops/arguments.hpp"
+#include "ops/gemm.hpp"
+#include "ops/moe/gating.hpp"
+#include "ops/moe/interleaving.hpp"
+
+namespace ragtile {
+
+// One of an expert's two linear layers.
+struct Projection {
+  ragtile_format row_format;  // of the activations that it multiplies
+  QuantizedView weights;
+  View bias;
+
+  [[nodiscard]] bool has_plain_rows() const { return row_format == RAGTILE_FORMAT_BFLOAT16; }
+  [[nodiscard]] bool is_mixed_input() const { return ragtile::is_mixed_input(weights); }
+};
+
+struct Experts {
+  BlockFp8View hidden;  // a plain one has no scales
+  Projection gate_up;
+  Projection down;
+  Gating gating;
+  UpRows up_rows;
+  int32_t max_sms;
+  View out;
+
+  [[nodiscard]] int32_t experts() const { return down.weights.data.matrices; }
+  [[nodiscard]] int32_t widest() const {
+    return max(gate_up.weights.data.rows, hidden.data.columns);
+  }
+  [[nodiscard]] Interleaving interleaving() const {
+    return {up_rows == UpRows::kAfterGate ? down.weights.columns : 0};
+  }
+};
+
+Gating check_gating(const ragtile_gating& gating);
+UpRows check_up_rows(const ragtile_gating& gating, bool ungated);
+
+// Leaves out `out`, which the size of the workspace does not depend on.
+Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up,
+                      const ragtile_quantized& down, const ragtile_moe_ex_options& options);
+
+// The caller gave `bytes` of workspace, and a plan uses the first `needed`.
+class WorkspaceCheck {
+ public:
+  WorkspaceCheck(void* workspace, size_t bytes, size_t needed);
+
+  void require_apart_from(const View& view, const char* name, const char* member = "") const;
+  void require_apart_from(const Experts& experts) const;
+
+ private:
+  void* workspace_;
+  size_t needed_;
+};
+
+}  // namespace ragtile
