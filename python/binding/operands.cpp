@@ -35,7 +35,7 @@ void broadcast_scales(Quantized& q) {
 
 }  // namespace
 
-Quantized to_quantized(const Operand& operand, const char* name) {
+Quantized to_quantized_as_is(const Operand& operand, const char* name) {
   const auto& [data, scales, global_scale, bits] = operand;
   Quantized result{
       .format = static_cast<ragtile_format>(bits & kFormatMask),
@@ -48,6 +48,11 @@ Quantized to_quantized(const Operand& operand, const char* name) {
   if ((bits & kOddColumns) != 0 && result.data.rank > 0) {
     result.columns = 2 * result.data.shape[result.data.rank - 1] - 1;
   }
+  return result;
+}
+
+Quantized to_quantized(const Operand& operand, const char* name) {
+  Quantized result = to_quantized_as_is(operand, name);
   broadcast_scales(result);
   return result;
 }

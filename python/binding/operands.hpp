@@ -15,6 +15,9 @@ using Operand = std::tuple<TorchTensor, OptionalTensor, OptionalTensor, int>;
 
 Quantized to_quantized(const Operand& operand, const char* name);
 
+// For a transposed copy, whose single column of scales does not mean that they are shared.
+Quantized to_quantized_as_is(const Operand& operand, const char* name);
+
 ragtile_format format_named(std::string_view name);
 
 }  // namespace ragtile::binding

@@ -14,15 +14,16 @@ void quantize_both_ways_into(const std::optional<Operand>& out,
                              const OptionalTensor& offs) {
   const Tensor ends = to_tensor(offs, "offs");
   const Quantized first = out ? to_quantized(*out, "out") : Quantized{};
-  const Quantized second = transposed ? to_quantized(*transposed, "transposed") : Quantized{};
+  const Quantized second = transposed ? to_quantized_as_is(*transposed, "transposed") : Quantized{};
   call(quantize_both_ways, to_tensor(x, "x"), &ends, out ? &first : nullptr,
        transposed ? &second : nullptr, QuantizeOptions{});
 }
 
 void weight_gradient_into(const TorchTensor& out, const Operand& dy, const Operand& x,
                           const TorchTensor& offs, bool accumulate, int32_t max_sms) {
-  call(weight_gradient, to_quantized(dy, "dy"), to_quantized(x, "x"), to_tensor(offs, "offs"),
-       to_tensor(out, "out"), WeightGradientOptions{.accumulate = accumulate, .max_sms = max_sms});
+  call(weight_gradient, to_quantized_as_is(dy, "dy"), to_quantized_as_is(x, "x"),
+       to_tensor(offs, "offs"), to_tensor(out, "out"),
+       WeightGradientOptions{.accumulate = accumulate, .max_sms = max_sms});
 }
 
 void bias_gradient_into(const TorchTensor& out, const TorchTensor& dy, const TorchTensor& offs) {

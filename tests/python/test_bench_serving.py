@@ -19,11 +19,12 @@ def test_tokens_suite_times_each_format(device, tmp_path):
     plot = tmp_path / "plot.svg"
     report = report_of(f"--suite tokens --device {device} --match {match} --plot {plot}")
     formats = [row["problem"]["format"] for row in report["rows"]]
-    assert formats[::2] == formats[1::2] == ["fp8_128x128", "mxfp4", "nvfp4", "mxfp4"]
+    mxfp4 = ["mxfp4", "mxfp4-fp8"]
+    assert formats[::2] == formats[1::2] == ["fp8_128x128", *mxfp4, "nvfp4", *mxfp4]
     for row in report["rows"]:
         assert ("vLLM" in row["microseconds"]) != ("vLLM" in row["unavailable"])
     assert report["summary"]["4-bit, 256+ tokens: x floor, geometric mean"] > 0
-    assert plot.read_text().count('<g id="axes_') == 4
+    assert plot.read_text().count('<g id="axes_') == 6
 
 
 def test_the_floor_counts_only_live_experts():
@@ -37,7 +38,7 @@ def test_the_floor_counts_only_live_experts():
 def test_weights_are_made_once_for_all_batch_sizes(monkeypatch):
     made, make = [], serving.random_weights
     monkeypatch.setattr(serving, "random_weights", lambda *a: made.append(a[1]) or make(*a))
-    assert len(report_of("--suite tokens --device cpu --match small-..fp4")["rows"]) == 6
+    assert len(report_of("--suite tokens --device cpu --match small-..fp4-t")["rows"]) == 6
     assert made == ["mxfp4", "mxfp4", "nvfp4", "nvfp4"]
 
 

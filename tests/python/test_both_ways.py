@@ -5,7 +5,7 @@ import pytest
 import ragtile
 import reference
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from operands import offsets
 from ragtile._formats import FP8_1X128, FP8_128X128
@@ -24,6 +24,7 @@ def assert_same_bytes(data, scales, expected):
     dtype=st.sampled_from(FLOATS),
     format=st.sampled_from([FP8_1X128, FP8_128X128]),
 )
+@example(sizes=[], spare=0, columns=1, dtype=torch.bfloat16, format=FP8_1X128)
 def test_blocks_restart_at_each_group(device, sizes, spare, columns, dtype, format):
     rows = sum(sizes) + spare
     x = (torch.randn(rows, columns) * torch.rand(rows, 1)).to(device, dtype)

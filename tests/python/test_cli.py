@@ -80,6 +80,14 @@ def test_microscaled_suite_times_each_format(device):
         assert f"{format} decode: speed-up over ragtile FP8" in output
 
 
+@pytest.mark.gemm
+def test_fp8_rows_suite_times_each_kind_of_weights(device):
+    name = "four-rows" if device.type == "cpu" else "qwen30b-down-512"
+    output = run(f"bench --suite fp8-rows --device {device} --match {name}").stdout
+    for kind in ("per-channel", "fp8_1x128", "mxfp4"):
+        assert f"{kind}: speed-up over ragtile block FP8" in output
+
+
 @pytest.mark.parametrize(
     ("options", "rows"),
     [("--match four-rows", 1), ("--suite quantize --match mxfp4-256x", 2), ("--suite training", 4)],

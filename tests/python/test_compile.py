@@ -64,7 +64,10 @@ def test_opcheck_every_other_operator(device):
     x, weight, offs = layer["hidden"], layer["gate_up"], offsets([4, 5], device)
     b, total = ragtile.quantize(weight, "nvfp4"), torch.zeros_like(weight, dtype=torch.float32)
     with Recorder() as recorder:
-        ragtile.moe(**quantized(layer))
+        stored = quantized(layer)
+        ragtile.moe(**stored, out=ragtile.moe(**stored))
+        masked = (x[:8].view(2, 4, 40), stored["gate_up"], stored["down"], offs // 3)
+        ragtile.masked_moe(*masked, out=ragtile.masked_moe(*masked))
         with_gradients(ragtile.moe, layer, x)
         cache = ragtile.WeightCache(weight.clone().requires_grad_())
         ragtile.grouped_linear(x, cache, offs, accumulate_into=total).sum().backward()
@@ -75,7 +78,7 @@ def test_opcheck_every_other_operator(device):
         ):
             multiply(*arguments, out=multiply(*arguments))
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("ragtile::")}
-    checked_above = ("ragtile::gemm", "ragtile::grouped_gemm", "ragtile::masked", "ragtile::deq")
+    checked_above = ("ragtile::gemm", "ragtile::grouped_gemm", "ragtile::masked_g", "ragtile::deq")
     assert {n for n in registered if not n.startswith(checked_above)} <= recorder.calls.keys()
     for call in recorder.calls.values():
         torch.library.opcheck(*call)

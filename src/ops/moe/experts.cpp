@@ -98,18 +98,20 @@ Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up_t
   require(down.shape() == down_shape, "down has shape ", down.shape(),
           "; it must be [E, H, I] = ", down_shape);
 
-  const Experts checked{
-      .hidden = input,
-      .gate_up = {hidden_format, gate_up.view,
-                  checked_bias(options.gate_up_bias, "gate_up_bias", gate_up)},
-      .down = {gated_format, down.view, checked_bias(options.down_bias, "down_bias", down)},
-      .gating = check_gating(options.gating),
-      .up_rows = up_rows,
-      .max_sms = checked_max_sms(options.max_sms)};
-  gate_up.data.require_aligned_rows();
-  down.data.require_aligned_rows();
-  if (input.scales.present()) hidden.require_aligned_rows();
-  return checked;
+  return {.hidden = input,
+          .gate_up = {hidden_format, gate_up.view,
+                      checked_bias(options.gate_up_bias, "gate_up_bias", gate_up)},
+          .down = {gated_format, down.view, checked_bias(options.down_bias, "down_bias", down)},
+          .gating = check_gating(options.gating),
+          .up_rows = up_rows,
+          .max_sms = checked_max_sms(options.max_sms)};
+}
+
+void check_layouts(const Argument& hidden, const ragtile_quantized& gate_up,
+                   const ragtile_quantized& down) {
+  Argument(gate_up.data, "gate_up", ".data").require_aligned_rows();
+  Argument(down.data, "down", ".data").require_aligned_rows();
+  if (hidden.view().dtype == RAGTILE_DTYPE_FLOAT8_E4M3) hidden.require_aligned_rows();
 }
 
 WorkspaceCheck::WorkspaceCheck(void* workspace, size_t bytes, size_t needed)

@@ -43,6 +43,10 @@ UpRows check_up_rows(const ragtile_gating& gating, bool ungated);
 Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up,
                       const ragtile_quantized& down, const ragtile_moe_ex_options& options);
 
+// Call it last, so that a caller who copies an operand does not do so in vain.
+void check_layouts(const Argument& hidden, const ragtile_quantized& gate_up,
+                   const ragtile_quantized& down);
+
 // The caller gave `bytes` of workspace, and a plan uses the first `needed`.
 class WorkspaceCheck {
  public:

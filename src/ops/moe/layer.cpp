@@ -44,6 +44,7 @@ Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& 
     map.require_same_device(hidden);
     map.require_rank(1, 1, "[global experts]");
   }
+  check_layouts(hidden, gate_up, down);
   if (experts.hidden.scales.present() && !can_gather_from(hidden.view())) {
     fail(RAGTILE_INVALID_LAYOUT, "hidden has ", hidden.view().rows, " rows, ",
          hidden.view().row_stride, " elements apart; quantized rows may span at most ",
@@ -82,6 +83,7 @@ MaskedLayer check_masked_layer(const ragtile_tensor& hidden_tensor,
   require(int64_t{count} * capacity <= RAGTILE_MAX_ROWS, "hidden has shape ", hidden.shape(),
           "; the limit is ", RAGTILE_MAX_ROWS, " rows");
   check_gemm_sizes({3, {count, capacity, experts.widest()}}, count);
+  check_layouts(hidden, gate_up, down);
   experts.hidden = {hidden.as_one_matrix(),
                     Argument(options.hidden_scales, "hidden_scales").as_one_matrix()};
   return {experts, {Groups::Kind::kCounts, count, count * capacity, capacity}, !options.keep_tail};
