@@ -1,0 +1,112 @@
+"""What the plug-ins for inference engines share: their switches, their checks and their log."""
+
+import itertools
+import logging
+import os
+import re
+from collections.abc import Iterable
+
+import torch
+
+import ragtile
+
+FP8_ACTIVATIONS = "RAGTILE_FP8_ACTIVATIONS"
+
+
+class CannotServeError(Exception):
+    """A layer must stay with the engine. The message is the reason."""
+
+
+def is_on(variable: str) -> bool:
+    value = os.environ.get(variable, "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"{variable} is {value!r}; it must be 0 or 1")
+    return value == "1"
+
+
+def missing_hooks(variable: str, engine: str, version: str, tested: str, cause: object) -> str:
+    return (
+        f"{variable} is 1, but {engine} {version} lacks a hook that ragtile {ragtile.__version__} "
+        f"needs: {cause}. Install {engine} {tested}, or unset {variable}."
+    )
+
+
+def activation_format(weight_format: str, device: torch.device | str) -> str | None:
+    """What multiplies these weights: `fp8_1x128`, or None for BF16."""
+    fp8 = weight_format.startswith("fp8") or (weight_format == "mxfp4" and is_on(FP8_ACTIVATIONS))
+    if not ragtile.supports("fp8_1x128" if fp8 else "bfloat16", weight_format, device):
+        raise CannotServeError(
+            f"this build cannot multiply {weight_format} weights on {device}; see `ragtile info`"
+        )
+    return "fp8_1x128" if fp8 else None
+
+
+def check_alignment(weight_format: str, hidden: int, intermediate: int) -> None:
+    """Rows that are not 16-byte aligned would be copied by every call."""
+    multiple = 32 if weight_format in ("mxfp8", "mxfp4", "nvfp4") else 16
+    if hidden % multiple or intermediate % multiple:
+        raise CannotServeError(
+            f"H is {hidden} and I is {intermediate} on each rank; both must be multiples of "
+            f"{multiple} for {weight_format}"
+        )
+
+
+def _ranges(numbers: list[int]) -> str:
+    by_offset = itertools.groupby(enumerate(sorted(numbers)), lambda item: item[1] - item[0])
+    runs = [[number for _, number in run] for _, run in by_offset]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def abbreviate(names: Iterable[str]) -> str:
+    """Joins names that differ in their first index, as in `layers.{0-2,5}.mlp`."""
+    families: dict[tuple[str, str], list[int]] = {}
+    others = []
+    for name in dict.fromkeys(names):
+        if match := re.fullmatch(r"(.*?\.)(\d+)(\..*|)", name):
+            families.setdefault((match[1], match[3]), []).append(int(match[2]))
+        else:
+            others.append(name)
+    joined = [
+        f"{head}{{{_ranges(indices)}}}{tail}" if len(indices) > 1 else f"{head}{indices[0]}{tail}"
+        for (head, tail), indices in families.items()
+    ]
+    return ", ".join(joined + others)
+
+
+class Log:
+    """Says which layers run where, in one line for a model and one for each reason to decline."""
+
+    def __init__(self, engine: str) -> None:
+        self._engine = engine
+        # An engine configures only its own loggers, so another name would print nothing.
+        self._logger = logging.getLogger(f"{engine.lower()}.ragtile")
+        self._served: dict[str, list[str]] = {}
+        self._reasons: set[str] = set()
+
+    def serve(self, layer: str, weights: str, activations: str | None) -> None:
+        kind = f"{weights} weights, {'FP8' if activations else 'BF16'} activations"
+        self._served.setdefault(kind, []).append(layer)
+
+    def decline(self, layer: str, reason: CannotServeError) -> None:
+        if str(reason) not in self._reasons:
+            self._reasons.add(str(reason))
+            self._logger.warning(
+                "ragtile leaves %s, and later layers like it, to %s: %s",
+                layer,
+                self._engine,
+                reason,
+            )
+
+    def summarize(self) -> None:
+        """Each served layer calls this once it is loaded. The first finds the whole model built."""
+        if not self._served:
+            return
+        count = sum(map(len, self._served.values()))
+        self._logger.info(
+            "ragtile %s runs %d expert layer%s: %s",
+            ragtile.__version__,
+            count,
+            "" if count == 1 else "s",
+            "; ".join(f"{abbreviate(names)} ({kind})" for kind, names in self._served.items()),
+        )
+        self._served.clear()

@@ -1,0 +1,94 @@
+"""Takes over a quantization method. SGLang's own still creates and loads the weights."""
+
+import functools
+import pkgutil
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+import ragtile
+from ragtile.integrations._engines import CannotServeError, Log
+from ragtile.integrations.sglang._plan import Plan, make_plan
+
+LOG = Log("SGLang")
+
+
+class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
+    """Goes before one of SGLang's methods, and replaces its repacking and its kernel."""
+
+    plan: Plan
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        LOG.summarize()
+
+    def _read_stack(self, layer: Any, stack: str) -> ragtile.Quantized:
+        """A view for one call. SGLang may move a parameter between calls, as when it offloads."""
+        scales = getattr(layer, f"{stack}_{self.plan.scales}").data
+        if scales.dtype == torch.uint8:
+            scales = scales.view(torch.float8_e8m0fnu)
+        return ragtile.Quantized(getattr(layer, f"{stack}_weight").data, scales, self.plan.format)
+
+    def apply(self, layer: Any, dispatch_output: Any) -> Any:
+        routing, options = dispatch_output.topk_output, self.plan.options
+        weights = routing.topk_weights
+        if self.plan.routed_scale != 1:
+            weights = weights * self.plan.routed_scale
+        if layer.with_bias:
+            options = options | {
+                "gate_up_bias": layer.w13_weight_bias.data,
+                "down_bias": layer.w2_weight_bias.data,
+            }
+        gate_up, down = self._read_stack(layer, "w13"), self._read_stack(layer, "w2")
+        # The dispatcher has made the ids local, with -1 for other ranks' experts.
+        hidden, ids = dispatch_output.hidden_states, routing.topk_ids
+        return StandardCombineInput(ragtile.moe(hidden, gate_up, down, ids, weights, **options))
+
+
+@functools.cache
+def _subclass(base: type) -> type:
+    # It keeps the name, because SGLang's weight loaders branch on that.
+    return type(base.__name__, (RagtileMethod, base), {})
+
+
+def _offer(layer: Any) -> None:
+    if getattr(layer, "offered_to_ragtile", False):
+        return
+    layer.offered_to_ragtile = True
+    name = layer.layer_name or f"layers.{layer.layer_id}"
+    try:
+        plan = make_plan(layer)
+    except CannotServeError as reason:
+        LOG.decline(name, reason)
+        return
+    method = layer.quant_method
+    method.__class__ = _subclass(method.__class__)
+    method.plan = plan
+    # Marlin would have the weights padded, and the router apply the routed scale.
+    method.use_marlin = method.fuse_routed_scaling_factor_in_topk = False
+    LOG.serve(name, plan.label, plan.options["activation_format"])
+
+
+def _before_weights(method: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+    _offer(layer)
+
+
+def _after_layer(result: None, layer: Any, *args: Any, **kwargs: Any) -> None:
+    _offer(layer)  # a layer with any other method gets its warning here
+
+
+def install() -> None:
+    hooks = {
+        "quantization.fp8.Fp8MoEMethod.create_weights": (_before_weights, HookType.BEFORE),
+        "quantization.mxfp4.Mxfp4MoEMethod.create_weights": (_before_weights, HookType.BEFORE),
+        "moe.fused_moe_triton.layer.FusedMoE.__init__": (_after_layer, HookType.AFTER),
+    }
+    # SGLang only logs a hook whose target is missing, and never misses an unused override.
+    for name in hooks:
+        pkgutil.resolve_name(f"sglang.srt.layers.{name}")
+    for name in ("process_weights_after_loading", "apply"):
+        getattr(FusedMoEMethodBase, name)
+    for name, (hook, kind) in hooks.items():
+        HookRegistry.register(f"sglang.srt.layers.{name}", hook, kind)

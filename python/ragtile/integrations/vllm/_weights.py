@@ -1,0 +1,99 @@
+"""Where each of vLLM's quantization methods keeps its weights, which ragtile reads in place."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ragtile import Quantized
+from ragtile.integrations._engines import CannotServeError
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The parameters' names, without `w13_` for gate and up or `w2_` for down."""
+
+    label: str
+    format: str
+    data: str = "weight"
+    scales: str | None = "weight_scale"
+    matrix_scales: str | None = None  # [E, 2] for gate and up, and [E] for down
+    reciprocal: bool = False  # the matrix scales divide
+    biases: bool = False  # the method loads them
+
+
+_BLOCK_FP8 = Layout("block FP8", "fp8_128x128")
+_CHANNEL_FP8 = Layout("per-channel FP8", "fp8_1x128")
+_TENSOR_FP8 = Layout("per-tensor FP8", "fp8_1x128", scales=None, matrix_scales="weight_scale")
+_MXFP4 = Layout("MXFP4", "mxfp4", biases=True)
+_PACKED_MXFP4 = replace(_MXFP4, data="weight_packed")
+
+# By the exact class, because a subclass may store other things under the same names.
+_LAYOUTS = {
+    "GptOssMxfp4MoEMethod": _MXFP4,
+    "Mxfp4MoEMethod": _MXFP4,
+    "PackedMxfp4MoEMethod": _PACKED_MXFP4,
+    "CompressedTensorsW4A4Mxfp4MoEMethod": _PACKED_MXFP4,
+    "CompressedTensorsW4A8Mxfp4MoEMethod": _PACKED_MXFP4,
+    "CompressedTensorsW8A8Mxfp8MoEMethod": Layout("MXFP8", "mxfp8"),
+    "CompressedTensorsW4A4Nvfp4MoEMethod": Layout(
+        "NVFP4", "nvfp4", "weight_packed", matrix_scales="weight_global_scale", reciprocal=True
+    ),
+    "ModelOptNvFp4FusedMoE": Layout("NVFP4", "nvfp4", matrix_scales="weight_scale_2"),
+    "ModelOptFp8MoEMethod": _TENSOR_FP8,
+}
+
+
+def _fp8_layout(block: list[int] | None, without_blocks: Layout) -> Layout:
+    if block is None:
+        return without_blocks
+    if list(block) != [128, 128]:
+        raise CannotServeError(f"its FP8 blocks are {list(block)}, not [128, 128]")
+    return _BLOCK_FP8
+
+
+def layout_of(method: Any) -> Layout:
+    name = type(method).__name__
+    if name == "Fp8MoEMethod":
+        layout = replace(_fp8_layout(method.weight_block_size, _TENSOR_FP8), biases=True)
+        return replace(layout, scales="weight_scale_inv") if method.block_quant else layout
+    if name == "CompressedTensorsW8A8Fp8MoEMethod":
+        per_channel = method.weight_quant.strategy == "channel"
+        return _fp8_layout(method.weight_block_size, _CHANNEL_FP8 if per_channel else _TENSOR_FP8)
+    if name == "UnquantizedFusedMoEMethod":
+        raise CannotServeError("its weights are not quantized")
+    if name == "ModelOptNvFp4FusedMoE" and method.quant_config.group_size != 16:
+        raise CannotServeError(f"its NVFP4 blocks are {method.quant_config.group_size}, not 16")
+    if name not in _LAYOUTS:
+        raise CannotServeError(f"ragtile does not read the weights of {name}")
+    return _LAYOUTS[name]
+
+
+def spread_matrix_scales(layer: Any, layout: Layout) -> None:
+    """Repeats the scales of gate and up for their rows. vLLM's kernels keep one of the two."""
+    if layout.matrix_scales is None:
+        return
+    for stack in ("w13", "w2"):
+        experts, rows, _ = getattr(layer, f"{stack}_{layout.data}").shape
+        scales = getattr(layer, f"{stack}_{layout.matrix_scales}").data.view(experts, -1, 1)
+        scales = 1 / scales if layout.reciprocal else scales.clone()
+        if scales.shape[1] == 2:
+            scales = scales.repeat_interleave(rows // 2, 1)
+        name = f"{stack}_ragtile_scales"
+        old = getattr(layer, name, None)
+        if old is not None and old.device == scales.device:
+            old.copy_(scales)  # the weights were reloaded, and CUDA graphs hold this address
+        else:
+            layer.register_buffer(name, scales, persistent=False)
+
+
+def read_stack(layer: Any, layout: Layout, stack: str) -> Quantized:
+    """A view for one call. vLLM may move a parameter between calls, as when it offloads."""
+    data = getattr(layer, f"{stack}_{layout.data}").data
+    if layout.scales is None:
+        return Quantized(data, getattr(layer, f"{stack}_ragtile_scales"), layout.format)
+    scales = getattr(layer, f"{stack}_{layout.scales}").data
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    global_scale = getattr(layer, f"{stack}_ragtile_scales") if layout.matrix_scales else None
+    return Quantized(data, scales, layout.format, global_scale=global_scale)

@@ -1,0 +1,81 @@
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import ragtile
+import torch
+from model_runner import STEPS, run
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "options", "description"),
+    [
+        ("qwen3_moe", "fp8_128x128", {}, "block FP8 weights, FP8"),
+        ("glm4_moe", "fp8_128x128", {"tp_size": 2, "ep_size": 2}, "block FP8 weights, FP8"),
+        # That runner is SGLang's choice for gpt-oss on Hopper.
+        ("gpt_oss", "mxfp4", {"moe_runner_backend": "marlin"}, "MXFP4 weights, BF16"),
+    ],
+)
+def test_a_checkpoint_runs_on_ragtile(checkpoints, kind, format, options, description):
+    checkpoint = checkpoints(kind, format)
+    (tokens, logprobs, calls), log = run(checkpoint, **options)
+    checkpoint.assert_matches(tokens, logprobs)
+    assert calls == 2 * (STEPS + 1)
+    assert log == [
+        f"ragtile {ragtile.__version__} runs 2 expert layers: "
+        f"model.layers.{{0-1}}.mlp.experts ({description} activations)"
+    ]
+
+
+_DECLINED = {
+    "its weights are not quantized": {"quant_config": None},
+    "its checkpoint is not FP8 in blocks of [128, 128]": {"quant_config": Fp8Config(True)},
+    "it has biases, in block FP8": {"with_bias": True},
+    "the model sums the experts' results itself": {"no_combine": True, "inplace": False},
+    "its routing weights multiply the input": {"apply_router_weight_on_input": True},
+    "the plug-in lacks its activation, gated silu with limit 3.0, alpha None and beta None": {
+        "gemm1_clamp_limit": 3.0
+    },
+}
+
+
+def _layer(**options):
+    block_fp8 = Fp8Config(True, weight_block_size=[128, 128])
+    return FusedMoE(4, 256, 128, 0, 2, **{"quant_config": block_fp8, "prefix": "moe"} | options)
+
+
+def _routing_weight(on_cpu):
+    """What a weight of 1 becomes, with a routed scaling factor of 2.5."""
+    with (
+        mock.patch("ragtile.integrations.sglang._plan.is_cpu", return_value=on_cpu),
+        mock.patch("ragtile.supports", return_value=True),
+    ):
+        layer = _layer(routed_scaling_factor=2.5)
+    routing = SimpleNamespace(topk_ids=None, topk_weights=torch.ones(1, 1))
+    with mock.patch("ragtile.moe") as moe:
+        layer.run_moe_core(SimpleNamespace(hidden_states=None, topk_output=routing))
+    return moe.call_args.args[4].item()
+
+
+def _single_layers(runner):
+    adopted = [hasattr(_layer(**options).quant_method, "plan") for options in _DECLINED.values()]
+    return adopted, _routing_weight(on_cpu=True), _routing_weight(on_cpu=False)
+
+
+@pytest.fixture(scope="module")
+def single_layers(checkpoints):
+    return run(checkpoints("qwen3_moe", "fp8_128x128"), _single_layers)
+
+
+def test_other_layers_stay_with_sglang(single_layers):
+    (adopted, _, _), log = single_layers
+    assert not any(adopted)
+    prefix = "ragtile leaves moe, and later layers like it, to SGLang: "
+    assert log[1:] == [prefix + reason for reason in _DECLINED]
+
+
+def test_the_routed_scale_is_applied_only_where_the_model_does_not(single_layers):
+    (_, on_cpu, on_gpu), _ = single_layers
+    assert (on_cpu, on_gpu) == (1, 2.5)

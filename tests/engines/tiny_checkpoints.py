@@ -1,0 +1,207 @@
+"""Tiny models with quantized experts, and what transformers makes of their decoded weights."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import ragtile
+import torch
+import transformers
+from ragtile._cli import app
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+PROMPT = torch.randint(3, 128, (48,), generator=torch.Generator().manual_seed(0)).tolist()
+
+_COMMON = {
+    "vocab_size": 128,
+    "hidden_size": 256,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "num_experts_per_tok": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_MODELS = {
+    # Two ranks split I into 192, which is not whole FP8 blocks.
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 384, "norm_topk_prob": True},
+    # It has a shared expert, and scales the routed ones.
+    "glm4_moe": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 128,
+        "first_k_dense_replace": 0,
+        "routed_scaling_factor": 2.5,
+    },
+    # Two ranks split I into 80, which is not whole MXFP4 blocks.
+    "gpt_oss": {"num_local_experts": 4, "intermediate_size": 160, "sliding_window": 16},
+}
+# The engines' dense quantized layers need their compiled kernels.
+_DENSE = ("self_attn", "shared_experts")
+_EXPERT = re.compile(r".*\.experts\.\d+\.\w+\.weight")
+_IGNORED = ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"]
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    reference: transformers.PreTrainedModel
+
+    @torch.no_grad()
+    def _gap(self, tokens, logprobs):
+        ids = torch.tensor(tokens)
+        expected = self.reference(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
+        return (expected[-len(logprobs) :, 0] - torch.tensor(logprobs)).abs().mean().item()
+
+    def _rotate_experts(self, steps):
+        for name, parameter in self.reference.named_parameters():
+            if ".experts." in name:
+                parameter.data = parameter.data.roll(steps, 0)
+
+    def assert_matches(self, tokens, logprobs):
+        """`logprobs` are those of the last tokens. The control has the wrong experts."""
+        gap = self._gap(tokens, logprobs)
+        self._rotate_experts(1)
+        control = self._gap(tokens, logprobs)
+        self._rotate_experts(-1)
+        print(f"{self.folder.name}: mean gap {gap:.3f}, and {control:.3f} with the wrong experts")
+        assert gap < 0.05
+        assert control > 0.3
+
+
+@torch.no_grad()
+def _save_model(kind, folder):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **_COMMON | _MODELS[kind])
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        if "embed_tokens" in name:
+            parameter.normal_()
+        elif ".experts." in name and name.endswith("bias"):
+            parameter.normal_(0, 0.3)
+        elif ".experts." in name:  # large enough to matter, and uneven, so a misplaced scale shows
+            rows = torch.linspace(0.4, 1.6, parameter.shape[1])[:, None]
+            parameter.normal_(0, 0.06).mul_(rows * (torch.rand(len(parameter), 1, 1) / 2 + 0.75))
+        elif name.endswith(("mlp.gate.weight", "router.weight")):
+            parameter.normal_(0, 0.1)
+        elif name.endswith("sinks"):  # SGLang's attention in plain PyTorch has none
+            parameter.fill_(-30)
+        elif "lm_head" in name:
+            parameter.normal_(0, 0.04)
+    model.save_pretrained(folder)
+
+
+def _fp8(weight, amax):
+    scale = amax.float() / 448
+    return (weight / scale).to(torch.float8_e4m3fn), scale
+
+
+def _per_channel(weight):
+    data, scale = _fp8(weight, weight.abs().amax(1, keepdim=True))
+    return {"weight": data, "weight_scale": scale}, data.float() * scale
+
+
+def _per_tensor(weight):
+    data, scale = _fp8(weight, weight.abs().max())
+    parts = {"weight": data, "weight_scale": scale, "input_scale": torch.tensor(0.1)}
+    return parts, data.float() * scale
+
+
+def _modelopt_nvfp4(weight):
+    q = ragtile.quantize(weight, "nvfp4")
+    parts = {
+        "weight": q.data,
+        "weight_scale": q.scales,
+        "weight_scale_2": q.global_scale.reshape(()),
+        "input_scale": torch.tensor(0.1),
+    }
+    return parts, ragtile.dequantize(q, torch.float32)
+
+
+def _compressed_tensors(strategy, inputs):
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": fp8 | {"strategy": strategy, "dynamic": False},
+        "input_activations": fp8 | {"strategy": inputs, "dynamic": inputs == "token"},
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"group_0": group},
+        "ignore": _IGNORED,
+    }
+
+
+def _modelopt(algorithm):
+    ignored = ["lm_head", "*self_attn*", "*mlp.gate"]
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ignored}
+
+
+# What `ragtile quantize` does not write. Gate and up get different scales in all of these.
+_OTHER_WRITERS = {
+    "per_channel_fp8": (_per_channel, _compressed_tensors("channel", "token")),
+    "per_tensor_fp8": (_per_tensor, _compressed_tensors("tensor", "tensor")),
+    "modelopt_fp8": (_per_tensor, _modelopt("FP8")),
+    "modelopt_nvfp4": (_modelopt_nvfp4, _modelopt("NVFP4")),
+}
+
+
+def _write(source, folder, encode, marker):
+    stored, decoded = load_file(source / "model.safetensors"), {}
+    for name in list(filter(_EXPERT.fullmatch, stored)):
+        parts, decoded[name] = encode(stored.pop(name))
+        stored |= {name.removesuffix("weight") + k: v.contiguous() for k, v in parts.items()}
+    folder.mkdir()
+    save_file(stored, folder / "model.safetensors")
+    config = json.loads((source / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": marker}))
+    return decoded
+
+
+def _convert(source, folder, format):
+    names = load_file(source / "model.safetensors")
+    excluded = [f"--exclude={part}" for part in _DENSE if any(part in name for name in names)]
+    arguments = ["quantize", str(source), str(folder), f"--format={format}", *excluded]
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code == 0, result.output
+    decoded = {}
+    for name, q in ragtile.load(folder).items():
+        if isinstance(q, ragtile.Quantized):
+            values = ragtile.dequantize(q, torch.float32)
+            decoded[name] = values.mT if values.dim() == 3 else values  # gpt-oss's are [E, K, N]
+    return decoded
+
+
+class Checkpoints:
+    """Makes each checkpoint when it is first asked for."""
+
+    def __init__(self, root):
+        self._root = root
+        self._made = {}
+
+    def __call__(self, kind, format):
+        if (kind, format) not in self._made:
+            self._made[kind, format] = self._make(kind, format)
+        return self._made[kind, format]
+
+    def _make(self, kind, format):
+        source, folder = self._root / kind, self._root / f"{kind}-{format}"
+        if not source.exists():
+            _save_model(kind, source)
+        if format in _OTHER_WRITERS:
+            decoded = _write(source, folder, *_OTHER_WRITERS[format])
+        else:
+            decoded = _convert(source, folder, format)
+        original = load_file(source / "model.safetensors")
+        assert decoded
+        assert decoded.keys() <= original.keys()
+        config = transformers.AutoConfig.from_pretrained(source)
+        reference = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+            None, config=config, state_dict=original | decoded, dtype=torch.float32
+        )
+        return Checkpoint(folder, reference)
