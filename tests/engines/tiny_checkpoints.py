@@ -111,6 +111,11 @@ def _per_tensor(weight):
     return parts, data.float() * scale
 
 
+def _per_block(weight):
+    q = ragtile.quantize(weight, "fp8_128x128")
+    return {"weight": q.data, "weight_scale": q.scales}, ragtile.dequantize(q, torch.float32)
+
+
 def _modelopt_nvfp4(weight):
     q = ragtile.quantize(weight, "nvfp4")
     parts = {
@@ -122,12 +127,12 @@ def _modelopt_nvfp4(weight):
     return parts, ragtile.dequantize(q, torch.float32)
 
 
-def _compressed_tensors(strategy, inputs):
+def _compressed_tensors(weights, inputs):
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
     group = {
         "targets": ["Linear"],
-        "weights": fp8 | {"strategy": strategy, "dynamic": False},
-        "input_activations": fp8 | {"strategy": inputs, "dynamic": inputs == "token"},
+        "weights": fp8 | weights,
+        "input_activations": fp8 | inputs,
     }
     return {
         "quant_method": "compressed-tensors",
@@ -142,10 +147,27 @@ def _modelopt(algorithm):
     return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ignored}
 
 
+_BLOCKS = _compressed_tensors(
+    {"strategy": "block", "block_structure": [128, 128]},
+    {"strategy": "group", "group_size": 128, "dynamic": True},
+)
+_CHANNELS = _compressed_tensors({"strategy": "channel"}, {"strategy": "token", "dynamic": True})
+_TENSORS = _compressed_tensors({"strategy": "tensor"}, {"strategy": "tensor"})
+_VLLM_FP8 = {
+    "quant_method": "fp8",
+    "activation_scheme": "static",
+    "ignored_layers": [
+        f"model.layers.{layer}.{name}"
+        for layer in range(2)
+        for name in ("mlp.gate", *(f"self_attn.{part}_proj" for part in "qkvo"))
+    ],
+}
 # What `ragtile quantize` does not write. Gate and up get different scales in all of these.
 _OTHER_WRITERS = {
-    "per_channel_fp8": (_per_channel, _compressed_tensors("channel", "token")),
-    "per_tensor_fp8": (_per_tensor, _compressed_tensors("tensor", "tensor")),
+    "per_block_fp8": (_per_block, _BLOCKS),
+    "per_channel_fp8": (_per_channel, _CHANNELS),
+    "per_tensor_fp8": (_per_tensor, _TENSORS),
+    "vllm_fp8": (_per_tensor, _VLLM_FP8),
     "modelopt_fp8": (_per_tensor, _modelopt("FP8")),
     "modelopt_nvfp4": (_modelopt_nvfp4, _modelopt("NVFP4")),
 }

@@ -7,7 +7,7 @@ import ragtile
 import torch
 from torch.nn.functional import silu
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.model_executor.layers.fused_moe import layer as factories
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
 
@@ -33,10 +33,8 @@ def _as_rank(rank, settings):
 
 def build(config, intermediate=128, *, rank=0, ranks=1, top_k=2, parallel=None, **options):
     """The routed experts of one rank, with no weights yet."""
-    # The second name is vLLM 0.26's.
-    factory = getattr(factories, "FusedMoEFactory", None) or factories.FusedMoE
     with _as_rank(rank, parallel or {}):
-        return factory(
+        return FusedMoEFactory(
             EXPERTS,
             top_k,
             HIDDEN,

@@ -50,6 +50,8 @@ def generate(llm):
         ("qwen3_moe", "nvfp4", "NVFP4 weights, BF16"),
         ("qwen3_moe", "mxfp4", "MXFP4 weights, BF16"),
         ("qwen3_moe", "mxfp8", "MXFP8 weights, BF16"),
+        ("qwen3_moe", "per_block_fp8", "block FP8 weights, FP8"),
+        ("qwen3_moe", "vllm_fp8", "per-tensor FP8 weights, FP8"),
         ("qwen3_moe", "per_channel_fp8", "per-channel FP8 weights, FP8"),
         ("qwen3_moe", "per_tensor_fp8", "per-tensor FP8 weights, FP8"),
         ("qwen3_moe", "modelopt_fp8", "per-tensor FP8 weights, FP8"),

@@ -3,13 +3,6 @@
 import torch
 
 
-def _map_slots(starts, positions, block_table, slots, block_size):
-    count = int(starts[-1])
-    requests = torch.repeat_interleave(starts.diff())
-    at = positions[:count].long()
-    slots[:count] = block_table[requests, at // block_size] * block_size + at % block_size
-
-
 def _store(key, value, key_cache, value_cache, slots, *args, **kwargs):
     block_size = key_cache.shape[2]
     for new, cache in ((key, key_cache), (value, value_cache)):
@@ -18,7 +11,6 @@ def _store(key, value, key_cache, value_cache, slots, *args, **kwargs):
 
 def _attend(*, query, key_cache, value_cache, output, scale, sliding_window, **batch):
     """It leaves out attention sinks, which the tiny models make negligible."""
-    window = sliding_window[0] + 1 if isinstance(sliding_window, tuple) else sliding_window
     starts = batch["query_start_loc"].tolist()
     for request, length in enumerate(batch["seq_lens"].tolist()):
         rows = slice(starts[request], starts[request + 1])
@@ -30,7 +22,7 @@ def _attend(*, query, key_cache, value_cache, output, scale, sliding_window, **b
         )
         k, v = (t.repeat_interleave(len(q) // len(t), 0) for t in (k, v))
         age = torch.arange(length - q.shape[1], length)[:, None] - torch.arange(length)
-        hidden = (age < 0) | (age >= (window if window > 0 else length))
+        hidden = (age < 0) | (age >= (sliding_window if sliding_window > 0 else length))
         scores = (q @ k.mT * scale).masked_fill(hidden, -torch.inf)
         output[rows] = (scores.softmax(2) @ v).transpose(0, 1)
 
@@ -48,7 +40,6 @@ def install():
     from vllm.v1.attention.backends.cpu_attn import ops as attention
 
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
-    torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
     attention.cpu_attn_get_scheduler_metadata = lambda **sizes: None
     attention.cpu_attn_reshape_and_cache = _store
