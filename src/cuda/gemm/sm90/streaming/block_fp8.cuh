@@ -45,7 +45,8 @@ struct BlockFp8Operands {
   class Consumer {
    public:
     __device__ Consumer(const StreamingGemm& problem, const Tables& tables)
-        : weights_(tables, problem.weights.high_first), k_blocks_(ceil_div(problem.weights.columns, kBlockK)) {}
+        : weights_(tables, problem.weights.high_first),
+          k_blocks_(ceil_div(problem.weights.columns, kBlockK)) {}
 
     // Each k block has a partial product of its own, so their wgmmas overlap.
     __device__ __forceinline__ void multiply(Accumulator& accumulator, const StageCoordinate& at,

@@ -41,7 +41,8 @@ concept Operands = requires(
   // Loads the rows and their scales, or only the scales if TMA brings the rows.
   Type::load_rows(problem, at, stage, scales);
   tables.init();
-  requires std::constructible_from<typename Type::Consumer, const StreamingGemm&, typename Type::Tables&>;
+  requires std::constructible_from<typename Type::Consumer, const StreamingGemm&,
+                                   typename Type::Tables&>;
   // Leaves no wgmma in flight.
   consumer.multiply(accumulator, at, stage, scales);
   // It may depend on the weight row only if there is a global scale.
