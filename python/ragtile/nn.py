@@ -4,12 +4,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ragtile._checks import check_activation_format, checked_max_sms
 from ragtile._dense import check_layer, linear
 from ragtile._held import QuantizedModule, frozen
 from ragtile._linear import grouped_linear
 from ragtile._moe.expert_parallel import parallel_moe
-from ragtile._moe.experts import Experts, check_experts
+from ragtile._moe.experts import Experts, check_experts, experts_of
 from ragtile._moe.gating import checked_gating
 from ragtile._moe.shard import Shard
 from ragtile._quantized import Quantized
@@ -116,18 +115,17 @@ class ExpertParallel(torch.nn.Module):
         gated: bool = True,
     ) -> None:
         super().__init__()
-        check_activation_format(activation_format)
-        self.group = group
-        self._options = (
-            checked_gating(activation, clamp, up_offset, interleaved, gated),
-            checked_max_sms(max_sms),
-            activation_format,
+        gating = checked_gating(activation, clamp, up_offset, interleaved, gated)
+        experts = experts_of(
+            gate_up, down, (gate_up_bias, down_bias), gating, max_sms, activation_format
         )
+        self.group = group
+        self._options = experts.gating, experts.max_sms, experts.activation_format
         if isinstance(gate_up, WeightCache) or isinstance(down, WeightCache):
             raise TypeError(
                 "gate_up or down is a WeightCache; pass its weight, and call cache_weights"
             )
-        check_experts(Experts(gate_up, down, gate_up_bias, down_bias, *self._options))
+        check_experts(experts)
         count = down.shape[0]
         ranks, rank = dist.get_world_size(group), dist.get_rank(group)
         if rank < 0:

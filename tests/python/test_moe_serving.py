@@ -14,6 +14,7 @@ from layers import (
     with_gradients,
 )
 from operands import assert_rows_close, assert_rows_equal
+from ragtile import _formats
 from reference import raw
 
 pytestmark = pytest.mark.gemm
@@ -174,6 +175,26 @@ def test_a_bad_count_is_refused_on_the_cpu_and_gives_nan_on_a_gpu(device, format
     else:
         with pytest.raises(ValueError, match=r"counts\[2\] is 9"):
             ragtile.masked_moe(**arguments)
+
+
+def test_plain_rows_are_not_copied_along_with_unaligned_weights(device, monkeypatch):
+    layer, counts = masked_layer([3, 0, 8], 8, 259, 77, device)
+    layer = quantized(layer)
+    expected = ragtile.moe(**layer), ragtile.masked_moe(**masked_arguments(layer, counts))
+    down = layer["down"]
+    layer["down"] = ragtile.Quantized(down.data.contiguous(), down.scales, down.format)
+    copied, copy = [], _formats.aligned_copy
+    monkeypatch.setattr(_formats, "aligned_copy", lambda x, to: copied.append(x) or copy(x, to))
+    assert raw(ragtile.moe(**layer)) == raw(expected[0])
+    assert raw(ragtile.masked_moe(**masked_arguments(layer, counts))) == raw(expected[1])
+    assert [x.shape for x in copied] == [down.shape] * 2
+
+
+def test_masked_rows_may_be_a_slice_of_a_larger_capacity(device):
+    layer, counts = masked_layer([3, 0, 5], 8, 128, 128, device)
+    arguments = masked_arguments(quantized(layer), counts)
+    sliced = ragtile.masked_moe(**arguments | {"rows": arguments["rows"][:, :5]})
+    assert raw(sliced) == raw(ragtile.masked_moe(**arguments)[:, :5])
 
 
 def test_both_forms_compile_as_one_graph(device):

@@ -85,8 +85,7 @@ def experts_of(
     activation_format: str | None,
 ) -> Experts:
     """Checks the options that are not tensors."""
-    if activation_format is not None:
-        check_activation_format(activation_format)
+    check_activation_format(activation_format)
     return Experts(gate_up, down, *biases, gating, checked_max_sms(max_sms), activation_format)
 
 
@@ -163,7 +162,12 @@ def check_no_gradients(experts: Experts, **others: Tensor | Quantized | None) ->
 
 
 def checked_call(
-    experts: Experts, hidden: Tensor | Quantized, ids: Tensor, weights: Tensor
+    experts: Experts,
+    hidden: Tensor | Quantized,
+    ids: Tensor,
+    weights: Tensor,
+    expert_map: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the tensors as matrices, with routing weights of a type that C++ takes.
 
@@ -182,6 +186,10 @@ def checked_call(
     if isinstance(weights, Tensor) and weights.is_floating_point() and weights.dtype not in FLOATS:
         weights = weights.float()
     check_like("topk_weights", weights, FLOATS, {**leading, "k": ids.shape[-1]}, device)
-    if isinstance(experts.gate_up, Quantized) or isinstance(hidden, Quantized):
-        check_no_gradients(experts, hidden=hidden, topk_weights=weights)
+    if expert_map is not None:
+        check_like("expert_map", expert_map, (torch.int32,), {"global experts": None}, device)
+    if out is not None:
+        check_out(out, hidden)
+    if out is not None or isinstance(experts.gate_up, Quantized) or isinstance(hidden, Quantized):
+        check_no_gradients(experts, hidden=hidden, topk_weights=weights, out=out)
     return rows.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)

@@ -4,19 +4,11 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._checks import FLOATS, are_concrete, check_like, has_tangent
+from ragtile._checks import FLOATS, are_concrete, has_tangent
 from ragtile._formats import FP8_1X128
 from ragtile._linear import linear
 from ragtile._moe.autograd import Combine, Gate, Scatter
-from ragtile._moe.experts import (
-    Experts,
-    Weights,
-    check_no_gradients,
-    check_out,
-    checked_call,
-    dtype_for,
-    experts_of,
-)
+from ragtile._moe.experts import Experts, Weights, checked_call, dtype_for, experts_of
 from ragtile._moe.gating import checked_gating
 from ragtile._ops.moe import ROUTED, Result
 from ragtile._ops.operand import from_block_fp8, from_plain, from_quantized
@@ -68,25 +60,6 @@ def run_experts(
     return ROUTED(result, *from_plain(hidden), *experts.arguments(), ids, weights, expert_map)
 
 
-def _checked_by_python(
-    experts: Experts,
-    hidden: Tensor | Quantized,
-    ids: Tensor,
-    weights: Tensor,
-    expert_map: Tensor | None,
-    out: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    matrices = checked_call(experts, hidden, ids, weights)
-    if expert_map is not None:
-        check_like(
-            "expert_map", expert_map, (torch.int32,), {"global experts": None}, hidden.device
-        )
-    if out is not None:
-        check_out(out, hidden)
-        check_no_gradients(experts, hidden=hidden, topk_weights=weights, out=out)
-    return matrices
-
-
 def _checked_by_cpp(
     experts: Experts,
     hidden: Tensor | Quantized,
@@ -124,7 +97,7 @@ def _checked_by_cpp(
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         failure = error
     # Python's checks take longer than the call, so they run only to word its error.
-    _checked_by_python(experts, hidden, ids, weights, expert_map, out)
+    checked_call(experts, hidden, ids, weights, expert_map, out)
     raise failure
 
 
@@ -179,7 +152,7 @@ def moe(
     call = experts, hidden, topk_ids, topk_weights, expert_map, out
     if (tokens := _checked_by_cpp(*call)) is not None:
         return tokens
-    rows, ids, weights = _checked_by_python(*call)
+    rows, ids, weights = checked_call(*call)
     result = dtype_for(hidden) if out is None else out.flatten(0, -2)
     if isinstance(hidden, Quantized):
         scales = hidden.scales.expand(*hidden.shape[:-1], -1).flatten(0, -2)

@@ -32,6 +32,14 @@ def _empty(dtype: torch.dtype, hidden: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(hidden, dtype=dtype, memory_format=torch.contiguous_format)
 
 
+def _readable(hidden: Operand) -> Operand:
+    """C++ reads plain rows at any alignment, as long as they are evenly spaced."""
+    data, scales, *_ = hidden
+    if scales is None and (data.dim() == 2 or data.is_contiguous()):
+        return hidden
+    return as_aligned_matrix(hidden)
+
+
 class Layer:
     """One form of the layer. The forms differ only in their last arguments, the routing."""
 
@@ -68,7 +76,7 @@ class Layer:
         try:
             out = self._compute(allocate, hidden, gate_up, down, *rest)
         except _native.LayoutError:
-            aligned = as_aligned_matrix(hidden), with_aligned_data(gate_up), with_aligned_data(down)
+            aligned = _readable(hidden), with_aligned_data(gate_up), with_aligned_data(down)
             out = self._compute(allocate, *aligned, *rest)
         if out is result:
             torch.autograd.graph.increment_version(out)
