@@ -13,7 +13,6 @@ os.environ.update(
     VLLM_LOOPBACK_IP="127.0.0.1",
     SGLANG_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
-    CUDA_VISIBLE_DEVICES="",
 )
 
 

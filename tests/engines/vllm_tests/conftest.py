@@ -1,10 +1,11 @@
 import os
 
 import pytest
+import torch
 
 os.environ.update(
     RAGTILE_VLLM="1",
-    TRITON_INTERPRET="1",  # for the model runner's own small kernels
+    TRITON_INTERPRET=str(int(not torch.cuda.is_available())),  # for the runner's own small kernels
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
 )

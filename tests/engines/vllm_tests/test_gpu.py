@@ -1,0 +1,66 @@
+"""What only a GPU runs: Inductor, CUDA graphs and batch-invariant mode."""
+
+import pytest
+import torch
+import vllm
+from test_models import engine, generate
+from tiny_checkpoints import PROMPT
+from vllm.v1.executor import uniproc_executor
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+_OPTIONS = {
+    "attention_backend": "TRITON_ATTN",
+    "compilation_config": {"cudagraph_capture_sizes": [1, 8, 64]},
+    "kernel_config": {},
+    "max_num_seqs": 64,
+    "kv_cache_memory_bytes": 1 << 26,
+    "gpu_memory_utilization": 0.02,
+}
+
+
+@pytest.fixture(autouse=True)
+def _one_process(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    # vLLM 0.26 would open a port, even for one rank.
+    store = f"file://{tmp_path}/store"
+    monkeypatch.setattr(uniproc_executor, "get_distributed_init_method", lambda *_: store, False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "format"),
+    [
+        ("qwen3_moe", "fp8_128x128"),
+        ("qwen3_moe", "nvfp4"),
+        ("qwen3_moe", "mxfp4"),
+        ("qwen3_moe", "per_channel_fp8"),
+        ("qwen3_moe", "modelopt_fp8"),
+        ("qwen3_moe", "modelopt_nvfp4"),
+        ("glm4_moe", "fp8_128x128"),
+        ("gpt_oss", "mxfp4"),
+    ],
+)
+def test_a_compiled_and_captured_model_matches(checkpoints, log, kind, format):
+    checkpoint = checkpoints(kind, format)
+    with engine(checkpoint, **_OPTIONS) as llm:
+        assert llm.llm_engine.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        checkpoint.assert_matches(*generate(llm))
+    assert "runs 2 expert layers" in log[0]
+
+
+@pytest.mark.parametrize(("kind", "format"), [("qwen3_moe", "fp8_128x128"), ("gpt_oss", "mxfp4")])
+def test_the_engine_is_batch_invariant(checkpoints, log, monkeypatch, kind, format):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    sampling = vllm.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
+
+    def first_of(llm, batch):
+        others = torch.randint(3, 128, (batch - 1, 40)).tolist()
+        prompts = [{"prompt_token_ids": ids} for ids in (PROMPT, *others)]
+        steps = llm.generate(prompts, sampling, use_tqdm=False)[0].outputs[0].logprobs
+        return [{token: entry.logprob for token, entry in step.items()} for step in steps]
+
+    with engine(checkpoints(kind, format), **_OPTIONS) as llm:
+        alone = first_of(llm, 1)
+        for batch in (3, 16, 64):
+            assert first_of(llm, batch) == alone
+    assert "runs 2 expert layers" in log[0]
