@@ -5,10 +5,12 @@ import torch
 
 os.environ.update(
     RAGTILE_VLLM="1",
-    TRITON_INTERPRET=str(int(not torch.cuda.is_available())),  # for the runner's own small kernels
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
 )
+if not torch.cuda.is_available():
+    # vLLM then accepts Triton without a driver, which interprets the runner's own small kernels.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 
 @pytest.fixture(autouse=True)
