@@ -103,6 +103,20 @@ typedef struct ragtile_quantize_options {
   bool zero_extend;       /* allow more rows and columns than `x` has, as if zeros followed it */
 } ragtile_quantize_options;
 
+typedef enum ragtile_quantize_method {
+  RAGTILE_QUANTIZE_NEAREST = 0, /* each block's scale follows from its amax */
+  RAGTILE_QUANTIZE_SEARCH = 1,  /* MXFP4, NVFP4: the nearby scale with the least squared error */
+} ragtile_quantize_method;
+
+typedef struct ragtile_quantize_ex_options {
+  size_t size; /* sizeof(ragtile_quantize_ex_options) */
+  ragtile_quantize_options base;
+  ragtile_quantize_method method;
+  /* Optional, for a search: FLOAT32 [K] or [G, K], the weight of each column's squared error.
+   * The values must be finite and not negative. Only a call on the CPU checks that. */
+  ragtile_tensor importance;
+} ragtile_quantize_ex_options;
+
 typedef struct ragtile_gemm_options {
   ragtile_tensor bias; /* optional, [G, N] */
   bool keep_tail;      /* do not write zeros to the rows that belong to no group */
@@ -161,6 +175,12 @@ typedef struct ragtile_moe_ex_options {
  * Each block needs a scale of its own, and a global scale must be one value or [G]. */
 RAGTILE_API ragtile_status ragtile_quantize(const ragtile_tensor* x, const ragtile_quantized* out,
                                             const ragtile_quantize_options* options, void* stream);
+
+/* The call above, with more options. */
+RAGTILE_API ragtile_status ragtile_quantize_ex(const ragtile_tensor* x,
+                                               const ragtile_quantized* out,
+                                               const ragtile_quantize_ex_options* options,
+                                               void* stream);
 
 RAGTILE_API ragtile_status ragtile_dequantize(const ragtile_quantized* q, const ragtile_tensor* out,
                                               void* stream);

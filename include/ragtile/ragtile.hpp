@@ -13,6 +13,7 @@ using Device = ragtile_device;
 using Tensor = ragtile_tensor;
 using Quantized = ragtile_quantized;
 using QuantizeOptions = ragtile_quantize_options;
+using QuantizeExOptions = ragtile_quantize_ex_options;
 using GemmOptions = ragtile_gemm_options;
 using WeightGradientOptions = ragtile_weight_gradient_options;
 using MoeOptions = ragtile_moe_options;
@@ -59,6 +60,11 @@ inline bool supports(Device device, ragtile_format a, ragtile_format b) {
 inline void quantize(const Tensor& x, const Quantized& out, const QuantizeOptions& options = {},
                      void* stream = nullptr) {
   detail::check(ragtile_quantize(&x, &out, &options, stream));
+}
+
+inline void quantize_ex(const Tensor& x, const Quantized& out, const QuantizeExOptions& options,
+                        void* stream = nullptr) {
+  detail::check(ragtile_quantize_ex(&x, &out, &options, stream));
 }
 
 inline void dequantize(const Quantized& q, const Tensor& out, void* stream = nullptr) {

@@ -1,8 +1,11 @@
 // The quantizers.
+#include "ops/quantize.hpp"
+
 #include <sys/mman.h>
 
 #include "functions.hpp"
 #include "operands.hpp"
+#include "ops/arguments.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -11,9 +14,21 @@ namespace ragtile::binding {
 namespace {
 
 void quantize_into(const Operand& out, const TorchTensor& x, bool pow2_scales,
-                   bool find_global_scale, bool zero_extend) {
-  call(quantize, to_tensor(x, "x"), to_quantized(out, "out"),
-       QuantizeOptions{pow2_scales, find_global_scale, zero_extend});
+                   bool find_global_scale, bool zero_extend, bool search,
+                   const OptionalTensor& importance) {
+  call(quantize_ex, to_tensor(x, "x"), to_quantized(out, "out"),
+       QuantizeExOptions{.size = sizeof(QuantizeExOptions),
+                         .base = {pow2_scales, find_global_scale, zero_extend},
+                         .method = search ? RAGTILE_QUANTIZE_SEARCH : RAGTILE_QUANTIZE_NEAREST,
+                         .importance = to_tensor(importance, "importance")});
+}
+
+void check_importance_on_host(const TorchTensor& importance) {
+  const Tensor tensor = to_tensor(importance, "importance");
+  const Argument argument(tensor, "importance");
+  argument.require_dtype({RAGTILE_DTYPE_FLOAT32});
+  require(tensor.device.type == RAGTILE_DEVICE_CPU, argument, " must be on the CPU to be checked");
+  check_importance_values(argument.view());
 }
 
 // Faulting in a new output page by page takes four times as long as decoding into it. As in NumPy,
@@ -35,7 +50,8 @@ void dequantize_into(const TorchTensor& out, const Operand& q) {
 
 void define_quantize(nb::module_& module) {
   module.def("quantize", quantize_into, "out"_a, "x"_a, "pow2_scales"_a, "find_global_scale"_a,
-             "zero_extend"_a);
+             "zero_extend"_a, "search"_a = false, "importance"_a = nb::none());
+  module.def("check_importance_values", check_importance_on_host, "importance"_a);
   module.def("dequantize", dequantize_into, "out"_a, "q"_a);
 }
 

@@ -15,7 +15,7 @@ namespace ragtile::binding {
 namespace {
 
 // The name, and then the fields of ragtile._formats.Format.
-using FormatRow = std::tuple<const char*, int, int, int, TorchDtype, TorchDtype, bool>;
+using FormatRow = std::tuple<const char*, int, int, int, TorchDtype, TorchDtype, bool, bool>;
 
 std::vector<FormatRow> format_rows() {
   std::vector<FormatRow> rows;
@@ -23,7 +23,8 @@ std::vector<FormatRow> format_rows() {
   for (const formats::FormatInfo& format : formats::kFormatTable) {
     rows.emplace_back(format.name, format.block_rows, format.block_columns,
                       format.elements_per_byte, to_torch_dtype(format.data_dtype),
-                      to_torch_dtype(format.scale_dtype), format.has_global_scale);
+                      to_torch_dtype(format.scale_dtype), format.has_global_scale,
+                      format.has_search);
   }
   return rows;
 }

@@ -6,7 +6,7 @@ from numbers import Integral
 import torch
 from torch.autograd import forward_ad
 
-from ragtile._formats import FP8_1X128, ROW_FORMATS
+from ragtile._formats import FORMATS, FP8_1X128, METHODS, ROW_FORMATS
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -93,6 +93,13 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 def check_format(name: str, format: str, formats: Collection[str]) -> None:
     if format not in formats:
         raise ValueError(f"{name} has format {format}; it must be {' or '.join(formats)}")
+
+
+def check_method(name: str, method: object, format: str) -> None:
+    check_choice(name, method, METHODS)
+    if method == "search" and not FORMATS[format].has_search:
+        able = " and ".join(each for each, spec in FORMATS.items() if spec.has_search)
+        raise ValueError(f"{name} is 'search', but {format} has no search; only {able} have one")
 
 
 def check_activation_format(value: object) -> None:

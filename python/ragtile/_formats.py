@@ -13,6 +13,7 @@ FP8_1X128 = "fp8_1x128"
 FP8_128X128 = "fp8_128x128"
 SCALE_LAYOUTS = ("row_major", "swizzled")
 NIBBLE_ORDERS = ("low_first", "high_first")
+METHODS = ("nearest", "search")
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -30,6 +31,7 @@ class Format(NamedTuple):
     data_dtype: torch.dtype
     scale_dtype: torch.dtype
     has_global_scale: bool
+    has_search: bool
 
     def data_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return (*shape[:-1], ceil_div(shape[-1], self.per_byte))

@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-from ragtile._checks import FLOATS, check_dtype, check_flag, check_input, check_no_gradient
+from ragtile._checks import (
+    FLOATS,
+    check_device,
+    check_dtype,
+    check_flag,
+    check_input,
+    check_method,
+    check_no_gradient,
+)
 from ragtile._ops import quantize as operators
 from ragtile._ops.operand import encoding_of, from_quantized
 from ragtile._quantized import (
@@ -15,6 +23,20 @@ from ragtile._quantized import (
 )
 
 
+def _check_importance(importance: Tensor, x: Tensor, method: str) -> None:
+    """The operator checks the values, which a traced tensor does not have."""
+    if method != "search":
+        raise ValueError(f"importance is given, but method is {method!r}; only 'search' uses it")
+    check_input("importance", importance, FLOATS)
+    shared, each = [x.shape[-1]], [*x.shape[:-2], x.shape[-1]]
+    if list(importance.shape) != (shared if importance.dim() == 1 else each):
+        raise ValueError(
+            f"importance has shape {list(importance.shape)}; it must be {shared}, one value for "
+            "each column of x" + (f", or {each} for a row for each matrix" if x.dim() > 2 else "")
+        )
+    check_device("importance", importance.device, x.device)
+
+
 def quantize(
     x: Tensor,
     format: str,
@@ -23,6 +45,8 @@ def quantize(
     pow2_scales: bool = False,
     scale_layout: str = "row_major",
     nibble_order: str = "low_first",
+    method: str = "nearest",
+    importance: Tensor | None = None,
 ) -> Quantized:
     """Quantizes `x` in blocks along its last dimension.
 
@@ -30,10 +54,14 @@ def quantize(
         x: BF16, FP16 or FP32, with any strides and any leading dimensions.
         format: `fp8_1x128`, `fp8_128x128`, `mxfp8`, `mxfp4` or `nvfp4`.
         global_scale: for `nvfp4`, one value or one for each matrix. By default each matrix gets
-            its finite amax divided by 2688.
+            its finite amax divided by 2688, or by 1536 for the search.
         pow2_scales: for block FP8, round each scale up to a power of two.
         scale_layout: `swizzled` gives the one-byte scales in the tiles that cuBLAS reads.
         nibble_order: for FP4, which half of a byte holds the even element.
+        method: `nearest` takes each block's scale from its amax. `search`, for `mxfp4` and
+            `nvfp4`, also tries the scales next to that one, and keeps the least squared error.
+        importance: for the search, the weight of each column's squared error: `[K]`, or `[G, K]`
+            with the leading dimensions of `x`. Checking its values waits for a GPU once.
     """
     spec = checked_format(format, scale_layout, nibble_order)
     check_input("x", x, FLOATS)
@@ -43,9 +71,14 @@ def quantize(
         raise ValueError(f"pow2_scales is True, but {format} has no such option")
     given = checked_global_scale(global_scale, format, x)
     check_no_gradient("global_scale", given)
+    check_method("method", method, format)
+    if importance is not None:
+        _check_importance(importance, x, method)
 
     encoding = encoding_of(format, scale_layout, nibble_order, x.shape[-1])
-    data, scales, found = operators.quantize(x, given, encoding, pow2_scales)
+    data, scales, found = operators.quantize(
+        x, given, encoding, pow2_scales, method == "search", importance
+    )
     return Quantized(
         data,
         scales,

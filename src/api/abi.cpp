@@ -58,6 +58,11 @@ FROZEN_FIELD(ragtile_moe_options, down_bias, 88, 72);
 FROZEN_FIELD(ragtile_moe_options, max_sms, 160, 4);
 
 // A struct that starts with its size may grow, but only at its end.
+FROZEN_FIELD(ragtile_quantize_ex_options, size, 0, 8);
+FROZEN_FIELD(ragtile_quantize_ex_options, base, 8, 3);
+FROZEN_FIELD(ragtile_quantize_ex_options, method, 12, 4);
+FROZEN_FIELD(ragtile_quantize_ex_options, importance, 16, 72);
+
 FROZEN_FIELD(ragtile_moe_ex_options, size, 0, 8);
 FROZEN_FIELD(ragtile_moe_ex_options, base, 8, 168);
 FROZEN_FIELD(ragtile_moe_ex_options, activation_format, 176, 4);
@@ -79,6 +84,7 @@ static_assert(RAGTILE_FORMAT_FP8_1X128 == 1 && RAGTILE_FORMAT_FP8_128X128 == 2 &
               RAGTILE_FORMAT_BFLOAT16 == 6);
 static_assert(RAGTILE_SCALES_ROW_MAJOR == 0 && RAGTILE_SCALES_SWIZZLED == 1);
 static_assert(RAGTILE_NIBBLES_LOW_FIRST == 0 && RAGTILE_NIBBLES_HIGH_FIRST == 1);
+static_assert(RAGTILE_QUANTIZE_NEAREST == 0 && RAGTILE_QUANTIZE_SEARCH == 1);
 static_assert(RAGTILE_ACTIVATION_SILU == 0 && RAGTILE_ACTIVATION_GELU == 1 &&
               RAGTILE_ACTIVATION_GELU_TANH == 2 && RAGTILE_ACTIVATION_QUICK_GELU == 3 &&
               RAGTILE_ACTIVATION_RELU2 == 4);

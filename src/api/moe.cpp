@@ -6,12 +6,7 @@ namespace ragtile::api {
 namespace {
 
 ragtile_moe_ex_options checked_options(const ragtile_moe_ex_options* options) {
-  if (options != nullptr) {
-    require(options->size == sizeof *options, "options.size is ", options->size,
-            "; it must be sizeof(ragtile_moe_ex_options), which is ", sizeof *options,
-            " in this release");
-  }
-  return or_defaults(options);
+  return sized_or_defaults(options, "ragtile_moe_ex_options");
 }
 
 Layer checked_layer(const ragtile_tensor* hidden, const ragtile_quantized* gate_up,

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "cpu/rows.hpp"
+#include "formats/scale_search.hpp"
 #include "ops/quantize.hpp"
 
 namespace ragtile::cpu {
@@ -59,11 +60,43 @@ class ChunkQuantizer {
     const int blocks = blocks_;
     for (int block = 0; block < blocks; ++block) {
       scales_[block] = formats::block_scale<Format>(float_of(amax_[block]), context);
+    }
+    if constexpr (formats::Searchable<Format>) {
+      if (problem_.search) search_scales(context);
+    }
+    for (int block = 0; block < blocks; ++block) {
       effective_scales_[block] = Format::effective_scale(scales_[block], context);
     }
     for (int block = 0; block < blocks; ++block) {
       *out.scale_at<Format>(start_.matrix, start_.row, start_.column / kWidth + block) =
           scales_[block];
+    }
+  }
+
+  void search_scales(formats::ScaleContext context) {
+    using Search = formats::ScaleSearch<Format>;
+    using Floats = typename Search::Floats;
+    alignas(64) std::array<float, kChunkColumns> importance;
+    if (problem_.importance.present()) {
+      read_floats<formats::Float32>(problem_.importance, {0, start_.matrix, start_.column},
+                                    blocks_ * kWidth, importance.data());
+    } else {
+      importance.fill(1);
+    }
+    for (int block = 0; block < blocks_; ++block) {
+      const Search search(scales_[block], context);
+      typename Search::Errors errors{};
+      for (int first = block * kWidth; first < (block + 1) * kWidth;
+           first += Search::kVectorLength) {
+        Floats values;
+        Floats weights;
+        std::copy_n(&values_[first], Search::kVectorLength, values);
+        std::copy_n(&importance[first], Search::kVectorLength, weights);
+        typename Search::Errors part;
+        search.measure(values, weights, part);
+        for (int i = 0; i < Search::kCandidates; ++i) errors[i] += part[i];
+      }
+      scales_[block] = search.best(errors);
     }
   }
 

@@ -9,7 +9,9 @@ namespace ragtile::cpu {
 namespace {
 
 template <class Input>
-void find_global_scale(const View& x, const View& scales, InstructionSet set) {
+void find_global_scale(const QuantizeProblem& problem, InstructionSet set) {
+  const View& x = problem.x;
+  const View& scales = problem.out.global_scale;
   for (int32_t matrix = 0; matrix < x.matrices; ++matrix) *scales.at<float>(0, 0, matrix) = 0;
 
   const Chunks chunks{x.matrices, x.rows, ceil_div(x.columns, kChunkColumns)};
@@ -30,7 +32,7 @@ void find_global_scale(const View& x, const View& scales, InstructionSet set) {
   const DefaultFloatMode mode;
   for (int32_t matrix = 0; matrix < x.matrices; ++matrix) {
     float& scale = *scales.at<float>(0, 0, matrix);
-    scale = formats::Nvfp4::default_global_scale(scale);
+    scale = formats::Nvfp4::default_global_scale(scale, problem.search);
   }
 }
 
@@ -38,9 +40,8 @@ void find_global_scale(const View& x, const View& scales, InstructionSet set) {
 
 void run(const QuantizeProblem& problem, InstructionSet set) {
   if (problem.find_global_scale) {
-    visit_float(problem.x.dtype, [&]<class Input>(Input) {
-      find_global_scale<Input>(problem.x, problem.out.global_scale, set);
-    });
+    visit_float(problem.x.dtype,
+                [&]<class Input>(Input) { find_global_scale<Input>(problem, set); });
   }
   visit_format_and_float(
       problem.out.format, problem.x.dtype, [&]<class Format, class Input>(Format, Input) {

@@ -7,6 +7,7 @@
 
 #include "core/error.hpp"
 #include "formats/formats.hpp"
+#include "formats/scale_search.hpp"
 
 namespace ragtile::formats {
 
@@ -43,6 +44,7 @@ struct FormatInfo {
   ragtile_dtype data_dtype;
   ragtile_dtype scale_dtype;
   bool has_global_scale;
+  bool has_search;
 };
 
 // The entries as plain data.
@@ -50,7 +52,8 @@ inline constexpr auto kFormatTable = std::apply(
     []<class... Format>(Entry<Format>... entry) {
       return std::array{FormatInfo{entry.id, entry.name, Format::kBlockRows, Format::kBlockColumns,
                                    Format::Element::kPerByte, Format::Element::kDtype,
-                                   Format::Scale::kDtype, Format::kHasGlobalScale}...};
+                                   Format::Scale::kDtype, Format::kHasGlobalScale,
+                                   Searchable<Format>}...};
     },
     kEntries);
 

@@ -22,10 +22,33 @@ void merge_matrices(View& plain, QuantizedView& quantized) {
   quantized.scales = *merged_scales;
 }
 
+bool is_search(ragtile_quantize_method method, ragtile_format format) {
+  if (method == RAGTILE_QUANTIZE_NEAREST) return false;
+  require(method == RAGTILE_QUANTIZE_SEARCH, "method is ", static_cast<int>(method),
+          "; it must be a RAGTILE_QUANTIZE value");
+  require(formats::info_of(format).has_search, "method is search, but ", formats::name_of(format),
+          " has no search");
+  return true;
+}
+
+View checked_importance(const Argument& importance, const Argument& x, bool search) {
+  View view = importance.view();
+  if (!view.present()) return view;
+  require(search, importance, " is given, but method is nearest; only the search uses it");
+  importance.require_dtype({RAGTILE_DTYPE_FLOAT32});
+  importance.require_same_device(x);
+  importance.require_rank(1, 2, "[K] or [G, K]");
+  importance.require_shape(Shape::of(importance.rank(), 1, x.view().matrices, x.view().columns),
+                           "one value for each column of x");
+  view.rows = x.view().matrices;  // a single row has a stride of 0
+  return view;
+}
+
 }  // namespace
 
 QuantizeProblem check_quantize(const ragtile_tensor& x_tensor, const ragtile_quantized& out_tensors,
-                               const ragtile_quantize_options& options) {
+                               const ragtile_quantize_ex_options& all_options) {
+  const ragtile_quantize_options& options = all_options.base;
   const Argument x(x_tensor, "x");
   x.require_float();
   const QuantizedArgument out(out_tensors, "out");
@@ -40,8 +63,11 @@ QuantizeProblem check_quantize(const ragtile_tensor& x_tensor, const ragtile_qua
   } else {
     x.require_shape(out.shape(), "the shape of out");
   }
-  out.data.require_writable({&x, &out.global_scale});
-  out.scales.require_writable({&x, &out.global_scale});
+  const bool search = is_search(all_options.method, out.view.format);
+  const Argument importance(all_options.importance, "importance");
+  const View weights = checked_importance(importance, x, search);
+  out.data.require_writable({&x, &out.global_scale, &importance});
+  out.scales.require_writable({&x, &out.global_scale, &importance});
   out.scales.require_apart_from({&out.data});
 
   const char* format = formats::name_of(out.view.format);
@@ -52,11 +78,27 @@ QuantizeProblem check_quantize(const ragtile_tensor& x_tensor, const ragtile_qua
     require(out.view.global_scale.columns == data.matrices, out.global_scale, " has shape ",
             out.global_scale.shape(), "; find_global_scale writes one value for each of the ",
             data.matrices, " matrices");
-    out.global_scale.require_writable({&x});
+    out.global_scale.require_writable({&x, &importance});
   }
-  QuantizeProblem problem{x.view(), out.view, options.pow2_scales, options.find_global_scale};
-  merge_matrices(problem.x, problem.out);
+  QuantizeProblem problem{.x = x.view(),
+                          .out = out.view,
+                          .pow2_scales = options.pow2_scales,
+                          .find_global_scale = options.find_global_scale,
+                          .search = search,
+                          .importance = weights};
+  if (weights.row_stride == 0) merge_matrices(problem.x, problem.out);
   return problem;
+}
+
+void check_importance_values(const View& importance) {
+  const int32_t rows = importance.row_stride == 0 ? min(importance.rows, 1) : importance.rows;
+  for (int32_t matrix = 0; matrix < rows; ++matrix) {
+    for (int32_t column = 0; column < importance.columns; ++column) {
+      const float value = *importance.at<float>(0, matrix, column);
+      require(is_finite(value) && value >= 0, "importance is ", value, " for column ", column,
+              " of matrix ", matrix, "; it must be finite and not negative");
+    }
+  }
 }
 
 DequantizeProblem check_dequantize(const ragtile_quantized& q_tensors,

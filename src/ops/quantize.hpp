@@ -10,6 +10,8 @@ struct QuantizeProblem {
   QuantizedView out;
   bool pow2_scales;
   bool find_global_scale;
+  bool search = false;   // for each block's scale; the format is then Searchable
+  View importance = {};  // for a search, FP32 [1, matrices, K]; a row stride of 0 shares one row
 };
 
 struct DequantizeProblem {
@@ -18,7 +20,10 @@ struct DequantizeProblem {
 };
 
 QuantizeProblem check_quantize(const ragtile_tensor& x, const ragtile_quantized& out,
-                               const ragtile_quantize_options& options);
+                               const ragtile_quantize_ex_options& options);
+
+// `importance` is absent, or FP32 in host memory.
+void check_importance_values(const View& importance);
 
 DequantizeProblem check_dequantize(const ragtile_quantized& q, const ragtile_tensor& out);
 

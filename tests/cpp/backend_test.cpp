@@ -9,9 +9,16 @@
 namespace ragtile {
 namespace {
 
+struct Variant {
+  bool transposed = false;  // the same values, stored column by column
+  bool search = false;
+  bool weighted = false;
+};
+
 // The bytes of the data, the scales, the global scale and the decoded values.
 template <class Format>
-auto round_trip(const Backend& backend, ragtile_format format, int64_t rows, int64_t columns) {
+auto round_trip(const Backend& backend, ragtile_format format, int64_t rows, int64_t columns,
+                Variant variant = {}) {
   constexpr bool kWideScales = sizeof(typename Format::Scale) == 4;
   constexpr bool kFp4 = Format::Element::kPerByte == 2;
   const bool nvfp4 = format == RAGTILE_FORMAT_NVFP4;
@@ -20,7 +27,19 @@ auto round_trip(const Backend& backend, ragtile_format format, int64_t rows, int
 
   std::mt19937 random(5);
   Buffer x(device, RAGTILE_DTYPE_BFLOAT16, {2, rows, columns});
-  x.write(generate(x, [&] { return static_cast<uint16_t>(0x3C00 + (random() & 0x83FF)); }));
+  if (variant.transposed) {
+    x.view.strides[1] = 1;
+    x.view.strides[2] = rows;
+  }
+  std::vector<uint16_t> codes(x.size());
+  for (int64_t i = 0; i < std::ssize(codes); ++i) {
+    const int64_t place = i - i % (rows * columns) + i / columns % rows * x.view.strides[1] +
+                          i % columns * x.view.strides[2];
+    codes[place] = 0x3C00 + (random() & 0x83FF);
+  }
+  x.write(codes);
+  Buffer importance(device, RAGTILE_DTYPE_FLOAT32, {2, columns});
+  importance.write(generate(importance, [&] { return static_cast<float>(random() % 100); }));
   const Buffer data(device, kFp4 ? RAGTILE_DTYPE_UINT8 : RAGTILE_DTYPE_FLOAT8_E4M3,
                     {2, rows, ceil_div(columns, Format::Element::kPerByte)});
   const Buffer scales =
@@ -38,9 +57,13 @@ auto round_trip(const Backend& backend, ragtile_format format, int64_t rows, int
       .global_scale = nvfp4 ? global_scale.view : Tensor{},
       .scale_layout = kWideScales ? RAGTILE_SCALES_ROW_MAJOR : RAGTILE_SCALES_SWIZZLED,
       .columns = columns};
-  const QuantizeOptions options{.find_global_scale = nvfp4};
+  const QuantizeExOptions options{
+      .size = sizeof options,
+      .base = {.find_global_scale = nvfp4},
+      .method = variant.search ? RAGTILE_QUANTIZE_SEARCH : RAGTILE_QUANTIZE_NEAREST,
+      .importance = variant.weighted ? importance.view : Tensor{}};
   if (device.type == RAGTILE_DEVICE_CUDA) {
-    quantize(x.view, q, options);
+    quantize_ex(x.view, q, options);
     dequantize(q, decoded.view);
   } else {
     cpu::run(check_quantize(x.view, q, options), backend.set);
@@ -51,16 +74,33 @@ auto round_trip(const Backend& backend, ragtile_format format, int64_t rows, int
 
 using Quantizers = OnBackend;
 
-TEST_P(Quantizers, GiveTheBytesOfTheBaseline) {
-  for (int code = RAGTILE_FORMAT_FP8_1X128; code <= RAGTILE_FORMAT_NVFP4; ++code) {
-    const auto format = static_cast<ragtile_format>(code);
-    visit_format(format, [&]<class Format>(Format) {
-      for (const auto& [rows, columns] : {std::pair{129, 80}, {3, 1101}, {1, 1}, {128, 256}}) {
-        EXPECT_TRUE(round_trip<Format>(GetParam(), format, rows, columns) ==
-                    round_trip<Format>(kBaseline, format, rows, columns))
-            << "format " << code << ", " << rows << " x " << columns;
+void expect_bytes_of_baseline(const Backend& backend, Variant variant) {
+  const Variant contiguous{.search = variant.search, .weighted = variant.weighted};
+  for (const formats::FormatInfo& format : formats::kFormatTable) {
+    if (variant.search && !format.has_search) continue;
+    visit_format(format.id, [&]<class Format>(Format) {
+      for (const auto& [rows, columns] :
+           {std::pair{129, 80}, {3, 1101}, {1, 1}, {128, 256}, {136, 131}}) {
+        EXPECT_TRUE(round_trip<Format>(backend, format.id, rows, columns, variant) ==
+                    round_trip<Format>(kBaseline, format.id, rows, columns, contiguous))
+            << format.name << ", " << rows << " x " << columns;
       }
     });
+  }
+}
+
+TEST_P(Quantizers, GiveTheBytesOfTheBaseline) { expect_bytes_of_baseline(GetParam(), {}); }
+
+TEST_P(Quantizers, ReadATransposedInput) {
+  expect_bytes_of_baseline(GetParam(), {.transposed = true});
+}
+
+TEST_P(Quantizers, SearchAsTheBaselineDoes) {
+  for (const bool transposed : {false, true}) {
+    for (const bool weighted : {false, true}) {
+      SCOPED_TRACE(testing::Message() << "transposed " << transposed << ", weighted " << weighted);
+      expect_bytes_of_baseline(GetParam(), {transposed, true, weighted});
+    }
   }
 }
 

@@ -27,6 +27,22 @@ def raw(tensor):
     return flat.view(torch.uint8).numpy().tobytes()
 
 
+def parts(q):
+    """The bytes of each of a Quantized's tensors."""
+    return [raw(part) for part in (q.data, q.scales, q.global_scale) if part is not None]
+
+
+def random_values(kind, shape, dtype):
+    if kind == "bits":  # NaN, infinities and subnormals included
+        return torch.randint(256, (*shape, dtype.itemsize), dtype=torch.uint8).view(dtype)[..., 0]
+    x = torch.randn(shape)
+    if kind == "wide":
+        x = x * 2.0 ** torch.randint(-140, 126, (*shape[:-1], 1))
+    if kind == "sparse":
+        x = x * (torch.rand(shape) < 0.02)
+    return x.to(dtype)
+
+
 def encode(values, table):
     """The nearest code; on a tie the even one."""
     midpoints = (table[:-1] + table[1:]) / 2

@@ -27,6 +27,9 @@ def _allclose_for_fp8(monkeypatch):
 def test_opcheck_quantizers(device, format):
     x = torch.randn(2, 5, 100, device=device)
     torch.library.opcheck(torch.ops.ragtile.quantize, (x, None, encoding_of(format), False))
+    if format.endswith("fp4"):
+        arguments = (x, None, encoding_of(format), False, True, x[:, 0].abs())
+        torch.library.opcheck(torch.ops.ragtile.quantize, arguments)
     q = ragtile.quantize(x, format)
     arguments = (*from_quantized(q), torch.bfloat16)
     torch.library.opcheck(torch.ops.ragtile.dequantize, arguments)

@@ -9,7 +9,7 @@ import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import FLOATS, FORMATS, raw
+from reference import FLOATS, FORMATS, random_values, raw
 
 INF, NAN = math.inf, math.nan
 
@@ -103,17 +103,6 @@ def test_a_global_scale_of_any_size(device, exponent):
     x = one_block("nvfp4", [6 * 2.0**exponent, 2.0**exponent], device)
     q = ragtile.quantize(x, "nvfp4", global_scale=2.0**exponent)
     assert (raw(q.scales), raw(q.data)[:1]) == (b"\x38", b"\x27")
-
-
-def random_values(kind, shape, dtype):
-    if kind == "bits":  # NaN, infinities and subnormals included
-        return torch.randint(256, (*shape, dtype.itemsize), dtype=torch.uint8).view(dtype)[..., 0]
-    x = torch.randn(shape)
-    if kind == "wide":
-        x = x * 2.0 ** torch.randint(-140, 126, (*shape[:-1], 1))
-    if kind == "sparse":
-        x = x * (torch.rand(shape) < 0.02)
-    return x.to(dtype)
 
 
 @pytest.mark.parametrize("format", FORMATS)

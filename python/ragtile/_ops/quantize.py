@@ -28,7 +28,7 @@ def _stacked(operand: Operand) -> Operand:
 
 
 def _empty_quantized(
-    x: Tensor, global_scale: Tensor | None, encoding: int, pow2_scales: bool = False
+    x: Tensor, global_scale: Tensor | None, encoding: int, *_: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The last result is the global scale if it has to be found, and otherwise has no elements."""
     format, swizzled, _ = LAYOUTS[encoding]
@@ -40,14 +40,29 @@ def _empty_quantized(
     )
 
 
+def _checked_importance(importance: Tensor) -> Tensor:
+    rows = importance.float().flatten(0, -2) if importance.dim() > 1 else importance.float()
+    # C++ checks the values only on the CPU, and nothing can read them while a graph is captured.
+    if rows.is_cuda and not torch.cuda.is_current_stream_capturing():
+        _native.check_importance_values(rows.cpu())
+    return rows
+
+
 def _run_quantize(
-    x: Tensor, global_scale: Tensor | None, encoding: int, pow2_scales: bool
+    x: Tensor,
+    global_scale: Tensor | None,
+    encoding: int,
+    pow2_scales: bool,
+    search: bool = False,
+    importance: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     _native.check_limits("x", x.shape)
     data, scales, found = _empty_quantized(x, global_scale, encoding)
     find = LAYOUTS[encoding].format.has_global_scale and global_scale is None
     out = _stacked((data, scales, found if find else global_scale, encoding))
-    _native.quantize(out, _as_stack(x), pow2_scales, find, False)
+    if importance is not None:
+        importance = _checked_importance(importance)
+    _native.quantize(out, _as_stack(x), pow2_scales, find, False, search, importance)
     return data, scales, found
 
 
@@ -83,7 +98,8 @@ def _run_dequantize(
 
 quantize = define(
     "quantize",
-    "(Tensor x, Tensor? global_scale, int encoding, bool pow2_scales) -> (Tensor, Tensor, Tensor)",
+    "(Tensor x, Tensor? global_scale, int encoding, bool pow2_scales, bool search=False, "
+    "Tensor? importance=None) -> (Tensor, Tensor, Tensor)",
     _run_quantize,
     _empty_quantized,
 )
