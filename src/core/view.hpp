@@ -59,7 +59,9 @@ struct View {
     return {data, dtype, matrices, rows, columns, matrix_stride, row_stride, 1};
   }
 
-  [[nodiscard]] View transposed() const {
+  [[nodiscard]] bool is_column_major() const { return row_stride == 1 && column_stride != 1; }
+
+  [[nodiscard]] RAGTILE_HOST_DEVICE View transposed() const {
     return {data, dtype, matrices, columns, rows, matrix_stride, column_stride, row_stride};
   }
 

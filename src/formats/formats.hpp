@@ -11,6 +11,12 @@ struct ScaleContext {
   bool pow2 = false;       // block FP8
 };
 
+// How many scale codes on each side of the usual one a ScaleSearch tries.
+struct SearchedCodes {
+  int below;
+  int above;
+};
+
 template <int kRows>
 struct BlockFp8 {
   using Element = E4M3;
@@ -54,6 +60,7 @@ struct Nvfp4 {
   static constexpr int kBlockRows = 1;
   static constexpr int kBlockColumns = 16;
   static constexpr bool kHasGlobalScale = true;
+  static constexpr SearchedCodes kSearchedCodes{2, 6};
 
   static RAGTILE_HOST_DEVICE float ideal_scale(float amax, ScaleContext context) {
     if (amax == 0) return 0;  // whatever the global scale, so that padding is always zero
@@ -62,8 +69,9 @@ struct Nvfp4 {
   static RAGTILE_HOST_DEVICE float effective_scale(Scale scale, ScaleContext context) {
     return scale.value() * context.global_scale;
   }
-  static RAGTILE_HOST_DEVICE float default_global_scale(float finite_amax) {
-    const float scale = finite_amax / (Element::kMax * Scale::kMax);
+  // For a search, the greatest usual scale is 256, which leaves room for the codes above it.
+  static RAGTILE_HOST_DEVICE float default_global_scale(float finite_amax, bool for_search) {
+    const float scale = finite_amax / (Element::kMax * (for_search ? 256 : Scale::kMax));
     return scale == 0 ? 1 : scale;
   }
 };
@@ -71,7 +79,10 @@ struct Nvfp4 {
 using Fp8_1x128 = BlockFp8<1>;
 using Fp8_128x128 = BlockFp8<128>;
 using Mxfp8 = Microscaled<E4M3>;
-using Mxfp4 = Microscaled<E2M1>;
+
+struct Mxfp4 : Microscaled<E2M1> {
+  static constexpr SearchedCodes kSearchedCodes{1, 0};
+};
 
 // `amax` is NaN or infinity if the block holds one; the scale is then NaN.
 template <class Format>

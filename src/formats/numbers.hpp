@@ -139,6 +139,12 @@ struct E2M1 {
   static RAGTILE_HOST_DEVICE uint32_t encode(float x) {
     return min(biased_code(x) - bits_of(kRounder), 7U) | sign_code<3>(x);
   }
+  // The value nearest to a magnitude, in fewer operations than encoding and decoding it.
+  static RAGTILE_HOST_DEVICE float round(float magnitude) {
+    const float saturated = min(magnitude, kMax);
+    const float binade = float_of(max(bits_of(saturated) & kFloatInfinity, bits_of(1.0F)));
+    return fmaf(binade, -kRounder / 2, fmaf(binade, kRounder / 2, saturated));
+  }
   // Reads the low nibble.
   static RAGTILE_HOST_DEVICE float decode(uint32_t code) {
     return with_sign<3>(Minifloat<1, 1>::decode(code & 7), code);

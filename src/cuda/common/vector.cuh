@@ -160,6 +160,23 @@ struct VectorStack {
         [&](const auto& vector, Coordinate coordinate) { vector.store(view, coordinate); });
   }
 
+  __device__ __forceinline__ void transpose(Vector<Element, kRows> (&columns)[kCount]) const {
+#pragma unroll
+    for (int column = 0; column < kCount; ++column) {
+#pragma unroll
+      for (int word = 0; word < Vector<Element, kRows>::kWords; ++word) {
+        if constexpr (sizeof(Element) == sizeof(uint32_t)) {
+          columns[column].words[word] = rows[word].words[column];
+        } else {
+          static_assert(sizeof(Element) == sizeof(uint16_t));
+          columns[column].words[word] =
+              __byte_perm(rows[2 * word].words[column / 2], rows[2 * word + 1].words[column / 2],
+                          column % 2 == 0 ? 0x5410 : 0x7632);
+        }
+      }
+    }
+  }
+
  private:
   template <class Whole, class Any>
   __device__ __forceinline__ void for_each(const View& view, Coordinate first, Whole whole,

@@ -1,5 +1,5 @@
-// The scales themselves are the workspace: cleared, raised to each matrix's largest finite
-// magnitude, and then converted.
+// The scales themselves are the workspace: cleared, raised to each matrix's finite amax, and then
+// converted.
 #include "cuda/common/grid.cuh"
 #include "cuda/common/vector.cuh"
 #include "cuda/quantize/global_scale.hpp"
@@ -13,61 +13,76 @@ constexpr int kTeam = 8;
 constexpr int kVectorsEach = 8;  // few blocks, because each ends in an atomic on one address
 constexpr int kPatchColumns = kVectorLength * kTeam * kVectorsEach;
 
-struct Search {
+struct Amax {
   View x;
   View scales;
   PatchGrid<kTeam> grid;
 };
 
 template <class Input>
-__global__ void __launch_bounds__(kPatchThreads)
-    search_kernel(const __grid_constant__ Search search) {
-  const ThreadCoordinate thread = search.grid.thread();
+__device__ __forceinline__ uint32_t finite_amax_bits(const Vector<Input, kVectorLength>& input) {
+  uint32_t amax = input.amax_bits();
+  if (amax < kFloatInfinity) return amax;
+  float values[kVectorLength];
+  input.unpack(values);
+  amax = 0;
+#pragma unroll
+  for (const float value : values) amax = max(amax, formats::finite_magnitude_bits(value));
+  return amax;
+}
+
+template <class Input>
+__global__ void __launch_bounds__(kPatchThreads) amax_kernel(const __grid_constant__ Amax problem) {
+  const ThreadCoordinate thread = problem.grid.thread();
+  const auto coordinate = [&](uint32_t vector, uint32_t member) {
+    return Coordinate{
+        thread.matrix, thread.has_patch ? thread.patch_row : kNoRow,
+        thread.patch_column * kPatchColumns + (vector * kTeam + member) * kVectorLength};
+  };
+  if (blockIdx.x < kEarlyBlocks / 4) {
+    Vector<Input, kVectorLength>::prefetch(problem.x, coordinate(thread.member, 0));
+  }
   ptx::griddepcontrol_wait();
   Vector<Input, kVectorLength> inputs[kVectorsEach];
 #pragma unroll
   for (int vector = 0; vector < kVectorsEach; ++vector) {
-    const uint32_t column =
-        thread.patch_column * kPatchColumns + (vector * kTeam + thread.member) * kVectorLength;
-    inputs[vector].load(search.x,
-                        {thread.matrix, thread.has_patch ? thread.patch_row : kNoRow, column});
+    inputs[vector].load(problem.x, coordinate(vector, thread.member));
   }
   uint32_t amax = 0;
 #pragma unroll
-  for (const auto& input : inputs) {
-    float values[kVectorLength];
-    input.unpack(values);
-#pragma unroll
-    for (const float value : values) amax = max(amax, formats::finite_magnitude_bits(value));
-  }
+  for (const auto& input : inputs) amax = max(amax, finite_amax_bits(input));
   amax = team_max<kPatchThreads>(amax);
   if (threadIdx.x == 0 && thread.has_patch) {
-    atomicMax(search.scales.at<uint32_t>(0, 0, thread.matrix), amax);
+    atomicMax(problem.scales.at<uint32_t>(0, 0, thread.matrix), amax);
   }
 }
 
 template <bool kClear>
-__global__ void __launch_bounds__(kPatchThreads) update_kernel(const View scales) {
+__global__ void __launch_bounds__(kPatchThreads)
+    update_kernel(const __grid_constant__ QuantizeProblem problem) {
+  const View& scales = problem.out.global_scale;
   const uint32_t matrix = blockIdx.x * kPatchThreads + threadIdx.x;
   ptx::griddepcontrol_wait();
   if (matrix >= scales.columns) return;
   float& scale = *scales.at<float>(0, 0, matrix);
-  scale = kClear ? 0 : formats::Nvfp4::default_global_scale(scale);
+  scale = kClear ? 0 : formats::Nvfp4::default_global_scale(scale, problem.search);
 }
 
 }  // namespace
 
-void find_global_scale(const DeviceScope& scope, const View& x, const View& scales) {
+void find_global_scale(const DeviceScope& scope, const QuantizeProblem& problem) {
+  const View& scales = problem.out.global_scale;
   if (scales.empty()) return;
   const LaunchShape one_thread_each{dim3(ceil_div(scales.columns, kPatchThreads)), kPatchThreads};
-  launch(scope, update_kernel<true>, one_thread_each, scales);
+  launch(scope, update_kernel<true>, one_thread_each, problem);
+  const View x = problem.x.is_column_major() ? problem.x.transposed() : problem.x;
   if (!x.empty()) {
-    const Search search{x, scales, {x.matrices, x.rows, ceil_div(x.columns, kPatchColumns)}};
+    const Amax amax{x, scales, {x.matrices, x.rows, ceil_div(x.columns, kPatchColumns)}};
     visit_float(x.dtype, [&]<class Input>(Input) {
-      launch(scope, search_kernel<Input>, search.grid.shape(), search);
+      launch(scope, amax_kernel<Input>, amax.grid.shape(), amax);
     });
   }
-  launch(scope, update_kernel<false>, one_thread_each, scales);
+  launch(scope, update_kernel<false>, one_thread_each, problem);
 }
 
 }  // namespace ragtile::gpu

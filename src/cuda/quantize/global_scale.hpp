@@ -1,10 +1,11 @@
 #pragma once
 
 #include "cuda/runtime/context.hpp"
+#include "ops/quantize.hpp"
 
 namespace ragtile::gpu {
 
-// Writes NVFP4's default global scale for each matrix of `x`.
-void find_global_scale(const DeviceScope& scope, const View& x, const View& scales);
+// Writes NVFP4's default global scale for each matrix of the input.
+void find_global_scale(const DeviceScope& scope, const QuantizeProblem& problem);
 
 }  // namespace ragtile::gpu

@@ -1,46 +1,71 @@
-// One kernel for every format: a team of threads holds a block, agrees on its amax,
-// and writes its scale and codes.
-#include "cuda/common/grid.cuh"
-#include "cuda/common/vector.cuh"
+// One kernel for every format: a team of threads holds a block, agrees on its scale,
+// and writes that and its codes.
 #include "cuda/quantize/global_scale.hpp"
+#include "cuda/quantize/teams.cuh"
 #include "formats/divider.hpp"
+#include "formats/scale_search.hpp"
 #include "formats/table.hpp"
 
 namespace ragtile::gpu {
 namespace {
 
-constexpr int kVectorLength = 16;
+template <class Input>
+using InputVector = Vector<Input, kQuantizedVectorLength>;
+using Floats = float[kQuantizedVectorLength];
 
-template <class Format>
-struct BlockTeam {
-  static constexpr int kVectorsAcross = Format::kBlockColumns / kVectorLength;
-  static constexpr int kSize = min(kVectorsAcross * Format::kBlockRows, kPatchThreads);
-  static constexpr int kRowsAtOnce = kSize / kVectorsAcross;
-  static constexpr int kVectorsEach = Format::kBlockRows / kRowsAtOnce;
-  // FP4 has the most arithmetic for each byte, so its teams spread their indexing over two blocks.
-  static constexpr int kBlocksDown = Format::Element::kPerByte;
+// A method improves on the scale that a block's amax gives it. Every thread of a warp calls it.
+struct Nearest {
+  __device__ Nearest(const QuantizeProblem&, Coordinate) {}
 
-  static __device__ uint32_t block_row(const ThreadCoordinate& thread, int block) {
-    return thread.patch_row * kBlocksDown + block;
-  }
-
-  static __device__ Coordinate coordinate(const ThreadCoordinate& thread, int block, int vector) {
-    const uint32_t row = block_row(thread, 0) * Format::kBlockRows + thread.member / kVectorsAcross;
-    return {thread.matrix,
-            (thread.has_patch ? row : kNoRow) + block * Format::kBlockRows + vector * kRowsAtOnce,
-            thread.patch_column * Format::kBlockColumns +
-                thread.member % kVectorsAcross * kVectorLength};
+  template <class Team, class Input, class Scale>
+  __device__ Scale improve(Scale scale, formats::ScaleContext, const InputVector<Input>&) const {
+    return scale;
   }
 };
 
 template <class Format>
+class Search {
+  using ScaleSearch = formats::ScaleSearch<Format>;
+
+ public:
+  __device__ Search(const QuantizeProblem& problem, Coordinate first) {
+    InputVector<float> importance;
+    const uint32_t row = problem.importance.rows == 1 ? 0 : first.matrix;
+    importance.load(problem.importance, {0, row, first.column});
+    importance.unpack(importance_);
+    if (problem.importance.present()) return;
+#pragma unroll
+    for (float& value : importance_) value = 1;
+  }
+
+  template <class Team, class Input, class Scale>
+  __device__ __forceinline__ Scale improve(Scale scale, formats::ScaleContext context,
+                                           const InputVector<Input>& input) const {
+    static_assert(Team::kVectorsEach == 1 && Team::kSize <= 2);
+    const ScaleSearch search(scale, context);
+    Floats values;
+    input.unpack(values);
+    typename ScaleSearch::Errors errors;
+    search.measure(values, importance_, errors);
+    if constexpr (Team::kSize == 2) {
+#pragma unroll
+      for (float& error : errors) error += __shfl_xor_sync(kAllLanes, error, 1);
+    }
+    return search.best(errors);
+  }
+
+ private:
+  Floats importance_;
+};
+
+template <class Team>
 struct Parameters {
   QuantizeProblem problem;
-  PatchGrid<BlockTeam<Format>::kSize> grid;
+  Team teams;
 };
 
 template <class Format>
-__device__ __forceinline__ void divide(float (&values)[kVectorLength], typename Format::Scale scale,
+__device__ __forceinline__ void divide(Floats& values, typename Format::Scale scale,
                                        const formats::Divider& divider) {
   if constexpr (requires { Format::inverse_scale(scale); }) {
 #pragma unroll
@@ -50,21 +75,25 @@ __device__ __forceinline__ void divide(float (&values)[kVectorLength], typename 
   }
 }
 
-template <class Format, class Input, class Team = BlockTeam<Format>>
-__device__ __forceinline__ void quantize_block(
-    const Vector<Input, kVectorLength> (&inputs)[Team::kVectorsEach], const QuantizedView& out,
-    formats::ScaleContext context, const ThreadCoordinate& thread, int block) {
+template <class Format, class Team, class Input, class Method>
+__device__ __forceinline__ void quantize_block(const InputVector<Input>* inputs,
+                                               const Method& method, const QuantizedView& out,
+                                               formats::ScaleContext context,
+                                               const ThreadCoordinate& thread, int block) {
   using Element = typename Format::Element;
-  using Codes = CodeVector<Format, kVectorLength>;
+  using Codes = CodeVector<Format, kQuantizedVectorLength>;
   uint32_t own_amax = 0;
 #pragma unroll
-  for (const auto& input : inputs) own_amax = max(own_amax, input.amax_bits());
+  for (int vector = 0; vector < Team::kVectorsEach; ++vector) {
+    own_amax = max(own_amax, inputs[vector].amax_bits());
+  }
   const float amax = float_of(team_max<Team::kSize>(own_amax));
+  const auto scale =
+      method.template improve<Team>(formats::block_scale<Format>(amax, context), context, *inputs);
   const uint32_t block_row = Team::block_row(thread, block);
   if (!thread.has_patch || block_row >= out.scales.rows) return;
 
   // The padding of swizzled scales is blocks of zeros like any other, with no codes to write.
-  const auto scale = formats::block_scale<Format>(amax, context);
   if (thread.member == 0)
     *out.scale_at<Format>(thread.matrix, block_row, thread.patch_column) = scale;
 
@@ -75,65 +104,65 @@ __device__ __forceinline__ void quantize_block(
   for (int vector = 0; vector < Team::kVectorsEach; ++vector) {
     Codes codes;
     if (divides) {
-      float values[kVectorLength];
+      Floats values;
       inputs[vector].unpack(values);
       divide<Format>(values, scale, divider);
 #pragma unroll
       for (int word = 0; word < Codes::kWords; ++word) {
         codes.words[word] =
-            ptx::encode_word(Element{}, &values[word * kVectorLength / Codes::kWords]);
+            ptx::encode_word(Element{}, &values[word * kQuantizedVectorLength / Codes::kWords]);
       }
     }
     reorder_nibbles<Format>(codes, out);
-    Coordinate coordinate = Team::coordinate(thread, block, vector);
+    Coordinate coordinate = Team::coordinate(thread, block * Team::kVectorsEach + vector);
     coordinate.column /= Element::kPerByte;
     codes.store(out.data, coordinate);
   }
 }
 
-template <class Format, class Input>
+template <class Format, class Input, class Team, class Method>
 __global__ void __launch_bounds__(kPatchThreads)
-    quantize_kernel(const __grid_constant__ Parameters<Format> parameters) {
-  using Team = BlockTeam<Format>;
+    quantize_kernel(const __grid_constant__ Parameters<Team> parameters) {
   const QuantizeProblem& problem = parameters.problem;
-  const ThreadCoordinate thread = parameters.grid.thread();
-  Vector<Input, kVectorLength> inputs[Team::kBlocksDown][Team::kVectorsEach];
-  const auto for_each_input = [&](auto visit) {
-#pragma unroll
-    for (int i = 0; i < Team::kBlocksDown * Team::kVectorsEach; ++i) {
-      const int block = i / Team::kVectorsEach;
-      const int vector = i % Team::kVectorsEach;
-      visit(inputs[block][vector], Team::coordinate(thread, block, vector));
-    }
-  };
-
+  const ThreadCoordinate thread = parameters.teams.thread();
   if (blockIdx.x < kEarlyBlocks / Team::kBlocksDown) {
     prefetch_global_scale(problem.out);
-    for_each_input(
-        [&](auto& input, Coordinate coordinate) { input.prefetch(problem.x, coordinate); });
+    Team::template prefetch<Input>(problem.x, thread);
   }
   ptx::griddepcontrol_wait();
   const auto context =
       problem.out.context<Format>(thread.has_patch ? thread.matrix : 0, 0, problem.pow2_scales);
-  for_each_input([&](auto& input, Coordinate coordinate) { input.load(problem.x, coordinate); });
+  InputVector<Input> inputs[Team::kRowsEach];
+  Team::template load<Input>(problem.x, thread, inputs);
+  const Method method(problem, Team::coordinate(thread, 0));
 #pragma unroll
   for (int block = 0; block < Team::kBlocksDown; ++block) {
-    quantize_block<Format, Input>(inputs[block], problem.out, context, thread, block);
+    quantize_block<Format, Team>(&inputs[block * Team::kVectorsEach], method, problem.out, context,
+                                 thread, block);
   }
+}
+
+template <class Format, class Input, class Team>
+void launch_teams(const DeviceScope& scope, const QuantizeProblem& problem) {
+  auto kernel = quantize_kernel<Format, Input, Team, Nearest>;
+  if constexpr (formats::Searchable<Format>) {
+    if (problem.search) kernel = quantize_kernel<Format, Input, Team, Search<Format>>;
+  }
+  const Parameters<Team> parameters{problem, Team(problem.out.scales)};
+  launch(scope, kernel, parameters.teams.shape(), parameters);
 }
 
 }  // namespace
 
 void run(const QuantizeProblem& problem, Queue queue) {
   const DeviceScope scope(queue);
-  if (problem.find_global_scale) find_global_scale(scope, problem.x, problem.out.global_scale);
-  const View& scales = problem.out.scales;
-  if (scales.empty()) return;
+  if (problem.find_global_scale) find_global_scale(scope, problem);
+  if (problem.out.scales.empty()) return;
   visit_format_and_float(
       problem.out.format, problem.x.dtype, [&]<class Format, class Input>(Format, Input) {
-        const int32_t patch_rows = ceil_div(scales.rows, BlockTeam<Format>::kBlocksDown);
-        const Parameters<Format> parameters{problem, {scales.matrices, patch_rows, scales.columns}};
-        launch(scope, quantize_kernel<Format, Input>, parameters.grid.shape(), parameters);
+        problem.x.is_column_major()
+            ? launch_teams<Format, Input, ColumnMajorTeam<Format>>(scope, problem)
+            : launch_teams<Format, Input, RowMajorTeam<Format>>(scope, problem);
       });
 }
 
