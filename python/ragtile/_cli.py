@@ -72,6 +72,8 @@ def _select_peers(names: Collection[str], peer: str) -> list[str]:
 
 def _run_suite(name: str, device: torch.device, match: str, peer: str, sustained: bool) -> Report:
     suite = SUITES[name]
+    if suite.needs_package and find_spec(suite.needs_package) is None:
+        _fail(f"the {name} suite needs {suite.needs_package}, which is not installed")
     problems = _select_problems(suite.problems(device), match)
     conditions = Conditions(device, _select_peers(suite.peers(device), peer), sustained)
     with contextlib.redirect_stdout(sys.stderr):  # peers print, and stdout is for the report

@@ -60,3 +60,4 @@ class Suite(Generic[_Problem]):
     # Whether a GPU must be able to run the GEMM, and not only the quantizers.
     needs_gemm: bool = True
     needs_gpu: bool = False
+    needs_package: str | None = None

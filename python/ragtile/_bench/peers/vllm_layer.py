@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ragtile._bench.harness.candidate import Unavailable
 from ragtile._bench.peers import vllm_runtime
-from ragtile._bench.problems.serving import MXFP4_BY_FP8, Batch, Experts
+from ragtile._bench.problems.tokens import MXFP4_BY_FP8, Batch, Experts
 from ragtile._bench.problems.weights import BLOCK_FP8
 
 

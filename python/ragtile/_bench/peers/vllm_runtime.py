@@ -11,13 +11,15 @@ import torch
 from ragtile._bench.harness.candidate import Unavailable
 
 # By default vLLM sends usage statistics, and finds its own address by probing a public one.
-_OFFLINE = {
+OFFLINE = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_RAS_ENABLE": "0",
     "HF_HUB_OFFLINE": "1",
 }
 _SETTINGS = {
@@ -39,7 +41,7 @@ def require_vllm(device: torch.device) -> None:
 
 @functools.cache
 def start(device: torch.device) -> None:
-    os.environ.update(_OFFLINE | _SETTINGS)
+    os.environ.update(OFFLINE | _SETTINGS)
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.v1.worker.workspace import init_workspace_manager

@@ -1,154 +1,161 @@
-"""Expert layers of real models at every batch size, with quantized weights."""
+"""Whole models with random weights, and the work that an engine does with them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import ragtile
-from ragtile._bench.problems.layers import POPULARITY_SIGMA
-from ragtile._bench.problems.weights import BLOCK_FP8, as_multiplied, random_weights
 
-MXFP4_BY_FP8 = "mxfp4-fp8"  # MXFP4 weights, which multiply FP8 activations
-_FORMATS = (BLOCK_FP8, "mxfp4", MXFP4_BY_FP8, "nvfp4")
-_GPT_OSS_CLAMP = 7.0
-_GPT_OSS_GATING = {
-    "activation": "quick_gelu",
-    "clamp": _GPT_OSS_CLAMP,
-    "up_offset": 1.0,
-    "interleaved": True,
+DECODE_BATCHES = (1, 4, 16, 64, 256)
+PREFILL_LENGTH = 1024
+
+Checkpoint = Iterator[tuple[str, Tensor]]
+
+_QWEN = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "moe_intermediate_size": 768,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "quantization_config": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": [f"model.layers.{layer}.mlp.gate" for layer in range(48)],
+    },
 }
+_GPT_OSS = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "num_hidden_layers": 24,
+    "hidden_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_local_experts": 32,
+    "intermediate_size": 2880,
+    "num_experts_per_tok": 4,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+_TINY = _GPT_OSS | {
+    "vocab_size": 128,
+    "num_hidden_layers": 2,
+    "hidden_size": 256,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_local_experts": 4,
+    "intermediate_size": 128,
+    "num_experts_per_tok": 2,
+}
+
+
+def _normal(*shape: int) -> Tensor:
+    """A matrix like this keeps the size of what it multiplies."""
+    return torch.randn(shape, dtype=torch.bfloat16).mul_(shape[-1] ** -0.5)
+
+
+def _ones(size: int) -> Tensor:
+    return torch.ones(size, dtype=torch.bfloat16)
+
+
+def _block_fp8(name: str, q: ragtile.Quantized) -> Checkpoint:
+    yield f"{name}.weight", q.data
+    yield f"{name}.weight_scale_inv", q.scales
+
+
+def _attention(config: dict[str, Any]) -> Checkpoint:
+    h, head = config["hidden_size"], config["head_dim"]
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    yield "self_attn.q_proj", _normal(queries, h)
+    yield "self_attn.k_proj", _normal(keys, h)
+    yield "self_attn.v_proj", _normal(keys, h)
+    # Random attention gives all tokens much the same result, and so would route them alike.
+    yield "self_attn.o_proj", _normal(h, queries) / 16
+
+
+def _qwen_layer(config: dict[str, Any]) -> Checkpoint:
+    experts, h, i = config["num_experts"], config["hidden_size"], config["moe_intermediate_size"]
+    for name, weight in _attention(config):
+        yield from _block_fp8(name, ragtile.quantize(weight, "fp8_128x128"))
+    yield "self_attn.q_norm.weight", _ones(config["head_dim"])
+    yield "self_attn.k_norm.weight", _ones(config["head_dim"])
+    yield "mlp.gate.weight", _normal(experts, h)
+    for name, shape in {"gate": (i, h), "up": (i, h), "down": (h, i)}.items():
+        stack = ragtile.quantize(_normal(experts, *shape) * 0.75, "fp8_128x128")
+        for expert in range(experts):
+            yield from _block_fp8(f"mlp.experts.{expert}.{name}_proj", stack[expert])
+
+
+def _gpt_oss_layer(config: dict[str, Any]) -> Checkpoint:
+    experts, h, i = config["num_local_experts"], config["hidden_size"], config["intermediate_size"]
+    for name, weight in (*_attention(config), ("mlp.router", _normal(experts, h))):
+        yield f"{name}.weight", weight
+        yield f"{name}.bias", _normal(len(weight)) / 16
+    yield "self_attn.sinks", _ones(config["num_attention_heads"])
+    for name, (n, k) in {"gate_up": (2 * i, h), "down": (h, i)}.items():
+        stack = ragtile.quantize(_normal(experts, n, k) * 0.5, "mxfp4")
+        yield f"mlp.experts.{name}_proj_blocks", stack.data.view(experts, n, -1, 16)
+        yield f"mlp.experts.{name}_proj_scales", stack.scales.view(torch.uint8)
+        yield f"mlp.experts.{name}_proj_bias", _normal(experts, n)
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
-    experts: int
-    h: int
-    i: int
-    top_k: int
-    # Biases, alternating gate and up rows, and a clamped SwiGLU. It is published in MXFP4 alone.
-    gpt_oss: bool = False
+    config: dict[str, Any] = field(compare=False)
 
+    def checkpoint(self) -> Checkpoint:
+        """The same tensors in every process, on the default device, under their published names."""
+        torch.manual_seed(0)
+        words, h = self.config["vocab_size"], self.config["hidden_size"]
+        yield "model.embed_tokens.weight", _normal(words, h) * h**0.5
+        make_layer = _gpt_oss_layer if self.config["model_type"] == "gpt_oss" else _qwen_layer
+        for layer in range(self.config["num_hidden_layers"]):
+            for name, tensor in make_layer(self.config):
+                yield f"model.layers.{layer}.{name}", tensor
+            yield f"model.layers.{layer}.input_layernorm.weight", _ones(h)
+            yield f"model.layers.{layer}.post_attention_layernorm.weight", _ones(h)
+        yield "model.norm.weight", _ones(h)
+        yield "lm_head.weight", _normal(words, h)
 
-SMALL = Model("small", 16, 256, 128, 4)
-_CPU_MODELS = (SMALL, Model("small-gpt-oss", 8, 160, 96, 2, gpt_oss=True))
-_GPU_MODELS = (
-    Model("qwen30b", 128, 2048, 768, 8),
-    Model("dsv3-tp8", 256, 7168, 256, 8),
-    Model("dsv3-ep", 32, 7168, 2048, 8),
-    Model("gpt-oss-20b", 32, 2880, 2880, 4, gpt_oss=True),
-)
+    def prompts(self, count: int, length: int) -> list[list[int]]:
+        generator = torch.Generator().manual_seed(count)
+        words = self.config["vocab_size"]
+        return torch.randint(words, (count, length), generator=generator).tolist()
 
 
 @dataclass(frozen=True)
-class ServingProblem:
+class Workload:
     model: Model
-    format: str
-    tokens: int
+    phase: str  # "decode" or "prefill"
+    requests: int
+    length: int  # of a prompt
 
     @property
     def name(self) -> str:
-        return f"{self.model.name}-{self.format}-t{self.tokens}"
-
-    @property
-    def facts(self) -> dict[str, object]:
-        model = self.model
-        sizes = {"experts": model.experts, "h": model.h, "i": model.i, "top_k": model.top_k}
-        return {"model": model.name, "format": self.format, "tokens": self.tokens, **sizes}
-
-    @property
-    def flops(self) -> int:
-        return 6 * self.tokens * self.model.top_k * self.model.h * self.model.i
-
-    def routings(self) -> list[Tensor]:
-        """Each has its own log-normal popularity. They are the same in every format and run."""
-        generator = torch.Generator().manual_seed(self.tokens)
-        count = 16 if self.tokens <= 64 else 8
-        logarithms = POPULARITY_SIGMA * torch.randn(count, self.model.experts, generator=generator)
-        return [
-            torch.multinomial(row.expand(self.tokens, -1), self.model.top_k, generator=generator)
-            for row in logarithms.exp()
-        ]
+        return f"{self.model.name}-{self.phase}-{self.requests}"
 
 
-def serving_problems(device: torch.device) -> list[ServingProblem]:
-    """Problems with the same weights are consecutive."""
-    on_cpu = device.type == "cpu"
+def workloads(device: torch.device) -> list[Workload]:
+    if device.type != "cuda":
+        tiny = Model("tiny", _TINY)
+        return [Workload(tiny, "decode", 1, 16), Workload(tiny, "prefill", 2, 32)]
     return [
-        ServingProblem(model, format, tokens)
-        for model in (_CPU_MODELS if on_cpu else _GPU_MODELS)
-        for format in (("mxfp4", MXFP4_BY_FP8) if model.gpt_oss else _FORMATS)
-        for tokens in ((1, 16, 256) if on_cpu else (1, 4, 16, 64, 256, 1024, 4096))
+        workload
+        for model in (Model("qwen30b", _QWEN), Model("gpt-oss-20b", _GPT_OSS))
+        for workload in (
+            *(Workload(model, "decode", batch, 16) for batch in DECODE_BATCHES),
+            Workload(model, "prefill", 32, PREFILL_LENGTH),
+        )
     ]
-
-
-class Experts:
-    """One layer's weights, which serve every batch size."""
-
-    def __init__(self, model: Model, format: str, device: torch.device) -> None:
-        self.model, self.format = model, format
-        stored = "mxfp4" if format == MXFP4_BY_FP8 else format
-        self.has_fp8_rows = format in (BLOCK_FP8, MXFP4_BY_FP8)
-        self.gate_up = random_weights((model.experts, 2 * model.i, model.h), stored, device)
-        self.down = random_weights((model.experts, model.h, model.i), stored, device)
-        self.biases = {
-            name: torch.randn(weights.shape[:2], dtype=torch.bfloat16, device=device) / 4
-            for name, weights in (("gate_up_bias", self.gate_up), ("down_bias", self.down))
-            if model.gpt_oss
-        }
-        # For `ragtile.moe`.
-        self.options: dict[str, Any] = {**self.biases, **_GPT_OSS_GATING} if model.gpt_oss else {}
-        if format == MXFP4_BY_FP8:
-            self.options["activation_format"] = "fp8_1x128"
-        # What each peer has made of these weights, so that it converts them once.
-        self.converted: dict[str, Any] = {}
-
-    @property
-    def bytes_each(self) -> int:
-        total = self.gate_up.nbytes + self.down.nbytes
-        return (total + sum(bias.nbytes for bias in self.biases.values())) // self.model.experts
-
-
-class Batch:
-    def __init__(self, experts: Experts, ids: Tensor) -> None:
-        device = experts.down.device
-        self.experts = experts
-        self.hidden = torch.randn(len(ids), experts.model.h, dtype=torch.bfloat16, device=device)
-        self.ids = ids.to(device, torch.int32)
-        self.weights = torch.randn(ids.shape, device=device).softmax(1)
-        self.live_experts = len(ids.unique())
-
-    @property
-    def least_bytes(self) -> int:
-        """The inputs, the weights of the experts that have a token, and the output."""
-        tokens = 2 * self.hidden.nbytes + self.ids.nbytes + self.weights.nbytes
-        return tokens + self.live_experts * self.experts.bytes_each
-
-    def reference(self) -> Tensor:
-        """FP32 on the dequantized weights, with each product's input rounded as the layer's is."""
-        experts = self.experts
-        slot_experts, slots = self.ids.flatten().long().sort()
-        sizes = slot_experts.bincount(minlength=experts.model.experts).tolist()
-
-        def product(rows: Tensor, weights: ragtile.Quantized, bias: str) -> Tensor:
-            groups = as_multiplied(rows, experts.has_fp8_rows).split(sizes)
-            pairs = zip(groups, ragtile.dequantize(weights, torch.float32), strict=True)
-            result = torch.cat([group @ matrix.T for group, matrix in pairs if len(group)])
-            return result + experts.biases[bias][slot_experts] if experts.biases else result
-
-        tokens = slots // experts.model.top_k
-        both = product(self.hidden[tokens], experts.gate_up, "gate_up_bias").bfloat16().float()
-        rows = product(_gated(both, experts.model), experts.down, "down_bias")
-        rows *= self.weights.flatten()[slots, None]
-        return torch.zeros_like(self.hidden, dtype=torch.float32).index_add_(0, tokens, rows)
-
-
-def _gated(both: Tensor, model: Model) -> Tensor:
-    if model.gpt_oss:
-        gate = both[:, 0::2].clamp(max=_GPT_OSS_CLAMP)
-        up = both[:, 1::2].clamp(-_GPT_OSS_CLAMP, _GPT_OSS_CLAMP)
-        return gate * torch.sigmoid(1.702 * gate) * (up + 1)
-    gate, up = both.chunk(2, 1)
-    return torch.nn.functional.silu(gate) * up

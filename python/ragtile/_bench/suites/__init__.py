@@ -10,6 +10,7 @@ from ragtile._bench.suites import (
     layer,
     microscaled,
     quantize,
+    serving,
     tokens,
     training,
 )
@@ -17,6 +18,7 @@ from ragtile._bench.suites import (
 SUITES: dict[str, Suite[Any]] = {
     "gemm": gemm.SUITE,
     "quantize": quantize.SUITE,
+    "quantize-variants": quantize.VARIANTS,
     "paper": gemm.PAPER,
     "unseen": gemm.UNSEEN,
     "edges": gemm.EDGES,
@@ -26,4 +28,5 @@ SUITES: dict[str, Suite[Any]] = {
     "fp8-rows": fp8_rows.SUITE,
     "tokens": tokens.SUITE,
     "dense": dense.SUITE,
+    "serving": serving.SUITE,
 }

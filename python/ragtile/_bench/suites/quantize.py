@@ -9,7 +9,7 @@ from ragtile._bench.harness.report import OURS, Row
 from ragtile._bench.harness.suite import Conditions, Suite
 from ragtile._bench.harness.timing import input_sets
 from ragtile._bench.peers import comfy
-from ragtile._bench.problems.conversions import Conversion, Tensors, conversions
+from ragtile._bench.problems.conversions import Conversion, Tensors, conversions, variants
 
 
 def _ours(tensors: Tensors) -> Candidate:
@@ -44,3 +44,4 @@ def _rows(problem: Conversion, conditions: Conditions) -> list[Row]:
 
 
 SUITE = Suite(problems=conversions, peers=lambda _: _PEERS, rows=_rows, needs_gemm=False)
+VARIANTS = Suite(problems=variants, peers=lambda _: ["cast"], rows=_rows, needs_gemm=False)

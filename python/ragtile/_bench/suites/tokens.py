@@ -15,13 +15,13 @@ from ragtile._bench.harness.report import HOST_TIME, OURS, Row, times_floor
 from ragtile._bench.harness.suite import Conditions, Suite
 from ragtile._bench.harness.timing import host_microseconds
 from ragtile._bench.peers import vllm_layer
-from ragtile._bench.problems.serving import (
+from ragtile._bench.problems.tokens import (
     MXFP4_BY_FP8,
     SMALL,
     Batch,
     Experts,
-    ServingProblem,
-    serving_problems,
+    TokensProblem,
+    tokens_problems,
 )
 from ragtile._bench.problems.weights import BLOCK_FP8
 
@@ -57,14 +57,14 @@ _MAKERS: Makers[Batch] = {
 }
 
 
-def _job(problem: ServingProblem) -> str:
+def _job(problem: TokensProblem) -> str:
     """The summary averages over these."""
     weights = {BLOCK_FP8: "FP8", MXFP4_BY_FP8: "MXFP4 by FP8"}.get(problem.format, "4-bit")
     tokens = "1-4" if problem.tokens <= 4 else "16-64" if problem.tokens <= 64 else "256+"
     return f"{weights}, {tokens} tokens"
 
 
-def _rows(problem: ServingProblem, conditions: Conditions) -> list[Row]:
+def _rows(problem: TokensProblem, conditions: Conditions) -> list[Row]:
     torch.manual_seed(0)
     key = (problem.model, problem.format)
     experts = conditions.shared(key, lambda: Experts(*key, conditions.device))
@@ -82,14 +82,14 @@ def _rows(problem: ServingProblem, conditions: Conditions) -> list[Row]:
 def _summary(rows: Sequence[Row], conditions: Conditions) -> dict[str, float]:
     summary = conditions.ceilings.summary() | times_floor(rows)
     if conditions.device.type == "cuda":
-        ids = ServingProblem(SMALL, BLOCK_FP8, 1).routings()[0]
+        ids = TokensProblem(SMALL, BLOCK_FP8, 1).routings()[0]
         batch = Batch(Experts(SMALL, BLOCK_FP8, conditions.device), ids)
         summary[HOST_TIME] = host_microseconds(_moe(batch))
     return summary
 
 
 SUITE = Suite(
-    problems=serving_problems,
+    problems=tokens_problems,
     peers=lambda _: _PEERS,
     rows=_rows,
     summary=_summary,

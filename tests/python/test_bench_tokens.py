@@ -5,7 +5,7 @@ import ragtile
 import torch
 from bench import report_of
 from ragtile._bench.peers import vllm_layer
-from ragtile._bench.problems import serving
+from ragtile._bench.problems import tokens
 from ragtile._bench.problems.dense import dense_problems
 
 pytestmark = pytest.mark.usefixtures("brief_timing")
@@ -36,8 +36,8 @@ def test_the_floor_counts_only_live_experts():
 
 
 def test_weights_are_made_once_for_all_batch_sizes(monkeypatch):
-    made, make = [], serving.random_weights
-    monkeypatch.setattr(serving, "random_weights", lambda *a: made.append(a[1]) or make(*a))
+    made, make = [], tokens.random_weights
+    monkeypatch.setattr(tokens, "random_weights", lambda *a: made.append(a[1]) or make(*a))
     assert len(report_of("--suite tokens --device cpu --match small-..fp4-t")["rows"]) == 6
     assert made == ["mxfp4", "mxfp4", "nvfp4", "nvfp4"]
 
@@ -57,7 +57,7 @@ def test_the_check_notices_a_missing_part_of_gpt_oss(monkeypatch, dropped):
 
 
 def test_routings_are_repeatable_and_skewed():
-    problems = {problem.name: problem for problem in serving.serving_problems(CUDA)}
+    problems = {problem.name: problem for problem in tokens.tokens_problems(CUDA)}
     assert len(problems) == 98
     routings = torch.stack(problems["qwen30b-mxfp4-t64"].routings())
     assert routings.shape == (16, 64, 8)
