@@ -33,7 +33,7 @@ def missing_hooks(variable: str, engine: str, version: str, tested: str, cause: 
 
 def activation_format(weight_format: str, device: torch.device | str) -> str | None:
     """What multiplies these weights: `fp8_1x128`, or None for BF16."""
-    fp8 = weight_format.startswith("fp8") or (weight_format == "mxfp4" and is_on(FP8_ACTIVATIONS))
+    fp8 = (is_on(FP8_ACTIVATIONS) and weight_format == "mxfp4") or weight_format.startswith("fp8")
     if not ragtile.supports("fp8_1x128" if fp8 else "bfloat16", weight_format, device):
         raise CannotServeError(
             f"this build cannot multiply {weight_format} weights on {device}; see `ragtile info`"

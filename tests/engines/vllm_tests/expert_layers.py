@@ -60,7 +60,7 @@ def random_weights(format, intermediate=128, *, gated=True):
     return weights
 
 
-def load(layer, weights):
+def deliver(layer, weights):
     """Through vLLM's own loader, which takes this rank's part."""
     for name, stack in weights.items():
         for expert in range(EXPERTS):
@@ -71,7 +71,12 @@ def load(layer, weights):
                 parts["weight_scale_2"] = q.global_scale
             for part, tensor in parts.items():
                 key = f"{'w2' if name == 'down' else 'w13'}_{part}"
-                layer.weight_loader(getattr(layer, key), tensor, key, _SHARD_IDS[name], expert)
+                parameter = getattr(layer, key)
+                parameter.weight_loader(parameter, tensor, key, _SHARD_IDS[name], expert)
+
+
+def load(layer, weights):
+    deliver(layer, weights)
     layer.quant_method.process_weights_after_loading(layer)
     return layer
 

@@ -1,5 +1,6 @@
 """Single layers, for the settings that would each need a model or many ranks."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -7,9 +8,11 @@ import ragtile
 import torch
 from expert_layers import (
     EXPERTS,
+    HIDDEN,
     NAME,
     assert_close,
     build,
+    deliver,
     load,
     quant_config,
     random_call,
@@ -27,7 +30,9 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
 )
+from vllm.model_executor.model_loader.reload import layerwise
 from vllm.plugins import load_general_plugins
+from vllm.ray.ray_env import get_env_vars_to_copy
 
 FP8 = "fp8_128x128"
 
@@ -99,6 +104,26 @@ def test_routing_weights_on_the_input():
     layer = load(build(quant_config("nvfp4"), top_k=1, apply_router_weight_on_input=True), weights)
     expected = reference(weights, x * topk_weights.bfloat16(), torch.ones_like(topk_weights), ids)
     assert_close(layer.forward_modular(x, topk_weights, ids), expected, "nvfp4")
+    with mock.patch("ragtile.moe"), torch.profiler.profile() as profile:
+        layer.forward_modular(x, topk_weights, ids)
+    assert "aten::fill_" not in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("format", [FP8, "nvfp4"])
+def test_a_dispatchers_padding_of_the_hidden_size_holds_zeros(format):
+    empty = torch.empty
+
+    def stale_memory(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        tensor.view(-1).view(torch.uint8).fill_(0xFF)  # NaN in every float type
+        return tensor
+
+    round_up = "ragtile.integrations.vllm._method.maybe_roundup_layer_hidden_size"
+    with mock.patch(round_up, return_value=HIDDEN + 128), mock.patch("torch.empty", stale_memory):
+        layer = build(quant_config(format))
+    weights, (x, *routing) = random_weights(format), random_call()
+    result = load(layer, weights).forward_modular(torch.nn.functional.pad(x, (0, 128)), *routing)
+    assert_close(result[:, :HIDDEN], reference(weights, x, *routing), format)
 
 
 class _Fp8Dispatcher(BatchedPrepareAndFinalize):
@@ -145,18 +170,27 @@ def test_batch_invariant_mode(format, monkeypatch):
     assert torch.equal(torch.cat(alone), layer.forward_modular(*call))
 
 
+def _reload_layerwise(layer, weights):
+    layerwise.initialize_layerwise_reload(layer)
+    deliver(layer, weights)
+    layerwise.finalize_layerwise_processing(layer, None)
+    return layer
+
+
+@pytest.mark.parametrize("reload", [load, _reload_layerwise])
 @pytest.mark.parametrize("format", [FP8, "nvfp4"])
-def test_weights_are_used_in_place_and_a_reload_keeps_every_address(format):
+def test_weights_are_used_in_place_and_a_reload_keeps_every_address(format, reload):
     def addresses(layer):
         gate_up, down, _ = layer.quant_method.plan.operands(layer)
         parts = [part for q in (gate_up, down) for part in (q.data, q.scales, q.global_scale)]
         return [part.data_ptr() for part in parts if part is not None]
 
     layer = build(quant_config(format))
+    layerwise.record_metadata_for_reloading(layer)
     created = {layer.w13_weight.data_ptr(), layer.w2_weight.data_ptr()}
     before = addresses(load(layer, random_weights(format)))
     weights, call = random_weights(format), random_call()
-    assert addresses(load(layer, weights)) == before
+    assert addresses(reload(layer, weights)) == before
     assert created < set(before)
     assert_close(layer.forward_modular(*call), reference(weights, *call), format)
 
@@ -180,6 +214,11 @@ class _OwnKernels(RoutedExperts):
         return super()._get_quant_method(*args)
 
 
+class _OwnMethod(RoutedExperts):
+    def _get_quant_method(self, prefix, config, moe_config):
+        return config.get_quant_method(self, prefix)
+
+
 @pytest.mark.parametrize(
     ("config", "options", "reason"),
     [
@@ -197,6 +236,7 @@ class _OwnKernels(RoutedExperts):
         ),
         (lambda: quant_config(FP8), {"parallel": {"enable_elastic_ep": True}}, "elastic expert"),
         (lambda: quant_config(FP8), {"routed_experts_cls": _OwnKernels}, "chooses its own kernels"),
+        (lambda: quant_config(FP8), {"routed_experts_cls": _OwnMethod}, "chooses its own kernels"),
         (
             lambda: quant_config(FP8),
             {
@@ -222,6 +262,25 @@ def test_a_device_without_kernels_stays_with_vllm(log):
     with mock.patch("ragtile.supports", return_value=False):
         assert not isinstance(build(quant_config(FP8)).quant_method, RagtileMethod)
     assert "cannot multiply fp8_128x128 weights on cpu; see `ragtile info`" in log[0]
+
+
+@pytest.mark.usefixtures("any_vllm_kernel")
+def test_a_model_that_normalizes_each_experts_result_stays_with_vllm(log):
+    engine = VllmConfig()
+    engine.model_config = SimpleNamespace(hf_config=SimpleNamespace(model_type="ergo"))
+    with mock.patch("ragtile.integrations.vllm._plan.get_current_vllm_config", return_value=engine):
+        assert not isinstance(build(quant_config(FP8)).quant_method, RagtileMethod)
+    assert "normalizes each expert's result" in log[0]
+
+
+def test_the_option_for_fp8_activations_must_be_0_or_1_for_any_weights(monkeypatch):
+    monkeypatch.setenv("RAGTILE_FP8_ACTIVATIONS", "yes")
+    with pytest.raises(ValueError, match="RAGTILE_FP8_ACTIVATIONS is 'yes'; it must be 0 or 1"):
+        build(quant_config(FP8))
+
+
+def test_rays_workers_get_both_variables():
+    assert {"RAGTILE_VLLM", "RAGTILE_FP8_ACTIVATIONS"} <= get_env_vars_to_copy()
 
 
 def test_compiled_graphs_are_cached_apart_from_stock_vllms():

@@ -1,9 +1,7 @@
 """ragtile as the experts of vLLM's modular kernel, between a dispatcher's prepare and finalize."""
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.modular_kernel import (
     FusedMoEActivationFormat,
@@ -16,8 +14,8 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 
 import ragtile
 from ragtile import Quantized
+from ragtile.integrations.vllm._plan import Plan
 
-Operands = Callable[[], tuple[Quantized, Quantized, dict[str, Any]]]
 Shapes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 
@@ -40,11 +38,9 @@ class _Experts(FusedMoEExpertsModular):  # type: ignore[misc]
     # The bits of a token's result never depend on its batch.
     _supports_batch_invariance = staticmethod(_yes)
 
-    def __init__(
-        self, operands: Operands, moe_config: Any, quant_config: Any, **sizes: int
-    ) -> None:
-        super().__init__(moe_config, quant_config, **sizes)
-        self.operands = operands
+    def __init__(self, plan: Plan, layer: Any, quant_config: Any, **sizes: int) -> None:
+        super().__init__(layer.moe_config, quant_config, **sizes)
+        self.plan, self.layer = plan, layer
 
 
 class RagtileExperts(_Experts):
@@ -73,8 +69,8 @@ class RagtileExperts(_Experts):
         **others: Any,
     ) -> None:
         if apply_router_weight_on_input:  # the dispatcher has applied them
-            topk_weights = torch.ones_like(topk_weights)
-        gate_up, down, options = self.operands()
+            topk_weights = self.layer.ragtile_one.expand_as(topk_weights)
+        gate_up, down, options = self.plan.operands(self.layer)
         rows = _rows(hidden_states, a1q_scale)
         ragtile.moe(
             rows,
@@ -112,6 +108,6 @@ class RagtileBatchedExperts(_Experts):
         expert_tokens_meta: Any,
         **others: Any,
     ) -> None:
-        gate_up, down, options = self.operands()
+        gate_up, down, options = self.plan.operands(self.layer)
         rows, counts = _rows(hidden_states, a1q_scale), expert_tokens_meta.expert_num_tokens
         ragtile.masked_moe(rows, gate_up, down, counts, out=output, zero_tail=False, **options)

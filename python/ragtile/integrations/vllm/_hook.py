@@ -1,4 +1,4 @@
-"""The one place where vLLM is changed: the call in which an expert layer gets its method.
+"""Where vLLM is changed: the call in which an expert layer gets its method.
 
 Every quantization config passes through that call, including those of mixed precision and those
 that a model brings along. Replacing the registered configs instead would miss some in silence.
@@ -7,6 +7,7 @@ that a model brings along. Replacing the registered configs instead would miss s
 import contextlib
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from vllm import envs
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 import ragtile
-from ragtile.integrations._engines import CannotServeError
+from ragtile.integrations._engines import FP8_ACTIVATIONS, CannotServeError
 from ragtile.integrations.vllm._method import LOG, adopt, check_interfaces
 from ragtile.integrations.vllm._plan import check_engine, make_plan
 
@@ -27,10 +28,14 @@ except ImportError:  # vLLM 0.26 always chooses a kernel, which `adopt` then rep
     _without_kernel_choice = contextlib.nullcontext
 
 
+def _chooses_own_kernels(layer: Any) -> bool:
+    return type(layer)._get_quant_method is not RoutedExperts._get_quant_method
+
+
 def _offer(layer: Any, name: str, make_method: Callable[[], Any]) -> Any:
+    if _chooses_own_kernels(layer):
+        return make_method()
     try:
-        if type(layer)._get_quant_method is not RoutedExperts._get_quant_method:
-            raise CannotServeError(f"{type(layer).__name__} chooses its own kernels")
         check_engine(layer.moe_config)
         # vLLM raises if none of its own kernels fits, as in batch-invariant mode for some formats.
         with _without_kernel_choice():
@@ -45,7 +50,7 @@ def _offer(layer: Any, name: str, make_method: Callable[[], Any]) -> Any:
 
 
 def install() -> None:
-    original = RoutedExperts._get_quant_method
+    original, original_init = RoutedExperts._get_quant_method, RoutedExperts.__init__
     if getattr(original, "offers_to_ragtile", False):
         return
     parameters = list(inspect.signature(original).parameters)
@@ -57,8 +62,17 @@ def install() -> None:
     def get_quant_method(self: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
         return _offer(self, prefix, lambda: original(self, prefix, quant_config, moe_config))
 
+    @functools.wraps(original_init)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        original_init(self, *args, **kwargs)
+        if _chooses_own_kernels(self):  # it may never have called the hook
+            reason = CannotServeError(f"{type(self).__name__} chooses its own kernels")
+            LOG.decline(self.layer_name, reason)
+
     vars(get_quant_method)["offers_to_ragtile"] = True
     # These variables key vLLM's cache of compiled graphs. A graph that was traced without ragtile
     # may pad the hidden states for another kernel.
     envs.environment_variables["RAGTILE_VLLM"] = lambda: ragtile.__version__
-    RoutedExperts._get_quant_method = get_quant_method
+    # They are also the variables that vLLM copies to Ray's workers.
+    envs.environment_variables[FP8_ACTIVATIONS] = lambda: os.environ.get(FP8_ACTIVATIONS)
+    RoutedExperts._get_quant_method, RoutedExperts.__init__ = get_quant_method, init

@@ -22,7 +22,7 @@ import ragtile
 from ragtile.integrations._engines import Log
 from ragtile.integrations.vllm._experts import RagtileBatchedExperts, RagtileExperts
 from ragtile.integrations.vllm._plan import DEEPEP, Plan
-from ragtile.integrations.vllm._weights import spread_matrix_scales
+from ragtile.integrations.vllm._weights import keep, spread_matrix_scales, zero_weights
 
 LOG = Log("vLLM")
 
@@ -51,6 +51,21 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
         hidden_size = maybe_roundup_layer_hidden_size(hidden_size, act_dtype, moe_parallel_config)
         return hidden_size, self.plan.intermediate
 
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        sizes = num_experts, hidden_size, intermediate_size_per_partition
+        super().create_weights(layer, *sizes, params_dtype, **extra_weight_attrs)
+        if hidden_size != self.moe.hidden_dim_unpadded:
+            # DeepEP pads H. The loader leaves the padding as it finds it, which may be NaN.
+            zero_weights(layer, self.plan.layout)
+
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """What the dispatcher does to the tokens. ragtile quantizes any that arrive plain."""
         parallel = self.moe.moe_parallel_config
@@ -66,6 +81,8 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
 
     def process_weights_after_loading(self, layer: Any) -> None:
         spread_matrix_scales(layer, self.plan.layout)
+        if layer.apply_router_weight_on_input:
+            keep(layer, "ragtile_one", torch.ones((), dtype=torch.float32, device=self.moe.device))
         if self.moe_kernel is None:  # a reload keeps it
             self.moe_quant_config = self.get_fused_moe_quant_config(layer)
             dispatcher = maybe_make_prepare_finalize(
@@ -78,7 +95,7 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
         LOG.summarize()
 
     def make_kernel(self, layer: Any, dispatcher: Any) -> Any:
-        common = functools.partial(self.plan.operands, layer), self.moe, self.moe_quant_config
+        common = self.plan, layer, self.moe_quant_config
         if dispatcher.activation_format != FusedMoEActivationFormat.BatchedExperts:
             return FusedMoEKernel(dispatcher, RagtileExperts(*common))
         experts = RagtileBatchedExperts(

@@ -33,10 +33,13 @@ class Plan:
 
 def check_engine(config: Any) -> None:
     """The obstacles that do not depend on the weights."""
-    parallel = config.moe_parallel_config
+    parallel, engine = config.moe_parallel_config, get_current_vllm_config()
+    # Ergo tells its kernel so only once the weights are loaded, and accepts none but vLLM's.
+    if engine.model_config is not None and engine.model_config.hf_config.model_type == "ergo":
+        raise CannotServeError("the model normalizes each expert's result before the sum")
     if config.is_lora_enabled:
         raise CannotServeError("LoRA is enabled")
-    if get_current_vllm_config().parallel_config.enable_elastic_ep:
+    if engine.parallel_config.enable_elastic_ep:
         raise CannotServeError("elastic expert parallelism is enabled")
     dispatches = parallel.use_all2all_kernels or parallel.all2all_backend == "passthrough"
     if dispatches and parallel.all2all_backend not in _DISPATCHERS:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ragtile import Quantized
 from ragtile.integrations._engines import CannotServeError
@@ -69,6 +70,21 @@ def layout_of(method: Any) -> Layout:
     return _LAYOUTS[name]
 
 
+def keep(layer: Any, name: str, value: Tensor) -> None:
+    """Makes it a buffer, which survives sleep. A reload keeps the address for CUDA graphs."""
+    # A layerwise reload hides the buffer meanwhile, and then restores it without copying to it.
+    kept = vars(layer).setdefault("ragtile_buffers", {})
+    if name in kept:
+        kept[name].copy_(value)
+    layer.register_buffer(name, kept.setdefault(name, value), persistent=False)
+
+
+def zero_weights(layer: Any, layout: Layout) -> None:
+    for stack in ("w13", "w2"):
+        for part in filter(None, (layout.data, layout.scales)):
+            getattr(layer, f"{stack}_{part}").data.zero_()
+
+
 def spread_matrix_scales(layer: Any, layout: Layout) -> None:
     """Repeats the scales of gate and up for their rows. vLLM's kernels keep one of the two."""
     if layout.matrix_scales is None:
@@ -79,12 +95,7 @@ def spread_matrix_scales(layer: Any, layout: Layout) -> None:
         scales = 1 / scales if layout.reciprocal else scales.clone()
         if scales.shape[1] == 2:
             scales = scales.repeat_interleave(rows // 2, 1)
-        name = f"{stack}_ragtile_scales"
-        old = getattr(layer, name, None)
-        if old is not None and old.device == scales.device:
-            old.copy_(scales)  # the weights were reloaded, and CUDA graphs hold this address
-        else:
-            layer.register_buffer(name, scales, persistent=False)
+        keep(layer, f"{stack}_ragtile_scales", scales)
 
 
 def read_stack(layer: Any, layout: Layout, stack: str) -> Quantized:
