@@ -1,12 +1,11 @@
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import ragtile
-import torch
-from model_runner import STEPS, run
+from model_runner import STEPS, generate, run
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 
 
 @pytest.mark.parametrize(
@@ -29,6 +28,23 @@ def test_a_checkpoint_runs_on_ragtile(checkpoints, kind, format, options, descri
     ]
 
 
+def _generate_as_on_a_gpu(runner):
+    """There the model leaves the routed scaling factor to its router or its experts."""
+    with mock.patch("sglang.srt.models.glm4_moe._is_cuda", True):
+        return generate(runner)
+
+
+def test_on_a_gpu_the_router_applies_the_routed_scaling_factor(checkpoints):
+    checkpoint = checkpoints("glm4_moe", "fp8_128x128")
+    with (
+        mock.patch("ragtile.integrations.sglang._plan.is_cpu", return_value=False),
+        mock.patch("ragtile.supports", return_value=True),
+    ):
+        (tokens, logprobs, calls), _ = run(checkpoint, _generate_as_on_a_gpu)
+    checkpoint.assert_matches(tokens, logprobs)
+    assert calls == 2 * (STEPS + 1)
+
+
 _DECLINED = {
     "its weights are not quantized": {"quant_config": None},
     "its checkpoint is not FP8 in blocks of [128, 128]": {"quant_config": Fp8Config(True)},
@@ -46,22 +62,16 @@ def _layer(**options):
     return FusedMoE(4, 256, 128, 0, 2, **{"quant_config": block_fp8, "prefix": "moe"} | options)
 
 
-def _routing_weight(on_cpu):
-    """What a weight of 1 becomes, with a routed scaling factor of 2.5."""
-    with (
-        mock.patch("ragtile.integrations.sglang._plan.is_cpu", return_value=on_cpu),
-        mock.patch("ragtile.supports", return_value=True),
-    ):
-        layer = _layer(routed_scaling_factor=2.5)
-    routing = SimpleNamespace(topk_ids=None, topk_weights=torch.ones(1, 1))
-    with mock.patch("ragtile.moe") as moe:
-        layer.run_moe_core(SimpleNamespace(hidden_states=None, topk_output=routing))
-    return moe.call_args.args[4].item()
+def _padded_scales():
+    """Down's scales before loading, where SGLang pads I from 96 to 128 as it does on a GPU."""
+    with mock.patch("sglang.srt.layers.quantization.mxfp4._is_cpu", False):
+        layer = FusedMoE(4, 256, 96, 0, 2, quant_config=Mxfp4Config(None, True), prefix="moe")
+    return layer.w2_weight_scale[0, 0].tolist()
 
 
 def _single_layers(runner):
     adopted = [hasattr(_layer(**options).quant_method, "plan") for options in _DECLINED.values()]
-    return adopted, _routing_weight(on_cpu=True), _routing_weight(on_cpu=False)
+    return adopted, _padded_scales()
 
 
 @pytest.fixture(scope="module")
@@ -70,12 +80,12 @@ def single_layers(checkpoints):
 
 
 def test_other_layers_stay_with_sglang(single_layers):
-    (adopted, _, _), log = single_layers
+    (adopted, _), log = single_layers
     assert not any(adopted)
     prefix = "ragtile leaves moe, and later layers like it, to SGLang: "
     assert log[1:] == [prefix + reason for reason in _DECLINED]
 
 
-def test_the_routed_scale_is_applied_only_where_the_model_does_not(single_layers):
-    (_, on_cpu, on_gpu), _ = single_layers
-    assert (on_cpu, on_gpu) == (1, 2.5)
+def test_mxfp4_is_padded_with_the_least_scale(single_layers):
+    (_, scales), _ = single_layers
+    assert scales == [0] * 4

@@ -33,9 +33,6 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         routing, options = dispatch_output.topk_output, self.plan.options
-        weights = routing.topk_weights
-        if self.plan.routed_scale != 1:
-            weights = weights * self.plan.routed_scale
         if layer.with_bias:
             options = options | {
                 "gate_up_bias": layer.w13_weight_bias.data,
@@ -43,7 +40,7 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
             }
         gate_up, down = self._read_stack(layer, "w13"), self._read_stack(layer, "w2")
         # The dispatcher has made the ids local, with -1 for other ranks' experts.
-        hidden, ids = dispatch_output.hidden_states, routing.topk_ids
+        hidden, ids, weights = dispatch_output.hidden_states, routing.topk_ids, routing.topk_weights
         return StandardCombineInput(ragtile.moe(hidden, gate_up, down, ids, weights, **options))
 
 
@@ -66,8 +63,8 @@ def _offer(layer: Any) -> None:
     method = layer.quant_method
     method.__class__ = _subclass(method.__class__)
     method.plan = plan
-    # Marlin would have the weights padded, and the router apply the routed scale.
-    method.use_marlin = method.fuse_routed_scaling_factor_in_topk = False
+    method.use_marlin = False  # it would have the weights padded
+    method.fuse_routed_scaling_factor_in_topk = plan.router_scales
     LOG.serve(name, plan.label, plan.options["activation_format"])
 
 
@@ -77,6 +74,10 @@ def _before_weights(method: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
 
 def _after_layer(result: None, layer: Any, *args: Any, **kwargs: Any) -> None:
     _offer(layer)  # a layer with any other method gets its warning here
+    if isinstance(layer.quant_method, RagtileMethod) and layer.quant_method.plan.format == "mxfp4":
+        # SGLang pads I with scales of 1. With FP8 activations, those would round the small weights
+        # that share their 128 columns.
+        layer.w2_weight_scale.data.zero_()
 
 
 def install() -> None:
@@ -86,7 +87,7 @@ def install() -> None:
         "moe.fused_moe_triton.layer.FusedMoE.__init__": (_after_layer, HookType.AFTER),
     }
     # SGLang only logs a hook whose target is missing, and never misses an unused override.
-    for name in hooks:
+    for name in (*hooks, "moe.fused_moe_triton.layer._fuses_routed_scaling_factor_in_topk"):
         pkgutil.resolve_name(f"sglang.srt.layers.{name}")
     for name in ("process_weights_after_loading", "apply"):
         getattr(FusedMoEMethodBase, name)

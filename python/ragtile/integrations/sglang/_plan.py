@@ -21,7 +21,7 @@ class Plan:
     format: str
     scales: str  # the parameter's name, without `w13_` or `w2_`
     options: dict[str, Any]  # for `moe`
-    routed_scale: float
+    router_scales: bool  # the router must apply the routed scaling factor
 
 
 def _check_engine(layer: Any) -> None:
@@ -93,6 +93,6 @@ def make_plan(layer: Any) -> Plan:
     check_alignment(format, layer.hidden_size, intermediate)
     options = _gating(config)
     options["activation_format"] = activation_format(format, "cpu" if is_cpu() else "cuda")
-    # SGLang's models leave this factor to the kernel on a GPU, and apply it themselves on a CPU.
-    routed_scale = 1.0 if is_cpu() else config.routed_scaling_factor or 1.0
-    return Plan(label, format, scales, options, routed_scale)
+    # On a CPU, SGLang's models apply this factor to the result themselves.
+    router_scales = not is_cpu() and config.routed_scaling_factor not in (None, 1)
+    return Plan(label, format, scales, options, router_scales)
