@@ -17,6 +17,9 @@ struct SearchedCodes {
   int above;
 };
 
+template <class Format>
+concept Searchable = requires { Format::kSearchedCodes; };
+
 template <int kRows>
 struct BlockFp8 {
   using Element = E4M3;

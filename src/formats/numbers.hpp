@@ -87,6 +87,7 @@ struct E4M3 {
   static constexpr ragtile_dtype kDtype = RAGTILE_DTYPE_FLOAT8_E4M3;
   static constexpr int kPerByte = 1;
   static constexpr float kMax = 448;
+  static constexpr float kLeastNormal = 0x1p-6F;
   static constexpr float kQuotientLimit = 512;  // see Divider
   static constexpr uint8_t kNan = 0x7F;
 
@@ -139,11 +140,11 @@ struct E2M1 {
   static RAGTILE_HOST_DEVICE uint32_t encode(float x) {
     return min(biased_code(x) - bits_of(kRounder), 7U) | sign_code<3>(x);
   }
-  // The value nearest to a magnitude, in fewer operations than encoding and decoding it.
-  static RAGTILE_HOST_DEVICE float round(float magnitude) {
-    const float saturated = min(magnitude, kMax);
-    const float binade = float_of(max(bits_of(saturated) & kFloatInfinity, bits_of(1.0F)));
-    return fmaf(binade, -kRounder / 2, fmaf(binade, kRounder / 2, saturated));
+  // A number whose ulp is the spacing of the values around `magnitude * factor`, which is below 7.
+  // Adding and subtracting it rounds to the nearest value, even an eighth away from that product.
+  static RAGTILE_HOST_DEVICE float rounder(float magnitude, float factor) {
+    const uint32_t binade = bits_of(magnitude * (factor * (kRounder / 2))) & kFloatInfinity;
+    return float_of(max(binade, bits_of(kRounder / 2)));
   }
   // Reads the low nibble.
   static RAGTILE_HOST_DEVICE float decode(uint32_t code) {

@@ -2,12 +2,11 @@
 // error. Every multiply-add is explicit, so that each backend makes the same choice.
 #pragma once
 
+#include <concepts>
+
 #include "formats/formats.hpp"
 
 namespace ragtile::formats {
-
-template <class Format>
-concept Searchable = requires { Format::kSearchedCodes; };
 
 template <Searchable Format>
 class ScaleSearch {
@@ -29,24 +28,15 @@ class ScaleSearch {
   // Errors are in units of the usual scale, so they neither overflow nor vanish.
   RAGTILE_HOST_DEVICE void measure(const Floats& values, const Floats& importance,
                                    Errors& errors) const {
-    float ratios[kCandidates];
-    float inverse_ratios[kCandidates];
-    const float inverse_usual = 1 / usual_.value();
-    for (int i = 0; i < kCandidates; ++i) {
-      ratios[i] = candidate(i).value() * inverse_usual;
-      inverse_ratios[i] = 1 / ratios[i];
-      errors[i] = 0;
-    }
     const float inverse_scale = 1 / effective_scale_;
-    float energy = 0;
-    for (int element = 0; element < kVectorLength; ++element) {
-      const float x = fabsf(values[element]) * inverse_scale;
-      energy = fmaf(x * importance[element], x, energy);
-      for (int i = 0; i < kCandidates; ++i) {
-        const float error = fmaf(-E2M1::round(x * inverse_ratios[i]), ratios[i], x);
-        errors[i] = fmaf(error * importance[element], error, errors[i]);
-      }
+    Floats magnitudes;
+    for (int i = 0; i < kVectorLength; ++i) magnitudes[i] = fabsf(values[i]) * inverse_scale;
+    if (std::same_as<Scale, E4M3> && candidate(0).value() >= E4M3::kLeastNormal) {
+      measure_in_groups<min(kCandidates, 3)>(magnitudes, importance, errors);
+    } else {
+      measure_in_groups<1>(magnitudes, importance, errors);
     }
+    const float energy = weighted_squares(magnitudes, importance);
     errors[kUsual] = fmaf(-kMargin, energy, errors[kUsual]) - kSubnormalMargin;
   }
 
@@ -71,6 +61,44 @@ class ScaleSearch {
 
   [[nodiscard]] RAGTILE_HOST_DEVICE Scale candidate(int index) const {
     return {static_cast<uint8_t>(min(max(usual_.code + index - kUsual, 1), Scale::kNan - 1))};
+  }
+
+  static RAGTILE_HOST_DEVICE float weighted_squares(const Floats& values, const Floats& weights) {
+    float sum = 0;
+    for (int i = 0; i < kVectorLength; ++i) sum = fmaf(values[i] * weights[i], values[i], sum);
+    return sum;
+  }
+
+  // Normal E4M3 scales are at most an eighth apart, so three of them can share a rounder.
+  template <int kGroup>
+  RAGTILE_HOST_DEVICE void measure_in_groups(const Floats& magnitudes, const Floats& importance,
+                                             Errors& errors) const {
+    static_assert(kCandidates % kGroup == 0);
+    const float inverse_usual = 1 / usual_.value();
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+    for (int first = 0; first < kCandidates; first += kGroup) {
+      float ratios[kGroup];
+      float inverses[kGroup];
+      for (int member = 0; member < kGroup; ++member) {
+        ratios[member] = candidate(first + member).value() * inverse_usual;
+        inverses[member] = 1 / ratios[member];
+      }
+      Floats residuals[kGroup];
+      for (int i = 0; i < kVectorLength; ++i) {
+        // Past this limit, every member rounds to the greatest code.
+        const float x = min(magnitudes[i], ratios[0] * E2M1::kQuotientLimit);
+        const float rounder = E2M1::rounder(x, inverses[kGroup / 2]);
+        for (int member = 0; member < kGroup; ++member) {
+          const float rounded = fmaf(x, inverses[member], rounder) - rounder;
+          residuals[member][i] = fmaf(-rounded, ratios[member], magnitudes[i]);
+        }
+      }
+      for (int member = 0; member < kGroup; ++member) {
+        errors[first + member] = weighted_squares(residuals[member], importance);
+      }
+    }
   }
 
   Scale usual_;

@@ -7,7 +7,6 @@
 
 #include "core/error.hpp"
 #include "formats/formats.hpp"
-#include "formats/scale_search.hpp"
 
 namespace ragtile::formats {
 

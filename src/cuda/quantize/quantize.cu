@@ -64,10 +64,11 @@ struct Parameters {
   Team teams;
 };
 
-template <class Format>
+// A search may choose a scale that is too small for the amax. The divider then saturates.
+template <class Format, class Method>
 __device__ __forceinline__ void divide(Floats& values, typename Format::Scale scale,
                                        const formats::Divider& divider) {
-  if constexpr (requires { Format::inverse_scale(scale); }) {
+  if constexpr (std::same_as<Method, Nearest> && requires { Format::inverse_scale(scale); }) {
 #pragma unroll
     for (float& value : values) value *= Format::inverse_scale(scale);
   } else {
@@ -106,7 +107,7 @@ __device__ __forceinline__ void quantize_block(const InputVector<Input>* inputs,
     if (divides) {
       Floats values;
       inputs[vector].unpack(values);
-      divide<Format>(values, scale, divider);
+      divide<Format, Method>(values, scale, divider);
 #pragma unroll
       for (int word = 0; word < Codes::kWords; ++word) {
         codes.words[word] =
