@@ -6,7 +6,7 @@ from numbers import Integral
 import torch
 from torch.autograd import forward_ad
 
-from ragtile._formats import FORMATS, FP8_1X128, METHODS, ROW_FORMATS
+from ragtile._formats import FP8_1X128, METHODS, ROW_FORMATS, SEARCHED_FORMATS
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -97,8 +97,8 @@ def check_format(name: str, format: str, formats: Collection[str]) -> None:
 
 def check_method(name: str, method: object, format: str) -> None:
     check_choice(name, method, METHODS)
-    if method == "search" and not FORMATS[format].has_search:
-        able = " and ".join(each for each, spec in FORMATS.items() if spec.has_search)
+    if method == "search" and format not in SEARCHED_FORMATS:
+        able = " and ".join(SEARCHED_FORMATS)
         raise ValueError(f"{name} is 'search', but {format} has no search; only {able} have one")
 
 

@@ -47,6 +47,7 @@ class Format(NamedTuple):
 
 
 FORMATS = {row[0]: Format(*row[1:]) for row in _native.formats()}
+SEARCHED_FORMATS = tuple(name for name, format in FORMATS.items() if format.has_search)
 
 GEMM_PAIRS = _native.gemm_pairs()
 # For each format of weights, the formats of the rows that they multiply. The first is the default.

@@ -61,6 +61,8 @@ def assert_within_rounding(actual, expected):
     [
         *(("llama", {"tie_word_embeddings": True}, format) for format in FORMATS),
         ("llama", {}, "mxfp8 --include lm_head --include embed_tokens --exclude layers.0"),
+        ("llama", {}, "nvfp4 --method search"),
+        ("llama", {}, "mxfp4 --method search"),
         ("llama", {"intermediate_size": 72}, "mxfp4"),
         ("qwen3_moe", MOE, "fp8_128x128"),
         ("qwen3_moe", MOE, "mxfp4"),
@@ -105,13 +107,18 @@ def test_block_fp8_fits_the_modules_that_transformers_uses_on_a_gpu(tmp_path, op
     assert shapes(model.state_dict()) == shapes(stored(folder))
 
 
-@pytest.mark.parametrize("format", FORMATS[1:])
-def test_compressed_tensors_decodes_our_experts(tmp_path, format):
+@pytest.mark.parametrize(
+    "options", [*FORMATS[1:], "mxfp4 --calibration {}", "nvfp4 --calibration {}"]
+)
+def test_compressed_tensors_decodes_our_experts(tmp_path, options):
+    from calibration import random_text, save_tokenizer
     from compressed_tensors.compressors import BaseCompressor
 
     new_model("mixtral", num_local_experts=2).save_pretrained(tmp_path / "in")
-    folder = tmp_path / "out"
-    convert(tmp_path / "in", folder, f"{format} --exclude self_attn")
+    save_tokenizer(tmp_path / "in")
+    folder, text = tmp_path / "out", tmp_path / "text.txt"
+    text.write_text(random_text(200))
+    convert(tmp_path / "in", folder, f"{options.format(text)} --exclude self_attn")
     config = compressed_tensors.QuantizationConfig.model_validate(marker(folder))
     compressor = BaseCompressor.get_value_from_registry(config.format)
     scheme, on_disk, ours = config.config_groups["group_0"], stored(folder), ragtile.load(folder)
@@ -183,6 +190,21 @@ def test_our_comfyui_file_holds_comfy_kitchens_tensors(tmp_path, format, shape):
         assert on_disk[name].dtype == tensor.dtype
         assert_same_bytes(on_disk[name], tensor)
     assert_within_rounding(values(ragtile.load(folder)["a.weight"]), theirs.dequantize())
+
+
+def test_comfy_kitchen_decodes_what_the_search_wrote(tmp_path):
+    x, folder = weight(130, 71).float(), tmp_path / "out"
+    source = write_model(tmp_path / "in", {"a.weight": x})
+    convert(source, folder, "nvfp4 --target comfyui --method search")
+    on_disk, layout = stored(folder), KITCHEN_LAYOUTS["nvfp4"]
+    params = kitchen.get_layout_class(layout).Params(
+        scale=on_disk["a.weight_scale_2"],
+        block_scale=on_disk["a.weight_scale"],
+        orig_dtype=x.dtype,
+        orig_shape=x.shape,
+    )
+    theirs = kitchen.QuantizedTensor(on_disk["a.weight"], layout, params).dequantize()
+    assert_within_rounding(theirs, values(ragtile.quantize(x, "nvfp4", method="search")))
 
 
 def test_we_read_a_mixed_file_of_comfy_kitchens_tensors(tmp_path):

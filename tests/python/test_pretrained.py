@@ -137,6 +137,8 @@ def test_weights_that_cannot_run_are_decoded_with_a_warning(source, tmp_path):
         ({}, ValueError, "has no quantized weights; .* give a format"),
         ({"format": "int4"}, ValueError, "int4"),
         ({"exclude": ["lm_head"]}, ValueError, "need a format"),
+        ({"format": "mxfp8", "method": "search"}, ValueError, "mxfp8 has no search"),
+        ({"method": "search"}, ValueError, "method is 'search'; .* needs a format"),
         ({"format": "mxfp8", "exclude": ["nothing"]}, ValueError, "matches no tensor"),
         ({"format": "mxfp8", "tp_size": 2}, TypeError, "does not take tp_size"),
         ({"format": "mxfp8", "tp_plan": "auto"}, TypeError, "does not take tp_plan"),

@@ -82,7 +82,7 @@ def expert_stacks(module: nn.Module) -> tuple[str, ...]:
     return stacks if all(name in module._parameters for name in stacks) else ()
 
 
-def _holds_transposed(experts: nn.Module) -> bool:
+def holds_transposed(experts: nn.Module) -> bool:
     return bool(getattr(experts, "is_transposed", has_dense_input(experts)))
 
 
@@ -91,7 +91,7 @@ def _separate_experts(modules: Iterable[nn.Module]) -> list[Any]:
     experts = next(filter(expert_stacks, modules), None)
     if experts is None or not getattr(experts, "is_concatenated", True):
         return []
-    merge, turn = loading.MergeModulelist(0), [loading.Transpose(1, 2)] * _holds_transposed(experts)
+    merge, turn = loading.MergeModulelist(0), [loading.Transpose(1, 2)] * holds_transposed(experts)
     halves = ["experts.*.gate_proj.weight", "experts.*.up_proj.weight"]
     join = [merge, loading.Concatenate(1), *turn]
     return [
@@ -215,7 +215,7 @@ class Architecture:
     def _orient(self, recipe: Recipe, by_target: Mapping[str, Recipe], headers: Headers) -> None:
         """Stacks are stored either way round. A square one follows the other of its layer."""
         target = recipe.targets[0]
-        recipe.target_is_transposed = _holds_transposed(self.holder(target))
+        recipe.target_is_transposed = holds_transposed(self.holder(target))
         operations = recipe.converter.operations if recipe.converter else []
         if not all(isinstance(operation, loading.Transpose) for operation in operations):
             return

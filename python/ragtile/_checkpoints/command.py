@@ -15,7 +15,7 @@ from ragtile._checkpoints.destination import check_free, is_one_file
 from ragtile._checkpoints.files import open_checkpoint
 from ragtile._checkpoints.report import printable
 from ragtile._checkpoints.writers.common import FP8_PER_TENSOR
-from ragtile._formats import FORMATS
+from ragtile._formats import FORMATS, SEARCHED_FORMATS
 from ragtile._machine import runs_on_gpu, why_gpu_cannot_quantize
 
 _FORMAT_HELP = (
@@ -26,6 +26,25 @@ _FORMAT_HELP = (
 
 def _patterns(help: str) -> object:
     return typer.Option(metavar="PATTERN", help=f"{help} May be repeated.")
+
+
+def _read_calibration(path: Path, method: str, format: str) -> str:
+    if method == "nearest":
+        raise ValueError("--calibration guides the search, but --method is nearest")
+    if format not in SEARCHED_FORMATS:
+        able = " or ".join(SEARCHED_FORMATS)
+        raise ValueError(
+            f"--calibration guides the search, so --format must be {able}, not {format}"
+        )
+    try:
+        text = path.read_text(encoding="utf-8-sig").strip()
+    except OSError as error:
+        raise OSError(f"--calibration {path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"--calibration {path} is not UTF-8 text: {error}") from None
+    if not text:
+        raise ValueError(f"--calibration {path} is empty")
+    return text
 
 
 def quantize(
@@ -43,6 +62,21 @@ def quantize(
     exclude: Annotated[
         list[str] | None, _patterns("Keep these tensors, such as layers.0 or '*_attn'.")
     ] = None,
+    method: Annotated[
+        str | None,
+        typer.Option(
+            help="nearest, or search, which loses less in mxfp4 and nvfp4. "
+            "By default nearest, or search with --calibration."
+        ),
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Run the model over this UTF-8 text, so that the search favours the weights that "
+            "matter. The whole model must fit in memory.",
+        ),
+    ] = None,
 ) -> None:
     """Quantize a model's weights, and report each one's size and error."""
     device = torch.device("cuda" if runs_on_gpu(needs_gemm=False) else "cpu")
@@ -50,15 +84,22 @@ def quantize(
         print(f"warning: converting on the CPU, because {reason}", file=sys.stderr)
     console = Console(stderr=True)
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
+    if method is None:
+        method = "search" if calibration else "nearest"
     try:
         check_free(destination)  # before a download, not after
+        text = _read_calibration(calibration, method, format) if calibration else ""
         other_models = not is_one_file(destination)
         with open_checkpoint(source, other_models=other_models) as checkpoint, progress:
             total = sum(stored.size for stored in checkpoint.tensors.values())
-            advance = partial(progress.advance, progress.add_task("Quantizing", total=total))
+            task = progress.add_task("Quantizing", total=total, visible=False)
+            advance = partial(progress.advance, task)
             conversion = Conversion(
-                checkpoint, format, target, include or [], exclude or [], device, advance
+                checkpoint, format, method, target, include or [], exclude or [], device, advance
             )
+            if calibration:
+                conversion.calibrate(text, calibration, progress)
+            progress.reset(task, visible=True)
             report = conversion.write(destination)
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)

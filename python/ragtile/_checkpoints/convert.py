@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from rich.progress import Progress
 
 from ragtile._checkpoints import advice, destination, markers
 from ragtile._checkpoints.contents import Contents
@@ -21,15 +22,22 @@ from ragtile._checkpoints.shard import Entry, ShardWriter
 from ragtile._checkpoints.source import Source
 from ragtile._checkpoints.weights import WeightQuantizer
 from ragtile._checkpoints.writers import comfyui
+from ragtile._checkpoints.writers.common import Writer
+from ragtile._checks import check_method
 
 if TYPE_CHECKING:
     from ragtile._checkpoints.architecture import Architecture
 
 
-def _architecture(source: Source, warn: Callable[[str], None]) -> "Architecture | None":
+def _architecture(
+    source: Source, writer: Writer, warn: Callable[[str], None]
+) -> "Architecture | str":
+    """Or the reason why there is none."""
     config = source.checkpoint.config
+    if writer is comfyui:
+        return "--target is comfyui"
     if "model_type" not in config:
-        return None
+        return f"{source.checkpoint.folder} has no {CONFIG} with a model_type"
     cause = "it is not installed"
     if find_spec("transformers"):
         try:
@@ -41,11 +49,12 @@ def _architecture(source: Source, warn: Callable[[str], None]) -> "Architecture 
             cause = f"no tensor has a name that {type(model.model).__name__} knows"
         except Exception as error:  # Imports and constructors can raise anything.
             cause = " ".join(str(error).split()) or repr(error)
+    reason = f"it could not describe this model ({cause})"
     warn(
         "transformers may misread the result: layers were chosen by their names alone, "
-        f"because it could not describe this model ({cause})"
+        f"because {reason}"
     )
-    return None
+    return reason
 
 
 class Conversion:
@@ -58,28 +67,47 @@ class Conversion:
         self,
         checkpoint: Checkpoint,
         format: str,
+        method: str,
         target: str,
         include: Sequence[str],
         exclude: Sequence[str],
         device: torch.device,
         advance: Callable[[int], None],
     ) -> None:
-        self._advance = advance
+        self._advance, self._device = advance, device
         writer = writer_for(format, target)
+        check_method("--method", method, format)
         self._source = source = Source(Contents(checkpoint), format)
         warnings: list[str] = []
-        self._model = None if writer is comfyui else _architecture(source, warnings.append)
+        found = _architecture(source, writer, warnings.append)
+        self._model = None if isinstance(found, str) else found
+        self._why_no_model = found if isinstance(found, str) else ""
         selection = Selection(source, self._model, format, writer, include, exclude)
         self._selection = selection
-        self._quantize = WeightQuantizer(source, selection, format, writer.layout(format), device)
+        layout = writer.layout(format)
+        self._quantize = WeightQuantizer(source, selection, format, method, layout, device)
         headers = self._quantize.headers
         self._convention = Convention(headers, self._model, checkpoint.config, target)
         marker = self._convention.marker()
         self._marker: Json = {markers.KEY: marker} if marker else {}
-        self._report = Report(format, self._convention.writer.NAME, device.type, warnings=warnings)
+        self._report = Report(
+            format, method, self._convention.writer.NAME, device.type, warnings=warnings
+        )
         self._names_in = defaultdict(list)
         for name in source.headers:
             self._names_in[checkpoint.tensors[source.contents.parts[name][0]].shard].append(name)
+
+    def calibrate(self, text: str, origin: Path, progress: Progress) -> None:
+        """Weights the search by what each layer is given when the model reads `text`."""
+        if self._model is None:
+            raise ValueError(
+                f"--calibration runs the model in transformers, but {self._why_no_model}"
+            )
+        from ragtile._checkpoints.calibration import calibrate
+
+        self._quantize.importance, self._report.calibration = calibrate(
+            self._source, self._model, self._selection.chosen, text, origin, self._device, progress
+        )
 
     def _entries_of(self, name: str) -> dict[str, Entry]:
         parts = self._convention.pack(name, self._quantize.headers[name])

@@ -36,11 +36,13 @@ def _in_layer_order(row: Row) -> str:
 @dataclass
 class Report:
     format: str
+    method: str
     convention: str
     device: str
     rows: list[Row] = field(default_factory=list)
     left_out: list[Path] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    calibration: str = ""
     loading: str = ""
 
     @property
@@ -59,10 +61,13 @@ class Report:
             yield f"Not copied: {printable(str(path))}"
         errors = {row.name: row.outcome for row in self.rows if isinstance(row.outcome, float)}
         worst = max(errors, key=errors.__getitem__)
+        how = " with the search" if self.method == "search" else ""
         yield (
-            f"Quantized {len(errors)} of {len(self.rows)} tensors to {self.format} "
+            f"Quantized {len(errors)} of {len(self.rows)} tensors to {self.format}{how} "
             f"({self.convention} convention) on {self.device}."
         )
+        if self.calibration:
+            yield self.calibration
         yield f"Size: {decimal(sum(row.source_size for row in self.rows))} to {decimal(self.size)}."
         yield f"Largest error: {errors[worst]:.2%}, in {printable(worst)}."
         for warning in self.warnings:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ from ragtile._rearrange import empty
 
 _PIECE_ELEMENTS = 1 << 19
 _FP8_MAX = 448
-_NVFP4_MAX = 6 * _FP8_MAX
+# As in `quantize`, but weights that readers fuse must share their global scale.
+_NVFP4_MAX = {"nearest": 6 * _FP8_MAX, "search": 6 * 256}
 
 
 def _norm(values: Tensor) -> float:
@@ -48,6 +50,7 @@ class WeightQuantizer:
 
     Attributes:
         headers: every weight on the meta device.
+        importance: for the search, that of the weights that have one.
     """
 
     def __init__(
@@ -55,11 +58,14 @@ class WeightQuantizer:
         source: Source,
         selection: Selection,
         format: str,
+        method: str,
         layout: dict[str, str],
         device: torch.device,
     ) -> None:
         self._source, self._selection = source, selection
         self._format, self._layout, self._device = format, layout, device
+        self._method = method
+        self.importance: dict[str, Tensor] = {}
         self._global_scales: dict[str, Tensor] = {}
         self._fused_sets = defaultdict(list)
         self.headers: dict[str, Weight] = dict(source.headers)
@@ -101,8 +107,19 @@ class WeightQuantizer:
         if name not in self._global_scales:
             members = self._fused_sets[self._selection.fused_set(name)]
             amax = torch.stack([self._amax(member) for member in members]).amax(0)
-            self._global_scales |= dict.fromkeys(members, _scale_for(amax, _NVFP4_MAX))
+            scale = _scale_for(amax, _NVFP4_MAX[self._method])
+            self._global_scales |= dict.fromkeys(members, scale)
         return self._global_scales[name]
+
+    def _quantize_piece(
+        self, name: str, piece: Tensor, rows: slice, global_scale: Tensor | None
+    ) -> Quantized:
+        options: dict[str, Any] = {"method": self._method, **self._layout}
+        for_each_matrix = {"global_scale": global_scale, "importance": self.importance.get(name)}
+        for option, value in for_each_matrix.items():
+            if value is not None:
+                options[option] = (value[rows] if piece.dim() == 3 else value).to(self._device)
+        return quantize(piece, self._format, **options)
 
     def _quantized_pieces(self, name: str, weight: Quantized) -> Iterator[tuple[Tensor, Quantized]]:
         """Fills `weight`, and gives each piece with what it became."""
@@ -113,13 +130,10 @@ class WeightQuantizer:
         scale_rows = 0
         for start, piece in self._pieces(name):
             rows = slice(start, start + len(piece))
-            if (scale := weight.global_scale) is not None:
-                scale = (scale[rows] if scale.dim() else scale).to(self._device)
             if one_scale is not None:
                 q = _with_one_scale(piece, one_scale.to(self._device))
             else:
-                options = self._layout
-                q = quantize(piece, self._format, global_scale=scale, pow2_scales=False, **options)
+                q = self._quantize_piece(name, piece, rows, weight.global_scale)
             weight.data[rows] = q.data
             weight.scales[scale_rows : scale_rows + len(q.scales)] = q.scales
             scale_rows += len(q.scales)

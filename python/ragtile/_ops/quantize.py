@@ -28,7 +28,7 @@ def _stacked(operand: Operand) -> Operand:
 
 
 def _empty_quantized(
-    x: Tensor, global_scale: Tensor | None, encoding: int, *_: object
+    x: Tensor, global_scale: Tensor | None, encoding: int, *_options: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The last result is the global scale if it has to be found, and otherwise has no elements."""
     format, swizzled, _ = LAYOUTS[encoding]

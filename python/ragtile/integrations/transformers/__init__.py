@@ -13,6 +13,7 @@ def from_pretrained(
     name: str | os.PathLike[str],
     *,
     format: str | None = None,
+    method: str = "nearest",
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     activation_format: str | None = None,
@@ -23,6 +24,7 @@ def from_pretrained(
     Args:
         name: a model's folder, or its name on the Hugging Face hub.
         format: quantize to this while loading, as `ragtile quantize` would.
+        method: with `format`, `nearest` or `search`, as in `quantize`.
         include: with `format`, patterns of tensors to quantize as well.
         exclude: with `format`, patterns of tensors to keep.
         activation_format: `fp8_1x128` multiplies every MXFP4 weight by FP8 activations.
@@ -30,4 +32,4 @@ def from_pretrained(
     """
     from ragtile.integrations.transformers._loading import load_model
 
-    return load_model(name, format, include, exclude, activation_format, options)
+    return load_model(name, format, method, include, exclude, activation_format, options)

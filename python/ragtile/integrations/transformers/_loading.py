@@ -19,7 +19,12 @@ from ragtile._checkpoints.recipe import Recipe
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Source, is_activation_scale
 from ragtile._checkpoints.weights import WeightQuantizer
-from ragtile._checks import check_activation_format, check_choice, check_takes_activations
+from ragtile._checks import (
+    check_activation_format,
+    check_choice,
+    check_method,
+    check_takes_activations,
+)
 from ragtile._formats import FORMATS
 from ragtile._held import held_parts
 from ragtile._machine import runs_on_gpu
@@ -175,22 +180,31 @@ def _replace_modules(
 
 
 def _quantizing(
-    source: Source, format: str, include: Sequence[str], exclude: Sequence[str], model: Any
+    source: Source,
+    format: str,
+    method: str,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    model: Any,
 ) -> Weights:
     writer, architecture = writer_for(format, "huggingface"), Architecture(model, source.headers)
     selection = Selection(source, architecture, format, writer, include, exclude)
     device = torch.device("cuda" if runs_on_gpu(needs_gemm=False) else "cpu")
-    return WeightQuantizer(source, selection, format, {}, device)
+    return WeightQuantizer(source, selection, format, method, {}, device)
 
 
 def _weights_for(
-    contents: Contents, format: str | None, include: Sequence[str], exclude: Sequence[str]
+    contents: Contents,
+    format: str | None,
+    method: str,
+    include: Sequence[str],
+    exclude: Sequence[str],
 ) -> Callable[[Any], Weights]:
     if format is not None:
         include, exclude = (
             [each] if isinstance(each, str) else each for each in (include, exclude)
         )
-        return partial(_quantizing, Source(contents, format), format, include, exclude)
+        return partial(_quantizing, Source(contents, format), format, method, include, exclude)
     if not any(isinstance(header, Quantized) for header in contents.headers.values()):
         raise ValueError(
             f"{contents.checkpoint.path} has no quantized weights; to quantize it while it loads, "
@@ -202,6 +216,7 @@ def _weights_for(
 def load_model(
     name: str | os.PathLike[str],
     format: str | None,
+    method: str,
     include: Sequence[str],
     exclude: Sequence[str],
     activation_format: str | None,
@@ -210,6 +225,9 @@ def load_model(
     check_activation_format(activation_format)
     if format is not None:
         check_choice("format", format, FORMATS)
+        check_method("method", method, format)
+    elif method != "nearest":
+        raise ValueError(f"method is {method!r}; it chooses how to quantize, so it needs a format")
     elif include or exclude:
         raise ValueError("include and exclude choose what to quantize, so they need a format")
     for option in _REFUSED_OPTIONS:
@@ -217,7 +235,7 @@ def load_model(
             raise TypeError(f"ragtile's from_pretrained does not take {option}")
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     with open_checkpoint(name, **hub_options) as checkpoint:
-        weights_for = _weights_for(Contents(checkpoint), format, include, exclude)
+        weights_for = _weights_for(Contents(checkpoint), format, method, include, exclude)
         uses_disk = options.get("offload_folder") is not None
         loader = _Loader(weights_for, activation_format, uses_disk=uses_disk)
         kind, options = configured(checkpoint, options)
