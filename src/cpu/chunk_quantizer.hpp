@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 
 #include "cpu/rows.hpp"
 #include "formats/scale_search.hpp"
@@ -74,8 +75,6 @@ class ChunkQuantizer {
   }
 
   void search_scales(formats::ScaleContext context) {
-    using Search = formats::ScaleSearch<Format>;
-    using Floats = typename Search::Floats;
     alignas(64) std::array<float, kChunkColumns> importance;
     if (problem_.importance.present()) {
       read_floats<formats::Float32>(problem_.importance, {0, start_.matrix, start_.column},
@@ -84,19 +83,9 @@ class ChunkQuantizer {
       importance.fill(1);
     }
     for (int block = 0; block < blocks_; ++block) {
-      const Search search(scales_[block], context);
-      typename Search::Errors errors{};
-      for (int first = block * kWidth; first < (block + 1) * kWidth;
-           first += Search::kVectorLength) {
-        Floats values;
-        Floats weights;
-        std::copy_n(&values_[first], Search::kVectorLength, values);
-        std::copy_n(&importance[first], Search::kVectorLength, weights);
-        typename Search::Errors part;
-        search.measure(values, weights, part);
-        for (int i = 0; i < Search::kCandidates; ++i) errors[i] += part[i];
-      }
-      scales_[block] = search.best(errors);
+      scales_[block] =
+          formats::searched_scale<Format, kWidth>(scales_[block], context, &values_[block * kWidth],
+                                                  &importance[block * kWidth], std::identity{});
     }
   }
 

@@ -25,7 +25,7 @@ struct Nearest {
 
 template <class Format>
 class Search {
-  using ScaleSearch = formats::ScaleSearch<Format>;
+  static_assert(kQuantizedVectorLength == formats::kSearchVectorLength);
 
  public:
   __device__ Search(const QuantizeProblem& problem, Coordinate first) {
@@ -42,16 +42,12 @@ class Search {
   __device__ __forceinline__ Scale improve(Scale scale, formats::ScaleContext context,
                                            const InputVector<Input>& input) const {
     static_assert(Team::kVectorsEach == 1 && Team::kSize <= 2);
-    const ScaleSearch search(scale, context);
     Floats values;
     input.unpack(values);
-    typename ScaleSearch::Errors errors;
-    search.measure(values, importance_, errors);
-    if constexpr (Team::kSize == 2) {
-#pragma unroll
-      for (float& error : errors) error += __shfl_xor_sync(kAllLanes, error, 1);
-    }
-    return search.best(errors);
+    return formats::searched_scale<Format, kQuantizedVectorLength>(
+        scale, context, values, importance_, [](float own) {
+          return Team::kSize == 1 ? own : own + __shfl_xor_sync(kAllLanes, own, 1);
+        });
   }
 
  private:
