@@ -8,10 +8,12 @@ import torch
 from calibration import inputs_by_row, model_with_tokenizer, random_text
 from checkpoints import contents, convert, quantized_names, run, stored, values, weight, write_model
 from ragtile._checkpoints import calibration, weights
+from ragtile._checkpoints.architecture import Architecture
+from ragtile._checkpoints.observers import observe
 from ragtile.integrations.transformers import from_pretrained
 from reference import raw
 from safetensors.torch import save_file
-from tiny_models import logits
+from tiny_models import CLASSES, logits, tiny_model, typical_error
 
 LEAST_TOKENS = 64
 
@@ -114,6 +116,17 @@ def test_other_kinds_of_model(tmp_path, text, kind):
     unseen, total = map(int, re.search(r"(\d+) of (\d+) layers saw", report).groups())
     assert unseen < total
     assert (unseen > 0) == (kind == "llava")  # Text does not reach a vision tower.
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text", "nemotron_h", "ergo"])
+def test_observing_experts_does_not_change_the_model(kind):
+    if kind not in CLASSES:
+        pytest.skip(f"this transformers has no {kind}")
+    model = tiny_model(kind)
+    expected, architecture = logits(model), Architecture(model, {})
+    inputs = observe(model, architecture, filter(architecture.is_stack, model.state_dict()))
+    assert typical_error(logits(model), expected) < 1e-5
+    assert {seen.tokens.sum().item() for seen in inputs.values()} == {2 * 32}
 
 
 def test_a_source_in_fp8(source, tmp_path, text):

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 ROOT = Path(__file__).parents[2]
 PRINT_PEAK = "\nimport resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)"
@@ -38,3 +39,11 @@ def test_the_converted_model_is_small_and_answers(tmp_path):
         'from_pretrained(name, format="nvfp4")', "model"
     )
     assert_answers_in_two_gigabytes(recipe("docs/transformers.md", "granite") + ask, tmp_path)
+
+
+def test_a_calibrated_model_answers(tmp_path):
+    (tmp_path / "calibration.txt").write_text(topics["objects"], encoding="utf-8")
+    report = run(recipe("docs/checkpoints.md", "calibration.txt").split(), tmp_path)
+    assert "0 of 210 layers saw fewer than 64 tokens" in report
+    ask = recipe("README.md", "from_pretrained").replace(', format="nvfp4"', "")
+    assert_answers_in_two_gigabytes(re.sub(r"ibm-granite/[\w.-]+", "smollm2-nvfp4", ask), tmp_path)
