@@ -19,6 +19,7 @@ class ScaleSearch {
   static constexpr int kCandidates = kCodes.below + 1 + kCodes.above;
   // Another scale must win by more than rounding can explain, so no block ever gets worse.
   static constexpr float kMargin = 0x1p-20F;
+  static constexpr float kSubnormalMargin = 0x1p-140F;  // a tiny importance leaves few digits
 
  public:
   RAGTILE_HOST_DEVICE ScaleSearch(Scale usual, ScaleContext context, const float* values,
@@ -69,8 +70,8 @@ class ScaleSearch {
       for (int i = 0; i < kGroup; ++i) {
         const bool is_usual = first + i == kUsual;
         const float sum = total(errors[i]);
-        const float error = is_usual ? fmaf(-kMargin, energy, sum) : sum;
-        if (error < least || (is_usual && error == least)) {
+        const float error = is_usual ? fmaf(-kMargin, energy, sum) - kSubnormalMargin : sum;
+        if (error < least) {
           best = first + i;
           least = error;
         }

@@ -43,14 +43,19 @@ __device__ __forceinline__ uint32_t opaque(uint32_t constant) {
   return constant + threadIdx.y;  // all our blocks are one thread high
 }
 
-// The other half of programmatic dependent launch; see launch.hpp. With `launch_dependents` the
-// next kernel may take any free room on the GPU and wait there in its turn.
-__device__ __forceinline__ void griddepcontrol_wait(
-    [[maybe_unused]] bool launch_dependents = true) {
+// The next kernel may now take any free room on the GPU, and wait there in its turn.
+__device__ __forceinline__ void griddepcontrol_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// The other half of programmatic dependent launch; see launch.hpp.
+__device__ __forceinline__ void griddepcontrol_wait(bool launch_dependents = true) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (launch_dependents) asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  if (launch_dependents) griddepcontrol_launch_dependents();
 }
 
 // Safe before that wait: the L2 is coherent, so a later write cannot leave a stale copy.

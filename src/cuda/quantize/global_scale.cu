@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kPatchThreads) amax_kernel(const __grid_consta
         thread.matrix, thread.has_patch ? thread.patch_row : kNoRow,
         thread.patch_column * kPatchColumns + (vector * kTeam + member) * kVectorLength};
   };
-  if (blockIdx.x < kEarlyBlocks / 4) {
+  if (blockIdx.x < kEarlyBlocks / 4) {  // each member asks for one of its team's cache lines
     Vector<Input, kVectorLength>::prefetch(problem.x, coordinate(thread.member, 0));
   }
   ptx::griddepcontrol_wait();
@@ -62,7 +62,9 @@ __global__ void __launch_bounds__(kPatchThreads)
     update_kernel(const __grid_constant__ QuantizeProblem problem) {
   const View& scales = problem.out.global_scale;
   const uint32_t matrix = blockIdx.x * kPatchThreads + threadIdx.x;
-  ptx::griddepcontrol_wait();
+  // The next kernel can prefetch meanwhile. Its wait for this one includes the wait below.
+  ptx::griddepcontrol_launch_dependents();
+  ptx::griddepcontrol_wait(false);
   if (matrix >= scales.columns) return;
   float& scale = *scales.at<float>(0, 0, matrix);
   scale = kClear ? 0 : formats::Nvfp4::default_global_scale(scale, problem.search);

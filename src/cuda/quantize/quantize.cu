@@ -139,14 +139,18 @@ __global__ void __launch_bounds__(kPatchThreads)
   }
 }
 
-template <class Format, class Input, class Team>
-void launch_teams(const DeviceScope& scope, const QuantizeProblem& problem) {
-  auto kernel = quantize_kernel<Format, Input, Team, Nearest>;
-  if constexpr (formats::Searchable<Format>) {
-    if (problem.search) kernel = quantize_kernel<Format, Input, Team, Search<Format>>;
-  }
-  const Parameters<Team> parameters{problem, Team(problem.out.scales)};
-  launch(scope, kernel, parameters.teams.shape(), parameters);
+template <class Format, class Input, class Method>
+void launch_method(const DeviceScope& scope, const QuantizeProblem& problem) {
+  const auto launch_teams = [&]<class Team>(const Team& teams) {
+    launch(scope, quantize_kernel<Format, Input, Team, Method>, teams.shape(),
+           Parameters<Team>{problem, teams});
+  };
+  // FP4 has the most arithmetic for each byte, so its teams spread their indexing over two blocks.
+  // A search has no registers for the second.
+  constexpr int kBlocks = std::same_as<Method, Nearest> ? Format::Element::kPerByte : 1;
+  const View& scales = problem.out.scales;
+  problem.x.is_column_major() ? launch_teams(ColumnMajorTeam<Format>(scales))
+                              : launch_teams(RowMajorTeam<Format, kBlocks>(scales));
 }
 
 }  // namespace
@@ -155,12 +159,14 @@ void run(const QuantizeProblem& problem, Queue queue) {
   const DeviceScope scope(queue);
   if (problem.find_global_scale) find_global_scale(scope, problem);
   if (problem.out.scales.empty()) return;
-  visit_format_and_float(
-      problem.out.format, problem.x.dtype, [&]<class Format, class Input>(Format, Input) {
-        problem.x.is_column_major()
-            ? launch_teams<Format, Input, ColumnMajorTeam<Format>>(scope, problem)
-            : launch_teams<Format, Input, RowMajorTeam<Format>>(scope, problem);
-      });
+  visit_format_and_float(problem.out.format, problem.x.dtype,
+                         [&]<class Format, class Input>(Format, Input) {
+                           if constexpr (formats::Searchable<Format>) {
+                             if (problem.search)
+                               return launch_method<Format, Input, Search<Format>>(scope, problem);
+                           }
+                           launch_method<Format, Input, Nearest>(scope, problem);
+                         });
 }
 
 }  // namespace ragtile::gpu

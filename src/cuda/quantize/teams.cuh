@@ -33,8 +33,7 @@ struct BlockTeam {
   }
 };
 
-// FP4 has the most arithmetic for each byte, so its teams spread their indexing over two blocks.
-template <class Format, class Team = BlockTeam<Format, Format::Element::kPerByte>>
+template <class Format, int kBlocks, class Team = BlockTeam<Format, kBlocks>>
 class RowMajorTeam : public Team {
  public:
   explicit RowMajorTeam(const View& scales)
