@@ -24,9 +24,9 @@ def _register(group):
     entry_point.load()()
 
 
-def test_without_the_switches_nothing_heavy_is_imported():
+def test_without_the_switches_nothing_else_is_imported():
     program = """
-import sys, torch
+import sys
 from importlib.metadata import entry_points
 before = set(sys.modules)
 for group in ("vllm.general_plugins", "sglang.srt.plugins"):
@@ -35,8 +35,7 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
 """
     environment = {k: v for k, v in os.environ.items() if not k.startswith("RAGTILE_")}
     output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
-    assert "ragtile" in output.split()
-    assert set(output.split()) <= {"ragtile", "safetensors", "torch"}
+    assert output.split() == ["_ragtile_plugins"]
 
 
 @ENGINES

@@ -7,12 +7,8 @@ _SWITCH = "RAGTILE_SGLANG"
 
 def register() -> None:
     """With `RAGTILE_SGLANG=1`, makes SGLang offer each expert layer to ragtile."""
-    # SGLang only logs a plug-in's Exception, and would then serve without ragtile.
-    try:
-        if not is_on(_SWITCH):
-            return
-    except ValueError as error:
-        raise SystemExit(str(error)) from error
+    if not is_on(_SWITCH):
+        return
     import sglang
 
     try:
@@ -21,4 +17,4 @@ def register() -> None:
         install()
     except (ImportError, AttributeError) as error:
         message = missing_hooks(_SWITCH, "SGLang", sglang.__version__, "1.0", error)
-        raise SystemExit(message) from error
+        raise RuntimeError(message) from error
