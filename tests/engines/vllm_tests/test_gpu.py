@@ -1,4 +1,4 @@
-"""What only a GPU runs: Inductor, CUDA graphs and batch-invariant mode."""
+"""What only a GPU runs: CUDA graphs and batch-invariant mode. The `serving` suite adds Inductor."""
 
 import pytest
 import torch
@@ -11,7 +11,11 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 _OPTIONS = {
     "attention_backend": "TRITON_ATTN",
-    "compilation_config": {"cudagraph_capture_sizes": [1, 8, 64]},
+    "compilation_config": {
+        "mode": 0,
+        "cudagraph_mode": "FULL_DECODE_ONLY",
+        "cudagraph_capture_sizes": [1, 16],
+    },
     "kernel_config": {},
     "max_num_seqs": 64,
     "kv_cache_memory_bytes": 1 << 26,
@@ -40,7 +44,7 @@ def _one_process(monkeypatch, tmp_path):
         ("gpt_oss", "mxfp4"),
     ],
 )
-def test_a_compiled_and_captured_model_matches(checkpoints, log, kind, format):
+def test_a_captured_model_matches(checkpoints, log, kind, format):
     checkpoint = checkpoints(kind, format)
     with engine(checkpoint, **_OPTIONS) as llm:
         assert llm.llm_engine.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
@@ -50,6 +54,8 @@ def test_a_compiled_and_captured_model_matches(checkpoints, log, kind, format):
 
 @pytest.mark.parametrize(("kind", "format"), [("qwen3_moe", "fp8_128x128"), ("gpt_oss", "mxfp4")])
 def test_the_engine_is_batch_invariant(checkpoints, log, monkeypatch, kind, format):
+    if format == "mxfp4" and vllm.__version__.startswith("0.26"):
+        pytest.skip("this vLLM refuses MXFP4 in that mode before it asks ragtile")
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     sampling = vllm.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
 
