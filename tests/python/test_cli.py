@@ -1,9 +1,10 @@
 import json
+import sys
 
 import pytest
 import ragtile
 import torch
-from bench import run
+from bench import report_of, run
 from ragtile._bench.harness import ceilings
 from ragtile._bench.problems import grouped as problems
 
@@ -142,3 +143,17 @@ def test_the_workloads_ship_with_the_package():
         problem = by_name[name]
         measured = stated.floor_microseconds(problem.flops, problem.least_bytes)
         assert measured == pytest.approx(floor, rel=0.01)
+
+
+def test_the_quantizers_variants_are_checked_and_timed():
+    report = report_of("--suite quantize-variants --device cpu --match nvfp4-256x")
+    variants = [row["problem"]["variant"] for row in report["rows"]]
+    assert variants == ["default", "transposed", "search", "weighted-search"]
+    assert all(set(row["microseconds"]) == {"ragtile", "cast"} for row in report["rows"])
+
+
+def test_the_serving_suite_says_that_it_needs_vllm(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    result = run("bench --suite serving --device cpu")
+    assert result.exit_code == 1
+    assert "the serving suite needs vllm, which is not installed" in result.stderr

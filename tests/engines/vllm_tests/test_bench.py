@@ -12,5 +12,6 @@ def test_the_serving_suite_times_an_engine():
     assert result.exit_code == 0, result.stderr
     start_up, prefill = json.loads(result.stdout)["rows"]
     assert start_up["problem"] == {"ragtile experts": ["RagtileExperts"]}
+    assert start_up["figures"]["ragtile start-up (s)"] > 0
     assert prefill["name"] == "tiny-prefill-2"
     assert prefill["figures"]["ragtile (tokens/s)"] > 0

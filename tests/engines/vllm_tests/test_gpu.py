@@ -3,9 +3,9 @@
 import pytest
 import torch
 import vllm
-from test_models import engine, generate
 from tiny_checkpoints import PROMPT
 from vllm.v1.executor import uniproc_executor
+from whole_engine import engine, generate
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

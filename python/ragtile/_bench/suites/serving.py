@@ -6,14 +6,14 @@ import statistics
 from ragtile._bench.harness.candidate import WrongResult
 from ragtile._bench.harness.report import OURS, Row
 from ragtile._bench.harness.suite import Conditions, Suite
-from ragtile._bench.harness.timing import Timing, run_timers
+from ragtile._bench.harness.timing import run_timers
 from ragtile._bench.peers.vllm_engine import Engine, log_probabilities, seconds_to_generate
 from ragtile._bench.problems.serving import Model, Workload, workloads
 
 _STOCK = "vLLM"
 _FIRST_STEPS = 4
 _TIMED_STEPS = 32
-_GREATEST_GAP = 0.3
+_GREATEST_GAP = 0.3  # FP8 rounding changes some routings, which gives about 0.1 over 48 layers
 
 
 class _Engines:
@@ -43,10 +43,10 @@ class _Engines:
             raise WrongResult(f"the log-probabilities are {self.gap:.2f} from {_STOCK}'s")
 
     def start_up_row(self) -> Row:
-        row = Row(f"{self.model.name}-start-up", {}, job=f"{self.model.name}-start-up")
+        row = Row(f"{self.model.name}-start-up", {})
         for name, engine in self.by_name.items():
             start_up = engine.start_up.result()
-            row.microseconds[name] = Timing.of([start_up.seconds])
+            row.figures[f"{name} start-up (s)"] = start_up.seconds
             row.figures[f"{name} allocated (GB)"] = start_up.allocated_bytes / 1e9
             row.figures[f"{name} reserved (GB)"] = start_up.reserved_bytes / 1e9
             row.problem[f"{name} experts"] = sorted(start_up.experts)
