@@ -7,7 +7,7 @@ import ragtile
 import torch
 from calibration import inputs_by_row, model_with_tokenizer, random_text
 from checkpoints import contents, convert, quantized_names, run, stored, values, weight, write_model
-from ragtile._checkpoints import calibration, weights
+from ragtile._checkpoints import calibration, command, weights
 from ragtile._checkpoints.architecture import Architecture
 from ragtile._checkpoints.observers import observe
 from ragtile.integrations.transformers import from_pretrained
@@ -16,6 +16,11 @@ from safetensors.torch import save_file
 from tiny_models import CLASSES, logits, tiny_model, typical_error
 
 LEAST_TOKENS = 64
+
+
+@pytest.fixture
+def _on_device(monkeypatch, device):
+    monkeypatch.setattr(command, "runs_on_gpu", lambda needs_gemm: device.type == "cuda")
 
 
 @pytest.fixture
@@ -57,6 +62,7 @@ def share_of_same_scales(q, original, importance):
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@pytest.mark.usefixtures("_on_device")
 def test_the_search_is_that_of_quantize(tmp_path, monkeypatch, format):
     monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 1)
     tensors = {"a.weight": weight(300, 64), "experts.down_proj": weight(3, 8, 64)}
@@ -76,6 +82,7 @@ def test_the_search_is_that_of_quantize(tmp_path, monkeypatch, format):
         *((kind, "mxfp4") for kind in ("mixtral", "gpt_oss")),
     ],
 )
+@pytest.mark.usefixtures("_on_device")
 def test_each_matrix_is_weighted_by_its_own_inputs(tmp_path, monkeypatch, text, kind, format):
     monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 1)
     source, out = tmp_path / "in", tmp_path / "out"
@@ -135,6 +142,7 @@ def test_a_source_in_fp8(source, tmp_path, text):
     assert "0 of 8 layers saw" in report
 
 
+@pytest.mark.usefixtures("_on_device")
 def test_offloaded_layers_give_the_same_result(source, tmp_path, monkeypatch, text):
     from accelerate import cpu_offload
 
