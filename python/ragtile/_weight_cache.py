@@ -2,7 +2,7 @@
 
 import functools
 from collections import OrderedDict
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ragtile._checks import FLOATS, check_flag, check_like
 from ragtile._formats import FP8_128X128
 from ragtile._ops.staleness import CACHES, STALE, check_staleness, sample_of
-from ragtile._ops.training import quantize_both_ways, quantize_both_ways_into
+from ragtile._ops.training import BothWays, quantize_both_ways, quantize_both_ways_into
+
+if TYPE_CHECKING:
+    from ragtile._reuse.automatic import Reuse
 
 
 def check_weight(weight: Tensor) -> None:
@@ -23,14 +26,13 @@ def _layout(weight: Tensor) -> tuple[object, ...]:
     return weight.shape, weight.dtype, weight.device
 
 
-def _stamp(weight: Tensor) -> tuple[object, ...]:
-    return _layout(weight), weight.data_ptr(), None if weight.is_inference() else weight._version
-
-
-def _check_trackable(weight: Tensor) -> None:
+def check_trackable(weight: Tensor) -> None:
     if type(weight) not in (Tensor, torch.nn.Parameter) or weight.is_meta:
         kind = "on the meta device" if weight.is_meta else f"a {type(weight).__name__}"
-        raise TypeError(f"weight is {kind}; only a whole tensor that stays in memory can be cached")
+        raise TypeError(
+            f"weight is {kind}; only a whole tensor that stays in memory can be cached. For a "
+            "sharded module, use cache_weights(automatic=True) or ragtile.nn.gather_in_fp8"
+        )
     if weight.grad_fn is not None or (weight._base is not None and weight._base.requires_grad):
         raise ValueError(
             "weight is computed from a parameter, and would not follow its updates; "
@@ -53,7 +55,7 @@ class WeightCache:
         check_weight(weight)
         check_flag("transposed", transposed)
         check_flag("backward", backward)
-        _check_trackable(weight)
+        check_trackable(weight)
         self._source, self._transposed, self._backward = weight, transposed, backward
         self._allocate()
 
@@ -71,26 +73,37 @@ class WeightCache:
         if self._layout != _layout(self.weight):
             self._allocate()
             return
-        quantize_both_ways_into(self._copies, self.weight.detach(), None, *self._formats)
+        self._quantize()
         torch.autograd.graph.increment_version(self._copies)  # A pending backward pass must fail.
         self._sample.copy_(sample_of(self.weight))
-        self._stamp = _stamp(self.weight)
+        self._stamp = self._current_stamp()
+
+    def _new_copies(self) -> BothWays:
+        return quantize_both_ways(self.weight.detach(), None, *self._formats)
+
+    def _quantize(self) -> None:
+        quantize_both_ways_into(self._copies, self.weight.detach(), None, *self._formats)
 
     @torch.inference_mode(False)  # The copies may later be saved for a backward pass.
     def _allocate(self) -> None:
-        check_weight(self._source)  # A cast may have changed it since it was cached.
-        self._copies = quantize_both_ways(self.weight.detach(), None, *self._formats)
+        check_weight(self.weight)  # A cast may have changed it since it was cached.
+        self._copies = self._new_copies()
         self._sample = sample_of(self.weight).clone()
         self._layout = _layout(self.weight)
-        self._stamp = _stamp(self.weight)
+        self._stamp = self._current_stamp()
         # Compiled CUDA graphs would otherwise copy these on every replay.
         for tensor in (*self._copies, self._sample):
             torch._dynamo.mark_static_address(tensor)
         CACHES[self._sample.data_ptr()] = self
         _watch_optimizers()
 
+    def _current_stamp(self) -> tuple[object, ...]:
+        weight = self.weight
+        version = None if weight.is_inference() else weight._version
+        return _layout(weight), weight.data_ptr(), version
+
     def _is_stale(self) -> bool:
-        return self._stamp != _stamp(self.weight)
+        return self._stamp != self._current_stamp()
 
     def _expire(self) -> None:
         self._stamp = None
@@ -137,6 +150,19 @@ def uncached(weight: Tensor | WeightCache) -> Tensor:
     return weight.weight if isinstance(weight, WeightCache) else weight
 
 
+def cache_of(module: torch.nn.Module, name: str) -> "WeightCache | Reuse | None":
+    cache: WeightCache | Reuse | None = getattr(module, f"_{name}_cache", None)
+    return cache
+
+
+def store_cache(module: torch.nn.Module, name: str, cache: "WeightCache | Reuse | None") -> None:
+    """It is outside the module's state dict."""
+    old = cache_of(module, name)
+    if old is not None and not isinstance(old, WeightCache):
+        old.check_removable(name)
+    setattr(module, f"_{name}_cache", cache)
+
+
 def set_cache(
     module: torch.nn.Module,
     name: str,
@@ -145,28 +171,35 @@ def set_cache(
     transposed: bool = False,
     backward: bool = True,
 ) -> None:
-    """Gives the module a fresh cache of its parameter `name`, outside its state dict, or none."""
+    """Gives the module a fresh cache of parameter `name`, or none. An automatic one stays so."""
     check_flag("enabled", enabled)
-    weight, cache = getattr(module, name), getattr(module, f"_{name}_cache", None)
+    weight, cache = getattr(module, name), cache_of(module, name)
     if not enabled:
-        cache = None
+        store_cache(module, name, None)
+    elif cache is not None and not isinstance(cache, WeightCache):
+        cache.refresh(weight)
     elif cache is not None and cache._source is weight and cache._backward == backward:
         cache.refresh()
     else:
-        cache = WeightCache(weight, transposed=transposed, backward=backward)
-    setattr(module, f"_{name}_cache", cache)
+        store_cache(module, name, WeightCache(weight, transposed=transposed, backward=backward))
+
+
+def replaced(name: str) -> ValueError:
+    return ValueError(
+        f"{name} has been replaced since it was cached; call cache_weights again, "
+        "or with enabled=False if it is replaced on every call"
+    )
 
 
 def cached_or_plain(
     module: torch.nn.Module, name: str, transposed: bool = False
 ) -> Tensor | WeightCache:
     weight: Tensor = getattr(module, name)
-    cache: WeightCache | None = getattr(module, f"_{name}_cache", None)
+    cache = cache_of(module, name)
     if cache is None:
         return weight.mT if transposed else weight
+    if not isinstance(cache, WeightCache):
+        return cache.weights(name, weight)
     if cache._source is not weight:
-        raise ValueError(
-            f"{name} has been replaced since it was cached; call cache_weights again, "
-            "or with enabled=False if it is replaced on every call"
-        )
+        raise replaced(name)
     return cache

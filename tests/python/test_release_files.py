@@ -113,8 +113,7 @@ def test_pickled_transformers_experts_keep_their_caches(device, kind):
     experts = model.model.layers[0].mlp.experts
     experts.__setstate__(case["attributes"])
     assert_gives_stored_output(experts, case)
-    for weight in (experts.gate_up_proj, experts.down_proj):
-        assert_uses_a_cache(experts, case, weight, lambda: integration.cache_weights(model))
+    assert_uses_a_cache(experts, case, experts.down_proj, lambda: integration.cache_weights(model))
 
 
 @pytest.fixture

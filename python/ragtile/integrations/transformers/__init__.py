@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ragtile.integrations.transformers._implementation import cache_weights, register
+from ragtile.integrations.transformers._precision import keep_in_bf16
 
-__all__ = ["cache_weights", "from_pretrained", "register"]
+__all__ = ["cache_weights", "from_pretrained", "keep_in_bf16", "register"]
 
 
 def from_pretrained(
@@ -19,7 +20,7 @@ def from_pretrained(
     activation_format: str | None = None,
     **options: Any,
 ) -> Any:
-    """A transformers model, for inference, whose quantized weights stay so and run on ragtile.
+    """A transformers model whose quantized weights stay so and run on ragtile.
 
     Args:
         name: a model's folder, or its name on the Hugging Face hub.

@@ -1,0 +1,1 @@
+"""Quantizes a module's weight once for each optimizer step, whole or sharded."""

@@ -1,0 +1,47 @@
+"""A `WeightCache` that refreshes itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragtile._weight_cache import WeightCache, check_trackable
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """Importing DTensor's class would slow the import of ragtile."""
+    return hasattr(tensor, "device_mesh")
+
+
+def local_part(tensor: Any) -> Tensor:
+    local: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return local
+
+
+class AutomaticCache(WeightCache):
+    """It follows every change that the host can see. Of a DTensor, it holds this rank's part."""
+
+    def __init__(self, parameter: Tensor, transposed: bool, backward: bool) -> None:
+        check_trackable(local_part(parameter.detach()))
+        self._source, self._transposed, self._backward = parameter, transposed, backward
+        self._allocate()
+
+    @property
+    def weight(self) -> Tensor:
+        local = local_part(self._source)
+        return local.mT if self._transposed else local
+
+    def follow(self) -> None:
+        if self._is_stale():
+            self.refresh()
+
+    @torch.no_grad()
+    def _current_stamp(self) -> tuple[object, ...]:
+        # A DTensor and its local tensor count their versions separately.
+        version = None if self._source.is_inference() else self._source._version
+        return *super()._current_stamp(), version
+
+    @torch._disable_dynamo
+    def _expire(self) -> None:
+        # A compiled or captured forward pass would not refresh it, so the step has to.
+        self.refresh()

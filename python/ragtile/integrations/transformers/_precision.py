@@ -1,0 +1,43 @@
+"""Takes chosen layers of experts off ragtile."""
+
+import copy
+from typing import Any
+
+import torch
+
+from ragtile._checkpoints.patterns import matches
+from ragtile._checks import FLOATS
+from ragtile._weight_cache import store_cache
+
+_STACKS = ("gate_up_proj", "up_proj", "down_proj")
+
+
+def keep_in_bf16(model: torch.nn.Module, *patterns: str) -> None:
+    """Runs these layers' experts unquantized, in transformers' own `grouped_mm` implementation.
+
+    A pattern covers whole parts of a module's name, so `layers.1` does not match `layers.10`.
+    """
+    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"the patterns are {patterns}; call it as keep_in_bf16(model, 'layers.0')")
+    layers: dict[str, Any] = {
+        name: module for name, module in model.named_modules() if hasattr(module, "_apply_gate")
+    }
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in layers):
+            example = f", whose first are {next(iter(layers))}" if layers else ""
+            raise ValueError(f"{pattern!r} matches none of the model's experts{example}")
+    chosen = {name: experts for name, experts in layers.items() if matches(name, patterns)}
+    for name, experts in chosen.items():
+        if getattr(getattr(experts, "down_proj", None), "dtype", None) not in FLOATS:
+            raise ValueError(f"{name} is stored quantized, so it has no BF16 weights to keep")
+    for experts in chosen.values():
+        for stack in _STACKS:
+            store_cache(experts, stack, None)
+        # All layers share one config, which is where they look up their implementation.
+        experts.config = copy.deepcopy(experts.config)
+        experts.config._experts_implementation = "grouped_mm"
+        experts._is_kept_in_bf16 = True
+
+
+def is_kept_in_bf16(experts: torch.nn.Module) -> bool:
+    return hasattr(experts, "_is_kept_in_bf16")
