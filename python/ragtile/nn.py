@@ -1,5 +1,8 @@
 """Modules over `linear`, `grouped_linear` and `moe`."""
 
+import warnings
+from typing import TYPE_CHECKING, Any, cast
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -10,11 +13,17 @@ from ragtile._linear import grouped_linear
 from ragtile._moe.expert_parallel import parallel_moe
 from ragtile._moe.experts import Experts, check_experts, experts_of
 from ragtile._moe.gating import checked_gating
+from ragtile._moe.mean_gradient import with_mean_gradient
 from ragtile._moe.shard import Shard
+from ragtile._moe.shard_guards import USE_A_MESH, is_trained
 from ragtile._quantized import Quantized
-from ragtile._weight_cache import WeightCache, cached_or_plain, set_cache
+from ragtile._reuse.automatic import cache_parameter, gather_in_fp8
+from ragtile._weight_cache import WeightCache, cached_or_plain
 
-__all__ = ["ExpertParallel", "GroupedLinear", "QuantizedLinear"]
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+__all__ = ["ExpertParallel", "GroupedLinear", "QuantizedLinear", "gather_in_fp8"]
 
 
 class QuantizedLinear(QuantizedModule):
@@ -74,9 +83,12 @@ class GroupedLinear(torch.nn.Module):
         for parameter in self.parameters():
             torch.nn.init.uniform_(parameter, -bound, bound)
 
-    def cache_weights(self, enabled: bool = True) -> None:
-        """Quantizes the weight for all calls until it changes. Call again after each step."""
-        set_cache(self, "weight", enabled)
+    def cache_weights(self, enabled: bool = True, *, automatic: bool = False) -> None:
+        """Quantizes the weight for all calls until it changes. Call again after each step.
+
+        With `automatic`, one call is enough, and FSDP2 gathers the weight in FP8.
+        """
+        cache_parameter(self, "weight", enabled, automatic)
 
     def forward(self, x: Tensor, offs: Tensor, *, accumulate_into: Tensor | None = None) -> Tensor:
         weight = cached_or_plain(self, "weight")
@@ -93,8 +105,11 @@ class ExpertParallel(torch.nn.Module):
     """`ragtile.moe` with its experts split over a process group, in equal ranges by rank.
 
     Every rank passes all the experts and keeps a copy of its own; with `sharded=True` it passes
-    only its own. Plain tensors become parameters, and `Quantized` weights become buffers. The other
-    arguments are as in `moe`.
+    only its own. Plain tensors become parameters, and `Quantized` weights become buffers.
+
+    To train, pass a one-dimensional `mesh` in place of `group`. The tensors are then DTensor shards
+    with the same names on all ranks, and their gradient is the mean of the ranks', not the sum.
+    The other arguments are as in `moe`.
     """
 
     def __init__(
@@ -103,6 +118,7 @@ class ExpertParallel(torch.nn.Module):
         down: Quantized | Tensor,
         *,
         group: "dist.ProcessGroup | None" = None,
+        mesh: "DeviceMesh | None" = None,
         sharded: bool = False,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
@@ -127,7 +143,8 @@ class ExpertParallel(torch.nn.Module):
             )
         check_experts(experts)
         count = down.shape[0]
-        ranks, rank = dist.get_world_size(group), dist.get_rank(group)
+        members = group if mesh is None else _group_of(mesh, group)
+        ranks, rank = dist.get_world_size(members), dist.get_rank(members)
         if rank < 0:
             raise ValueError("this process is not in group; only its ranks may make the module")
         if not sharded and count % ranks:
@@ -137,22 +154,59 @@ class ExpertParallel(torch.nn.Module):
         each = count if sharded else count // ranks
         first = rank * each
         own = slice(None) if sharded else slice(first, first + each)
-        # Under one name, a distributed checkpoint would take the ranks' experts for replicas.
+        # Under one name, a distributed checkpoint would take plain tensors for replicas.
         self._shard_name = f"experts_{first}_to_{first + each - 1}"
-        self.add_module(self._shard_name, Shard(own, gate_up, down, gate_up_bias, down_bias))
+        shard = Shard(own, gate_up, down, gate_up_bias, down_bias, group, mesh)
+        self._modules[self._shard_name if mesh is None else "experts"] = shard
 
     @property
     def experts(self) -> Shard:
         """This rank's `gate_up`, `down`, `gate_up_bias` and `down_bias`."""
-        shard: Shard = getattr(self, self._shard_name)
-        return shard
+        shard = self._modules.get("experts") or self._modules[self._shard_name]
+        return cast(Shard, shard)
 
-    def cache_weights(self, enabled: bool = True) -> None:
-        """Quantizes plain weights for all calls until they change. Call again after each step."""
-        self.experts.cache_weights(enabled)
+    def cache_weights(self, enabled: bool = True, *, automatic: bool = False) -> None:
+        """Quantizes plain weights for all calls until they change. Call again after each step.
+
+        With `automatic` or a mesh, one call is enough, and FSDP2 gathers the weights in FP8.
+        """
+        self.experts.cache_weights(enabled, automatic)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        self.experts.adopt(state, prefix, self._shard_name + ".")
+        super()._load_from_state_dict(state, prefix, *arguments)
 
     def forward(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """All ranks call this together, each with its own tokens, of which there may be none."""
-        gate_up, down, gate_up_bias, down_bias = self.experts()
+        shard = self.experts
+        if hasattr(shard, "reshard"):  # FSDP2 would free the weights as soon as it returns them.
+            raise ValueError("fully_shard was applied to layer.experts; apply it to the layer")
+        gate_up, down, gate_up_bias, down_bias = shard()
         experts = Experts(gate_up, down, gate_up_bias, down_bias, *self._options)
-        return parallel_moe(experts, hidden, topk_ids, topk_weights, self.group)
+        group = shard.process_group() if shard.is_distributed else self.group
+
+        def run(tokens: Tensor, weights: Tensor) -> Tensor:
+            return parallel_moe(experts, tokens, topk_ids, weights, group)
+
+        if torch.is_grad_enabled() and (ranks := dist.get_world_size(group)) > 1:
+            if shard.is_distributed and is_trained(shard):
+                return with_mean_gradient(run, hidden, topk_weights, ranks)
+            if is_trained(shard):
+                warnings.warn(
+                    "each rank's experts are plain parameters, so clip_grad_norm_ would give each "
+                    f"rank a different norm; to train, {USE_A_MESH}",
+                    stacklevel=1,
+                )
+        return run(hidden, topk_weights)
+
+
+def _group_of(mesh: "DeviceMesh", group: "dist.ProcessGroup | None") -> "dist.ProcessGroup":
+    if not isinstance(mesh, dist.DeviceMesh):
+        raise TypeError(f"mesh is of type {type(mesh).__name__}; it must be a DeviceMesh")
+    if group is not None:
+        raise ValueError("both group and mesh are given; pass only one")
+    if mesh.ndim != 1:
+        raise ValueError(
+            f"mesh has {mesh.ndim} dimensions; pass the one that splits the experts, as mesh['ep']"
+        )
+    return mesh.get_group()

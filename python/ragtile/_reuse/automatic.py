@@ -9,7 +9,7 @@ from ragtile._checks import FLOATS, check_flag, check_tensor
 from ragtile._reuse.cache import AutomaticCache, is_dtensor, local_part
 from ragtile._reuse.fsdp import Fp8Gather, gather_for, offer_hooks
 from ragtile._reuse.gathered import GatheredWeight
-from ragtile._weight_cache import WeightCache, cache_of, replaced, store_cache
+from ragtile._weight_cache import WeightCache, cache_of, replaced, set_cache, store_cache
 
 
 class Reuse:
@@ -43,7 +43,7 @@ class Reuse:
     def weights(self, name: str, weight: Tensor) -> Tensor | WeightCache:
         """What to multiply by, given what the module holds under `name` during a forward pass."""
         if self._is_sharded or isinstance(weight, GatheredWeight):
-            local = local_part(weight)
+            local: Tensor = local_part(weight)
             return local.mT if self._transposed else local
         parameter = self._parameter_behind(name, weight)
         if self._cache is None or parameter is not self._parameter:
@@ -109,6 +109,15 @@ def cache_automatically(
 ) -> None:
     """For a module that reads the parameter through `cached_or_plain`."""
     _request(module, name, transposed, backward).refresh(getattr(module, name))
+
+
+def cache_parameter(module: torch.nn.Module, name: str, enabled: bool, automatic: bool) -> None:
+    check_flag("enabled", enabled)
+    check_flag("automatic", automatic)
+    if enabled and automatic:
+        cache_automatically(module, name)
+    else:
+        set_cache(module, name, enabled)
 
 
 def gather_in_fp8(module: torch.nn.Module, *names: str, transposed: bool = False) -> None:

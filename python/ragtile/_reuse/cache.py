@@ -8,14 +8,13 @@ from torch import Tensor
 from ragtile._weight_cache import WeightCache, check_trackable
 
 
-def is_dtensor(tensor: Tensor) -> bool:
+def is_dtensor(value: object) -> bool:
     """Importing DTensor's class would slow the import of ragtile."""
-    return hasattr(tensor, "device_mesh")
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
-def local_part(tensor: Any) -> Tensor:
-    local: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
-    return local
+def local_part(value: Any) -> Any:
+    return value.to_local() if is_dtensor(value) else value
 
 
 class AutomaticCache(WeightCache):
@@ -28,7 +27,7 @@ class AutomaticCache(WeightCache):
 
     @property
     def weight(self) -> Tensor:
-        local = local_part(self._source)
+        local: Tensor = local_part(self._source)
         return local.mT if self._transposed else local
 
     def follow(self) -> None:
