@@ -266,7 +266,6 @@ def test_bad_offsets_are_loud(device, ends):
         ({"x": torch.ones(4, 8).double()}, TypeError, "x is torch.float64"),
         ({"x": torch.ones(4, 8, device="meta")}, ValueError, "x is on meta"),
         ({"weight": torch.ones(6, 8)}, ValueError, r"weight has shape \[6, 8\]"),
-        ({"weight": ragtile.quantize(torch.ones(2, 6, 8), "mxfp8")}, TypeError, "type Quantized"),
         ({"offs": torch.tensor([2, 4])}, TypeError, "offs is torch.int64"),
         ({"offs": offsets([4], "cpu")}, ValueError, r"offs has shape \[1\]; it must be \[G = 2\]"),
         ({"bias": torch.ones(6)}, ValueError, r"bias has shape \[6\]"),

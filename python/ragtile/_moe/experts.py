@@ -21,25 +21,13 @@ from ragtile._checks import (
     check_tensor,
     checked_max_sms,
 )
-from ragtile._formats import FP8_1X128, FP8_128X128, ROW_FORMATS
+from ragtile._formats import FP8_1X128, ROW_FORMATS
 from ragtile._linear import result_dtype
 from ragtile._moe.gating import Gating
 from ragtile._ops.moe import ACTIVATION_FORMATS
-from ragtile._ops.operand import Operand, from_block_fp8, from_quantized
-from ragtile._ops.training import quantize_both_ways
 from ragtile._quantized import Quantized
-from ragtile._weight_cache import WeightCache, poisoned_if_stale, uncached
-
-Weights = Quantized | Tensor | WeightCache
-
-
-def _operand(weights: Weights) -> Operand:
-    if isinstance(weights, Quantized):
-        return from_quantized(weights)
-    if isinstance(weights, WeightCache):
-        data, scales = weights._copies[:2]
-        return from_block_fp8(FP8_128X128, data, poisoned_if_stale(weights, scales))
-    return from_block_fp8(FP8_128X128, *quantize_both_ways(weights, None, FP8_128X128, None)[:2])
+from ragtile._weight_cache import WeightCache, uncached
+from ragtile._weight_operands import Weights, operands_of
 
 
 class Experts(NamedTuple):
@@ -62,7 +50,8 @@ class Experts(NamedTuple):
 
     def arguments(self) -> tuple[Any, ...]:
         """The quantized weights and the options, as the layer's operators take them."""
-        return *_operand(self.gate_up), *_operand(self.down), *self.options()
+        gate_up, down = operands_of(self.gate_up), operands_of(self.down)
+        return *gate_up.straight, *down.straight, *self.options()
 
     def named_tensors(self) -> dict[str, Tensor | None]:
         """Every tensor that could require a gradient."""

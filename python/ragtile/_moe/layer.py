@@ -6,7 +6,7 @@ from torch import Tensor
 from ragtile import _native
 from ragtile._checks import FLOATS, are_concrete, has_tangent
 from ragtile._formats import FP8_1X128
-from ragtile._linear import linear
+from ragtile._linear import grouped_linear as gl
 from ragtile._moe.autograd import Combine, Gate, Scatter
 from ragtile._moe.experts import Experts, Weights, checked_call, dtype_for, experts_of
 from ragtile._moe.gating import checked_gating
@@ -30,9 +30,9 @@ def _differentiable(
         _native.check_training_sizes(ids.numel(), *uncached(down).shape)
     ends, slot_rows = sort(ids, experts.local_count())
     rows = Scatter.apply(hidden, slot_rows)
-    rows = linear(rows, gate_up, ends, gate_up_bias, torch.bfloat16, max_sms=max_sms)
+    rows = gl(rows, gate_up, ends, bias=gate_up_bias, max_sms=max_sms or None).bfloat16()
     rows = Gate.apply(rows, gating)
-    rows = linear(rows, down, ends, down_bias, torch.bfloat16, max_sms=max_sms)
+    rows = gl(rows, down, ends, bias=down_bias, max_sms=max_sms or None)
     tokens: Tensor = Combine.apply(rows, weights, slot_rows, dtype)
     return tokens
 

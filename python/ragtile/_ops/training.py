@@ -127,6 +127,12 @@ def quantize_both_ways_into(
     _fill_both_ways(out, x, offs, _encoding(format), _encoding(transposed_format))
 
 
+def requantize_transposed(*weights: Any) -> tuple[Tensor, Tensor]:
+    from ragtile._ops.quantize import dequantize
+
+    return quantize_both_ways(dequantize(*weights, torch.bfloat16), None, None, FP8_128X128)[2:]
+
+
 def gemm_operands(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> tuple[object, ...]:
     """All three products of training multiply the same pair of formats."""
     return *from_block_fp8(FP8_1X128, a, a_scales), *from_block_fp8(FP8_128X128, b, b_scales)
