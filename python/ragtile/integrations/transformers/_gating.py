@@ -3,17 +3,33 @@
 import functools
 import inspect
 import itertools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-
-from ragtile._moe.gating import ACTIVATIONS, checked_gating
-from ragtile._ops.rows import apply_gating
+from torch import Tensor
+from torch.nn import functional
 
 # activation, clamp, up_offset, interleaved
 _Gating = tuple[str, float | None, float, bool]
 _Settings = tuple[tuple[str, Any], ...]
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda gate: gate * torch.sigmoid(1.702 * gate),
+    "relu2": lambda gate: gate.relu().square(),
+}
+
+
+def _as_moe_gates(
+    both: Tensor, activation: str, clamp: float | None, up_offset: float, interleaved: bool
+) -> Tensor:
+    gate, up = (both[:, 0::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)
+    if clamp is not None:
+        gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
+    return _ACTIVATIONS[activation](gate) * (up + up_offset)
 
 
 def refusal(kind: type, reason: str) -> ValueError:
@@ -45,8 +61,8 @@ def _find_gating(kind: Any, act: Any, form: str | None, settings: _Settings) -> 
         None,
         *filter(None, (named.get("limit"), named.get("swiglu_limit"))),
     ]
-    for options in itertools.product(ACTIVATIONS, clamps, (0.0, 1.0), (False, True)):
-        if ((apply_gating(probe, *checked_gating(*options)) - wanted).abs() <= slack).all():
+    for options in itertools.product(_ACTIVATIONS, clamps, (0.0, 1.0), (False, True)):
+        if ((_as_moe_gates(probe, *options) - wanted).abs() <= slack).all():
             return options
     raise no_match
 

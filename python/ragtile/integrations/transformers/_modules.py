@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from ragtile._checkpoints.architecture import expert_stacks
 from ragtile._dense import linear_with
 from ragtile._held import QuantizedModule
 from ragtile.integrations.transformers._gating import gating_of
-from ragtile.integrations.transformers._unfused import unfused_moe
+from ragtile.integrations.transformers._low_rank import adapters_of
+from ragtile.integrations.transformers._unfused import Projection, unfused_moe
 
 
 def _on_values(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,6 +84,9 @@ class QuantizedExperts(QuantizedModule):
     """Takes over the settings, biases and submodules of transformers' experts.
 
     The stacks are `[E, N, K]`. If gate and up would share a block of FP8, they are apart.
+
+    Attributes:
+        plain_shapes: those of the parameters that transformers' experts had, in their order.
     """
 
     gate_up_proj, gate_proj = _stack("gate_up_proj"), _stack("gate_proj")
@@ -97,12 +101,13 @@ class QuantizedExperts(QuantizedModule):
         super().__init__()
         self.__dict__.update(experts.__dict__, _parameters=dict(experts._parameters))
         first, down = expert_stacks(experts)
+        self.plain_shapes = {name: p.shape for name, p in experts.named_parameters(recurse=False)}
         del self._parameters[first], self._parameters[down]
         for name, stack in stacks.items():
             self._hold(name, stack)
         self._first = [first] if first in stacks else ["gate_proj", "up_proj"]
         self._activation_format = activation_format
-        self._first_bias = f"{first}_bias"
+        self._first_name = first
         self._kind: Any = type(experts) if hasattr(experts, "_apply_gate") else _UsualGate
         self._gating: dict[str, Any] | None = None
         is_one_format = len({stack.format for stack in stacks.values()}) == 1
@@ -120,19 +125,28 @@ class QuantizedExperts(QuantizedModule):
         normalized: Tensor = self._kind._apply_post_expert_norm(self, rows, experts)
         return normalized
 
+    def _projection(self, name: str, parts: Sequence[str]) -> Projection:
+        bias = getattr(self, f"{name}_bias") if self.has_bias else None
+        stacks = [self._held(part) for part in parts]
+        return Projection(stacks, bias, adapters_of(self, name), self._activation_format)
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        first, down = [self._held(name) for name in self._first], self._held("down_proj")
-        first_bias = getattr(self, self._first_bias) if self.has_bias else None
-        down_bias = self.get_parameter("down_proj_bias") if self.has_bias else None
-        routing, biases = (top_k_index, top_k_weights), (first_bias, down_bias)
-        options: dict[str, Any] = {"activation_format": self._activation_format}
-        if self._gating is None:
-            options["normalize"] = self._normalize if self.has_post_expert_norm else None
-            activate = self._activate
-            return unfused_moe(hidden_states, first, down, *routing, activate, *biases, **options)
-        options["gate_up_bias"], options["down_bias"] = biases
-        output = ragtile.moe(hidden_states, first[0], down, *routing, **options | self._gating)
-        return output.to(hidden_states.dtype)
+        first = self._projection(self._first_name, self._first)
+        down = self._projection("down_proj", ["down_proj"])
+        routing = top_k_index, top_k_weights
+        if self._gating is None or first.adapters or down.adapters:
+            normalize = self._normalize if self.has_post_expert_norm else None
+            return unfused_moe(hidden_states, *routing, first, down, self._activate, normalize)
+        return ragtile.moe(
+            hidden_states,
+            first.parts[0],
+            down.parts[0],
+            *routing,
+            gate_up_bias=first.bias,
+            down_bias=down.bias,
+            activation_format=self._activation_format,
+            **self._gating,
+        ).to(hidden_states.dtype)
 
     def extra_repr(self) -> str:
         stacks = {name: self._held(name) for name in self._encodings}

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ragtile._checkpoints.files import Json
+from ragtile.integrations.transformers._implementation import register_with_peft
 from ragtile.integrations.transformers._saving import Storage
 
 _METHOD = "ragtile"
@@ -37,7 +39,7 @@ def _refuse_to_save_a_part(*_: Any, **__: Any) -> None:
 
 @register_quantizer(_METHOD)
 class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
-    is_trainable = False
+    is_trainable = True  # with adapters
     is_compileable = True
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
@@ -54,6 +56,7 @@ class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
         if not self._storage.marker:
             del model.config.quantization_config
         model.requires_grad_(False)
+        register_with_peft()
         for part in model.modules() if self._storage.marker else ():
             if part is not model and isinstance(part, PreTrainedModel):
                 part.save_pretrained = _refuse_to_save_a_part
@@ -61,5 +64,7 @@ class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
     def is_serializable(self) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], Json]:
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, Json]:
+        if model._hf_peft_config_loaded:  # transformers then saves only the adapter.
+            return None, {}
         return self._storage.tensors(model), {}
