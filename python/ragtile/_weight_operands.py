@@ -10,6 +10,7 @@ from ragtile._formats import FP8_128X128
 from ragtile._ops.operand import Operand, from_block_fp8, from_plain, from_quantized
 from ragtile._ops.training import quantize_both_ways, requantize_transposed
 from ragtile._quantized import Quantized
+from ragtile._reuse.gathered import GatheredWeight, gathered_parts
 from ragtile._weight_cache import WeightCache, poisoned_if_stale
 
 Weights = Quantized | Tensor | WeightCache
@@ -53,6 +54,12 @@ def _of_cache(cache: WeightCache, input_gradient: bool) -> WeightOperands:
     return WeightOperands(cache.weight, checked(*cache._copies[:2]), kept)
 
 
+def _of_gathered(weight: GatheredWeight, input_gradient: bool) -> WeightOperands:
+    """FSDP2 frees the operand after the forward pass, and fills it again for the backward pass."""
+    operand = from_block_fp8(FP8_128X128, *gathered_parts(weight))
+    return WeightOperands(weight, operand, Kept(*operand) if input_gradient else Kept())
+
+
 def _of_plain(weight: Tensor, input_gradient: bool) -> WeightOperands:
     # Making both copies at once is faster. But FSDP gathers a weight for each pass, and a copy
     # that waited for the backward pass would undo its sharding.
@@ -72,6 +79,8 @@ def operands_of(weights: Weights, input_gradient: bool = False) -> WeightOperand
         return WeightOperands(None, operand, Kept(*operand) if input_gradient else Kept())
     if isinstance(weights, WeightCache):
         return _of_cache(weights, input_gradient)
+    if isinstance(weights, GatheredWeight):
+        return _of_gathered(weights, input_gradient)
     return _of_plain(weights, input_gradient)
 
 
