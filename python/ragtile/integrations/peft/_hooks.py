@@ -8,9 +8,14 @@ from peft import LoraModel, PeftType
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import nn
 
-from ragtile._checkpoints.architecture import holds_transposed
 from ragtile._weight_cache import cache_of, set_cache
-from ragtile.integrations.peft._layers import is_quantized, is_stack, looking_plain, stand_in
+from ragtile.integrations.peft._layers import (
+    is_quantized,
+    is_stack,
+    is_transposed,
+    looking_plain,
+    stand_in,
+)
 from ragtile.integrations.peft._refusals import check_mergeable, check_modules_to_save, check_target
 from ragtile.integrations.transformers._implementation import cache_lora_base, is_on_ragtile
 from ragtile.integrations.transformers._low_rank import LowRank, adapted
@@ -63,9 +68,8 @@ def _factors(wrapper: Any, adapter: str) -> LowRank:
     experts = wrapper.num_experts
     a = wrapper.lora_A[adapter].weight.unflatten(0, (experts, -1))
     b = wrapper.lora_B[adapter].weight.unflatten(1, (-1, experts)).permute(2, 0, 1)
-    layer = wrapper.get_base_layer()
     # PEFT takes Llama 4's [E, K, N] for [E, N, K], so that its A is on the output's side.
-    if wrapper._did_swap_in_out_features == holds_transposed(layer):
+    if wrapper._did_swap_in_out_features == is_transposed(wrapper.get_base_layer()):
         a, b = b.mT, a.mT
     return LowRank(a, b, wrapper.scaling[adapter])
 
@@ -84,7 +88,7 @@ def _write_weight(original: _Method, wrapper: Any, *args: Any, **kwargs: Any) ->
     original(wrapper, *args, **kwargs)
     layer, name = wrapper.get_base_layer(), wrapper.parameter_name
     if cache_of(layer, name) is not None:
-        set_cache(layer, name, True, transposed=holds_transposed(layer))
+        set_cache(layer, name, True, transposed=is_transposed(layer))
 
 
 def _wrap(owner: type, name: str, hook: _Method) -> None:

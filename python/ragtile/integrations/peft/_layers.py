@@ -23,6 +23,12 @@ def is_stack(layer: nn.Module, name: str) -> bool:
     return has_stacks and name in stacks_of(layer)
 
 
+def is_transposed(experts: Any) -> bool:
+    """Whether PEFT sees the stacks as `[E, K, N]`."""
+    is_replaced = isinstance(experts, QuantizedExperts)
+    return bool(experts.was_transposed if is_replaced else experts.is_transposed)
+
+
 def stand_in(layer: Any, name: str) -> nn.Parameter:
     """The shape, type and device that a quantized weight would have if it were plain. No values."""
     if isinstance(layer, QuantizedExperts):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import ragtile
-from ragtile._checkpoints.architecture import expert_stacks
+from ragtile._checkpoints.architecture import expert_stacks, holds_transposed
 from ragtile._dense import linear_with
 from ragtile._held import QuantizedModule
 from ragtile.integrations.transformers._gating import gating_of
@@ -87,6 +87,7 @@ class QuantizedExperts(QuantizedModule):
 
     Attributes:
         plain_shapes: those of the parameters that transformers' experts had, in their order.
+        was_transposed: whether their stacks were `[E, K, N]`.
     """
 
     gate_up_proj, gate_proj = _stack("gate_up_proj"), _stack("gate_proj")
@@ -102,6 +103,7 @@ class QuantizedExperts(QuantizedModule):
         self.__dict__.update(experts.__dict__, _parameters=dict(experts._parameters))
         first, down = expert_stacks(experts)
         self.plain_shapes = {name: p.shape for name, p in experts.named_parameters(recurse=False)}
+        self.was_transposed = holds_transposed(experts)
         del self._parameters[first], self._parameters[down]
         for name, stack in stacks.items():
             self._hold(name, stack)

@@ -7,19 +7,9 @@ import torch
 from torch import Tensor
 
 import ragtile
-from ragtile._dense import rows_for
 from ragtile.integrations.transformers._low_rank import LowRank, low_rank_product
 
 Weights = ragtile.Quantized | Tensor | ragtile.WeightCache
-
-
-def _multiply(
-    rows: Tensor, stack: Weights, ends: Tensor, bias: Tensor | None, activation_format: str | None
-) -> Tensor:
-    if not isinstance(stack, ragtile.Quantized):
-        return ragtile.grouped_linear(rows, stack, ends, bias=bias)
-    a = rows_for(rows, stack, activation_format)
-    return ragtile.grouped_gemm(a, stack, ends, bias=bias, out_dtype=rows.dtype)
 
 
 class Projection(NamedTuple):
@@ -44,7 +34,7 @@ class Projection(NamedTuple):
         count, format = len(self.parts), self.activation_format
         biases = [None] * count if self.bias is None else self.bias.chunk(count, -1)
         results = [
-            _multiply(rows, stack, ends, bias, format)
+            ragtile.grouped_linear(rows, stack, ends, bias=bias, activation_format=format)
             for stack, bias in zip(self.parts, biases, strict=True)
         ]
         return (results[0] if count == 1 else torch.cat(results, -1)).bfloat16()
