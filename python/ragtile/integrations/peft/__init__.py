@@ -4,7 +4,7 @@ from importlib import metadata
 
 __all__ = ["register"]
 
-_OLDEST = (0, 19)
+_OLDEST = (0, 20)
 
 
 def register() -> None:
