@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ragtile._checks import FLOATS, check_flag, check_like
 from ragtile._formats import FP8_128X128
-from ragtile._ops.staleness import CACHES, STALE, check_staleness, sample_of
+from ragtile._ops.staleness import CACHES, STALE, Cache, check_staleness, sample_of
 from ragtile._ops.training import BothWays, quantize_both_ways, quantize_both_ways_into
 
 if TYPE_CHECKING:
@@ -105,6 +105,9 @@ class WeightCache:
     def _is_stale(self) -> bool:
         return self._stamp != self._current_stamp()
 
+    def _expect_step(self) -> None:
+        """An optimizer that holds the weight begins a step."""
+
     def _expire(self) -> None:
         self._stamp = None
 
@@ -116,17 +119,23 @@ class WeightCache:
         self._allocate()
 
 
+def _caches_of(optimizer: Optimizer) -> list[Cache]:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    caches = (reference() for reference in CACHES.valuerefs())  # a copy, as threads may add some
+    return [cache for cache in caches if cache is not None and id(cache._source) in held]
+
+
 def _expire_stepped(optimizer: Optimizer, *_: object) -> None:
     """A fused optimizer changes a tensor without changing its version."""
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    stepped = {id(parameter) for parameter in parameters if parameter.grad is not None}
-    for reference in CACHES.valuerefs():  # This is a copy, so other threads may add caches.
-        if (cache := reference()) is not None and id(cache._source) in stepped:
+    for cache in _caches_of(optimizer):
+        if cache._source.grad is not None:
             cache._expire()
 
 
 def _hook_optimizer(optimizer: Optimizer, *_: object) -> None:
     """Makes `_expire_stepped` the first post hook, since any other may refresh a cache."""
+    for cache in _caches_of(optimizer):
+        cache._expect_step()
     hooks = cast("OrderedDict[int, object]", optimizer._optimizer_step_post_hooks)
     if _expire_stepped not in hooks.values():
         hooks.move_to_end(optimizer.register_step_post_hook(_expire_stepped).id, last=False)

@@ -10,7 +10,10 @@ from ragtile import _native
 from ragtile._formats import ceil_div
 from ragtile._ops.registry import define_filling
 
-STALE = "the weight has changed since its WeightCache was refreshed; refresh it after each step"
+STALE = (
+    "the weight has changed since its WeightCache was refreshed; "
+    "call refresh, or the module's cache_weights, after such a change"
+)
 _SAMPLES_A_SIDE = 16
 
 
@@ -19,6 +22,8 @@ class Cache(Protocol):
     _sample: Tensor
 
     def _is_stale(self) -> bool: ...
+
+    def _expect_step(self) -> None: ...
 
     def _expire(self) -> None: ...
 

@@ -20,6 +20,9 @@ def local_part(value: Any) -> Any:
 class AutomaticCache(WeightCache):
     """It follows every change that the host can see. Of a DTensor, it holds this rank's part."""
 
+    # An optimizer that wraps others, as torchtitan's does, reports the same step a second time.
+    _awaits_step = False
+
     def __init__(self, parameter: Tensor, transposed: bool, backward: bool) -> None:
         check_trackable(local_part(parameter.detach()))
         self._source, self._transposed, self._backward = parameter, transposed, backward
@@ -40,7 +43,12 @@ class AutomaticCache(WeightCache):
         version = None if self._source.is_inference() else self._source._version
         return *super()._current_stamp(), version
 
+    def _expect_step(self) -> None:
+        self._awaits_step = True
+
     @torch._disable_dynamo
     def _expire(self) -> None:
         # A compiled or captured forward pass would not refresh it, so the step has to.
-        self.refresh()
+        if self._awaits_step or self._is_stale():
+            self.refresh()
+        self._awaits_step = False

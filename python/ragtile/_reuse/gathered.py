@@ -54,6 +54,8 @@ class GatheredWeight(Tensor):
         options = options or {}
         if function in _COMPOSITE_VIEWS:
             return function.decompose(*arguments, **options)
+        if function is torch.ops.ragtile.check_no_overlap.default:
+            return function(*(each._codes if isinstance(each, cls) else each for each in arguments))
         if function not in _VIEWS and function not in _FACTORIES:
             raise RuntimeError(
                 f"{function} reads a weight that FSDP2 gathered in FP8, which only ragtile.moe and "
