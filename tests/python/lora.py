@@ -7,8 +7,8 @@ import transformers
 from checkpoints import convert
 from ragtile.integrations import transformers as integration
 from sweep import decoded_model
-from test_transformers import with_fp8_experts
 from tiny_models import tiny_model
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 STACKS = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]
 
@@ -51,7 +51,8 @@ def pair(folder, device, base, kind="qwen3_moe", **changes):
 
 @torch.no_grad()
 def _store_in_fp8(ours, stock):
-    with_fp8_experts(ours)
+    linear = [name for name, module in ours.named_modules() if type(module) is torch.nn.Linear]
+    replace_with_fp8_linear(ours, linear, transformers.FineGrainedFP8Config(), pre_quantized=True)
     for fp8, plain in zip(all_experts(ours), all_experts(stock), strict=True):
         fp8.to_empty(device=plain.down_proj.device)
         for name in ("gate_up_proj", "down_proj"):

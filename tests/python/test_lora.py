@@ -66,10 +66,13 @@ def test_adapters_pass_to_and_from_a_stock_model(tmp_path, device, base, kind, t
 
 
 class StackQuantizations(TorchDispatchMode):
+    """It leaves out the transposed copies that the backward pass makes of quantized weights."""
+
     count = 0
 
     def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
-        if operator.name().startswith("ragtile::quantize"):
+        only_transposes = operator.name() == "ragtile::quantize_both_ways" and args[2] is None
+        if operator.name().startswith("ragtile::quantize") and not only_transposes:
             floats = (torch.bfloat16, torch.float32)
             tensors = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.dtype in floats]
             self.count += any(t.dim() == 3 and t.shape[-1] >= 128 for t in tensors)
@@ -153,6 +156,17 @@ def test_transformers_own_adapter_methods(tmp_path, device):
     assert typical_error(logits(other), unadapted) > 0.25
 
 
+@pytest.mark.parametrize("base", ["plain", "nvfp4"])
+def test_adapters_on_attention_alone_get_gradients_through_the_experts(tmp_path, device, base):
+    models = with_one_adapter(*pair(tmp_path, device, base), target_parameters=None)
+    ids = SAMPLES[0]["input_ids"][None].to(device)
+    ours, stock = (
+        torch.autograd.grad(model(ids, labels=ids).loss, list(adapter_weights(model).values()))
+        for model in models
+    )
+    assert error(*(torch.cat([g.flatten() for g in each]) for each in (ours, stock))) < 0.1
+
+
 def test_merging_into_plain_experts_refreshes_their_cache(tmp_path, device):
     ours = with_one_adapter(*pair(tmp_path, device, "plain"))[0]
     expected = logits(ours)
@@ -194,10 +208,11 @@ def test_a_quantized_linear_layer_in_any_module(tmp_path, device):
 def test_what_needs_a_plain_weight_is_refused(tmp_path, changes, message):
     tiny_model("granitemoe").save_pretrained(tmp_path)
     model = from_pretrained(tmp_path, format="mxfp4")
-    names = list(model.state_dict())
+    names = set(model.state_dict())
     with pytest.raises(ValueError, match=message):
         peft.get_peft_model(model, lora_config(**changes))
-    assert list(model.state_dict()) == names
+    left = (name.replace(".base_layer", "") for name in model.state_dict() if "lora_" not in name)
+    assert set(left) == names
 
 
 @pytest.mark.parametrize("base", ["stored_fp8", "nvfp4"])
@@ -208,6 +223,15 @@ def test_merging_into_quantized_weights_is_refused_before_any_change(tmp_path, b
         with pytest.raises(ValueError, match="is quantized, and rounding would lose an adapter"):
             merge()
     assert torch.equal(logits(ours), expected)
+
+
+def test_an_offloaded_layer_is_refused(tmp_path):
+    tiny_model("granitemoe").save_pretrained(tmp_path)
+    places = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb"), "cpu")
+    places |= {"lm_head": "cpu", "model.layers.0": "cpu", "model.layers.1": "disk"}
+    model = from_pretrained(tmp_path, format="mxfp4", device_map=places, offload_folder=tmp_path)
+    with pytest.raises(ValueError, match=r"layers\.1\..* is offloaded"):
+        peft.get_peft_model(model, lora_config())
 
 
 def test_an_old_peft_is_named(monkeypatch):

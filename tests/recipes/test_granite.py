@@ -41,6 +41,16 @@ def test_the_converted_model_is_small_and_answers(tmp_path):
     assert_answers_in_two_gigabytes(recipe("docs/transformers.md", "granite") + ask, tmp_path)
 
 
+def test_qlora_lowers_a_held_out_loss_in_under_half_the_memory(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "qlora.py", "--steps", "2", "--held-out", "4"]
+    *_, memory, losses = run(command, tmp_path).splitlines()
+    print(memory, losses, sep="\n")
+    before, after = map(float, re.findall(r"\d\.\d+", losses))
+    assert after < before - 0.05
+    assert int(re.search(r"(\d+)% of BF16", memory)[1]) < 50
+    assert (tmp_path / "qlora-adapter" / "adapter_model.safetensors").exists()
+
+
 def test_a_calibrated_model_answers(tmp_path):
     (tmp_path / "calibration.txt").write_text(topics["objects"], encoding="utf-8")
     report = run(recipe("docs/checkpoints.md", "calibration.txt").split(), tmp_path)

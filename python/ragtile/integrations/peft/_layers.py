@@ -51,10 +51,11 @@ def _disguise(layer: Any) -> None:
     names = list(layer.plain_shapes) if isinstance(layer, QuantizedExperts) else ["weight"]
     # PEFT nests its wrappers in the parameters' order, and so names the adapter's tensors by it.
     plain = {name: own[name] if name in own else stand_in(layer, name) for name in names}
-    layer._undisguised = type(layer), list(own)
+    kind: type = type(layer)
+    layer._undisguised = kind, list(own)
     layer._parameters = plain | own
     if isinstance(layer, QuantizedLinear):
-        layer.__class__ = _also_linear(type(layer))
+        layer.__class__ = _also_linear(kind)
 
 
 def _reveal(layer: Any) -> None:

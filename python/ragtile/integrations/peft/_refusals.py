@@ -16,6 +16,11 @@ _READ_THE_WEIGHT = ("use_dora", "kasa_config")
 def check_target(config: Any, key: str, layer: nn.Module, parameter: str | None) -> None:
     if not is_quantized(layer):
         return
+    if next(layer.parameters()).is_meta:
+        raise ValueError(
+            f"{key} is offloaded, so PEFT would put its adapter on the meta device; "
+            "give it a device in device_map, or leave it out of the adapter"
+        )
     if parameter == "weight" and isinstance(layer, QuantizedLinear):
         raise ValueError(
             f"{key} is quantized, so target_parameters cannot adapt it; "
