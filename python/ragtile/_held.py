@@ -39,6 +39,8 @@ def from_integers(
 ) -> Quantized:
     format, scale_layout, nibble_order, columns = encoding
     spec, shape = FORMATS[format], (*data.shape[:-1], columns)
+    if global_scale is not None and (data.dim(), global_scale.dim()) == (2, 1):
+        global_scale = global_scale.view(())
     return Quantized(
         data[..., : spec.data_shape(shape)[-1]].view(spec.data_dtype),
         scales.view(spec.scale_dtype),
@@ -57,6 +59,8 @@ def frozen(tensor: Tensor | None) -> torch.nn.Parameter | None:
 def held_parts(name: str, weight: Quantized) -> dict[str, Tensor | None]:
     """With only one layout, the shapes in a state dict are enough to tell the formats apart."""
     parts = as_integers(in_default_layout(weight))
+    if (global_scale := parts["global_scale"]) is not None:
+        parts["global_scale"] = torch.atleast_1d(global_scale)  # FSDP2 refuses a scalar parameter.
     return {f"{name}_{part}": tensor for part, tensor in parts.items()}
 
 

@@ -21,9 +21,10 @@ from lora import (
 )
 from ragtile.integrations import peft as peft_integration
 from ragtile.integrations.transformers import from_pretrained
+from ranks import on_ranks, own_share, weight_quantizations, whole
 from safetensors.torch import load_file
 from tiny_models import logits, tiny_model, typical_error
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.distributed.fsdp import fully_shard
 
 pytestmark = pytest.mark.gemm
 
@@ -65,20 +66,6 @@ def test_adapters_pass_to_and_from_a_stock_model(tmp_path, device, base, kind, t
     }
 
 
-class StackQuantizations(TorchDispatchMode):
-    """It leaves out the transposed copies that the backward pass makes of quantized weights."""
-
-    count = 0
-
-    def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
-        only_transposes = operator.name() == "ragtile::quantize_both_ways" and args[2] is None
-        if operator.name().startswith("ragtile::quantize") and not only_transposes:
-            floats = (torch.bfloat16, torch.float32)
-            tensors = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.dtype in floats]
-            self.count += any(t.dim() == 3 and t.shape[-1] >= 128 for t in tensors)
-        return operator(*args, **kwargs or {})
-
-
 def trained_losses(model, folder, device, **options):
     arguments = transformers.TrainingArguments(
         folder,
@@ -111,15 +98,40 @@ def trained_losses(model, folder, device, **options):
 def test_trainer_tracks_the_bf16_loss_and_quantizes_the_base_once(tmp_path, device, base, options):
     ours, stock = pair(tmp_path, device, base)
     stock = peft.get_peft_model(stock, lora_config(task_type="CAUSAL_LM"))
-    with StackQuantizations() as quantizations:
+    with weight_quantizations() as quantizations:
         ours = peft.get_peft_model(ours, lora_config(task_type="CAUSAL_LM"))
         ours.load_state_dict(adapter_weights(stock), strict=False)
         losses = trained_losses(ours, tmp_path / "ours", device, **options)
     expected = trained_losses(stock, tmp_path / "stock", device, **options)
     assert expected[-1] < 0.93 * expected[0]
     assert losses == pytest.approx(expected, rel=0.004)
-    assert quantizations.count == (2 * len(all_experts(ours)) if base == "plain" else 0)
+    assert len(quantizations) == (2 * len(all_experts(ours)) if base == "plain" else 0)
     assert all(tensor.any() for tensor in saved(tmp_path / "ours" / "checkpoint-4")[1].values())
+
+
+def gradients_on_ranks(folder, wrapping):
+    model = from_pretrained(folder / "converted")
+    model = peft.PeftModel.from_pretrained(model, folder / "adapter", is_trainable=True)
+    ids = torch.stack([sample["input_ids"] for sample in SAMPLES])
+    if wrapping == "fsdp":
+        for module in (*model.get_base_model().model.layers, model):
+            fully_shard(module)
+    elif wrapping == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    ids = own_share(ids) if wrapping else ids
+    model(ids, labels=ids).loss.backward()
+    return torch.cat([whole(weight.grad).flatten() for weight in adapter_weights(model).values()])
+
+
+def gradients_under_each_wrapping(folder):
+    return [gradients_on_ranks(folder, wrapping) for wrapping in ("ddp", "fsdp")]
+
+
+def test_two_ranks_get_the_gradients_of_one_process(tmp_path):
+    with_one_adapter(*pair(tmp_path, "cpu", "nvfp4"))[0].save_pretrained(tmp_path / "adapter")
+    expected = gradients_on_ranks(tmp_path, None)
+    for results in on_ranks(2, gradients_under_each_wrapping, tmp_path):
+        assert all(error(gradients, expected) < 0.02 for gradients in results)
 
 
 @pytest.mark.parametrize("base", ["plain", "nvfp4"])

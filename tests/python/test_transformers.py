@@ -6,6 +6,7 @@ import pytest
 import ragtile
 import torch
 import transformers
+from manual import run_recipe
 from operands import assert_rows_close
 from ragtile.integrations import transformers as integration
 from reference import raw
@@ -116,6 +117,14 @@ def test_training_follows_eager_experts(device, kind):
     expected = list(losses(eager))
     assert expected[-1] < 0.9 * expected[0]
     assert list(losses(ours)) == pytest.approx(expected, rel=0.02)
+
+
+def test_the_manual_s_recipe(tmp_path):
+    model = build("mixtral", "cpu", torch.float32)
+    model.save_pretrained(tmp_path)
+    names = {"name": tmp_path, "AutoModelForCausalLM": transformers.AutoModelForCausalLM}
+    loaded = run_recipe("transformers.md", "cache_weights", **names)["model"]
+    assert torch.equal(loaded(text("cpu")).logits.double(), logits(model))
 
 
 def with_fp8_experts(model, **options):
