@@ -4,7 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import ragtile
 import torch
+from manual import run_recipe
 from operands import offsets
+from ranks import weight_quantizations
 from reference import raw
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -46,8 +48,7 @@ def test_the_module_is_like_a_linear(layer):
     assert ragtile.nn.GroupedLinear(2, 3, 4, bias=False, device="meta").bias is None
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize(
+each_change = pytest.mark.parametrize(
     "change",
     [
         step,
@@ -58,6 +59,10 @@ def test_the_module_is_like_a_linear(layer):
     ],
     ids=["step", "fused step", "one element", "load", "new memory"],
 )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@each_change
 def test_a_stale_cache_raises_until_it_is_refreshed(layer, inputs, change, compiled):
     if compiled:
         torch.compiler.reset()
@@ -180,3 +185,66 @@ def test_a_step_while_another_thread_makes_a_cache(layer, inputs):
     layer(*inputs).sum().backward()
     torch.optim.SGD(layer.parameters(), lr=0.1).step()
     assert len(made) == len(caches)
+
+
+@each_change
+def test_an_automatic_cache_follows_with_one_quantization(layer, inputs, change):
+    layer.cache_weights(automatic=True)
+    for _ in range(2):
+        with weight_quantizations() as shapes:
+            change(layer)
+            found = [results(layer, *inputs) for _ in range(2)]
+        assert found == [results(uncached(layer), *inputs)] * 2
+        assert len(shapes) == 1
+
+
+def test_an_automatic_cache_follows_a_cast_and_a_replacement_until_it_is_dropped(layer, inputs):
+    layer.cache_weights(automatic=True)
+    assert results(layer.bfloat16(), *inputs) == results(uncached(layer), *inputs)
+    layer.weight = torch.nn.Parameter(-layer.weight)
+    assert results(layer, *inputs) == results(uncached(layer), *inputs)
+    with pytest.raises(ValueError, match="weight has been replaced"):
+        torch.func.functional_call(layer, {"weight": 2 * layer.weight}, inputs)
+    layer.cache_weights(False)
+    with weight_quantizations() as shapes:
+        layer(*inputs)
+    assert len(shapes) == 1
+
+
+def test_compiled_code_follows_an_automatic_cache_s_steps(layer, inputs):
+    torch.compiler.reset()
+    layer.cache_weights(automatic=True)
+    layer.compile(fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        assert results(layer, *inputs) == results(uncached(layer), *inputs)
+        step(layer, fused=True)
+    layer.reset_parameters()
+    with pytest.raises(ValueError, match="has changed"):
+        layer(*inputs)
+
+
+def test_an_optimizer_inside_another_and_a_closure_refresh_once(layer, inputs):
+    inner = torch.optim.Adam(layer.parameters(), lr=0.1, fused=True)
+
+    class Outer(torch.optim.Optimizer):
+        def step(self):
+            inner.step(lambda: layer(*inputs).sum().backward())
+
+    layer.cache_weights(automatic=True)
+    with weight_quantizations() as shapes:
+        Outer(layer.parameters(), {}).step()
+    assert len(shapes) == 1
+    assert results(layer, *inputs) == results(uncached(layer), *inputs)
+
+
+def test_the_manual_s_loops_quantize_once_for_each_step(device):
+    x, offs = torch.randn(16, 256, device=device), offsets([2] * 8, device)
+    names = {"torch": torch, "ragtile": ragtile, "device": device, "x": x, "offs": offs}
+    with weight_quantizations() as shapes:
+        data = [[(x, offs)] * 2] * 3
+        names = run_recipe("training.md", "micro_batches", **names, data=data, loss_of=torch.sum)
+        names = run_recipe("grouped-linear.md", "refresh", **names, weight=names["layer"].weight)
+    assert len(shapes) == (1 + 3) + 2
+    assert raw(names["y"].detach()) == raw(
+        ragtile.grouped_linear(x, names["weight"].detach(), offs)
+    )

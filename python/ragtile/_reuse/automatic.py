@@ -63,13 +63,15 @@ class Reuse:
             raise ValueError(f"FSDP2 has gathered {name} in FP8, and cannot change that any more")
 
     def _parameter_behind(self, name: str, weight: Tensor) -> Tensor:
-        if weight is self._parameter or isinstance(weight, torch.nn.Parameter):
+        if weight is self._parameter:
             return weight
         # transformers puts a DTensor's local tensor in its place during the forward pass.
-        if self._parameter is not None and is_dtensor(self._parameter):
+        if self._parameter is not None and is_dtensor(self._parameter) and not is_dtensor(weight):
             with torch.no_grad():
                 if weight.is_set_to(local_part(self._parameter)):
                     return self._parameter
+        if isinstance(weight, torch.nn.Parameter) and weight.is_leaf:
+            return weight
         raise replaced(name)
 
     @torch._disable_dynamo
