@@ -32,6 +32,8 @@ add_library(ragtile_core STATIC
   src/ops/gemm.cpp
   src/ops/gemm_families.cpp
   src/ops/limits.cpp
+  src/ops/moe/backward.cpp
+  src/ops/moe/backward_plan.cpp
   src/ops/moe/batched_plan.cpp
   src/ops/moe/experts.cpp
   src/ops/moe/grouped_products.cpp
@@ -62,8 +64,10 @@ if(RAGTILE_HAS_CUDA)
     src/cuda/runtime/device.cpp
     src/cuda/runtime/driver.cpp
     src/cuda/runtime/launch.cpp
+    src/cuda/training/activation_gradient.cu
     src/cuda/training/bias_gradient.cu
     src/cuda/training/both_ways.cu
+    src/cuda/training/requantize.cu
     src/cuda/training/staleness_check.cu)
   target_compile_definitions(ragtile_core PUBLIC RAGTILE_HAS_CUDA)
   target_include_directories(ragtile_core SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

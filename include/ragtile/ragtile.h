@@ -167,7 +167,25 @@ typedef struct ragtile_moe_ex_options {
    * outside the map adds nothing, and nor does an entry outside [0, E). */
   ragtile_tensor expert_map;
   bool keep_tail; /* only for ragtile_masked_moe: do not write zeros to the rows past a count */
+  /* Optional, not for ragtile_masked_moe: what ragtile_moe_ex saves for ragtile_moe_backward. Both
+   * are contiguous, and must reach it unchanged. Slots with no expert leave parts unwritten. */
+  ragtile_tensor routing;        /* INT32 [E + 2 T k] */
+  ragtile_tensor preactivations; /* BFLOAT16 [T k, rows of gate_up], 16-byte aligned */
+  bool is_sorted; /* `routing` is as an earlier call left it, so the ids are not read */
 } ragtile_moe_ex_options;
+
+/* Each has the shape of its tensor. An absent one is not computed. */
+typedef struct ragtile_moe_gradients {
+  size_t size; /* sizeof(ragtile_moe_gradients) */
+  ragtile_tensor hidden;
+  ragtile_tensor topk_weights;
+  ragtile_tensor gate_up; /* these two are contiguous */
+  ragtile_tensor down;
+  ragtile_tensor gate_up_bias; /* these two are FLOAT32 */
+  ragtile_tensor down_bias;
+  bool accumulate_gate_up; /* add to that gradient, which must be FLOAT32 */
+  bool accumulate_down;
+} ragtile_moe_gradients;
 
 /* In each call `options` may be NULL. No output may overlap an input or another output. */
 
@@ -215,9 +233,15 @@ RAGTILE_API ragtile_status ragtile_quantize_both_ways(
     const ragtile_tensor* x, const ragtile_tensor* offs, const ragtile_quantized* out,
     const ragtile_quantized* transposed, const ragtile_quantize_options* options, void* stream);
 
+/* Transposes weights of any format into FP8_128X128, for the gradient of their input. It quantizes
+ * the values that they have in BFLOAT16. The rows of its data are as for the call above. */
+RAGTILE_API ragtile_status ragtile_requantize_transposed(const ragtile_quantized* weights,
+                                                         const ragtile_quantized* transposed,
+                                                         void* stream);
+
 /* out[g] = dy[offs[g-1]:offs[g]]^T * x[offs[g-1]:offs[g]], with out contiguous [G, N, K].
- * `dy` (FP8_1X128) and `x` (FP8_128X128) are the `transposed` results of the call above for these
- * `offs`. */
+ * `dy` (FP8_1X128) and `x` (FP8_128X128) are the `transposed` results of
+ * ragtile_quantize_both_ways for these `offs`. */
 RAGTILE_API ragtile_status ragtile_weight_gradient(
     const ragtile_quantized* dy, const ragtile_quantized* x, const ragtile_tensor* offs,
     const ragtile_tensor* out, const ragtile_weight_gradient_options* options, void* stream);
@@ -252,6 +276,23 @@ RAGTILE_API ragtile_status ragtile_moe_ex(
 RAGTILE_API ragtile_status ragtile_moe_ex_workspace_size(
     const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
     const ragtile_tensor* topk_ids, const ragtile_moe_ex_options* options, size_t* bytes);
+
+/* The backward pass of ragtile_moe_ex, in block FP8, with that call's options. dy: [T, H].
+ * The weights are transposed, in FP8_128X128: [E, H, 2 I] and [E, I, H].
+ * Only the gradient of gate_up needs `hidden`, only that of hidden needs `gate_up_transposed`, and
+ * those of down and down_bias do not need `down_transposed`. What is not needed may be NULL.
+ * The workspace is as for ragtile_moe. */
+RAGTILE_API ragtile_status ragtile_moe_backward(
+    const ragtile_tensor* dy, const ragtile_tensor* hidden,
+    const ragtile_quantized* gate_up_transposed, const ragtile_quantized* down_transposed,
+    const ragtile_tensor* topk_weights, const ragtile_moe_gradients* gradients, void* workspace,
+    size_t workspace_bytes, const ragtile_moe_ex_options* options, void* stream);
+
+RAGTILE_API ragtile_status ragtile_moe_backward_workspace_size(
+    const ragtile_tensor* dy, const ragtile_tensor* hidden,
+    const ragtile_quantized* gate_up_transposed, const ragtile_quantized* down_transposed,
+    const ragtile_tensor* topk_weights, const ragtile_moe_gradients* gradients,
+    const ragtile_moe_ex_options* options, size_t* bytes);
 
 /* out[e, :counts[e]] is expert e's result for hidden[e, :counts[e]]. counts: INT32 [E]; hidden and
  * the contiguous out: [E, capacity, H]. All rows of `hidden` must be evenly spaced, and so must

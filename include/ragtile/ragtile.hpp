@@ -18,6 +18,7 @@ using GemmOptions = ragtile_gemm_options;
 using WeightGradientOptions = ragtile_weight_gradient_options;
 using MoeOptions = ragtile_moe_options;
 using MoeExOptions = ragtile_moe_ex_options;
+using MoeGradients = ragtile_moe_gradients;
 
 class Error : public std::runtime_error {
  public:
@@ -95,6 +96,11 @@ inline void quantize_both_ways(const Tensor& x, const Tensor* offs, const Quanti
   detail::check(ragtile_quantize_both_ways(&x, offs, out, transposed, &options, stream));
 }
 
+inline void requantize_transposed(const Quantized& weights, const Quantized& transposed,
+                                  void* stream = nullptr) {
+  detail::check(ragtile_requantize_transposed(&weights, &transposed, stream));
+}
+
 inline void weight_gradient(const Quantized& dy, const Quantized& x, const Tensor& offs,
                             const Tensor& out, const WeightGradientOptions& options = {},
                             void* stream = nullptr) {
@@ -137,6 +143,29 @@ inline void moe_ex(const Tensor& hidden, const Quantized& gate_up, const Quantiz
                    void* stream = nullptr) {
   detail::check(ragtile_moe_ex(&hidden, &gate_up, &down, &topk_ids, &topk_weights, &out, workspace,
                                workspace_bytes, &options, stream));
+}
+
+inline std::size_t moe_backward_workspace_size(const Tensor& dy, const Tensor* hidden,
+                                               const Quantized* gate_up_transposed,
+                                               const Quantized* down_transposed,
+                                               const Tensor& topk_weights,
+                                               const MoeGradients& gradients,
+                                               const MoeExOptions& options) {
+  std::size_t bytes = 0;
+  detail::check(ragtile_moe_backward_workspace_size(&dy, hidden, gate_up_transposed,
+                                                    down_transposed, &topk_weights, &gradients,
+                                                    &options, &bytes));
+  return bytes;
+}
+
+inline void moe_backward(const Tensor& dy, const Tensor* hidden,
+                         const Quantized* gate_up_transposed, const Quantized* down_transposed,
+                         const Tensor& topk_weights, const MoeGradients& gradients, void* workspace,
+                         std::size_t workspace_bytes, const MoeExOptions& options,
+                         void* stream = nullptr) {
+  detail::check(ragtile_moe_backward(&dy, hidden, gate_up_transposed, down_transposed,
+                                     &topk_weights, &gradients, workspace, workspace_bytes,
+                                     &options, stream));
 }
 
 inline std::size_t masked_moe_workspace_size(const Tensor& hidden, const Quantized& gate_up,

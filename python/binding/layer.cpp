@@ -1,4 +1,4 @@
-// The expert layer, and the row operations from which Python builds its backward pass.
+// The expert layer, and the row operations that expert parallelism runs around it.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
@@ -37,9 +37,18 @@ MoeExOptions to_options(const Options& options, const Quantized& hidden) {
       .hidden_scales = hidden.scales};
 }
 
+// The routing and the preactivations.
+using Saved = std::pair<TorchTensor, OptionalTensor>;
+
+void add_saved(const Saved& saved, MoeExOptions& options) {
+  options.routing = to_tensor(saved.first, "routing");
+  options.preactivations = to_tensor(saved.second, "preactivations");
+}
+
 TorchTensor run_moe(const Allocate& allocate, const Operand& hidden, const Operand& gate_up,
                     const Operand& down, const Options& common, const TorchTensor& topk_ids,
-                    const TorchTensor& topk_weights, const OptionalTensor& expert_map) {
+                    const TorchTensor& topk_weights, const OptionalTensor& expert_map,
+                    const std::optional<Saved>& saved, bool is_sorted) {
   const Quantized tokens = to_quantized(hidden, "hidden");
   const Tensor ids = to_tensor(topk_ids, "topk_ids");
   const Tensor weights = to_tensor(topk_weights, "topk_weights");
@@ -47,11 +56,55 @@ TorchTensor run_moe(const Allocate& allocate, const Operand& hidden, const Opera
   const Quantized second = to_quantized(down, "down");
   MoeExOptions options = to_options(common, tokens);
   options.expert_map = to_tensor(expert_map, "expert_map");
+  if (saved) add_saved(*saved, options);
+  options.is_sorted = is_sorted;
   const size_t bytes = moe_ex_workspace_size(tokens.data, first, second, ids, options);
   const auto [out, workspace] = nb::cast<Buffers>(allocate(bytes));
   call(moe_ex, tokens.data, first, second, ids, weights, to_tensor(out, "out"),
        to_tensor(workspace, "workspace").data, bytes, options);
   return out;
+}
+
+// The fields of ragtile_moe_gradients.
+using Gradients = std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor,
+                             OptionalTensor, OptionalTensor, bool, bool>;
+
+MoeGradients to_gradients(const Gradients& gradients) {
+  return std::apply(
+      [](const auto&... fields) {
+        const auto convert = []<class Field>(const Field& field) {
+          if constexpr (std::is_same_v<Field, bool>) {
+            return field;
+          } else {
+            return to_tensor(field, "a gradient");
+          }
+        };
+        return MoeGradients{sizeof(MoeGradients), convert(fields)...};
+      },
+      gradients);
+}
+
+void run_moe_backward(const nb::typed<nb::callable, TorchTensor(size_t)>& allocate,
+                      const Gradients& wanted, const TorchTensor& dy_tensor,
+                      const std::optional<Operand>& hidden, const std::optional<Operand>& gate_up,
+                      const std::optional<Operand>& down, const Options& common,
+                      const TorchTensor& topk_weights, const Saved& saved) {
+  const auto convert = [](const std::optional<Operand>& operand, const char* name) {
+    return operand ? to_quantized(*operand, name) : Quantized{};
+  };
+  const Tensor dy = to_tensor(dy_tensor, "dy");
+  const Tensor weights = to_tensor(topk_weights, "topk_weights");
+  const Quantized tokens = convert(hidden, "hidden");
+  const Quantized first = convert(gate_up, "gate_up");
+  const Quantized second = convert(down, "down");
+  const MoeGradients gradients = to_gradients(wanted);
+  MoeExOptions options = to_options(common, tokens);
+  add_saved(saved, options);
+  const size_t bytes =
+      moe_backward_workspace_size(dy, &tokens.data, &first, &second, weights, gradients, options);
+  const auto workspace = nb::cast<TorchTensor>(allocate(bytes));
+  call(moe_backward, dy, &tokens.data, &first, &second, weights, gradients,
+       to_tensor(workspace, "workspace").data, bytes, options);
 }
 
 TorchTensor run_masked_moe(const Allocate& allocate, const Operand& hidden, const Operand& gate_up,
@@ -78,14 +131,11 @@ void sort(const TorchTensor& ends, const TorchTensor& slot_rows, const TorchTens
        to_tensor(slot_rows, "slot_rows"));
 }
 
-void scatter(const TorchTensor& out, const TorchTensor& tokens, const TorchTensor& slot_rows,
-             const OptionalTensor& weights) {
-  call(internal::scatter, to_tensor(tokens, "hidden"), to_routing(slot_rows, weights),
-       to_tensor(out, "out"), Tensor{});
+void merge_runs(const TorchTensor& routing, const TorchTensor& counts) {
+  call(internal::merge_runs, to_tensor(counts, "counts"), to_tensor(routing, "routing"));
 }
 
-void scatter_quantized(const Operand& out, const TorchTensor& tokens,
-                       const TorchTensor& slot_rows) {
+void scatter(const Operand& out, const TorchTensor& tokens, const TorchTensor& slot_rows) {
   const Quantized rows = to_quantized(out, "out");
   call(internal::scatter, to_tensor(tokens, "hidden"), to_routing(slot_rows), rows.data,
        rows.scales);
@@ -97,32 +147,21 @@ void combine(const TorchTensor& out, const TorchTensor& rows, const TorchTensor&
        to_tensor(out, "out"));
 }
 
-void slot_products(const TorchTensor& out, const TorchTensor& tokens, const TorchTensor& rows,
-                   const TorchTensor& slot_rows) {
-  call(internal::slot_products, to_tensor(tokens, "dy"), to_tensor(rows, "rows"),
-       to_routing(slot_rows), to_tensor(out, "out"));
-}
-
-void gate(const TorchTensor& out, const TorchTensor& both, const OptionalTensor& dy, int activation,
-          float clamp, float up_offset, bool interleaved, bool gated) {
-  call(internal::gate, to_tensor(both, "rows"), to_tensor(dy, "dy"),
-       to_gating(activation, clamp, up_offset, interleaved), !gated, to_tensor(out, "out"));
-}
-
 }  // namespace
 
 void define_layer(nb::module_& module) {
   module.def("moe", run_moe, "allocate"_a, "hidden"_a, "gate_up"_a, "down"_a, "options"_a,
-             "topk_ids"_a, "topk_weights"_a, "expert_map"_a.none());
+             "topk_ids"_a, "topk_weights"_a, "expert_map"_a.none(), "saved"_a.none() = nb::none(),
+             "is_sorted"_a = false);
+  module.def("moe_backward", run_moe_backward, "allocate"_a, "gradients"_a, "dy"_a,
+             "hidden"_a.none(), "gate_up"_a.none(), "down"_a.none(), "options"_a, "topk_weights"_a,
+             "saved"_a);
   module.def("masked_moe", run_masked_moe, "allocate"_a, "rows"_a, "gate_up"_a, "down"_a,
              "options"_a, "counts"_a, "zero_tail"_a);
   module.def("sort", sort, "ends"_a, "slot_rows"_a, "ids"_a);
-  module.def("scatter", scatter, "out"_a, "tokens"_a, "slot_rows"_a, "weights"_a.none());
-  module.def("scatter_quantized", scatter_quantized, "out"_a, "tokens"_a, "slot_rows"_a);
+  module.def("scatter", scatter, "out"_a, "tokens"_a, "slot_rows"_a);
+  module.def("merge_runs", merge_runs, "routing"_a, "counts"_a);
   module.def("combine", combine, "out"_a, "rows"_a, "slot_rows"_a, "weights"_a.none());
-  module.def("slot_products", slot_products, "out"_a, "tokens"_a, "rows"_a, "slot_rows"_a);
-  module.def("gate", gate, "out"_a, "both"_a, "dy"_a.none(), "activation"_a, "clamp"_a,
-             "up_offset"_a, "interleaved"_a, "gated"_a);
 }
 
 }  // namespace ragtile::binding

@@ -19,6 +19,10 @@ void quantize_both_ways_into(const std::optional<Operand>& out,
        transposed ? &second : nullptr, QuantizeOptions{});
 }
 
+void requantize_transposed_into(const Operand& out, const Operand& weights) {
+  call(requantize_transposed, to_quantized(weights, "weights"), to_quantized_as_is(out, "out"));
+}
+
 void weight_gradient_into(const TorchTensor& out, const Operand& dy, const Operand& x,
                           const TorchTensor& offs, bool accumulate, int32_t max_sms) {
   call(weight_gradient, to_quantized_as_is(dy, "dy"), to_quantized_as_is(x, "x"),
@@ -41,6 +45,7 @@ void check_staleness_into(const TorchTensor& out, const TorchTensor& numbers,
 void define_training(nb::module_& module) {
   module.def("quantize_both_ways", quantize_both_ways_into, "out"_a.none(), "transposed"_a.none(),
              "x"_a, "offs"_a.none());
+  module.def("requantize_transposed", requantize_transposed_into, "out"_a, "weights"_a);
   module.def("weight_gradient", weight_gradient_into, "out"_a, "dy"_a, "x"_a, "offs"_a,
              "accumulate"_a, "max_sms"_a);
   module.def("bias_gradient", bias_gradient_into, "out"_a, "dy"_a, "offs"_a);

@@ -18,9 +18,12 @@ from ragtile._linear import grouped_linear
 from ragtile._machine import supports
 from ragtile._moe.layer import moe
 from ragtile._moe.masked import masked_moe
+from ragtile._ops.flops import register_flop_formulas as _register_flop_formulas
 from ragtile._quantize import dequantize, quantize
 from ragtile._quantized import Quantized
 from ragtile._weight_cache import WeightCache
+
+_register_flop_formulas()
 
 __version__ = _native.version()
 __all__ = [

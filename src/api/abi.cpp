@@ -70,6 +70,19 @@ FROZEN_FIELD(ragtile_moe_ex_options, ungated, 180, 1);
 FROZEN_FIELD(ragtile_moe_ex_options, hidden_scales, 184, 72);
 FROZEN_FIELD(ragtile_moe_ex_options, expert_map, 256, 72);
 FROZEN_FIELD(ragtile_moe_ex_options, keep_tail, 328, 1);
+FROZEN_FIELD(ragtile_moe_ex_options, routing, 336, 72);
+FROZEN_FIELD(ragtile_moe_ex_options, preactivations, 408, 72);
+FROZEN_FIELD(ragtile_moe_ex_options, is_sorted, 480, 1);
+
+FROZEN_FIELD(ragtile_moe_gradients, size, 0, 8);
+FROZEN_FIELD(ragtile_moe_gradients, hidden, 8, 72);
+FROZEN_FIELD(ragtile_moe_gradients, topk_weights, 80, 72);
+FROZEN_FIELD(ragtile_moe_gradients, gate_up, 152, 72);
+FROZEN_FIELD(ragtile_moe_gradients, down, 224, 72);
+FROZEN_FIELD(ragtile_moe_gradients, gate_up_bias, 296, 72);
+FROZEN_FIELD(ragtile_moe_gradients, down_bias, 368, 72);
+FROZEN_FIELD(ragtile_moe_gradients, accumulate_gate_up, 440, 1);
+FROZEN_FIELD(ragtile_moe_gradients, accumulate_down, 441, 1);
 
 static_assert(RAGTILE_OK == 0 && RAGTILE_INVALID_VALUE == 1 && RAGTILE_INVALID_DTYPE == 2 &&
               RAGTILE_INVALID_LAYOUT == 3 && RAGTILE_UNSUPPORTED == 4 &&

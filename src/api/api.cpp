@@ -10,11 +10,11 @@ using Kind = Groups::Kind;
 
 template <class Problem>
 void run_on_groups(ragtile_device device, void* stream, const Problem& problem,
-                   bool validate = false) {
+                   const Groups& groups, bool validate = false) {
   if (is_cpu(device)) {
-    check_groups(problem.groups);
+    check_groups(groups);
   } else if (validate) {
-    on_gpu(device, stream, [&](auto queue) { gpu::check_groups(problem.groups, queue); });
+    on_gpu(device, stream, [&](auto queue) { gpu::check_groups(groups, queue); });
   }
   run_on(device, stream, problem);
 }
@@ -25,7 +25,7 @@ void multiply(const ragtile_quantized* a, const ragtile_quantized* b, Kind kind,
   required(a, "a");
   const auto problem =
       check_gemm(*a, required(b, "b"), kind, numbers, required(out, "out"), options);
-  run_on_groups(out->device, stream, problem, options.validate);
+  run_on_groups(out->device, stream, problem, problem.groups, options.validate);
 }
 
 }  // namespace
@@ -87,7 +87,16 @@ ragtile_status ragtile_quantize_both_ways(const ragtile_tensor* x, const ragtile
   return guarded([&] {
     const auto problem =
         check_both_ways(required(x, "x"), or_defaults(offs), out, transposed, or_defaults(options));
-    run_on_groups(x->device, stream, problem);
+    run_on_groups(x->device, stream, problem, problem.patches.groups);
+  });
+}
+
+ragtile_status ragtile_requantize_transposed(const ragtile_quantized* weights,
+                                             const ragtile_quantized* transposed, void* stream) {
+  return guarded([&] {
+    const auto problem =
+        check_requantize(required(weights, "weights"), required(transposed, "transposed"));
+    run_on(weights->data.device, stream, problem);
   });
 }
 
@@ -99,7 +108,7 @@ ragtile_status ragtile_weight_gradient(const ragtile_quantized* dy, const ragtil
     const auto problem =
         check_weight_gradient(required(dy, "dy"), required(x, "x"), required(offs, "offs"),
                               required(out, "out"), or_defaults(options));
-    run_on_groups(out->device, stream, problem, or_defaults(options).validate);
+    run_on_groups(out->device, stream, problem, problem.groups, or_defaults(options).validate);
   });
 }
 
@@ -108,7 +117,7 @@ ragtile_status ragtile_bias_gradient(const ragtile_tensor* dy, const ragtile_ten
   return guarded([&] {
     const auto problem =
         check_bias_gradient(required(dy, "dy"), required(offs, "offs"), required(out, "out"));
-    run_on_groups(out->device, stream, problem);
+    run_on_groups(out->device, stream, problem, problem.groups);
   });
 }
 

@@ -40,9 +40,9 @@ Options or_defaults(const Options* options) {
 
 // For a struct that starts with its size.
 template <class Options>
-Options sized_or_defaults(const Options* options, const char* type) {
+Options sized_or_defaults(const Options* options, const char* type, const char* name = "options") {
   if (options != nullptr) {
-    require(options->size == sizeof *options, "options.size is ", options->size,
+    require(options->size == sizeof *options, name, ".size is ", options->size,
             "; it must be sizeof(", type, "), which is ", sizeof *options, " in this release");
   }
   return or_defaults(options);

@@ -33,9 +33,16 @@ std::string why_no_quantizers(Device device) {
 
 void sort(const Tensor& ids, const Tensor& ends, const Tensor& slot_rows, void* stream) {
   run(slot_rows, stream, [&] {
-    return Sort{{view_of(ids), view_of(ends).columns},
-                static_cast<int32_t*>(ends.data),
-                static_cast<int32_t*>(slot_rows.data)};
+    return Sort{{static_cast<int32_t*>(ends.data), static_cast<int32_t*>(slot_rows.data)},
+                {view_of(ids), view_of(ends).columns}};
+  });
+}
+
+void merge_runs(const Tensor& counts, const Tensor& routing, void* stream) {
+  run(routing, stream, [&] {
+    const int32_t experts = view_of(counts).columns;
+    const int32_t rows = (view_of(routing).columns - experts) / 2;
+    return MergeRuns{SortedSlots::packed_in(view_of(routing), experts, rows), view_of(counts)};
   });
 }
 
@@ -53,27 +60,6 @@ void scatter(const Tensor& tokens, const SlotRouting& routing, const Tensor& out
 
 void combine(const Tensor& rows, const SlotRouting& routing, const Tensor& out, void* stream) {
   run(out, stream, [&] { return Combine{view_of(out), view_of(rows), routing_of(routing)}; });
-}
-
-void slot_products(const Tensor& tokens, const Tensor& rows, const SlotRouting& routing,
-                   const Tensor& out, void* stream) {
-  run(out, stream, [&] {
-    return SlotProducts{view_of(tokens), view_of(rows), routing_of(routing),
-                        static_cast<float*>(out.data)};
-  });
-}
-
-void gate(const Tensor& both, const Tensor& dy, const ragtile_gating& gating, bool ungated,
-          const Tensor& out, void* stream) {
-  const auto halves = [&](const Tensor& tensor) {
-    return Halves::of(view_of(tensor), check_up_rows(gating, ungated));
-  };
-  if (dy.dtype == RAGTILE_DTYPE_NONE) {
-    return run(out, stream,
-               [&] { return Gate{{halves(both), check_gating(gating)}, view_of(out)}; });
-  }
-  run(out, stream,
-      [&] { return GateGradient{halves(both), view_of(dy), halves(out), check_gating(gating)}; });
 }
 
 void check_staleness(const Tensor& sample_now, const Tensor& sample_then, const Tensor& numbers,

@@ -23,8 +23,8 @@ std::string why_no_quantizers(Device device);
 
 // The checks of ops/limits.hpp throw a Failure, which has a status as an Error does.
 
-// The row operations, from which the package builds a backward pass. They trust their caller for
-// shapes and dense rows.
+// The row operations, that expert parallelism runs around its exchanges. They trust their caller
+// for shapes and dense rows.
 
 // `slot_rows` is contiguous int32 [T, k]: the row of each slot, or -1. `weights` may be absent.
 struct SlotRouting {
@@ -34,18 +34,14 @@ struct SlotRouting {
 
 void sort(const Tensor& ids, const Tensor& ends, const Tensor& slot_rows, void* stream);
 
+// Fills `routing` for rows that have arrived from each rank in order of expert; see MergeRuns.
+void merge_runs(const Tensor& counts, const Tensor& routing, void* stream);
+
 // With `out_scales`, `out` is block FP8.
 void scatter(const Tensor& tokens, const SlotRouting& routing, const Tensor& out,
              const Tensor& out_scales, void* stream);
 
 void combine(const Tensor& rows, const SlotRouting& routing, const Tensor& out, void* stream);
-
-void slot_products(const Tensor& tokens, const Tensor& rows, const SlotRouting& routing,
-                   const Tensor& out, void* stream);
-
-// With `dy`, `out` gets the gradient of `both`, and without it the gated values.
-void gate(const Tensor& both, const Tensor& dy, const ragtile_gating& gating, bool ungated,
-          const Tensor& out, void* stream);
 
 // Only for a GPU; see StalenessCheck.
 void check_staleness(const Tensor& sample_now, const Tensor& sample_then, const Tensor& numbers,

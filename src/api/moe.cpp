@@ -24,12 +24,29 @@ MaskedLayer checked_masked_layer(const ragtile_tensor* hidden, const ragtile_qua
                             required(down, "down"), checked_options(options));
 }
 
+BackwardPass checked_backward(const ragtile_tensor* dy, const ragtile_tensor* hidden,
+                              const ragtile_quantized* gate_up_transposed,
+                              const ragtile_quantized* down_transposed,
+                              const ragtile_tensor* topk_weights,
+                              const ragtile_moe_gradients* gradients,
+                              const ragtile_moe_ex_options* options) {
+  return check_backward(
+      {required(dy, "dy"), or_defaults(hidden), gate_up_transposed, down_transposed,
+       required(topk_weights, "topk_weights"),
+       sized_or_defaults(&required(gradients, "gradients"), "ragtile_moe_gradients", "gradients"),
+       checked_options(options)});
+}
+
+bool has_work(const Layer& layer) { return !layer.out.empty() || layer.has_own_routing(); }
+bool has_work(const MaskedLayer& layer) { return !layer.out.empty(); }
+bool has_work(const BackwardPass&) { return true; }  // with no tokens, it still writes zeros
+
 template <class AnyLayer>
 void run_layer(const AnyLayer& layer, ragtile_device device, void* workspace, size_t bytes,
                void* stream) {
   const auto [ops, needed] = plan_layer(layer, workspace, !is_cpu(device));
   check_workspace(layer, {workspace, bytes, needed});
-  if (layer.out.empty()) return;
+  if (!has_work(layer)) return;
   for (const LayerOp& op : ops) {
     std::visit([&](const auto& next) { run_on(device, stream, next); }, op);
   }
@@ -85,6 +102,33 @@ ragtile_status ragtile_moe_ex(const ragtile_tensor* hidden, const ragtile_quanti
     Layer layer = checked_layer(hidden, gate_up, down, topk_ids, options);
     check_combination(*hidden, required(topk_weights, "topk_weights"), required(out, "out"), layer);
     run_layer(layer, hidden->device, workspace, workspace_bytes, stream);
+  });
+}
+
+ragtile_status ragtile_moe_backward_workspace_size(
+    const ragtile_tensor* dy, const ragtile_tensor* hidden,
+    const ragtile_quantized* gate_up_transposed, const ragtile_quantized* down_transposed,
+    const ragtile_tensor* topk_weights, const ragtile_moe_gradients* gradients,
+    const ragtile_moe_ex_options* options, size_t* bytes) {
+  return guarded([&] {
+    required(bytes, "bytes");
+    const BackwardPass pass = checked_backward(dy, hidden, gate_up_transposed, down_transposed,
+                                               topk_weights, gradients, options);
+    *bytes = plan_layer(pass, nullptr, !is_cpu(dy->device)).workspace_bytes;
+  });
+}
+
+ragtile_status ragtile_moe_backward(const ragtile_tensor* dy, const ragtile_tensor* hidden,
+                                    const ragtile_quantized* gate_up_transposed,
+                                    const ragtile_quantized* down_transposed,
+                                    const ragtile_tensor* topk_weights,
+                                    const ragtile_moe_gradients* gradients, void* workspace,
+                                    size_t workspace_bytes, const ragtile_moe_ex_options* options,
+                                    void* stream) {
+  return guarded([&] {
+    const BackwardPass pass = checked_backward(dy, hidden, gate_up_transposed, down_transposed,
+                                               topk_weights, gradients, options);
+    run_layer(pass, dy->device, workspace, workspace_bytes, stream);
   });
 }
 

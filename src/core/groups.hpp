@@ -47,6 +47,16 @@ struct Groups {
     return 0 <= begin && begin <= end && end <= limit;
   }
 
+  // For groups that lie back to back, and a row that one of them has.
+  [[nodiscard]] RAGTILE_HOST_DEVICE int32_t group_of(int32_t row) const {
+    int32_t first = 0;
+    for (int32_t last = count - 1; first < last;) {
+      const int32_t middle = (first + last) / 2;
+      row < number(middle) ? last = middle : first = middle + 1;
+    }
+    return first;
+  }
+
   // A spare row belongs to no group. No row before the returned one is spare.
   [[nodiscard]] RAGTILE_HOST_DEVICE int32_t first_spare_candidate() const {
     return count == 0 || kind == Kind::kCounts ? 0 : rows(count - 1).end;

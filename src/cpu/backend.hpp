@@ -1,7 +1,7 @@
 // The CPU backend, as the API sees it. Every instruction set gives the same bits.
 #pragma once
 
-#include "ops/moe/gate_ops.hpp"
+#include "ops/moe/gradient_ops.hpp"
 #include "ops/quantize.hpp"
 #include "ops/training.hpp"
 
@@ -16,10 +16,13 @@ void run(const DequantizeProblem& problem, InstructionSet set = best_instruction
 void run(const MGroupedGemm& problem, InstructionSet set = best_instruction_set());
 void run(const KGroupedGemm& problem, InstructionSet set = best_instruction_set());
 void run(const BothWaysProblem& problem, InstructionSet set = best_instruction_set());
+void run(const Requantize& problem, InstructionSet set = best_instruction_set());
 void run(const BiasGradientProblem& problem, InstructionSet set = best_instruction_set());
 
 void run(const Sort& op, InstructionSet set = best_instruction_set());
-void run(const SlotProducts& op, InstructionSet set = best_instruction_set());
+void run(const ActivationGradient& op, InstructionSet set = best_instruction_set());
+template <TeamOp Op>
+void run(const Op& op, InstructionSet set = best_instruction_set());
 template <RowOp Op>
 void run(const Op& op, InstructionSet set = best_instruction_set());
 template <QuantizingRowOp Op>

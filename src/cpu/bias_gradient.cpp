@@ -14,8 +14,10 @@ void run(const BiasGradientProblem& problem, InstructionSet set) {
       std::array<float, kChunkColumns> accumulators{};
       const RowRange rows = problem.groups.rows(start.row);
       for (int32_t row = rows.begin; row < rows.end; ++row) {
-        visit_row<Input>(problem.dy, {0, row, start.column}, kChunkColumns,
-                         [&](int i, const Input& number) { accumulators[i] += number.value(); });
+        const float weight = problem.weight_of(row);
+        visit_row<Input>(
+            problem.dy, {0, problem.source_of(row), start.column}, kChunkColumns,
+            [&](int i, const Input& number) { accumulators[i] += weight * number.value(); });
       }
       write_floats<formats::Float32>(problem.out, start, kChunkColumns, accumulators.data());
     });

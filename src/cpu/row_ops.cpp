@@ -1,56 +1,21 @@
-#include <algorithm>
 #include <numeric>
 #include <utility>
 #include <vector>
 
 #include "cpu/chunk_quantizer.hpp"
 #include "cpu/parallel.hpp"
-#include "formats/table.hpp"
+#include "cpu/vectors.hpp"
 
 namespace ragtile::cpu {
 namespace {
 
-struct ExactMath {
-  static float exp2(float x) { return exp2f(x); }
-  static float reciprocal(float x) { return 1 / x; }
-};
+struct LoneThread {
+  using Vectors = cpu::Vectors;
+  static constexpr int kSize = 1;
 
-struct Vectors {
-  using Math = ExactMath;
-  static constexpr int kLength = 128;
+  int member = 0;
 
-  static void load(const View& view, int32_t row, int32_t column, float (&values)[kLength]) {
-    visit_float(view.dtype, [&]<class Number>(Number) {
-      read_floats<Number>(view, {0, row, column}, kLength, values);
-    });
-  }
-
-  template <int kRows, class Visitor>
-  static void load_each(const View& view, const int32_t (&rows)[kRows], int32_t column,
-                        Visitor visit) {
-    for (int i = 0; i < kRows; ++i) {
-      if (rows[i] == kNoExpert) continue;
-      float values[kLength];
-      load(view, rows[i], column, values);
-      visit(i, values);
-    }
-  }
-
-  static void copy_codes(const View& from, int32_t from_row, const View& to, int32_t to_row,
-                         int32_t column) {
-    std::copy_n(from.at<uint8_t>(0, from_row, column), min(from.columns - column, kLength),
-                to.at<uint8_t>(0, to_row, column));
-  }
-
-  static void round_to_bfloat16(float (&values)[kLength]) {
-    for (float& value : values) value = formats::BFloat16::from(value).value();
-  }
-
-  static void store(const View& view, int32_t row, int32_t column, const float (&values)[kLength]) {
-    visit_float(view.dtype, [&]<class Number>(Number) {
-      write_floats<Number>(view, {0, row, column}, kLength, values);
-    });
-  }
+  static auto sum(auto value) { return value; }
 };
 
 template <class Op, class Task>
@@ -75,7 +40,7 @@ template void run(const CodeScatter&, InstructionSet);
 template void run(const Convert&, InstructionSet);
 template void run(const Combine&, InstructionSet);
 template void run(const Gate&, InstructionSet);
-template void run(const GateGradient&, InstructionSet);
+template void run(const WeightScatter&, InstructionSet);
 
 void run(const Sort& op, InstructionSet) {
   std::vector<int32_t> counts(op.ids.experts);
@@ -119,10 +84,13 @@ template void run(const QuantizingScatter&, InstructionSet);
 template void run(const QuantizingConvert&, InstructionSet);
 template void run(const QuantizingGate&, InstructionSet);
 
-void run(const SlotProducts& op, InstructionSet set) {
-  parallel_for(set, op.slots(), kChunksPerTurn, [&](auto, int64_t slot) {
-    op.out[slot] = op.partial_sum<Vectors>(static_cast<int32_t>(slot), 0, 1);
-  });
+template <TeamOp Op>
+void run(const Op& op, InstructionSet set) {
+  parallel_for(set, op.items(), kChunksPerTurn,
+               [&](auto, int64_t item) { op.compute(static_cast<int32_t>(item), LoneThread{}); });
 }
+
+template void run(const MergeRuns&, InstructionSet);
+template void run(const RouterGradient&, InstructionSet);
 
 }  // namespace ragtile::cpu

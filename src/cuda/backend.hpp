@@ -17,13 +17,17 @@ void run(const DequantizeProblem& problem, Queue queue);
 void run(const MGroupedGemm& problem, Queue queue);
 void run(const KGroupedGemm& problem, Queue queue);
 void run(const GatedGemm& problem, Queue queue);
+void run(const GatheringGemm& problem, Queue queue);
 void run(const StreamingGemm& problem, Queue queue);
 void run(const BothWaysProblem& problem, Queue queue);
+void run(const Requantize& problem, Queue queue);
 void run(const BiasGradientProblem& problem, Queue queue);
 void run(const StalenessCheck& problem, Queue queue);
 
 void run(const Sort& op, Queue queue);
-void run(const SlotProducts& op, Queue queue);
+void run(const ActivationGradient& op, Queue queue);
+template <TeamOp Op>
+void run(const Op& op, Queue queue);
 template <RowOp Op>
 void run(const Op& op, Queue queue);
 template <QuantizingRowOp Op>

@@ -53,10 +53,10 @@ struct BlockFp8Argument {
                   "[C, M + 32 G], a transposed copy of G groups in [M, C]");
   }
 
-  void require_output_for(const Argument& x, const Argument& offs) const {
+  void require_output_for(const Argument& x, const Argument& other) const {
     data.require_same_device(x);
-    data.require_writable({&x, &offs});
-    scales.require_writable({&x, &offs});
+    data.require_writable({&x, &other});
+    scales.require_writable({&x, &other});
     scales.require_apart_from({&data});
     data.require_aligned_rows();
   }
@@ -88,9 +88,9 @@ BothWaysProblem check_both_ways(const ragtile_tensor& x_tensor, const ragtile_te
   const int32_t rows = x.view().rows;
   const int32_t columns = x.view().columns;
 
-  BothWaysProblem problem{.x = x.view(), .pow2_scales = options.pow2_scales};
-  problem.groups = grouped ? groups_of(offs, rows, x) : Groups{.total_rows = rows};
-  check_transposed_sizes(x.shape(), grouped ? problem.groups.count : 0);
+  Fp8Copies copies{.pow2_scales = options.pow2_scales};
+  const Groups groups = grouped ? groups_of(offs, rows, x) : Groups{.total_rows = rows};
+  check_transposed_sizes(x.shape(), grouped ? groups.count : 0);
   std::optional<BlockFp8Argument> out;
   if (out_tensors != nullptr) {
     out.emplace(*out_tensors, "out");
@@ -99,28 +99,45 @@ BothWaysProblem check_both_ways(const ragtile_tensor& x_tensor, const ragtile_te
     out->require_shape(x.rank(), matrices, rows, columns, ceil_div(columns, kBlockK),
                        "the shape of x");
     out->require_output_for(x, offs);
-    problem.straight = out->view;
+    copies.straight = out->view;
   }
   if (transposed_tensors != nullptr) {
     const BlockFp8Argument transposed(*transposed_tensors, "transposed");
     if (grouped) {
-      transposed.require_transposed_groups(columns, problem.groups);
+      transposed.require_transposed_groups(columns, groups);
     } else {
       transposed.require_shape(x.rank(), matrices, columns, rows, ceil_div(rows, kBlockK),
                                "the shape of x, transposed");
     }
     transposed.require_output_for(x, offs);
     if (out) transposed.require_apart_from(*out);
-    problem.transposed = transposed.view;
+    copies.transposed = transposed.view;
   }
 
   // A transposed view is read along its columns, which only swaps the two results.
   if (!grouped && x.view().row_stride == 1 && x.view().column_stride != 1) {
-    problem.x = problem.x.transposed();
-    problem.groups.total_rows = columns;
-    std::swap(problem.straight, problem.transposed);
+    std::swap(copies.straight, copies.transposed);
+    return {x.view().transposed(), {matrices, rows, {.total_rows = columns}}, copies};
   }
-  return problem;
+  return {x.view(), {matrices, columns, groups}, copies};
+}
+
+Requantize check_requantize(const ragtile_quantized& weights_tensors,
+                            const ragtile_quantized& transposed_tensors) {
+  const QuantizedArgument weights(weights_tensors, "weights");
+  const QuantizedView& view = weights.view;
+  check_transposed_sizes(weights.shape(), 0);
+  const BlockFp8Argument transposed(transposed_tensors, "transposed");
+  require(transposed.view.is_128x128, "transposed has format fp8_1x128; it must be fp8_128x128");
+  transposed.require_shape(weights.data.rank(), view.data.matrices, view.columns, view.data.rows,
+                           ceil_div(view.data.rows, kBlockK),
+                           "the shape of the weights, transposed");
+  transposed.require_output_for(weights.data, weights.scales);
+  transposed.data.require_apart_from({&weights.global_scale});
+  transposed.scales.require_apart_from({&weights.global_scale});
+  return {view,
+          {view.data.matrices, view.columns, {.total_rows = view.data.rows}},
+          {.transposed = transposed.view}};
 }
 
 KGroupedGemm check_weight_gradient(const ragtile_quantized& dy_tensors,

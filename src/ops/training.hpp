@@ -1,8 +1,8 @@
 // The problems of a backward pass, and the checks that make them from a caller's arguments.
 #pragma once
 
+#include "ops/both_ways.hpp"
 #include "ops/gemm.hpp"
-#include "ops/transposed.hpp"
 
 namespace ragtile {
 
@@ -14,42 +14,17 @@ struct BiasGradientProblem {
   View dy;   // [1, M, N]
   View out;  // [1, G, N], FP32
   Groups groups;
+  // If given, each of the M rows is this row of `dy`, times this weight.
+  const int32_t* row_tokens = nullptr;
+  const float* row_weights = nullptr;
 
   [[nodiscard]] bool has_work() const { return !out.empty(); }
-};
 
-// One band of a matrix's rows by 128 of its columns.
-struct Patch {
-  int32_t matrix;
-  Band band;
-  int32_t column;
-};
-
-// Quantizes `x` and its transpose in one pass.
-struct BothWaysProblem {
-  View x;
-  BlockFp8View straight;
-  BlockFp8View transposed;
-  Groups groups;  // of each matrix
-  bool pow2_scales;
-
-  [[nodiscard]] int32_t bands() const {
-    if (groups.kind == Groups::Kind::kWhole) return ceil_div(x.rows, kBlockK);
-    return static_cast<int32_t>(transposed_k_blocks(x.rows, groups.count));
+  [[nodiscard]] RAGTILE_HOST_DEVICE int32_t source_of(int32_t row) const {
+    return row_tokens != nullptr ? row_tokens[row] : row;
   }
-  [[nodiscard]] int32_t patches_across() const { return ceil_div(x.columns, kBlockK); }
-  [[nodiscard]] bool has_work() const { return x.matrices > 0 && x.columns > 0 && bands() > 0; }
-
-  [[nodiscard]] RAGTILE_HOST_DEVICE View input(const Patch& patch) const {
-    return x.window(patch.matrix, patch.band.row, patch.column, patch.band.rows, kBlockK);
-  }
-  [[nodiscard]] RAGTILE_HOST_DEVICE BlockFp8View straight_output(const Patch& patch) const {
-    return straight.window(patch.matrix, patch.band.row, patch.column, patch.band.rows, kBlockK,
-                           patch.column / kBlockK);
-  }
-  [[nodiscard]] RAGTILE_HOST_DEVICE BlockFp8View transposed_output(const Patch& patch) const {
-    return transposed.window(patch.matrix, patch.column, patch.band.column, kBlockK,
-                             patch.band.columns, patch.band.k_block);
+  [[nodiscard]] RAGTILE_HOST_DEVICE float weight_of(int32_t row) const {
+    return row_weights != nullptr ? row_weights[row] : 1;
   }
 };
 
@@ -70,6 +45,9 @@ struct StalenessCheck {
 BothWaysProblem check_both_ways(const ragtile_tensor& x, const ragtile_tensor& offs,
                                 const ragtile_quantized* out, const ragtile_quantized* transposed,
                                 const ragtile_quantize_options& options);
+
+// `transposed` is fp8_128x128.
+Requantize check_requantize(const ragtile_quantized& weights, const ragtile_quantized& transposed);
 
 KGroupedGemm check_weight_gradient(const ragtile_quantized& dy, const ragtile_quantized& x,
                                    const ragtile_tensor& offs, const ragtile_tensor& out,

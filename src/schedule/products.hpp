@@ -71,12 +71,18 @@ struct MGrouped {
   int32_t k_blocks_;
 };
 
-// The first GEMM of an expert: a tile's two n subtiles are some gate rows and their up rows.
-struct Gated : MGrouped {
-  static constexpr bool kSplitsTiles = false;
+// The rows of `a` lie where their tokens do.
+struct Gathering : MGrouped {
   static constexpr bool kGathersA = true;
 
   using MGrouped::MGrouped;
+};
+
+// The first GEMM of an expert: a tile's two n subtiles are some gate rows and their up rows.
+struct Gated : Gathering {
+  static constexpr bool kSplitsTiles = false;
+
+  using Gathering::Gathering;
 
   template <class Geometry>
   static RAGTILE_HOST_DEVICE WarpgroupWork work(const Tile& tile, int consumer) {

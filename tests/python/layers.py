@@ -75,7 +75,9 @@ def gated(both, activation="silu", clamp=None, up_offset=0, interleaved=False, g
         return ACTIVATIONS[activation](both)
     gate, up = (both[..., ::2], both[..., 1::2]) if interleaved else both.chunk(2, -1)
     if clamp is not None:
-        gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
+        # A value at the limit keeps its gradient, on which PyTorch's releases differ.
+        gate = torch.where(gate > clamp, clamp, gate)
+        up = torch.where(up.abs() > clamp, clamp * up.sign(), up)
     return ACTIVATIONS[activation](gate) * (up + up_offset)
 
 
@@ -102,7 +104,8 @@ def exact_moe(
 
 def with_gradients(function, layer, dy, **options):
     """The result, and the gradient of each float tensor, by name."""
-    leaves = {n: t.detach().requires_grad_() for n, t in layer.items() if t.is_floating_point()}
+    tensors = {n: t for n, t in layer.items() if isinstance(t, torch.Tensor)}
+    leaves = {n: t.detach().requires_grad_() for n, t in tensors.items() if t.is_floating_point()}
     result = function(**layer | leaves, **options)
     gradients = torch.autograd.grad(result, list(leaves.values()), dy.to(result.dtype))
     return {"result": result.detach(), **dict(zip(leaves, gradients, strict=True))}

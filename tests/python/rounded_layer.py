@@ -11,8 +11,6 @@ import ragtile
 import reference
 import torch
 from operands import assert_rows_close, offsets
-from ragtile._moe.gating import checked_gating
-from ragtile._ops.rows import apply_gating, gate_gradient
 
 # The error of a row against this reference, as a share of its norm. BF16 alone may take 0.39%.
 TOLERANCE = 0.005
@@ -45,62 +43,94 @@ def checked_product(x, weights, bias, sizes, dtype, activation_format=None):
     return ours
 
 
-class Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weights, bias, sizes, activation_format):
-        ctx.arguments = x, weights, bias, sizes
-        return checked_product(x, weights, bias, sizes, torch.bfloat16, activation_format)
-
-    @staticmethod
-    def backward(ctx, dy):
-        x, weights, bias, sizes = ctx.arguments
-        dx = checked_product(dy, weights.mT, None, sizes, x.dtype)
-        _, _, dweights = reference.linear_products(x, weights, dy, sizes)
-        dbias = torch.stack([dy[span].double().sum(0) for span in reference.spans(sizes)])
-        return dx, dweights.to(weights), None if bias is None else dbias.to(bias), None, None
-
-
-def checked_elements(ours, exact):
+def checked_activations(both, gating):
+    """A layer whose two weights are identities, and whose activations are BF16, shows its own."""
+    exact = layers.gated(both.double(), **gating)
+    width, inner = both.shape[1], exact.shape[1]
+    gate_up, down = (
+        ragtile.quantize(torch.eye(width, columns, device=both.device)[None], "mxfp8")
+        for columns in (width, inner)
+    )
+    ids = torch.zeros(len(both), 1, dtype=torch.int32, device=both.device)
+    ours = ragtile.moe(both, gate_up, down, ids, ids + 1.0, **gating)[:, :inner]
     torch.testing.assert_close(ours.double(), exact, rtol=2**-8 + 1e-4, atol=1e-4)
     return ours
 
 
-class Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, both, gating):
-        defaults = {"activation": "silu", "clamp": None, "up_offset": 0, "interleaved": False}
-        ctx.both, ctx.gating, ctx.fields = both, gating, checked_gating(**defaults | gating)
-        exact = layers.gated(both.double(), **gating)
-        return checked_elements(apply_gating(both, *ctx.fields), exact)
-
-    @staticmethod
-    def backward(ctx, dy):
-        with torch.enable_grad():
-            both = ctx.both.detach().double().requires_grad_()
-            (exact,) = torch.autograd.grad(layers.gated(both, **ctx.gating), both, dy.double())
-        return checked_elements(gate_gradient(ctx.both, dy, *ctx.fields), exact), None
+def transposed(weights):
+    frozen = isinstance(weights, ragtile.Quantized)
+    return (ragtile.dequantize(weights, torch.bfloat16) if frozen else weights).mT
 
 
-def rounded_moe(
-    hidden,
-    gate_up,
-    down,
-    topk_ids,
-    topk_weights,
-    gate_up_bias=None,
-    down_bias=None,
-    activation_format=None,
-    **gating,
-):
-    """The result is FP32, before its last rounding."""
-    ids, experts = topk_ids.flatten(), down.shape[0]
-    (slots,) = ((ids >= 0) & (ids < experts)).nonzero(as_tuple=True)
-    slots = slots[ids[slots].argsort(stable=True)]
-    sizes = ids[slots].bincount(minlength=experts).tolist()
-    tokens = slots // topk_ids.shape[1]
+def weight_gradient(dy, x, sizes):
+    return torch.stack(
+        [
+            reference.rounded(dy[span].T, "fp8_1x128") @ reference.rounded(x[span], "fp8_128x128")
+            for span in reference.spans(sizes)
+        ]
+    )
 
-    rows = hidden.float()[tokens].to(hidden.dtype)  # so that a token's gradients add up in FP32
-    rows = Linear.apply(rows, gate_up, gate_up_bias, sizes, activation_format)
-    rows = Linear.apply(Gate.apply(rows, gating), down, down_bias, sizes, activation_format)
-    rows = rows.float() * topk_weights.flatten()[slots, None].float()
-    return torch.zeros_like(hidden, dtype=torch.float32).index_add(0, tokens, rows)
+
+def bias_gradient(dy, sizes):
+    return torch.stack([dy[span].double().sum(0) for span in reference.spans(sizes)])
+
+
+class RoundedLayer:
+    """It takes the arguments of `moe`. Its `result` is FP32, before the last rounding."""
+
+    def __init__(
+        self,
+        hidden,
+        gate_up,
+        down,
+        topk_ids,
+        topk_weights,
+        gate_up_bias=None,
+        down_bias=None,
+        activation_format=None,
+        **gating,
+    ):
+        self.hidden, self.gate_up, self.down, self.down_bias = hidden, gate_up, down, down_bias
+        self.gating, self.shape = gating, topk_ids.shape
+        ids, experts = topk_ids.flatten(), down.shape[0]
+        (slots,) = ((ids >= 0) & (ids < experts)).nonzero(as_tuple=True)
+        self.slots = slots[ids[slots].argsort(stable=True)]
+        self.experts, self.tokens = ids[self.slots], self.slots // topk_ids.shape[1]
+        self.sizes = self.experts.bincount(minlength=experts).tolist()
+        self.weights = topk_weights.flatten()[self.slots, None].float()
+
+        options = self.sizes, torch.bfloat16, activation_format
+        self.both = checked_product(hidden[self.tokens], gate_up, gate_up_bias, *options)
+        rows = checked_product(checked_activations(self.both, gating), down, down_bias, *options)
+        self.result = self.combined(rows.float() * self.weights)
+
+    def combined(self, rows):
+        return torch.zeros_like(self.hidden, dtype=torch.float32).index_add(0, self.tokens, rows)
+
+    def gradients(self, dy):
+        """In float64, by the names of the arguments."""
+        dy, sizes = dy[self.tokens], self.sizes
+        outer = checked_product(dy, transposed(self.down), None, sizes, torch.bfloat16).double()
+        both = self.both.double().requires_grad_()
+        activations = layers.gated(both, **self.gating)
+        d_both = torch.autograd.grad(activations, both, outer * self.weights)[0].bfloat16()
+        activations = activations.detach()
+
+        products = (outer * activations).sum(1)
+        if self.down_bias is not None:
+            products += (dy.double() * self.down_bias[self.experts].double()).sum(1)
+        d_weights = products.new_zeros(self.shape.numel()).index_copy(0, self.slots, products)
+        d_rows = checked_product(d_both, transposed(self.gate_up), None, sizes, self.hidden.dtype)
+        gradients = {
+            "hidden": self.combined(d_rows.float()),
+            "topk_weights": d_weights.view(self.shape),
+            "gate_up": weight_gradient(d_both, self.hidden[self.tokens], sizes),
+            "down": weight_gradient(dy, (activations * self.weights).bfloat16(), sizes),
+            "gate_up_bias": bias_gradient(d_both, sizes),
+            "down_bias": bias_gradient(dy.double() * self.weights, sizes),
+        }
+        return {name: each.to(dy.device, torch.float64) for name, each in gradients.items()}
+
+
+def rounded_moe(**arguments):
+    return RoundedLayer(**arguments).result

@@ -72,8 +72,11 @@ def test_opcheck_every_other_operator(device):
         masked = (x[:8].view(2, 4, 40), stored["gate_up"], stored["down"], offs // 3)
         ragtile.masked_moe(*masked, out=ragtile.masked_moe(*masked))
         with_gradients(ragtile.moe, layer, x)
+        with_gradients(ragtile.moe, stored, x)
         cache = ragtile.WeightCache(weight.clone().requires_grad_())
         ragtile.grouped_linear(x, cache, offs, accumulate_into=total).sum().backward()
+        bias = layer["gate_up_bias"].clone().requires_grad_()
+        ragtile.grouped_linear(x, cache, offs, bias=bias).sum().backward()
         for multiply, arguments in (
             (ragtile.grouped_gemm, (x, b, offs)),
             (ragtile.masked_grouped_gemm, (x[:8].view(2, 4, 40), b, offs // 3)),

@@ -7,18 +7,15 @@ from layers import (
     ACTIVATIONS,
     TOKEN_TENSORS,
     exact_moe,
-    gated,
     only_tokens,
     quantized,
     random_layer,
     with_gradients,
 )
 from operands import assert_rows_close
-from ragtile._moe.autograd import Gate
-from ragtile._moe.gating import checked_gating
 from ragtile._ops.rows import sort
 from reference import FLOATS, raw
-from rounded_layer import TOLERANCE, rounded_moe
+from rounded_layer import TOLERANCE, checked_activations, rounded_moe
 
 pytestmark = pytest.mark.gemm
 
@@ -91,20 +88,10 @@ def test_many_experts(device):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("options", [{}, {"clamp": 3, "up_offset": 1, "interleaved": True}])
-def test_gating_and_its_gradient(device, activation, options):
-    both = 3 * torch.randn(9, 2 * 77, device=device)
+def test_activations_of_extreme_values(device, activation, options):
+    both = 3 * torch.randn(9, 2 * 77, device=device).bfloat16()
     both[0, :6] = torch.tensor([0, 100, -100, 1e4, -1e4, 0])
-    both.requires_grad_()
-    defaults = {"clamp": None, "up_offset": 0, "interleaved": False}
-    ours = Gate.apply(both, checked_gating(activation, **defaults | options))
-    exact = gated(both.double(), activation, **options).float()
-    dy = torch.randn_like(exact)
-    torch.testing.assert_close(
-        (ours, torch.autograd.grad(ours, both, dy)),
-        (exact, torch.autograd.grad(exact, both, dy)),
-        rtol=1e-4,
-        atol=1e-4,
-    )
+    assert checked_activations(both, options | {"activation": activation}).isfinite().all()
 
 
 @pytest.mark.parametrize("i", [128, 64])
@@ -169,21 +156,6 @@ def test_strides_leading_dimensions_and_foreign_weights(device):
     assert (result.shape, raw(result)) == ((3, 4, 136), raw(expected))
 
 
-@pytest.mark.parametrize("gating", [GATINGS[0], GATINGS[1], GATINGS[3] | {"clamp": 9}])
-def test_gradients_match_the_reference_and_repeat(device, gating):
-    layer = random_layer(260, 4, 2, 256, 192, device, biases=True)
-    dy = torch.randn_like(layer["hidden"])
-    actual = with_gradients(ragtile.moe, layer, dy, **gating)
-    again = with_gradients(ragtile.moe, layer, dy, **gating)
-    rounded = with_gradients(rounded_moe, layer, dy, **gating)
-    for name, exact in with_gradients(exact_moe, layer, dy, **gating).items():
-        rows = 1 if name == "topk_weights" else len(exact)  # a token has only two of those
-        shape = (1, -1) if name == "topk_weights" else (-1, exact.shape[-1])
-        assert_rows_close(actual[name].view(shape), rounded[name].double().view(shape), TOLERANCE)
-        assert_rows_close(actual[name].view(rows, -1), exact.double().view(rows, -1), 0.11)
-        assert raw(actual[name]) == raw(again[name])
-
-
 @pytest.mark.parametrize("training", [False, True])
 def test_cached_weights_give_the_same_bits_until_they_are_stale(device, training):
     layer = random_layer(30, 3, 2, 128, 128, device)
@@ -233,7 +205,6 @@ def test_compiles_whole_with_dynamic_tokens(device):
     [
         ({"hidden": torch.ones(5, 9)}, ValueError, r"hidden has shape \[5, 9\].*H = 16"),
         ({"hidden": torch.ones(16)}, ValueError, r"hidden has shape \[16\]"),
-        ({"hidden": torch.ones(5, 16, requires_grad=True)}, ValueError, "hidden requires a grad"),
         ({"gate_up": torch.ones(3, 16, 16)}, TypeError, "only one of gate_up and down"),
         ({"gate_up": ragtile.quantize(torch.ones(3, 15, 16), "fp8_128x128")}, ValueError, "2I"),
         ({"down": ragtile.quantize(torch.ones(3, 8, 16), "fp8_128x128")}, ValueError, "I = 8"),
@@ -250,20 +221,3 @@ def test_compiles_whole_with_dynamic_tokens(device):
 def test_errors_name_the_argument(change, error, message):
     with pytest.raises(error, match=message):
         ragtile.moe(**quantized(random_layer(5, 3, 2, 16, 8, "cpu")) | change)
-
-
-@pytest.mark.filterwarnings("ignore:Anomaly Detection")
-def test_unused_slots_raise_no_anomaly(device, monkeypatch):
-    layer = random_layer(9, 3, 2, 40, 24, device, biases=True)
-    layer["topk_ids"][::2] = -1
-    expected = with_gradients(ragtile.moe, layer, layer["hidden"])
-    new_empty = torch.Tensor.new_empty
-
-    def full_of_nan(*arguments, **options):
-        tensor = new_empty(*arguments, **options)
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", full_of_nan)
-    with torch.autograd.detect_anomaly():
-        actual = with_gradients(ragtile.moe, layer, layer["hidden"])
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

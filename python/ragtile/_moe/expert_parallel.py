@@ -1,84 +1,108 @@
-"""An expert layer whose experts are spread over the ranks of a process group."""
+"""An expert layer whose experts are spread over the ranks of a process group.
 
-from typing import Any, NamedTuple
+An expert's rank runs the plans of `moe` on the rows that it receives, as tokens with one slot each.
+The routing weights are applied where the tokens are, so that the sums keep their bits. In the
+backward pass they travel with the rows, since the experts' gradients depend on them.
+"""
+
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ragtile._checks import check_first_derivative
-from ragtile._formats import BFLOAT16, FORMATS, FP8_1X128, ceil_div, round_up, row_format
+from ragtile._formats import BFLOAT16, FP8_1X128, row_format
 from ragtile._linear import result_dtype
-from ragtile._moe.autograd import Combine
-from ragtile._moe.experts import Experts, checked_call
-from ragtile._moe.layer import run_experts
-from ragtile._native import ROW_ALIGNMENT
-from ragtile._ops.operand import from_quantized
-from ragtile._ops.rows import combine, scatter, scatter_quantized_into, sort
-from ragtile._quantize import dequantize
+from ragtile._moe.autograd import Training, run_backward, saveable
+from ragtile._moe.exchange import Packets, Route, plan_exchange
+from ragtile._moe.experts import Experts, checked_call, wants_gradients
+from ragtile._ops.moe import ROUTED, empty_preactivations
+from ragtile._ops.operand import Operand, from_block_fp8, from_plain
+from ragtile._ops.rows import combine, scatter
 from ragtile._quantized import Quantized
 
 
-class _Route(NamedTuple):
-    """How many rows go to each rank, and come from each."""
+class _Call:
+    """One forward pass, whose tokens have been sent to their experts."""
 
-    sent: list[int]
-    received: list[int]
-    group: "dist.ProcessGroup | None"
+    def __init__(
+        self, experts: Experts, tokens: Tensor, ids: Tensor, group: "dist.ProcessGroup | None"
+    ) -> None:
+        self.route, self.slot_rows, self.routing = plan_exchange(ids, experts.local_count(), group)
+        self.rows = self._send(tokens, experts)
 
-    def reversed(self) -> "_Route":
-        return _Route(self.received, self.sent, self.group)
+    def _send(self, tokens: Tensor, experts: Experts) -> Operand:
+        shape, weights = (sum(self.route.sent), tokens.shape[1]), experts.gate_up
+        if (
+            isinstance(weights, Quantized)
+            and row_format(weights.format, experts.activation_format) == BFLOAT16
+        ):
+            rows = tokens.new_empty(shape, dtype=torch.bfloat16)
+            scatter(from_plain(rows), tokens, self.slot_rows)
+            return from_plain(self.route.exchange(rows))
+        packets = Packets.empty_fp8(tokens, *shape)
+        scatter(from_block_fp8(FP8_1X128, packets.rows, packets.numbers), tokens, self.slot_rows)
+        packets = self.route.deliver(packets)
+        return from_block_fp8(FP8_1X128, packets.rows, packets.numbers)
 
-    def exchange(self, rows: Tensor) -> Tensor:
-        arrived = rows.new_empty(sum(self.received), rows.shape[1])
-        dist.all_to_all_single(arrived, rows.contiguous(), self.received, self.sent, self.group)
-        return arrived
+    def finish(
+        self,
+        arguments: tuple[Any, ...],
+        weights: Tensor,
+        dtype: torch.dtype,
+        preactivations: Tensor | None = None,
+    ) -> Tensor:
+        shape = sum(self.route.received), 1
+        unread_ids, ones = (
+            self.routing.new_zeros(1).expand(shape),
+            weights.new_ones(1).expand(shape),
+        )
+        routing = unread_ids, ones, None, (self.routing, preactivations), True
+        results = ROUTED.run(torch.bfloat16, *self.rows, *arguments, *routing)
+        return combine(self.route.reversed().exchange(results), self.slot_rows, weights, dtype)
 
 
-def _scales_start(width: int) -> int:
-    return round_up(width, ROW_ALIGNMENT)
+def _send_gradient(dy: Tensor, weights: Tensor, slot_rows: Tensor, route: Route) -> Packets:
+    packets = Packets.empty(dy, sum(route.sent), dy.shape[1], dy.dtype, 1)
+    scatter(from_plain(packets.rows), dy, slot_rows)
+    scatter(from_plain(packets.numbers), weights.reshape(-1, 1), slot_rows.view(-1, 1))
+    return route.deliver(packets)
 
 
-def _scale_count(width: int) -> int:
-    return ceil_div(width, FORMATS[FP8_1X128].block_columns)
-
-
-def _unpacked(packets: Tensor, width: int) -> Quantized:
-    """A packet is a row's codes and then its scales, so that one collective carries both."""
-    scales = packets[:, _scales_start(width) :].view(torch.float32)[:, : _scale_count(width)]
-    return Quantized(packets[:, :width].view(torch.float8_e4m3fn), scales, FP8_1X128)
-
-
-class _Dispatch(torch.autograd.Function):
+class _ParallelLayer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, slot_rows: Tensor, route: _Route) -> Tensor:
-        ctx.save_for_backward(slot_rows)
-        ctx.route = route
-        width = hidden.shape[1]
-        size = _scales_start(width) + round_up(4 * _scale_count(width), ROW_ALIGNMENT)
-        packets = hidden.new_empty(sum(route.sent), size, dtype=torch.uint8)
-        scatter_quantized_into(from_quantized(_unpacked(packets, width)), hidden, slot_rows)
-        # Values of this type quantize to the same bytes again. FP16 lacks the range for that.
-        dtype = torch.bfloat16 if hidden.dtype == torch.bfloat16 else torch.float32
-        return dequantize(_unpacked(route.exchange(packets), width), dtype)
+    def forward(ctx: Any, hidden: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+        training: Training
+        call: _Call
+        training, call, dtype = rest[4:]
+        preactivations = empty_preactivations(training.arguments[0], sum(call.route.received))
+        out = call.finish(training.arguments, weights, dtype, preactivations)
+        training.save(ctx, call.rows, weights, call.routing, preactivations, call.slot_rows)
+        ctx.route, ctx.hidden_dtype = call.route, hidden.dtype
+        return out
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         check_first_derivative()
-        rows = ctx.route.reversed().exchange(dy)
-        return combine(rows, *ctx.saved_tensors, None, dy.dtype), None, None
+        *saved, slot_rows = ctx.saved_tensors
+        weights, wants_hidden, wants_weights = saved[3], *ctx.needs_input_grad[:2]
+        received = _send_gradient(dy, weights, slot_rows, ctx.route)
+        saved[3] = received.numbers
 
-
-class _Return(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, route: _Route) -> Tensor:
-        ctx.route = route
-        return route.reversed().exchange(rows)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        check_first_derivative()
-        return ctx.route.exchange(dy), None
+        width = dy.shape[1] if wants_hidden else 0
+        replies = Packets.empty(dy, len(received.memory), width, ctx.hidden_dtype, 1)
+        d_hidden = replies.rows if wants_hidden else None
+        d_weights = replies.numbers if wants_weights else None
+        gradients = run_backward(ctx, saved, received.rows, d_hidden, d_weights)
+        if wants_hidden or wants_weights:
+            replies = ctx.route.reversed().deliver(replies)
+        if wants_hidden:
+            d_hidden = combine(replies.rows, slot_rows, None, ctx.hidden_dtype)
+        if wants_weights:
+            d_weights = combine(replies.numbers, slot_rows.view(-1, 1), None, weights.dtype)
+            d_weights = d_weights.view(weights.shape)
+        return d_hidden, d_weights, *gradients, None, None, None
 
 
 def parallel_moe(
@@ -90,25 +114,10 @@ def parallel_moe(
 ) -> Tensor:
     """`experts` are this rank's, and the ids count those of all ranks."""
     tokens, ids, weights = checked_call(experts, hidden, topk_ids, topk_weights)
-    count, ranks = experts.local_count(), dist.get_world_size(group)
-
-    ends, slot_rows = sort(ids, ranks * count)
-    sent = ends.diff(prepend=ends.new_zeros(1))
-    received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent, group=group)
-    # This is the only wait for the device. all_to_all_single takes its sizes from the host.
-    sent_rows, received_rows = torch.stack([sent, received]).view(2, ranks, count).sum(2).tolist()
-    route = _Route(sent_rows, received_rows, group)
-
-    if (
-        isinstance(experts.gate_up, Quantized)
-        and row_format(experts.gate_up.format, experts.activation_format) == BFLOAT16
-    ):
-        rows = route.exchange(scatter(tokens, slot_rows, None, sum(route.sent), torch.bfloat16))
-    else:
-        rows = _Dispatch.apply(tokens, slot_rows, route)
-    own_ids = torch.repeat_interleave(received, output_size=len(rows))[:, None] % count
-    ones = torch.ones_like(own_ids, dtype=torch.float32)
-    rows = _Return.apply(run_experts(experts, rows, own_ids, ones, torch.bfloat16), route)
-    result: Tensor = Combine.apply(rows, weights, slot_rows, result_dtype(hidden))
-    return result.view(hidden.shape)
+    call, dtype = _Call(experts, tokens.detach(), ids, group), result_dtype(hidden)
+    if not wants_gradients(experts, tokens, weights):
+        return call.finish(experts.arguments(), weights, dtype).view(hidden.shape)
+    weights = saveable(weights)
+    training = Training.of(experts, tokens, weights)
+    out: Tensor = _ParallelLayer.apply(tokens, weights, *training.leaves, training, call, dtype)
+    return out.view(hidden.shape)

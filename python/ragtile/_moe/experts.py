@@ -20,14 +20,23 @@ from ragtile._checks import (
     check_takes_activations,
     check_tensor,
     checked_max_sms,
+    has_tangent,
 )
 from ragtile._formats import FP8_1X128, ROW_FORMATS
-from ragtile._linear import result_dtype
+from ragtile._linear import check_accumulator, check_frozen, result_dtype
 from ragtile._moe.gating import Gating
 from ragtile._ops.moe import ACTIVATION_FORMATS
+from ragtile._ops.registry import can_skip_dispatcher
 from ragtile._quantized import Quantized
-from ragtile._weight_cache import WeightCache, uncached
+from ragtile._weight_cache import uncached
 from ragtile._weight_operands import Weights, operands_of
+
+# Where to add the gradient of each of the two weights.
+Accumulators = tuple[Tensor | None, Tensor | None]
+
+
+def _stack(weights: Weights) -> Tensor | Quantized:
+    return weights if isinstance(weights, Quantized) else uncached(weights)
 
 
 class Experts(NamedTuple):
@@ -39,9 +48,11 @@ class Experts(NamedTuple):
     max_sms: int
     activation_format: str | None = None  # Modules that release 0.1 pickled have none.
 
+    def down_shape(self) -> torch.Size:
+        return _stack(self.down).shape
+
     def local_count(self) -> int:
-        down = self.down.weight if isinstance(self.down, WeightCache) else self.down
-        return down.shape[0]
+        return self.down_shape()[0]
 
     def options(self) -> tuple[Any, ...]:
         """As the layer's operators take them."""
@@ -150,6 +161,31 @@ def check_no_gradients(experts: Experts, **others: Tensor | Quantized | None) ->
             check_no_tangent(name, tensor)
 
 
+def wants_gradients(experts: Experts, hidden: Tensor, weights: Tensor) -> bool:
+    tensors = [t for t in (hidden, weights, *experts.named_tensors().values()) if t is not None]
+    return any(has_tangent(t) or (torch.is_grad_enabled() and t.requires_grad) for t in tensors)
+
+
+def checked_accumulators(accumulators: object, experts: Experts, **inputs: Tensor) -> Accumulators:
+    if not (isinstance(accumulators, (tuple, list)) and len(accumulators) == 2):
+        raise TypeError(
+            f"accumulate_into is of type {type(accumulators).__name__}; it must be a pair, "
+            "with a tensor or None for each of gate_up and down"
+        )
+    others = {n: t.detach() for n, t in (inputs | experts.named_tensors()).items() if t is not None}
+    for index, accumulator in enumerate(accumulators):
+        if accumulator is None:
+            continue
+        name = f"accumulate_into[{index}]"
+        check_accumulator(name, accumulator, _stack((experts.gate_up, experts.down)[index]))
+        # Only real tensors have addresses. Elsewhere the backward pass checks what it reads.
+        if can_skip_dispatcher((accumulator.detach(), *others.values())):
+            for other, tensor in others.items():
+                _native.check_no_overlap(name, accumulator, other, tensor)
+        others[name] = accumulator.detach()
+    return accumulators[0], accumulators[1]
+
+
 def checked_call(
     experts: Experts,
     hidden: Tensor | Quantized,
@@ -179,6 +215,9 @@ def checked_call(
         check_like("expert_map", expert_map, (torch.int32,), {"global experts": None}, device)
     if out is not None:
         check_out(out, hidden)
-    if out is not None or isinstance(experts.gate_up, Quantized) or isinstance(hidden, Quantized):
+    if out is not None or isinstance(hidden, Quantized):
         check_no_gradients(experts, hidden=hidden, topk_weights=weights, out=out)
+    for name, stack in (("gate_up", experts.gate_up), ("down", experts.down)):
+        if isinstance(stack, Quantized):
+            check_frozen(name, stack)
     return rows.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)

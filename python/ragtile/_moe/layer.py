@@ -1,63 +1,25 @@
-"""`moe`: chooses between the single inference operator and the differentiable operations."""
+"""`moe`: chooses between the inference operator and the autograd node."""
 
-import torch
 from torch import Tensor
 
-from ragtile import _native
-from ragtile._checks import FLOATS, are_concrete, has_tangent
+from ragtile._checks import FLOATS
 from ragtile._formats import FP8_1X128
-from ragtile._linear import grouped_linear as gl
-from ragtile._moe.autograd import Combine, Gate, Scatter
-from ragtile._moe.experts import Experts, Weights, checked_call, dtype_for, experts_of
+from ragtile._moe.autograd import differentiable_moe
+from ragtile._moe.experts import (
+    Accumulators,
+    Experts,
+    checked_accumulators,
+    checked_call,
+    dtype_for,
+    experts_of,
+    wants_gradients,
+)
 from ragtile._moe.gating import checked_gating
-from ragtile._ops.moe import ROUTED, Result
+from ragtile._ops.moe import ROUTED
 from ragtile._ops.operand import from_block_fp8, from_plain, from_quantized
 from ragtile._ops.registry import can_skip_dispatcher
-from ragtile._ops.rows import sort
 from ragtile._quantized import Quantized
-from ragtile._weight_cache import uncached
-
-
-def _differentiable(
-    experts: Experts, hidden: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
-) -> Tensor:
-    gate_up, down, gate_up_bias, down_bias, gating, max_sms, _ = experts
-    assert not isinstance(gate_up, Quantized)
-    assert not isinstance(down, Quantized)
-    sizes = ids.numel(), *uncached(gate_up).shape
-    if are_concrete(*sizes):
-        _native.check_training_sizes(*sizes)
-        _native.check_training_sizes(ids.numel(), *uncached(down).shape)
-    ends, slot_rows = sort(ids, experts.local_count())
-    rows = Scatter.apply(hidden, slot_rows)
-    rows = gl(rows, gate_up, ends, bias=gate_up_bias, max_sms=max_sms or None).bfloat16()
-    rows = Gate.apply(rows, gating)
-    rows = gl(rows, down, ends, bias=down_bias, max_sms=max_sms or None)
-    tokens: Tensor = Combine.apply(rows, weights, slot_rows, dtype)
-    return tokens
-
-
-def _mapped(ids: Tensor, expert_map: Tensor) -> Tensor:
-    count = expert_map.shape[0]
-    padded = torch.nn.functional.pad(expert_map, (0, 1), value=-1)
-    return padded[torch.where((ids >= 0) & (ids < count), ids, count)]
-
-
-def run_experts(
-    experts: Experts,
-    hidden: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    result: Result,
-    expert_map: Tensor | None = None,
-) -> Tensor:
-    """`moe` on checked matrices. It gives the same bits with and without gradients."""
-    tensors = [t for t in (hidden, weights, *experts.named_tensors().values()) if t is not None]
-    if any(has_tangent(t) or (torch.is_grad_enabled() and t.requires_grad) for t in tensors):
-        assert isinstance(result, torch.dtype)
-        ids = ids if expert_map is None else _mapped(ids, expert_map)
-        return _differentiable(experts, hidden, ids, weights, result)
-    return ROUTED(result, *from_plain(hidden), *experts.arguments(), ids, weights, expert_map)
+from ragtile._weight_operands import Weights
 
 
 def _checked_by_cpp(
@@ -119,11 +81,12 @@ def moe(
     gated: bool = True,
     expert_map: Tensor | None = None,
     out: Tensor | None = None,
+    accumulate_into: Accumulators | None = None,
 ) -> Tensor:
     """Sends each token through its experts, and sums the results by their weights.
 
-    An expert computes `down(activation(gate) * (up + up_offset))`. With plain or cached weights
-    the layer is differentiable.
+    An expert computes `down(activation(gate) * (up + up_offset))`. The layer is differentiable,
+    and `Quantized` weights are frozen.
 
     Args:
         hidden: `[..., H]`. The result has its shape, and its dtype or autocast's. For a `Quantized`
@@ -144,20 +107,30 @@ def moe(
         gated: if False, `gate_up` is `[E, I, H]`, and an expert computes `down(activation(gate))`.
         expert_map: int32, with the expert that each id stands for, or -1 for none.
         out: where to write the result, in any float type. It may be `hidden`.
+        accumulate_into: for each of `gate_up` and `down`, None or a contiguous FP32 tensor of its
+            shape. The backward pass adds that weight's gradient to it, and leaves `grad` alone.
     """
     gating = checked_gating(activation, clamp, up_offset, interleaved, gated)
     experts = experts_of(
         gate_up, down, (gate_up_bias, down_bias), gating, max_sms, activation_format
     )
     call = experts, hidden, topk_ids, topk_weights, expert_map, out
-    if (tokens := _checked_by_cpp(*call)) is not None:
+    if accumulate_into is None and (tokens := _checked_by_cpp(*call)) is not None:
         return tokens
     rows, ids, weights = checked_call(*call)
-    result = dtype_for(hidden) if out is None else out.flatten(0, -2)
+    accumulators: Accumulators = None, None
+    if accumulate_into is not None:
+        accumulators = checked_accumulators(
+            accumulate_into, experts, hidden=rows, topk_weights=weights
+        )
+    dtype = dtype_for(hidden)
+    if wants_gradients(experts, rows, weights):
+        tokens = differentiable_moe(experts, rows, ids, weights, expert_map, dtype, accumulators)
+        return tokens.view(hidden.shape)
+    operand = from_plain(rows)
     if isinstance(hidden, Quantized):
         scales = hidden.scales.expand(*hidden.shape[:-1], -1).flatten(0, -2)
-        codes = from_block_fp8(FP8_1X128, rows, scales)
-        tokens = ROUTED(result, *codes, *experts.arguments(), ids, weights, expert_map)
-    else:
-        tokens = run_experts(experts, rows, ids, weights, result, expert_map)
+        operand = from_block_fp8(FP8_1X128, rows, scales)
+    result = dtype if out is None else out.flatten(0, -2)
+    tokens = ROUTED(result, *operand, *experts.arguments(), ids, weights, expert_map)
     return tokens.view(hidden.shape) if out is None else out

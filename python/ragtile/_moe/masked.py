@@ -6,7 +6,6 @@ from torch import Tensor
 from ragtile import _native
 from ragtile._checks import are_concrete, check_flag, check_like
 from ragtile._moe.experts import (
-    Weights,
     check_experts,
     check_no_gradients,
     check_out,
@@ -18,6 +17,7 @@ from ragtile._moe.gating import checked_gating
 from ragtile._ops.moe import MASKED
 from ragtile._ops.operand import from_plain, from_quantized
 from ragtile._quantized import Quantized
+from ragtile._weight_operands import Weights
 
 
 def masked_moe(

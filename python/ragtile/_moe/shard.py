@@ -7,12 +7,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ragtile._held import as_integers, encoding_of, from_integers
-from ragtile._moe.experts import Weights
 from ragtile._moe.shard_guards import USE_A_MESH, ranks_of, watch_ddp, whole_model_saver
 from ragtile._quantized import Quantized
 from ragtile._reuse.automatic import cache_parameter
 from ragtile._reuse.cache import is_dtensor, local_part
 from ragtile._weight_cache import cached_or_plain
+from ragtile._weight_operands import Weights
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -137,8 +137,8 @@ class Shard(torch.nn.Module):
         others = [key for key in state if key.startswith(prefix + "experts_") and key not in own]
         if others and not own:  # Without `strict`, the experts would keep their initial values.
             raise ValueError(
-                f"the state holds {others[0]}, but this rank needs {prefix}{own_prefix}*; load each "
-                "rank's own state, into as many ranks as saved it"
+                f"the state holds {others[0]}, but this rank needs {prefix}{own_prefix}*; load "
+                "each rank's own state, into as many ranks as saved it"
             )
         if self._mesh is not None:
             for key in own:

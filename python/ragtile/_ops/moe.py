@@ -17,12 +17,16 @@ from ragtile._ops.operand import (
     with_aligned_data,
 )
 from ragtile._ops.registry import define
-from ragtile._ops.rows import GATING
 
 # What the operators take for each `activation_format`.
 ACTIVATION_FORMATS = {None: 0, FP8_1X128: encoding_of(FP8_1X128)}
 
-_OPTIONS = f"Tensor? gate_up_bias, Tensor? down_bias, {GATING}, int max_sms, int activation_format"
+OPTIONS = (
+    "Tensor? gate_up_bias, Tensor? down_bias, int activation, float clamp, float up_offset,"
+    " bool interleaved, bool gated, int max_sms, int activation_format"
+)
+_EXPERTS = f"{schema('hidden')}, {schema('gate_up')}, {schema('down')}, {OPTIONS}"
+_ROUTING = "Tensor ids, Tensor weights, Tensor? expert_map"
 
 # The tensor to write to, or the type of a new one.
 Result = Tensor | torch.dtype
@@ -45,11 +49,9 @@ class Layer:
 
     def __init__(self, name: str, routing: str, compute: Callable[..., Tensor]) -> None:
         self._compute = compute
-        arguments = (
-            f"{schema('hidden')}, {schema('gate_up')}, {schema('down')}, {_OPTIONS}, {routing}"
-        )
+        arguments = f"{_EXPERTS}, {routing}"
         self._returning = define(
-            name, f"(ScalarType dtype, {arguments}) -> Tensor", self._run, _empty
+            name, f"(ScalarType dtype, {arguments}) -> Tensor", self.run, _empty
         )
         self._writing = define(
             f"{name}_into", f"(Tensor(a!) out, {arguments}) -> ()", self._run_into, lambda *_: None
@@ -82,14 +84,41 @@ class Layer:
             torch.autograd.graph.increment_version(out)
         return out
 
-    def _run(self, result: Result, *flat: Any) -> Tensor:
+    def run(self, result: Result, *flat: Any) -> Tensor:
         return self.without_dispatcher(
             result, flat[:4], flat[4:8], flat[8:12], flat[12:21], *flat[21:]
         )
 
     def _run_into(self, out: Tensor, *flat: Any) -> None:
-        self._run(out, *flat)
+        self.run(out, *flat)
 
 
-ROUTED = Layer("moe", "Tensor ids, Tensor weights, Tensor? expert_map", _native.moe)
+ROUTED = Layer("moe", _ROUTING, _native.moe)
 MASKED = Layer("masked_moe", "Tensor counts, bool zero_tail", _native.masked_moe)
+
+
+def empty_routing(like: Tensor, experts: int, slots: int) -> Tensor:
+    return like.new_empty(experts + 2 * slots, dtype=torch.int32)
+
+
+def empty_preactivations(gate_up: Tensor, slots: int) -> Tensor:
+    return gate_up.new_empty(slots, gate_up.shape[1], dtype=torch.bfloat16)
+
+
+def _empty_saved(*flat: Any) -> tuple[Tensor, Tensor]:
+    gate_up, slots = flat[4], flat[21].numel()
+    return empty_routing(gate_up, gate_up.shape[0], slots), empty_preactivations(gate_up, slots)
+
+
+def _run_saving(dtype: torch.dtype, *flat: Any) -> tuple[Tensor, Tensor, Tensor]:
+    saved = _empty_saved(*flat)
+    return ROUTED.run(dtype, *flat, saved), *saved
+
+
+# Returns the result, and the routing and the preactivations for a backward pass.
+moe_forward = define(
+    "moe_forward",
+    f"(ScalarType dtype, {_EXPERTS}, {_ROUTING}) -> (Tensor, Tensor, Tensor)",
+    _run_saving,
+    lambda dtype, *flat: (_empty(dtype, *flat), *_empty_saved(*flat)),
+)

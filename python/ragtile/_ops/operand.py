@@ -50,8 +50,9 @@ _SWIZZLED = frozenset(encoding for encoding, layout in LAYOUTS.items() if layout
 _PLAIN = _native.encoding(BFLOAT16, False, False, False)
 
 
-def schema(name: str) -> str:
-    return f"Tensor {name}, Tensor? {name}_scales, Tensor? {name}_global_scale, int {name}_encoding"
+def schema(name: str, optional: bool = False) -> str:
+    data = f"Tensor? {name}" if optional else f"Tensor {name}"
+    return f"{data}, Tensor? {name}_scales, Tensor? {name}_global_scale, int {name}_encoding"
 
 
 def encoding_of(
@@ -61,6 +62,11 @@ def encoding_of(
     if FORMATS[format].per_byte == 2 and columns % 2:
         return _ENCODINGS[format, scale_layout, nibble_order, True]
     return _ENCODINGS[format, scale_layout, nibble_order, False]
+
+
+def logical_shape(data: Tensor, encoding: int) -> tuple[int, ...]:
+    format, _, odd = LAYOUTS[encoding]
+    return *data.shape[:-1], data.shape[-1] * format.per_byte - int(odd)
 
 
 def from_quantized(q: "Quantized") -> Operand:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ragtile import _native
 from ragtile._formats import empty_aligned
-from ragtile._ops.operand import LAYOUTS, Operand, for_native, schema
+from ragtile._ops.operand import LAYOUTS, Operand, for_native, logical_shape, schema
 from ragtile._ops.registry import define
 
 
@@ -75,21 +75,16 @@ def quantize_into(out: Operand, x: Tensor, zero_extend: bool) -> None:
     _native.quantize(out, x.resolve_neg(), False, False, zero_extend)
 
 
-def _logical_shape(data: Tensor, encoding: int) -> tuple[int, ...]:
-    format, _, odd = LAYOUTS[encoding]
-    return *data.shape[:-1], data.shape[-1] * format.per_byte - int(odd)
-
-
 def _fake_dequantize(
     data: Tensor, scales: Tensor, global_scale: Tensor | None, encoding: int, dtype: torch.dtype
 ) -> Tensor:
-    return data.new_empty(_logical_shape(data, encoding), dtype=dtype)
+    return data.new_empty(logical_shape(data, encoding), dtype=dtype)
 
 
 def _run_dequantize(
     data: Tensor, scales: Tensor, global_scale: Tensor | None, encoding: int, dtype: torch.dtype
 ) -> Tensor:
-    shape = _logical_shape(data, encoding)
+    shape = logical_shape(data, encoding)
     _native.check_limits("q", shape)
     out = data.new_empty(shape, dtype=dtype)
     _native.dequantize(_as_stack(out), _stacked((data, scales, global_scale, encoding)))

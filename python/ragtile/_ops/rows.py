@@ -1,85 +1,43 @@
-"""The row operations around an expert layer's GEMMs, as operators.
+"""The row operations that expert parallelism runs around its exchanges.
 
 A slot is one of a token's k choices of expert. `slot_rows` is `[T, k]`, and holds each slot's row
-in the order sorted by expert, or -1 if it has no expert. A row that belongs to no slot is never
-written, and never reaches a result.
+in the order sorted by expert, or -1 if it has no expert.
+
+These are not operators, since a layer that waits for the device is never traced. So each resolves
+the negative bit itself, which C++ cannot see.
 """
 
 import torch
 from torch import Tensor
 
 from ragtile import _native
+from ragtile._ops.moe import empty_routing
 from ragtile._ops.operand import Operand
-from ragtile._ops.registry import define, define_filling
-
-GATING = "int activation, float clamp, float up_offset, bool interleaved, bool gated"
 
 
-def _empty_sorted(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    return ids.new_empty(experts, dtype=torch.int32), ids.new_empty(ids.shape, dtype=torch.int32)
-
-
-def _run_sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+def sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Returns each expert's end row, and the slot rows."""
     tokens, top_k = ids.shape
     _native.check_moe_sizes(tokens, top_k, experts, 1, 0)
-    ends, slot_rows = _empty_sorted(ids, experts)
-    _native.sort(ends, slot_rows, ids)
+    ends = ids.new_empty(experts, dtype=torch.int32)
+    slot_rows = ids.new_empty(ids.shape, dtype=torch.int32)
+    _native.sort(ends, slot_rows, ids.resolve_neg())
     return ends, slot_rows
 
 
-def _fake_scatter(
-    tokens: Tensor, slot_rows: Tensor, weights: Tensor | None, rows: int, dtype: torch.dtype
-) -> Tensor:
-    return tokens.new_empty(rows, tokens.shape[1], dtype=dtype)
+def merge_runs(counts: Tensor, rows: int) -> Tensor:
+    """The routing of rows that came from each rank in order of expert. `counts` is `[ranks, E]`."""
+    routing = empty_routing(counts, counts.shape[1], rows)
+    _native.merge_runs(routing, counts)
+    return routing
 
 
-def _run_scatter(
-    tokens: Tensor, slot_rows: Tensor, weights: Tensor | None, rows: int, dtype: torch.dtype
-) -> Tensor:
-    _native.check_limits("the matrix of all slots' rows", (rows, tokens.shape[1]))
-    out = tokens.new_empty(rows, tokens.shape[1], dtype=dtype)
-    if torch.is_anomaly_enabled():  # It looks for NaN in all of a gradient, unwritten rows too.
-        out.zero_()
-    _native.scatter(out, tokens, slot_rows, weights)
+def scatter(out: Operand, tokens: Tensor, slot_rows: Tensor) -> None:
+    """Copies each token to its rows, which are plain or in block FP8."""
+    _native.scatter(out, tokens.resolve_neg(), slot_rows)
+
+
+def combine(rows: Tensor, slot_rows: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+    out = rows.new_empty(slot_rows.shape[0], rows.shape[1], dtype=dtype)
+    _native.combine(out, rows, slot_rows, None if weights is None else weights.resolve_neg())
     return out
-
-
-def scatter_quantized_into(out: Operand, tokens: Tensor, slot_rows: Tensor) -> None:
-    # C++ cannot see the negative bit, and no dispatcher resolves it on this path.
-    _native.scatter_quantized(out, tokens.resolve_neg(), slot_rows)
-
-
-# Returns each expert's end row, and the slot rows.
-sort = define("sort", "(Tensor ids, int experts) -> (Tensor, Tensor)", _run_sort, _empty_sorted)
-scatter = define(
-    "scatter",
-    "(Tensor tokens, Tensor slot_rows, Tensor? weights, SymInt rows, ScalarType dtype) -> Tensor",
-    _run_scatter,
-    _fake_scatter,
-)
-combine = define_filling(
-    "combine",
-    "(Tensor rows, Tensor slot_rows, Tensor? weights, ScalarType dtype) -> Tensor",
-    lambda rows, slot_rows, _, dtype: rows.new_empty(
-        slot_rows.shape[0], rows.shape[1], dtype=dtype
-    ),
-    lambda out, rows, slot_rows, weights, _: _native.combine(out, rows, slot_rows, weights),
-)
-slot_products = define_filling(
-    "slot_products",
-    "(Tensor tokens, Tensor rows, Tensor slot_rows) -> Tensor",
-    lambda tokens, _, slot_rows: tokens.new_empty(slot_rows.shape, dtype=torch.float32),
-    lambda out, tokens, *rest: _native.slot_products(out, tokens.contiguous(), *rest),
-)
-apply_gating = define_filling(
-    "gate",
-    f"(Tensor both, {GATING}) -> Tensor",
-    lambda both, *gating: both.new_empty(both.shape[0], both.shape[1] // (2 if gating[-1] else 1)),
-    lambda out, both, *gating: _native.gate(out, both, None, *gating),
-)
-gate_gradient = define_filling(
-    "gate_gradient",
-    f"(Tensor both, Tensor dy, {GATING}) -> Tensor",
-    lambda both, *_: both.new_empty(both.shape),
-    _native.gate,
-)

@@ -19,7 +19,9 @@ from ragtile._ops.operand import (
     LAYOUTS,
     Operand,
     encoding_of,
+    for_native,
     from_block_fp8,
+    logical_shape,
     schema,
     with_aligned_data,
 )
@@ -127,10 +129,25 @@ def quantize_both_ways_into(
     _fill_both_ways(out, x, offs, _encoding(format), _encoding(transposed_format))
 
 
-def requantize_transposed(*weights: Any) -> tuple[Tensor, Tensor]:
-    from ragtile._ops.quantize import dequantize
+def _empty_transposed(
+    data: Tensor, scales: Tensor, global_scale: Tensor | None, encoding: int
+) -> tuple[Tensor, Tensor]:
+    *stack, rows, columns = logical_shape(data, encoding)
+    return _empty_copy(data, (*stack, columns, rows), encoding_of(FP8_128X128))
 
-    return quantize_both_ways(dequantize(*weights, torch.bfloat16), None, None, FP8_128X128)[2:]
+
+def _run_requantize(*weights: Any) -> tuple[Tensor, Tensor]:
+    out = _empty_transposed(*weights)
+    _native.requantize_transposed(from_block_fp8(FP8_128X128, *out), for_native(weights))
+    return out
+
+
+requantize_transposed = define(
+    "requantize_transposed",
+    f"({schema('weights')}) -> (Tensor, Tensor)",
+    _run_requantize,
+    _empty_transposed,
+)
 
 
 def gemm_operands(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> tuple[object, ...]:

@@ -104,6 +104,15 @@ void run(const KGroupedGemm& problem, Queue queue) {
                               });
 }
 
+void run(const GatheringGemm& problem, Queue queue) {
+  const DeviceScope scope(queue);
+  const int sms = scope.hopper_sms(problem.gemm.max_sms);
+  sm90::choose_wide_or_paired(problem.gemm.groups, problem.gemm.out.columns, sms,
+                              [&]<class Geometry>(Geometry) {
+                                sm90::launch_gathering_gemm<Geometry>(scope, problem, sms);
+                              });
+}
+
 void run(const GatedGemm& problem, Queue queue) {
   const DeviceScope scope(queue);
   launch_by_formats(problem.gemm.formats(), scope, problem, scope.hopper_sms(problem.gemm.max_sms));

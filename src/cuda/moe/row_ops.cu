@@ -137,18 +137,27 @@ __global__ void __launch_bounds__(kPatchThreads)
   });
 }
 
-__global__ void __launch_bounds__(kPatchThreads) slot_products_kernel(
-    const __grid_constant__ Parameters<SlotProducts, kWarpThreads> parameters) {
+struct WarpTeam {
+  using Vectors = ShortVectors;
+  static constexpr int kSize = kWarpThreads;
+
+  int member;
+
+  template <class Number>
+  __device__ __forceinline__ Number sum(Number value) const {
+#pragma unroll
+    for (int distance = 1; distance < kSize; distance *= 2)
+      value += __shfl_xor_sync(kAllLanes, value, distance);
+    return value;
+  }
+};
+
+template <class Op>
+__global__ void __launch_bounds__(kPatchThreads)
+    team_kernel(const __grid_constant__ Parameters<Op, WarpTeam::kSize> parameters) {
   const ThreadCoordinate thread = parameters.grid.thread();
   ptx::griddepcontrol_wait();
-  if (!thread.has_patch) return;
-  float sum =
-      parameters.op.partial_sum<ShortVectors>(thread.patch_row, thread.member, kWarpThreads);
-#pragma unroll
-  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    sum += __shfl_xor_sync(kAllLanes, sum, distance);
-  }
-  if (thread.member == 0) parameters.op.out[thread.patch_row] = sum;
+  if (thread.has_patch) parameters.op.compute(thread.patch_row, WarpTeam{ptx::lane()});
 }
 
 }  // namespace
@@ -165,7 +174,7 @@ template void run(const Convert&, Queue);
 template void run(const Combine&, Queue);
 template void run(const EarlyCombine&, Queue);
 template void run(const Gate&, Queue);
-template void run(const GateGradient&, Queue);
+template void run(const WeightScatter&, Queue);
 
 template <QuantizingRowOp Op>
 void run(const Op& op, Queue queue) {
@@ -176,8 +185,12 @@ template void run(const QuantizingScatter&, Queue);
 template void run(const QuantizingConvert&, Queue);
 template void run(const QuantizingGate&, Queue);
 
-void run(const SlotProducts& op, Queue queue) {
-  launch_on_grid(slot_products_kernel, op, op.slots(), 1, queue);
+template <TeamOp Op>
+void run(const Op& op, Queue queue) {
+  launch_on_grid(team_kernel<Op>, op, op.items(), 1, queue);
 }
+
+template void run(const MergeRuns&, Queue);
+template void run(const RouterGradient&, Queue);
 
 }  // namespace ragtile::gpu

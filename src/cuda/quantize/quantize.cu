@@ -30,8 +30,7 @@ class Search {
  public:
   __device__ Search(const QuantizeProblem& problem, Coordinate first) {
     InputVector<float> importance;
-    const uint32_t row = problem.importance.rows == 1 ? 0 : first.matrix;
-    importance.load(problem.importance, {0, row, first.column});
+    importance.load(problem.importance, {0, first.matrix, first.column});
     importance.unpack(importance_);
     if (problem.importance.present()) return;
 #pragma unroll

@@ -21,7 +21,9 @@ template <class Input>
 __global__ void __launch_bounds__(kPatchThreads)
     bias_gradient_kernel(const __grid_constant__ Parameters parameters) {
   __shared__ float partial_sums[kRowsAtOnce][kColumns];
-  const auto& [dy, out, groups] = parameters.problem;
+  const BiasGradientProblem& problem = parameters.problem;
+  const View& out = problem.out;
+  const Groups& groups = problem.groups;
   const ThreadCoordinate thread = parameters.grid.thread();
   const auto group = static_cast<int32_t>(thread.patch_row);
   const uint32_t first_column = thread.patch_column * kColumns;
@@ -35,17 +37,21 @@ __global__ void __launch_bounds__(kPatchThreads)
   for (uint32_t first = rows.begin + own_row; first < rows.end;
        first += kLoadsInFlight * kRowsAtOnce) {
     Vector<Input, kVectorLength> vectors[kLoadsInFlight];
+    float weights[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       const uint32_t row = first + i * kRowsAtOnce;
-      vectors[i].load(dy, {0, row < rows.end ? row : kNoRow, first_column + own_column});
+      const uint32_t source = row < rows.end ? problem.source_of(row) : kNoRow;
+      weights[i] = row < rows.end ? problem.weight_of(row) : 0;
+      vectors[i].load(problem.dy, {0, source, first_column + own_column});
     }
 #pragma unroll
-    for (const auto& vector : vectors) {
+    for (int load = 0; load < kLoadsInFlight; ++load) {
       float values[kVectorLength];
-      vector.unpack(values);
+      vectors[load].unpack(values);
 #pragma unroll
-      for (int i = 0; i < kVectorLength; ++i) accumulators[i] += values[i];
+      for (int i = 0; i < kVectorLength; ++i)
+        accumulators[i] = fmaf(weights[load], values[i], accumulators[i]);
     }
   }
 #pragma unroll

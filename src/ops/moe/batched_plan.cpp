@@ -10,22 +10,29 @@ class BatchedPlanner {
   BatchedPlanner(const Layer& layer, void* memory)
       : layer_(layer),
         workspace_(memory),
-        sort_{layer.ids, workspace_.take_integers(layer.experts()),
-              workspace_.take_integers(layer.slots())} {}
+        sorted_(layer.has_own_routing() ? layer.sorted
+                                        : SortedSlots{workspace_.take_integers(layer.experts()),
+                                                      workspace_.take_integers(layer.slots())}) {}
 
   LayerPlan plan(bool on_gpu) && {
-    const Groups groups{Groups::Kind::kEnds, layer_.experts(), layer_.slots(), 0, sort_.ends};
+    const Groups groups = sorted_.groups(layer_.experts(), layer_.slots());
     GroupedProducts products(layer_, groups, on_gpu, workspace_, ops_);
     const size_t first_half = workspace_.used();
-    const bool gathers = products.fuses() && gathering_pays();
-    // Taken either way, so that more tokens never need less workspace.
-    int32_t* const row_tokens =
-        products.fuses() ? workspace_.take_integers(layer_.slots()) : nullptr;
-    if (gathers) sort_.tokens = row_tokens;
-    ops_.emplace_back(sort_);
-    products.plan_first(gathers ? plan_tokens(layer_, false, workspace_, ops_)
-                                : scatter_to(products.take_input_of(layer_.gate_up)),
-                        sort_.tokens);
+    const Projection& gate_up = layer_.gate_up;
+    const bool gathers =
+        products.fuses() && gathering_pays(layer_.hidden.data, groups, gate_up.weights.data.rows,
+                                           gate_up.has_plain_rows());
+    if (products.fuses() && !layer_.has_own_routing()) {
+      // Taken either way, so that more tokens never need less workspace.
+      int32_t* const row_tokens = workspace_.take_integers(layer_.slots());
+      if (gathers) sorted_.tokens = row_tokens;
+    }
+    if (!layer_.is_sorted) ops_.emplace_back(Sort{sorted_, layer_.ids});
+    if (gathers) {
+      products.plan_first(plan_tokens(layer_, false, workspace_, ops_), sorted_.tokens);
+    } else {
+      products.plan_first(scatter_to(products.take_input_of(gate_up)));
+    }
     workspace_.reuse_from(first_half);
     const View outputs =
         workspace_.take(RAGTILE_DTYPE_BFLOAT16, layer_.slots(), layer_.hidden.data.columns);
@@ -36,20 +43,7 @@ class BatchedPlanner {
 
  private:
   [[nodiscard]] Routing routing(const View& weights = {}) const {
-    return {sort_.rows, layer_.top_k(), weights};
-  }
-
-  // A scatter costs once for each row. A gather costs again for each tile along N, but only if the
-  // tensor cores set the pace, and less beside the slower ones of BF16.
-  [[nodiscard]] bool gathering_pays() const {
-    const View& hidden = layer_.hidden.data;
-    if (hidden.columns % kRowAlignment != 0 ||
-        int64_t{hidden.rows} * hidden.columns > kMostGatheredElements)
-      return false;
-    const auto [most_rows_each, most_columns] =
-        layer_.gate_up.has_plain_rows() ? std::pair{32, 2560} : std::pair{64, 1024};
-    return layer_.slots() <= most_rows_each * layer_.experts() ||
-           layer_.gate_up.weights.data.rows <= most_columns;
+    return {sorted_.rows, layer_.top_k(), weights};
   }
 
   BlockFp8View scatter_to(const BlockFp8View& rows) {
@@ -65,7 +59,7 @@ class BatchedPlanner {
 
   const Layer& layer_;
   Workspace workspace_;
-  Sort sort_;
+  SortedSlots sorted_;
   std::vector<LayerOp> ops_;
 };
 

@@ -1,7 +1,5 @@
 #include "ops/moe/experts.hpp"
 
-#include <utility>
-
 #include "core/overlap.hpp"
 #include "ops/gemm_families.hpp"
 
@@ -20,7 +18,9 @@ View checked_bias(const ragtile_tensor& tensor, std::string_view name,
   return bias.view();
 }
 
-BlockFp8View checked_hidden(const Argument& hidden, const ragtile_tensor& scales_tensor) {
+}  // namespace
+
+BlockFp8View check_hidden(const Argument& hidden, const ragtile_tensor& scales_tensor) {
   const Argument scales(scales_tensor, "hidden_scales");
   if (!scales.view().present()) {
     hidden.require_float();
@@ -35,8 +35,6 @@ BlockFp8View checked_hidden(const Argument& hidden, const ragtile_tensor& scales
       "one scale for each 128 columns of hidden");
   return {data, scales.view()};
 }
-
-}  // namespace
 
 Gating check_gating(const ragtile_gating& gating) {
   require(gating.clamp >= 0, "clamp is ", gating.clamp, "; it must not be negative");
@@ -70,7 +68,7 @@ Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up_t
                       const ragtile_quantized& down_tensors,
                       const ragtile_moe_ex_options& all_options) {
   const ragtile_moe_options& options = all_options.base;
-  const BlockFp8View input = checked_hidden(hidden, all_options.hidden_scales);
+  const BlockFp8View input = check_hidden(hidden, all_options.hidden_scales);
   const QuantizedArgument gate_up(gate_up_tensors, "gate_up");
   const QuantizedArgument down(down_tensors, "down");
   const ragtile_format hidden_format =
@@ -126,19 +124,6 @@ void WorkspaceCheck::require_apart_from(const View& view, const char* name,
                                         const char* member) const {
   require(!touches(view, workspace_, needed_), "workspace overlaps ", name, member,
           " in memory; it needs memory of its own");
-}
-
-void WorkspaceCheck::require_apart_from(const Experts& experts) const {
-  require_apart_from(experts.hidden.data, "hidden");
-  require_apart_from(experts.hidden.scales, "hidden_scales");
-  require_apart_from(experts.out, "out");
-  for (const auto& [projection, name] :
-       {std::pair{&experts.gate_up, "gate_up"}, {&experts.down, "down"}}) {
-    require_apart_from(projection->weights.data, name, ".data");
-    require_apart_from(projection->weights.scales, name, ".scales");
-    require_apart_from(projection->weights.global_scale, name, ".global_scale");
-    require_apart_from(projection->bias, name, "_bias");
-  }
 }
 
 }  // namespace ragtile

@@ -16,6 +16,19 @@ struct Projection {
 
   [[nodiscard]] bool has_plain_rows() const { return row_format == RAGTILE_FORMAT_BFLOAT16; }
   [[nodiscard]] bool is_mixed_input() const { return ragtile::is_mixed_input(weights); }
+
+  [[nodiscard]] MGroupedGemm product(const BlockFp8View& rows, const View& out,
+                                     const Groups& groups, int32_t max_sms) const {
+    const GemmProblem gemm{.a = rows.data,
+                           .a_scales = rows.scales,
+                           .b = weights.data,
+                           .b_scales = weights.scales,
+                           .bias = bias,
+                           .out = out,
+                           .groups = groups,
+                           .max_sms = max_sms};
+    return {gemm, row_format, weights};
+  }
 };
 
 struct Experts {
@@ -26,6 +39,7 @@ struct Experts {
   UpRows up_rows;
   int32_t max_sms;
   View out;
+  View preactivations;  // if present, gets the first GEMM's result for a backward pass
 
   [[nodiscard]] int32_t experts() const { return down.weights.data.matrices; }
   [[nodiscard]] int32_t widest() const {
@@ -35,6 +49,9 @@ struct Experts {
     return {up_rows == UpRows::kAfterGate ? down.weights.columns : 0};
   }
 };
+
+// The plain or quantized input. A quantized one has `scales`.
+BlockFp8View check_hidden(const Argument& hidden, const ragtile_tensor& scales);
 
 Gating check_gating(const ragtile_gating& gating);
 UpRows check_up_rows(const ragtile_gating& gating, bool ungated);
@@ -53,7 +70,6 @@ class WorkspaceCheck {
   WorkspaceCheck(void* workspace, size_t bytes, size_t needed);
 
   void require_apart_from(const View& view, const char* name, const char* member = "") const;
-  void require_apart_from(const Experts& experts) const;
 
  private:
   void* workspace_;

@@ -108,26 +108,4 @@ struct QuantizingGate {
   }
 };
 
-struct GateGradient {
-  Halves inputs;
-  View dy;
-  Halves out;
-  Gating gating;
-
-  [[nodiscard]] const View& extent() const { return dy; }
-
-  template <class Vectors>
-  RAGTILE_HOST_DEVICE void compute(int32_t row, int32_t column) const {
-    float outer[Vectors::kLength];
-    Vectors::load(dy, row, column, outer);
-    GateAndUp pairs[Vectors::kLength];
-    inputs.load<Vectors>(row, column, pairs);
-    for (int i = 0; i < Vectors::kLength; ++i) {
-      const GateAndUp inner = gating.derivatives<typename Vectors::Math>(pairs[i]);
-      pairs[i] = {outer[i] * inner.gate, outer[i] * inner.up};
-    }
-    out.store<Vectors>(row, column, pairs);
-  }
-};
-
 }  // namespace ragtile

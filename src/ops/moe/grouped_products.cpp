@@ -5,7 +5,7 @@ namespace {
 
 bool can_fuse_gating(const Experts& experts) {
   if (experts.up_rows == UpRows::kNone) return false;
-  if (experts.gate_up.is_mixed_input()) return true;
+  if (experts.gate_up.is_mixed_input()) return !experts.preactivations.present();
   if (experts.down.has_plain_rows()) return false;
   // A tile is one k block of the second GEMM's rows: 128 gate rows, and their up rows.
   return experts.up_rows == UpRows::kAfterGate &&
@@ -31,8 +31,10 @@ BlockFp8View GroupedProducts::take_input_of(const Projection& projection) {
 void GroupedProducts::plan_first(const BlockFp8View& rows, const int32_t* row_tokens) {
   const Projection& gate_up = experts_.gate_up;
   if (!fuses_) {
-    const View both =
-        workspace_.take(RAGTILE_DTYPE_BFLOAT16, groups_.total_rows, gate_up.weights.data.rows);
+    const View both = experts_.preactivations.present()
+                          ? experts_.preactivations
+                          : workspace_.take(RAGTILE_DTYPE_BFLOAT16, groups_.total_rows,
+                                            gate_up.weights.data.rows);
     ops_.emplace_back(product(rows, gate_up, both));
     return plan_gate(experts_, both, gated_, ops_, groups_);
   }
@@ -45,7 +47,7 @@ void GroupedProducts::plan_first(const BlockFp8View& rows, const int32_t* row_to
   ops_.emplace_back(GatedGemm{product(rows, gate_up, out.data),
                               row_tokens,
                               experts_.interleaving(),
-                              {out.scales, experts_.gating}});
+                              {out.scales, experts_.gating, experts_.preactivations}});
   if (quantizes_after) plan_copy(out.data, gated_, ops_, groups_);
 }
 
@@ -57,15 +59,7 @@ void GroupedProducts::plan_second(const View& out, bool zero_tail) {
 
 MGroupedGemm GroupedProducts::product(const BlockFp8View& rows, const Projection& projection,
                                       const View& out) const {
-  const GemmProblem gemm{.a = rows.data,
-                         .a_scales = rows.scales,
-                         .b = projection.weights.data,
-                         .b_scales = projection.weights.scales,
-                         .bias = projection.bias,
-                         .out = out,
-                         .groups = groups_,
-                         .max_sms = experts_.max_sms};
-  return {gemm, projection.row_format, projection.weights};
+  return projection.product(rows, out, groups_, experts_.max_sms);
 }
 
 }  // namespace ragtile

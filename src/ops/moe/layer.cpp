@@ -1,5 +1,8 @@
 #include "ops/moe/layer.hpp"
 
+#include <utility>
+
+#include "core/overlap.hpp"
 #include "ops/limits.hpp"
 
 namespace ragtile {
@@ -22,7 +25,78 @@ View counts_of(const Groups& groups) {
           groups.stride};
 }
 
+// Calls `visit(view, name)` or `visit(view, name, member)` for each tensor of the caller's.
+template <class Visitor>
+void for_each_operand(const Experts& experts, Visitor visit) {
+  visit(experts.hidden.data, "hidden");
+  visit(experts.hidden.scales, "hidden_scales");
+  visit(experts.out, "out");
+  for (const auto& [projection, name] :
+       {std::pair{&experts.gate_up, "gate_up"}, {&experts.down, "down"}}) {
+    visit(projection->weights.data, name, ".data");
+    visit(projection->weights.scales, name, ".scales");
+    visit(projection->weights.global_scale, name, ".global_scale");
+    visit(projection->bias, name, "_bias");
+  }
+}
+
+// The same with the routed layer's own, but for what it saves.
+template <class Visitor>
+void for_each_argument(const Layer& layer, Visitor visit) {
+  for_each_operand(layer, visit);
+  visit(layer.ids.view, "topk_ids");
+  visit(layer.ids.map, "expert_map");
+  visit(layer.weights, "topk_weights");
+}
+
+void check_saved(const Argument& hidden, const ragtile_moe_ex_options& options, Layer& layer) {
+  const Argument routing(options.routing, "routing");
+  const Argument preactivations(options.preactivations, "preactivations");
+  if (!routing.view().present()) {
+    require(!preactivations.view().present() && !options.is_sorted,
+            "preactivations or is_sorted is given, but routing is not");
+    return;
+  }
+  check_routing(routing, hidden);
+  routing.require_shape({1, {SortedSlots::packed_size(layer.experts(), layer.slots())}},
+                        "[E + 2 T k]");
+  layer.sorted = SortedSlots::packed_in(routing.view(), layer.experts(), layer.slots());
+  layer.is_sorted = options.is_sorted;
+  if (!preactivations.view().present()) return;
+  check_preactivations(preactivations, hidden, layer.slots(), layer.gate_up.weights.data.rows);
+  preactivations.require_apart_from({&routing});
+  layer.preactivations = preactivations.view();
+}
+
+// What is saved is written first and read last, so it may share memory with nothing.
+void require_saved_apart(const Layer& layer) {
+  const auto require_apart = [&](const View& view, const char* name, const char* member = "") {
+    require(!share_bytes(layer.routing(), view), "routing overlaps ", name, member, " in memory");
+    require(!share_bytes(layer.preactivations, view), "preactivations overlaps ", name, member,
+            " in memory");
+  };
+  for_each_argument(layer, require_apart);
+}
+
 }  // namespace
+
+void check_routing(const Argument& routing, const Argument& neighbour) {
+  routing.require_dtype({RAGTILE_DTYPE_INT32});
+  routing.require_same_device(neighbour);
+  routing.require_rank(1, 1, "[E + 2 T k]");
+  routing.require_contiguous();
+}
+
+void check_preactivations(const Argument& preactivations, const Argument& neighbour, int32_t slots,
+                          int32_t columns) {
+  preactivations.require_dtype({RAGTILE_DTYPE_BFLOAT16});
+  preactivations.require_same_device(neighbour);
+  preactivations.require_shape({2, {slots, columns}}, "the first GEMM's result for each slot");
+  preactivations.require_contiguous();
+  const void* const data = preactivations.view().data;
+  require(reinterpret_cast<uintptr_t>(data) % kRowAlignment == 0, "preactivations is at ", data,
+          "; it must start on a multiple of ", kRowAlignment, " bytes");
+}
 
 Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& gate_up,
                   const ragtile_quantized& down, const ragtile_tensor& ids_tensor,
@@ -50,7 +124,9 @@ Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& 
          hidden.view().row_stride, " elements apart; quantized rows may span at most ",
          kMostGatheredElements);
   }
-  return {experts, {ids.view(), experts.experts(), map.view()}};
+  Layer layer{experts, {ids.view(), experts.experts(), map.view()}};
+  check_saved(hidden, options, layer);
+  return layer;
 }
 
 void check_combination(const ragtile_tensor& hidden_tensor, const ragtile_tensor& weights_tensor,
@@ -66,6 +142,7 @@ void check_combination(const ragtile_tensor& hidden_tensor, const ragtile_tensor
   out.require_writable({&weights});
   layer.weights = weights.view();
   layer.out = out.view();
+  if (layer.has_own_routing()) require_saved_apart(layer);
 }
 
 MaskedLayer check_masked_layer(const ragtile_tensor& hidden_tensor,
@@ -75,6 +152,9 @@ MaskedLayer check_masked_layer(const ragtile_tensor& hidden_tensor,
   hidden.require_rank(3, 3, "[E, capacity, H]");
   require(options.expert_map.dtype == RAGTILE_DTYPE_NONE,
           "expert_map is given, but the masked layer has no ids");
+  require(options.routing.dtype == RAGTILE_DTYPE_NONE &&
+              options.preactivations.dtype == RAGTILE_DTYPE_NONE,
+          "routing or preactivations is given, but the masked layer has no backward pass");
   Experts experts = check_experts(hidden, gate_up, down, options);
   const int32_t count = experts.experts();
   const int32_t capacity = hidden.view().rows;
@@ -107,14 +187,13 @@ void check_counts_and_out(const ragtile_tensor& hidden_tensor, const ragtile_ten
 }
 
 void check_workspace(const Layer& layer, const WorkspaceCheck& workspace) {
-  workspace.require_apart_from(layer);
-  workspace.require_apart_from(layer.ids.view, "topk_ids");
-  workspace.require_apart_from(layer.ids.map, "expert_map");
-  workspace.require_apart_from(layer.weights, "topk_weights");
+  for_each_argument(layer, [&](const auto&... named) { workspace.require_apart_from(named...); });
+  workspace.require_apart_from(layer.routing(), "routing");
+  workspace.require_apart_from(layer.preactivations, "preactivations");
 }
 
 void check_workspace(const MaskedLayer& layer, const WorkspaceCheck& workspace) {
-  workspace.require_apart_from(layer);
+  for_each_operand(layer, [&](const auto&... named) { workspace.require_apart_from(named...); });
   workspace.require_apart_from(counts_of(layer.groups), "counts");
 }
 

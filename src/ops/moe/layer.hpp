@@ -1,8 +1,8 @@
 // The two forms of an expert layer, and the checks that make them from a caller's arguments.
 #pragma once
 
-#include "ops/moe/expert_ids.hpp"
 #include "ops/moe/experts.hpp"
+#include "ops/moe/row_ops.hpp"
 
 namespace ragtile {
 
@@ -18,10 +18,16 @@ inline bool can_gather_from(const View& rows) {
 struct Layer : Experts {
   ExpertIds ids;
   View weights;
+  SortedSlots sorted;  // in the caller's memory, if it keeps the routing for a backward pass
+  bool is_sorted;      // the caller has filled that in
 
+  [[nodiscard]] bool has_own_routing() const { return sorted.ends != nullptr; }
   [[nodiscard]] int32_t tokens() const { return ids.view.rows; }
   [[nodiscard]] int32_t top_k() const { return ids.view.columns; }
   [[nodiscard]] int32_t slots() const { return tokens() * top_k(); }
+  [[nodiscard]] View routing() const {
+    return has_own_routing() ? sorted.packed(experts(), slots()) : View{};
+  }
 };
 
 // Takes rows that are already grouped by expert. `hidden` and `out` are [1, E * capacity, H].
@@ -29,6 +35,11 @@ struct MaskedLayer : Experts {
   Groups groups;
   bool zero_tail;
 };
+
+// What a forward pass saves for its backward pass.
+void check_routing(const Argument& routing, const Argument& neighbour);
+void check_preactivations(const Argument& preactivations, const Argument& neighbour, int32_t slots,
+                          int32_t columns);
 
 // Each form is checked in two steps. The first has all that the size of the workspace depends on.
 Layer check_layer(const ragtile_tensor& hidden, const ragtile_quantized& gate_up,

@@ -1,5 +1,7 @@
 #include "ops/moe/plan.hpp"
 
+#include <utility>
+
 namespace ragtile {
 namespace {
 
@@ -8,6 +10,7 @@ namespace {
 int32_t most_streaming_tokens(const Layer& layer, bool on_gpu) {
   const int32_t top_k = layer.top_k();
   if (!on_gpu || top_k == 0 || layer.experts() > StreamingGemm::kMostExperts) return 0;
+  if (layer.has_own_routing()) return 0;
   const int64_t weight_count =
       int64_t{3} * layer.experts() * layer.hidden.data.columns * layer.down.weights.columns;
   const int rows_each = layer.gate_up.is_mixed_input() || weight_count <= 500'000'000 ? 8 : 6;
@@ -25,10 +28,22 @@ LayerPlan plan_layer(const Layer& layer, void* workspace, bool on_gpu) {
 size_t workspace_size(const Layer& layer, bool on_gpu) {
   const size_t own = plan_layer(layer, nullptr, on_gpu).workspace_bytes;
   const int32_t most_streaming = most_streaming_tokens(layer, on_gpu);
-  if (layer.tokens() <= most_streaming) return max(own, size_t{kRowAlignment});  // never null
+  if (layer.tokens() <= most_streaming) return own;
   Layer fewer = layer;
   fewer.hidden.data.rows = fewer.ids.view.rows = most_streaming;
   return max(own, plan_layer(fewer, nullptr, on_gpu).workspace_bytes);
+}
+
+// A scatter costs once for each row. A gather costs again for each tile along N, but only if the
+// tensor cores set the pace, and less beside the slower ones of BF16.
+bool gathering_pays(const View& tokens, const Groups& groups, int32_t columns,
+                    bool has_plain_rows) {
+  if (tokens.columns % kRowAlignment != 0 ||
+      int64_t{tokens.rows} * tokens.columns > kMostGatheredElements)
+    return false;
+  const auto [most_rows_each, most_columns] =
+      has_plain_rows ? std::pair{32, 2560} : std::pair{64, 1024};
+  return groups.total_rows <= most_rows_each * groups.count || columns <= most_columns;
 }
 
 BlockFp8View plan_tokens(const Layer& layer, bool gemm_quantizes, Workspace& workspace,

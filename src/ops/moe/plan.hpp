@@ -5,17 +5,20 @@
 #include <vector>
 
 #include "ops/gemm.hpp"
-#include "ops/moe/gate_ops.hpp"
+#include "ops/moe/backward.hpp"
+#include "ops/moe/gradient_ops.hpp"
 #include "ops/moe/layer.hpp"
 #include "ops/moe/workspace.hpp"
 #include "ops/quantize.hpp"
 #include "ops/streaming_gemm.hpp"
+#include "ops/training.hpp"
 
 namespace ragtile {
 
 struct GatedOutput {
   View scales;  // absent for BF16
   Gating gating;
+  View preactivations = {};  // optional, and only for block FP8: BF16 [1, M, 2 I]
 };
 
 // An expert's first GEMM, with the gating in its epilogue. `gemm.b` is [G, 2 I, K], and `gemm.out`
@@ -34,9 +37,21 @@ struct GatedGemm {
   [[nodiscard]] bool has_work() const { return gemm.has_work(); }
 };
 
+// A product of block FP8 with a BF16 result. Its rows are gathered as in GatedGemm.
+struct GatheringGemm {
+  static constexpr bool kGpuOnly = true;
+
+  MGroupedGemm gemm;
+  const int32_t* row_tokens;
+
+  [[nodiscard]] bool has_work() const { return gemm.has_work(); }
+};
+
 using LayerOp = std::variant<Sort, Scatter, QuantizingScatter, CodeScatter, MGroupedGemm, GatedGemm,
                              Gate, QuantizingGate, Combine, Convert, QuantizingConvert,
-                             QuantizeProblem, StreamingGemm, EarlyCombine>;
+                             QuantizeProblem, StreamingGemm, EarlyCombine, GatheringGemm,
+                             KGroupedGemm, BothWaysProblem, Requantize, WeightScatter,
+                             ActivationGradient, RouterGradient, BiasGradientProblem>;
 
 struct LayerPlan {
   std::vector<LayerOp> ops;
@@ -48,6 +63,9 @@ LayerPlan plan_layer(const Layer& layer, void* workspace, bool on_gpu);
 
 // Enough for the plan of this layer, and of the same layer with fewer tokens.
 size_t workspace_size(const Layer& layer, bool on_gpu);
+
+// Whether a GEMM with a result of `columns` had better gather the tokens than have them scattered.
+bool gathering_pays(const View& tokens, const Groups& groups, int32_t columns, bool has_plain_rows);
 
 // What the first GEMM gathers from: the tokens where they lie, or a copy that this adds to `ops`.
 BlockFp8View plan_tokens(const Layer& layer, bool gemm_quantizes, Workspace& workspace,
@@ -72,5 +90,8 @@ LayerPlan plan_batched(const Layer& layer, void* workspace, bool on_gpu);
 LayerPlan plan_layer(const MaskedLayer& layer, void* workspace, bool on_gpu);
 
 size_t workspace_size(const MaskedLayer& layer, bool on_gpu);
+
+// Computes the gradients that are wanted, and nothing else.
+LayerPlan plan_layer(const BackwardPass& pass, void* workspace, bool on_gpu);
 
 }  // namespace ragtile

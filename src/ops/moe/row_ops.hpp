@@ -22,6 +22,10 @@ concept RowOp = requires(const Op& op) { op.extent(); };
 template <class Op>
 concept QuantizingRowOp = requires(const Op& op) { op.source(); };
 
+// Its `compute` is called for each item by a team of Team::kSize threads, who can `sum` a value.
+template <class Op>
+concept TeamOp = requires(const Op& op) { op.items(); };
+
 // An operation that has `groups` neither reads nor writes the rows past their counts.
 template <class Op>
 RAGTILE_HOST_DEVICE bool leaves_out(const Op& op, int32_t row) {
@@ -32,12 +36,64 @@ RAGTILE_HOST_DEVICE bool leaves_out(const Op& op, int32_t row) {
   }
 }
 
-// Gives each slot a row, in order of expert and then of slot.
-struct Sort {
+// Each slot has a row, in order of expert and then of slot.
+struct SortedSlots {
+  int32_t* ends = nullptr;    // [E]
+  int32_t* rows = nullptr;    // [T, k]; kNoExpert for an id out of range
+  int32_t* tokens = nullptr;  // each row's token, or null if that is not wanted
+
+  // A caller keeps all three in one array.
+  static constexpr int64_t packed_size(int64_t experts, int64_t slots) {
+    return experts + 2 * slots;
+  }
+  static SortedSlots packed_in(const View& array, int32_t experts, int32_t slots) {
+    auto* const ends = static_cast<int32_t*>(array.data);
+    return {ends, ends + experts, ends + experts + slots};
+  }
+  [[nodiscard]] View packed(int32_t experts, int32_t slots) const {
+    return {
+        ends, RAGTILE_DTYPE_INT32, 1, 1, static_cast<int32_t>(packed_size(experts, slots)), 0, 0,
+        1};
+  }
+
+  [[nodiscard]] Groups groups(int32_t experts, int32_t slots) const {
+    return {Groups::Kind::kEnds, experts, slots, 0, ends};
+  }
+};
+
+struct Sort : SortedSlots {
   ExpertIds ids;
-  int32_t* ends;              // [E]
-  int32_t* rows;              // [T, k]; kNoExpert for an id out of range
-  int32_t* tokens = nullptr;  // if given, gets each row's token
+};
+
+// Does the work of a sort for tokens with one slot each, which come in runs that are each in order
+// of expert already, as after an exchange between ranks.
+struct MergeRuns : SortedSlots {
+  View counts;  // INT32 [1, runs, E]
+
+  [[nodiscard]] int32_t items() const { return counts.rows * counts.columns; }
+
+  template <class Team>
+  RAGTILE_HOST_DEVICE void compute(int32_t item, Team team) const {
+    const int32_t experts = counts.columns;
+    const int32_t expert = item % experts;
+    const auto count_of = [&](int32_t i) {
+      return *counts.at<int32_t>(0, i / experts, i % experts);
+    };
+    int32_t first_token = 0;
+    int32_t first_row = 0;
+    for (int32_t other = team.member; other < counts.rows * experts; other += Team::kSize) {
+      if (other < item) first_token += count_of(other);
+      if (other % experts < expert + (other < item ? 1 : 0)) first_row += count_of(other);
+    }
+    first_token = team.sum(first_token);
+    first_row = team.sum(first_row);
+    const int32_t count = count_of(item);
+    for (int32_t i = team.member; i < count; i += Team::kSize) {
+      rows[first_token + i] = first_row + i;
+      tokens[first_row + i] = first_token + i;
+    }
+    if (team.member == 0 && item / experts == counts.rows - 1) ends[expert] = first_row + count;
+  }
 };
 
 struct Routing {
@@ -45,12 +101,12 @@ struct Routing {
   int32_t top_k;
   View weights;  // [1, T, k], or absent for ones
 
-  // Calls `visit(row, weight)` for each of a token's slots that has an expert, in order.
+  // Calls `visit(row)` for each of a token's slots that has an expert, in order.
   template <class Visitor>
   RAGTILE_HOST_DEVICE void for_each_slot(int32_t token, Visitor visit) const {
     for (int32_t choice = 0; choice < top_k; ++choice) {
       const int32_t own = row(token, choice);
-      if (own != kNoExpert) visit(own, weight(token, choice));
+      if (own != kNoExpert) visit(own);
     }
   }
 
@@ -66,7 +122,7 @@ struct Routing {
   }
 };
 
-// Copies each token to its rows, times each slot's weight.
+// Copies each token to its rows.
 struct Scatter {
   View tokens;
   View rows;
@@ -78,11 +134,8 @@ struct Scatter {
   RAGTILE_HOST_DEVICE void compute(int32_t token, int32_t column) const {
     float values[Vectors::kLength];
     Vectors::load(tokens, token, column, values);
-    routing.for_each_slot(token, [&](int32_t row, float weight) {
-      float weighted[Vectors::kLength];
-      for (int i = 0; i < Vectors::kLength; ++i) weighted[i] = weight * values[i];
-      Vectors::store(rows.with_dense_rows(), row, column, weighted);
-    });
+    routing.for_each_slot(
+        token, [&](int32_t row) { Vectors::store(rows.with_dense_rows(), row, column, values); });
   }
 };
 
@@ -134,7 +187,7 @@ struct CodeScatter {
   RAGTILE_HOST_DEVICE void compute(int32_t token, int32_t column) const {
     constexpr int kBlockColumns = formats::Fp8_1x128::kBlockColumns;
     const float scale = *tokens.scales.at<float>(0, token, column / kBlockColumns);
-    routing.for_each_slot(token, [&](int32_t row, float) {
+    routing.for_each_slot(token, [&](int32_t row) {
       Vectors::copy_codes(tokens.data, token, rows.data, row, column);
       if (column % kBlockColumns == 0)
         *rows.scales.at<float>(0, row, column / kBlockColumns) = scale;
@@ -158,7 +211,7 @@ struct QuantizingScatter {
 
   template <class Visitor>
   RAGTILE_HOST_DEVICE void for_each_target(int32_t token, Visitor visit) const {
-    routing.for_each_slot(token, [&](int32_t row, float) { visit(row); });
+    routing.for_each_slot(token, visit);
   }
 };
 
@@ -207,36 +260,6 @@ using Combine = CombineInBatches<4>;
 // this one start, and there must be at least one choice.
 struct EarlyCombine : CombineInBatches<8> {
   static constexpr bool kGpuOnly = true;
-};
-
-// The gradient of the routing weights: each slot's row times its token.
-struct SlotProducts {
-  View tokens;
-  View rows;
-  Routing routing;
-  float* out;  // [T, k]
-
-  [[nodiscard]] RAGTILE_HOST_DEVICE int32_t slots() const { return tokens.rows * routing.top_k; }
-
-  // Sums every `parts`-th vector, starting with vector `part`.
-  template <class Vectors>
-  [[nodiscard]] RAGTILE_HOST_DEVICE float partial_sum(int32_t slot, int part, int parts) const {
-    const int32_t row = routing.rows[slot];
-    if (row == kNoExpert) return 0;
-    float accumulators[Vectors::kLength] = {};
-    for (int32_t column = part * Vectors::kLength; column < tokens.columns;
-         column += parts * Vectors::kLength) {
-      float first[Vectors::kLength];
-      float second[Vectors::kLength];
-      Vectors::load(tokens.with_dense_rows(), slot / routing.top_k, column, first);
-      Vectors::load(rows.with_dense_rows(), row, column, second);
-      for (int i = 0; i < Vectors::kLength; ++i)
-        accumulators[i] = fmaf(first[i], second[i], accumulators[i]);
-    }
-    float sum = 0;
-    for (const float part_sum : accumulators) sum += part_sum;
-    return sum;
-  }
 };
 
 }  // namespace ragtile

@@ -2,6 +2,7 @@
 
 #include "formats/quantized_view.hpp"
 #include "formats/table.hpp"
+#include "ops/transposed.hpp"
 
 namespace ragtile {
 
@@ -33,6 +34,29 @@ class Workspace {
             take(info.scale_dtype, rows, ceil_div(columns, info.block_columns))};
   }
 
+  // A patch writes a column of these at once, so columns are contiguous.
+  View take_floats_by_patch(int32_t rows, int32_t columns) {
+    // NOLINTNEXTLINE(readability-suspicious-call-argument): it is transposed back
+    return take(RAGTILE_DTYPE_FLOAT32, columns, rows).transposed();
+  }
+
+  // Rows in block FP8, for quantizing both ways.
+  BlockFp8View take_straight(int32_t rows, int32_t columns) {
+    return {take(RAGTILE_DTYPE_FLOAT8_E4M3, rows, columns, round_up(columns, kRowAlignment)),
+            take_floats_by_patch(rows, ceil_div(columns, kBlockK))};
+  }
+
+  // The transposed copy of groups whose rows have this length.
+  BlockFp8View take_transposed(ragtile_format format, const Groups& groups, int32_t length) {
+    const auto width = static_cast<int32_t>(transposed_columns(groups.total_rows, groups.count));
+    const auto k_blocks =
+        static_cast<int32_t>(transposed_k_blocks(groups.total_rows, groups.count));
+    const View data =
+        take(RAGTILE_DTYPE_FLOAT8_E4M3, length, width, round_up(width, kGroupAlignment));
+    if (format == RAGTILE_FORMAT_FP8_1X128) return {data, take_floats_by_patch(length, k_blocks)};
+    return {data, take(RAGTILE_DTYPE_FLOAT32, ceil_div(length, kBlockK), k_blocks), true};
+  }
+
   [[nodiscard]] size_t used() const { return used_; }
   [[nodiscard]] size_t most_used() const { return most_used_; }
   void reuse_from(size_t mark) { used_ = mark; }
@@ -42,7 +66,7 @@ class Workspace {
 
   uintptr_t start_;
   size_t used_ = 0;
-  size_t most_used_ = 0;
+  size_t most_used_ = kRowAlignment;  // so that a caller's allocation is never null
 };
 
 }  // namespace ragtile

@@ -32,6 +32,8 @@ class Candidate:
     tolerance: float = PROMISED_ERROR
     # With this, a wrong result is reported beside the time and does not end the run.
     known_fault: str = ""
+    # Measures what its forward pass keeps for the backward pass, on a GPU.
+    saved_bytes: Callable[[], int] | None = None
 
     def checked_results(self, name: str, references: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         rows = self.as_rows(self.run())

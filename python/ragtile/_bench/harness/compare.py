@@ -79,6 +79,8 @@ def _checked_calls(
             candidates = [make(inputs) for inputs in sets]
             result = _check(row, name, candidates[0], references)
             calls[name] = [candidate.run for candidate in candidates]
+            if references[0].is_cuda and (saved_bytes := candidates[0].saved_bytes):
+                row.figures[f"{_peer(name)} saved (MB)"] = saved_bytes() / 1e6
             if result is None:
                 continue
             if name == OURS:

@@ -32,8 +32,9 @@ def layer_problems(device: torch.device) -> list[LayerProblem]:
     if device.type == "cpu":
         return [LayerProblem("small", 16, 256, 256, tokens) for tokens in (4, 256)]
     return [
-        *(LayerProblem("qwen30b", 128, 2048, 768, tokens) for tokens in (1, 64, 4096)),
-        *(LayerProblem("dsv3", 32, 7168, 2048, tokens) for tokens in (32, 4096)),
+        *(LayerProblem("qwen30b", 128, 2048, 768, tokens) for tokens in (1, 64, 4096, 16384)),
+        *(LayerProblem("dsv3", 32, 7168, 2048, tokens) for tokens in (32, 4096, 16384)),
+        *(LayerProblem("dsv3-tp8", 256, 7168, 256, tokens) for tokens in (4096, 16384)),
     ]
 
 
@@ -53,9 +54,11 @@ class Layer:
         self.ids = torch.multinomial(popularity.expand(problem.tokens, -1), TOP_K)
         self.weights = normal(problem.tokens, TOP_K).softmax(1)
 
-    def leaves(self) -> list[Tensor]:
-        tensors = (self.hidden, self.gate_up, self.down, self.weights)
-        return [tensor.detach().requires_grad_() for tensor in tensors]
+    def leaves(self, frozen: bool = False) -> list[Tensor]:
+        """With `frozen`, the experts' weights need no gradient."""
+        hidden, weights = (t.detach().requires_grad_() for t in (self.hidden, self.weights))
+        gate_up, down = (t.detach().requires_grad_(not frozen) for t in (self.gate_up, self.down))
+        return [hidden, gate_up, down, weights]
 
     def references(self, with_gradients: bool) -> list[Tensor]:
         """In FP32: the result, and the gradients of `hidden` and of each expert's weights."""

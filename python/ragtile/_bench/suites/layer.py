@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 import ragtile
 from ragtile._bench.harness.candidate import Candidate
@@ -15,9 +14,9 @@ from ragtile._bench.harness.suite import Conditions, Suite
 from ragtile._bench.harness.timing import input_sets, measure
 from ragtile._bench.peers import deepgemm_layer, transformers_layer
 from ragtile._bench.problems.layers import TOP_K, Layer, LayerProblem, layer_problems
+from ragtile._bench.suites import layer_steps
 
-# The references start from the unquantized weights and activations.
-_candidate = functools.partial(Candidate, tolerance=0.15)
+_candidate = functools.partial(Candidate, tolerance=layer_steps.FP8_TOLERANCE)
 _LEAST_TRAINING_TOKENS = 256
 
 
@@ -33,26 +32,6 @@ def _transformers(layer: Layer) -> Candidate:
 
 def _deepgemm(layer: Layer, multiple: int) -> Candidate:
     return _candidate(deepgemm_layer.with_glue(layer, multiple))
-
-
-def _step(layer: Layer, leaves: list[Tensor], forward: Callable[[], Tensor]) -> Candidate:
-    def run() -> tuple[Tensor, ...]:
-        result = forward()
-        # The routing weights' gradient is timed too, but its rows are too short to check.
-        return result.detach(), *torch.autograd.grad(result, leaves, layer.dy)[:3]
-
-    return _candidate(run, lambda results: [result.flatten(1) for result in results])
-
-
-def _our_step(layer: Layer) -> Candidate:
-    hidden, *matrices, weights = leaves = layer.leaves()
-    gate_up, down = map(ragtile.WeightCache, matrices)
-    return _step(layer, leaves, lambda: ragtile.moe(hidden, gate_up, down, layer.ids, weights))
-
-
-def _transformers_step(layer: Layer) -> Candidate:
-    leaves = layer.leaves()
-    return _step(layer, leaves, functools.partial(transformers_layer.grouped_bf16(layer), *leaves))
 
 
 _PEERS: Makers[Layer] = {
@@ -76,21 +55,21 @@ def _rows(problem: LayerProblem, conditions: Conditions) -> list[Row]:
     torch.compiler.reset()  # each problem has its own compiled glue
     sets = [Layer(problem, device) for _ in range(input_sets(problem.least_bytes, device))]
 
-    def timed(job: str, makers: Makers[Layer], with_gradients: bool) -> Row:
+    trains = problem.tokens >= _LEAST_TRAINING_TOKENS
+    references = sets[0].references(with_gradients=trains)
+
+    def timed(job: str, makers: Makers[Layer], checked: int) -> Row:
         row = Row(problem.name, {}, problem=dataclasses.asdict(problem), job=job)
-        compare(
-            row, conditions.selected(makers), sets, sets[0].references(with_gradients), sustained
-        )
+        compare(row, conditions.selected(makers), sets, references[:checked], sustained)
         row.figures |= {f"{name} (MB)": size / 1e6 for name, size in row.allocated_bytes.items()}
         return row
 
-    rows = [timed("forward", {OURS: _ours, **_PEERS}, with_gradients=False)]
+    rows = [timed("forward", {OURS: _ours, **_PEERS}, 1)]
     gemms = measure({OURS: list(map(_two_gemms, sets))}, device, sustained)[OURS]
     rows[0].figures["x its GEMMs"] = rows[0].microseconds[OURS].median / gemms.median
-    if problem.tokens >= _LEAST_TRAINING_TOKENS:
-        steps = {OURS: _our_step, "transformers BF16": _transformers_step}
-        rows.append(timed("step, weights cached", steps, with_gradients=True))
+    if trains:
+        rows += (timed(name, *job) for name, job in layer_steps.JOBS.items())
     return rows
 
 
-SUITE = Suite(problems=layer_problems, peers=lambda _: _PEERS, rows=_rows)
+SUITE = Suite(problems=layer_problems, peers=lambda _: {**_PEERS, **layer_steps.PEERS}, rows=_rows)

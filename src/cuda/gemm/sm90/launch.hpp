@@ -16,6 +16,9 @@ template <class Geometry, GemmProduct Product>
 void launch_fp8_gemm(const DeviceScope& scope, const typename Product::Problem& problem, int sms);
 
 template <class Geometry>
+void launch_gathering_gemm(const DeviceScope& scope, const GatheringGemm& problem, int sms);
+
+template <class Geometry>
 void launch_gated_gemm(const DeviceScope& scope, const GatedGemm& problem, int sms);
 
 template <class Rows, class Format>

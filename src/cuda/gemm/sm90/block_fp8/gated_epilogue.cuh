@@ -1,6 +1,6 @@
 // The epilogue of an expert's first GEMM. A tile's n subtiles are 128 gate columns and their up
 // columns, which make one k block of the next GEMM's rows. So it gates and quantizes, and only FP8
-// leaves the SM.
+// leaves the SM, unless a backward pass needs the preactivations.
 //
 // The accumulators pass through shared memory so that the work can be a loop. Unrolled over the
 // registers, its code is so long that fetching it takes many microseconds in each launch.
@@ -50,6 +50,7 @@ class GatedEpilogue {
 #pragma unroll 1
     for (int row = 0; row < to.rows; row += kRowsAtOnce) {
       if (row == kStagedRows) stage(accumulator, 1);
+      if (row % kStagedRows == 0 && parameters_.output.preactivations.present()) save(row, to);
       finish(row + ptx::laneid() / kTeam, to);
     }
   }
@@ -77,6 +78,21 @@ class GatedEpilogue {
       }
     }
     __syncwarp();
+  }
+
+  // Writes the staged rows, which start at `first_row`. A lane takes one chunk of each.
+  __device__ __forceinline__ void save(int first_row, const Destination& to) const {
+    static_assert(kNSubtiles * kChunks == kWarpThreads);
+    const int n_subtile = ptx::laneid() / kChunks;
+    const int chunk = ptx::laneid() % kChunks;
+    const View& out = parameters_.output.preactivations;
+    const int column = to.column + n_subtile * (out.columns / 2) + chunk * kChunkColumns;
+    Half* target = out.with_dense_rows().at<Half>(0, to.row + first_row, column);
+#pragma unroll
+    for (int row = 0; row < kStagedRows; ++row, target += out.row_stride) {
+      if (first_row + row < to.rows)
+        *reinterpret_cast<uint4*>(target) = chunk_at(n_subtile, row, chunk);
+    }
   }
 
   __device__ __forceinline__ void read(int n_subtile, int row, int column,

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "cuda/common/vector.cuh"
+
+namespace ragtile::gpu {
+
+// The codes of kCount neighbouring elements of one block, with its scale. A coordinate's column
+// counts elements, and its row must exist.
+template <class Format, int kCount>
+class EncodedVector {
+  using Codes = CodeVector<Format, kCount>;
+
+ public:
+  static __device__ __forceinline__ void prefetch(const QuantizedView& q, Coordinate first) {
+    // One row asks for a shared scale, or all would queue at its line.
+    if ((q.scales.row_stride == 0 ? first.row : first.row % Format::kBlockRows) == 0)
+      ptx::prefetch_to_l2(scale_of(q, first));
+    Codes::prefetch(q.data, codes_of(first));
+  }
+
+  __device__ __forceinline__ void load(const QuantizedView& q, Coordinate first) {
+    scale_ = *scale_of(q, first);
+    codes_.load(q.data, codes_of(first));
+  }
+
+  __device__ __forceinline__ void decode(const QuantizedView& q, formats::ScaleContext context,
+                                         float (&values)[kCount]) {
+    reorder_nibbles<Format>(codes_, q);
+#pragma unroll
+    for (int word = 0; word < Codes::kWords; ++word) {
+      ptx::decode_word(typename Format::Element{}, codes_.words[word],
+                       &values[word * kCount / Codes::kWords]);
+    }
+    const float effective_scale = Format::effective_scale(scale_, context);
+#pragma unroll
+    for (float& value : values) value *= effective_scale;
+  }
+
+ private:
+  static __device__ __forceinline__ Coordinate codes_of(Coordinate first) {
+    return {first.matrix, first.row, first.column / Format::Element::kPerByte};
+  }
+
+  static __device__ __forceinline__ auto* scale_of(const QuantizedView& q, Coordinate first) {
+    const uint32_t block_column = ::min(first.column, q.columns - 1) / Format::kBlockColumns;
+    return q.scale_at<Format>(first.matrix, first.row / Format::kBlockRows, block_column);
+  }
+
+  Codes codes_;
+  typename Format::Scale scale_;
+};
+
+}  // namespace ragtile::gpu

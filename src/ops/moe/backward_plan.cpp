@@ -1,0 +1,179 @@
+// The backward pass. With A for the activations, P for the preactivations and w for a row's routing
+// weight, it computes, for each expert's rows:
+//
+//   dA        = dy down                    without w
+//   dP        = w dA activation'(P)        in one pass with A, w A, and dw = dA . A
+//   d down    = dy^T (w A)
+//   d gate_up = dP^T hidden
+//   d hidden  = the sum of each token's rows of dP gate_up
+#include <utility>
+
+#include "ops/moe/plan.hpp"
+
+namespace ragtile {
+namespace {
+
+constexpr ragtile_format kByRow = RAGTILE_FORMAT_FP8_1X128;
+constexpr ragtile_format kBySquare = RAGTILE_FORMAT_FP8_128X128;
+
+class BackwardPlanner {
+ public:
+  BackwardPlanner(const BackwardPass& pass, void* memory, bool on_gpu)
+      : pass_(pass),
+        on_gpu_(on_gpu),
+        groups_(pass.sorted.groups(pass.experts, pass.slots())),
+        workspace_(memory),
+        row_weights_(static_cast<float*>(take_rows(RAGTILE_DTYPE_FLOAT32, 1).data)) {
+    const int32_t columns = pass.preactivations.columns;
+    if (pass.down.weights.present())
+      activations_.transposed = workspace_.take_transposed(kBySquare, groups_, pass.inner());
+    if (pass.gate_up.weights.present())
+      gradient_.transposed = workspace_.take_transposed(kByRow, groups_, columns);
+    if (pass.hidden_gradient.present())
+      gradient_.straight = workspace_.take_straight(pass.slots(), columns);
+  }
+
+  LayerPlan plan() && {
+    ops_.emplace_back(WeightScatter{routing(pass_.weights), row_weights_});
+    if (pass_.down.bias.present()) {
+      ops_.emplace_back(BiasGradientProblem{pass_.dy, pass_.down.bias, groups_, pass_.sorted.tokens,
+                                            row_weights_});
+    }
+    // Each step frees the rest of the workspace for the next.
+    const size_t lasting = workspace_.used();
+    const auto step = [&](bool wanted, void (BackwardPlanner::*plan_step)()) {
+      if (wanted) (this->*plan_step)();
+      workspace_.reuse_from(lasting);
+    };
+    step(pass_.goes_past_down() || activations_.present(), &BackwardPlanner::plan_activations);
+    step(pass_.down.weights.present(), &BackwardPlanner::plan_down);
+    step(pass_.gate_up.weights.present(), &BackwardPlanner::plan_gate_up);
+    step(pass_.hidden_gradient.present(), &BackwardPlanner::plan_hidden);
+    return {std::move(ops_), workspace_.most_used()};
+  }
+
+ private:
+  void plan_activations() {
+    const int32_t columns = pass_.preactivations.columns;
+    ActivationGradient op{.preactivations = Halves::of(pass_.preactivations, pass_.up_rows),
+                          .dy = pass_.goes_past_down() ? plan_through_down() : View{},
+                          .row_weights = row_weights_,
+                          .gating = pass_.gating,
+                          .patches = patches(pass_.inner()),
+                          .activations = activations_};
+    const bool quantizes = pass_.up_rows == UpRows::kNone ||
+                           (pass_.up_rows == UpRows::kAfterGate && pass_.inner() % kBlockK == 0);
+    const bool quantizes_after = !quantizes && gradient_.present();
+    if (quantizes) op.gradient = gradient_;
+    View plain;
+    if (quantizes_after || pass_.gate_up.bias.present()) {
+      plain = take_rows(RAGTILE_DTYPE_BFLOAT16, columns);
+      op.plain_gradient = Halves::of(plain, pass_.up_rows);
+    }
+    if (pass_.router_gradient.present())
+      op.dot_products = workspace_.take_floats_by_patch(pass_.slots(), op.patches.across());
+    ops_.emplace_back(op);
+
+    if (pass_.router_gradient.present()) {
+      ops_.emplace_back(RouterGradient{op.dot_products, pass_.dy, pass_.down_bias, groups_,
+                                       routing(), pass_.router_gradient});
+    }
+    if (quantizes_after) ops_.emplace_back(BothWaysProblem{plain, patches(columns), gradient_});
+    if (pass_.gate_up.bias.present())
+      ops_.emplace_back(BiasGradientProblem{plain, pass_.gate_up.bias, groups_});
+  }
+
+  // Returns dA.
+  View plan_through_down() {
+    const View& dy = pass_.dy;
+    const View out = take_rows(RAGTILE_DTYPE_BFLOAT16, pass_.inner());
+    const size_t after_out = workspace_.used();
+    if (on_gpu_ && gathering_pays(dy, groups_, out.columns, false)) {
+      const BlockFp8View tokens =
+          plan_copy(dy, workspace_.take_rows(kByRow, dy.rows, dy.columns), ops_);
+      ops_.emplace_back(
+          GatheringGemm{product(tokens, pass_.down_transposed, out), pass_.sorted.tokens});
+    } else {
+      const BlockFp8View rows = workspace_.take_rows(kByRow, pass_.slots(), dy.columns);
+      ops_.emplace_back(QuantizingScatter{dy, rows, routing()});
+      ops_.emplace_back(product(rows, pass_.down_transposed, out));
+    }
+    workspace_.reuse_from(after_out);
+    return out;
+  }
+
+  void plan_down() {
+    plan_weight_gradient(plan_transposed({pass_.dy}, kByRow), activations_.transposed, pass_.down);
+  }
+
+  void plan_gate_up() {
+    plan_weight_gradient(gradient_.transposed, plan_transposed(pass_.hidden, kBySquare),
+                         pass_.gate_up);
+  }
+
+  void plan_hidden() {
+    const View& out = pass_.hidden_gradient;
+    const View rows = take_rows(out.dtype, out.columns);
+    ops_.emplace_back(product(gradient_.straight, pass_.gate_up_transposed, rows));
+    ops_.emplace_back(Combine{out, rows, routing()});
+  }
+
+  // The transposed copy of every row's token.
+  BlockFp8View plan_transposed(const BlockFp8View& tokens, ragtile_format format) {
+    const int32_t width = tokens.data.columns;
+    const Fp8Copies copies{.transposed = workspace_.take_transposed(format, groups_, width)};
+    if (tokens.scales.present()) {
+      ops_.emplace_back(Requantize{{kByRow, width, tokens.data, tokens.scales},
+                                   patches(width),
+                                   copies,
+                                   pass_.sorted.tokens});
+    } else {
+      ops_.emplace_back(BothWaysProblem{tokens.data, patches(width), copies, pass_.sorted.tokens});
+    }
+    return copies.transposed;
+  }
+
+  void plan_weight_gradient(const BlockFp8View& dy, const BlockFp8View& x,
+                            const ProjectionGradients& gradients) {
+    ops_.emplace_back(KGroupedGemm{{.a = dy.data,
+                                    .a_scales = dy.scales,
+                                    .b = x.data,
+                                    .b_scales = x.scales,
+                                    .out = gradients.weights,
+                                    .groups = groups_,
+                                    .accumulate = gradients.accumulate,
+                                    .max_sms = pass_.max_sms}});
+  }
+
+  [[nodiscard]] MGroupedGemm product(const BlockFp8View& rows, const QuantizedView& weights,
+                                     const View& out) const {
+    return Projection{kByRow, weights}.product(rows, out, groups_, pass_.max_sms);
+  }
+
+  [[nodiscard]] Routing routing(const View& weights = {}) const {
+    return {pass_.sorted.rows, pass_.weights.columns, weights};
+  }
+
+  [[nodiscard]] Patches patches(int32_t columns) const { return {1, columns, groups_, true}; }
+
+  View take_rows(ragtile_dtype dtype, int32_t columns) {
+    return workspace_.take(dtype, pass_.slots(), columns);
+  }
+
+  const BackwardPass& pass_;
+  bool on_gpu_;
+  Groups groups_;
+  Workspace workspace_;
+  float* row_weights_;
+  Fp8Copies activations_;  // w A
+  Fp8Copies gradient_;     // dP
+  std::vector<LayerOp> ops_;
+};
+
+}  // namespace
+
+LayerPlan plan_layer(const BackwardPass& pass, void* workspace, bool on_gpu) {
+  return BackwardPlanner(pass, workspace, on_gpu).plan();
+}
+
+}  // namespace ragtile
