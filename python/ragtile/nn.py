@@ -1,11 +1,12 @@
 """Modules over `linear`, `grouped_linear` and `moe`."""
 
 import warnings
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from ragtile._dense import check_layer, linear
 from ragtile._held import QuantizedModule, frozen
@@ -19,9 +20,6 @@ from ragtile._moe.shard_guards import USE_A_MESH, is_trained
 from ragtile._quantized import Quantized
 from ragtile._reuse.automatic import cache_parameter, gather_in_fp8
 from ragtile._weight_cache import WeightCache, cached_or_plain
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
 __all__ = ["ExpertParallel", "GroupedLinear", "QuantizedLinear", "gather_in_fp8"]
 
@@ -118,7 +116,7 @@ class ExpertParallel(torch.nn.Module):
         down: Quantized | Tensor,
         *,
         group: "dist.ProcessGroup | None" = None,
-        mesh: "DeviceMesh | None" = None,
+        mesh: DeviceMesh | None = None,
         sharded: bool = False,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
@@ -200,8 +198,8 @@ class ExpertParallel(torch.nn.Module):
         return run(hidden, topk_weights)
 
 
-def _group_of(mesh: "DeviceMesh", group: "dist.ProcessGroup | None") -> "dist.ProcessGroup":
-    if not isinstance(mesh, dist.DeviceMesh):
+def _group_of(mesh: DeviceMesh, group: "dist.ProcessGroup | None") -> "dist.ProcessGroup":
+    if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh is of type {type(mesh).__name__}; it must be a DeviceMesh")
     if group is not None:
         raise ValueError("both group and mesh are given; pass only one")

@@ -133,6 +133,9 @@ def test_one_rank_has_one_process_s_losses_and_norms(device):
 
 
 def train_with_ddp():
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("ep",))
+    with pytest.raises(RuntimeError, match="overlapping meshes"):
+        fully_shard(Model(mesh=mesh), mesh=mesh)
     model = Model(mesh=world_mesh())
     before = [raw(parameter.detach().to_local()) for parameter in model.moe.parameters()]
     wrapped = DistributedDataParallel(model)
@@ -155,6 +158,9 @@ def train_with_replicated_experts():
     model = Model(mesh=mesh["ep"])
     with pytest.raises(ValueError, match="can neither synchronize those experts nor leave"):
         DistributedDataParallel(model)
+    frozen = Model(mesh=mesh["ep"])
+    frozen.moe.requires_grad_(False)
+    assert len(DistributedDataParallel(frozen).parameters_to_ignore) == len(WEIGHTS)
     with weight_quantizations() as shapes:
         run_recipe(PAGE, 'mesh["dp"]', model=model, layer=model.moe, mesh=mesh, dist=dist)
 

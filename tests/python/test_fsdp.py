@@ -16,6 +16,7 @@ from ragtile.integrations import transformers as integration
 from ranks import on_ranks, one_rank, own_share, weight_quantizations, whole, world_mesh
 from reference import raw
 from small_lm import STACKS, small_lm, texts
+from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
@@ -171,6 +172,17 @@ def test_a_change_that_the_host_cannot_see_is_loud_until_it_is_cached_again(devi
                 layer(*inputs)
         else:
             assert layer(*inputs).isnan().all()
+
+
+def test_a_checkpoint_that_is_loaded_later_is_gathered(tmp_path):
+    (plain, inputs), other = layer_and_inputs(), layer_and_inputs()[0]
+    with one_rank(torch.device("cpu")):
+        layer = gathering(other)
+        assert_matches(layer, other, inputs)
+        checkpoint.save(plain.state_dict(), checkpoint_id=tmp_path)
+        checkpoint.load(state := layer.state_dict(), checkpoint_id=tmp_path)
+        layer.load_state_dict(state)
+        assert_matches(layer, plain, inputs)
 
 
 def test_a_gathered_weight_accumulates_into_a_tensor(device):

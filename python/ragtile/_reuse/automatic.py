@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from ragtile._checks import FLOATS, check_flag, check_tensor
 from ragtile._reuse.cache import AutomaticCache, is_dtensor, local_part
@@ -74,7 +75,7 @@ class Reuse:
             return weight
         raise replaced(name)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _start_cache(self, parameter: Tensor) -> AutomaticCache:
         self._cache = None  # Its memory is free for the new one.
         self._cache = AutomaticCache(parameter, self._transposed, self._backward)
@@ -130,7 +131,7 @@ def gather_in_fp8(module: torch.nn.Module, *names: str, transposed: bool = False
 
     Args:
         module: the module that holds the parameters itself.
-        names: parameters of shape `[G, N, K]`, or `[G, ..., K]` if the module flattens them to that.
+        names: parameters of shape `[G, N, K]`, or `[G, ..., K]` if the module flattens them.
         transposed: they are stored as `[G, K, N]`, and the module passes their `mT`.
     """
     if not names:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from ragtile._weight_cache import WeightCache, check_trackable
 
@@ -46,7 +47,7 @@ class AutomaticCache(WeightCache):
     def _expect_step(self) -> None:
         self._awaits_step = True
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _expire(self) -> None:
         # A compiled or captured forward pass would not refresh it, so the step has to.
         if self._awaits_step or self._is_stale():

@@ -30,7 +30,6 @@ class GatheredWeight(Tensor):
     _scales: Tensor
     _matrix_strides: tuple[int, ...]  # of the view that is `[G, N, K]`
 
-    @staticmethod
     def __new__(
         cls, like: Tensor, codes: Tensor, scales: Tensor, matrix_strides: tuple[int, ...]
     ) -> "GatheredWeight":

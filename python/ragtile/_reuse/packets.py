@@ -32,7 +32,7 @@ class PacketLayout:
         self.size = round_up(self._scales_end, _CACHE_LINE)
 
     def codes(self, packets: Tensor) -> Tensor:
-        rows = packets[:, : self._codes_end].unflatten(1, (self._rows, self._row_bytes))
+        rows = torch.unflatten(packets[:, : self._codes_end], 1, (self._rows, self._row_bytes))
         return rows[..., : self._columns].view(torch.float8_e4m3fn)
 
     def scales(self, packets: Tensor) -> Tensor:

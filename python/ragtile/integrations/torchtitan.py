@@ -44,4 +44,4 @@ def _fp8_config(stock_config: Any) -> Any:
 @override(target=GroupedLinear.Config, description="ragtile's block FP8 experts")  # type: ignore[untyped-decorator]
 def fp8_experts(config: Any) -> Any:
     """Returns the config of a layer that multiplies in FP8, and that FSDP2 gathers in FP8."""
-    return derive(config, _fp8_config(type(config)))
+    return derive(config, _fp8_config(config.__class__))
