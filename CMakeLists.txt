@@ -67,8 +67,8 @@ if(RAGTILE_HAS_CUDA)
     src/cuda/training/activation_gradient.cu
     src/cuda/training/bias_gradient.cu
     src/cuda/training/both_ways.cu
-    src/cuda/training/requantize.cu
-    src/cuda/training/staleness_check.cu)
+    src/cuda/training/staleness_check.cu
+    src/cuda/training/transpose.cu)
   target_compile_definitions(ragtile_core PUBLIC RAGTILE_HAS_CUDA)
   target_include_directories(ragtile_core SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   if(RAGTILE_STRICT)

@@ -16,6 +16,7 @@ void run(const DequantizeProblem& problem, InstructionSet set = best_instruction
 void run(const MGroupedGemm& problem, InstructionSet set = best_instruction_set());
 void run(const KGroupedGemm& problem, InstructionSet set = best_instruction_set());
 void run(const BothWaysProblem& problem, InstructionSet set = best_instruction_set());
+void run(const PlainTranspose& problem, InstructionSet set = best_instruction_set());
 void run(const Requantize& problem, InstructionSet set = best_instruction_set());
 void run(const BiasGradientProblem& problem, InstructionSet set = best_instruction_set());
 

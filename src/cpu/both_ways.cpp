@@ -17,8 +17,8 @@ class PatchValues {
   void quantize(const Fp8Copies& copies, const Patch& patch) {
     constexpr int kStride = sizeof(Row) / sizeof(float);
     const View values{rows_, RAGTILE_DTYPE_FLOAT32, 1, patch.band.rows, kSide, 0, kStride, 1};
-    quantize(values, copies.straight_output(patch), copies.pow2_scales);
-    quantize(values.transposed(), copies.transposed_output(patch), copies.pow2_scales);
+    quantize(values, patch.in_straight(copies.straight), copies.pow2_scales);
+    quantize(values.transposed(), patch.in_transposed(copies.transposed), copies.pow2_scales);
   }
 
  private:
@@ -62,14 +62,14 @@ void read_row(const QuantizedView& x, Coordinate start, float (&values)[kSide]) 
 }
 
 template <class Input>
-void quantize_both_ways(const BothWays<Input>& problem, InstructionSet set) {
-  for_each_patch(problem.patches, set, [&](const Patch& patch) {
+void quantize_rows(const Transpose<Input>& rows, const Fp8Copies& copies, InstructionSet set) {
+  for_each_patch(rows.patches, set, [&](const Patch& patch) {
     PatchValues values;
     for (int32_t row = 0; row < patch.band.rows; ++row) {
-      read_row(problem.x, {patch.matrix, problem.source_of(patch.band.row + row), patch.column},
+      read_row(rows.x, {patch.matrix, rows.source_of(patch.band.row + row), patch.column},
                values[row]);
     }
-    values.quantize(problem.copies, patch);
+    values.quantize(copies, patch);
   });
 }
 
@@ -95,9 +95,17 @@ void differentiate_row(const ActivationGradient& op, int32_t row, int32_t column
 
 }  // namespace
 
-void run(const BothWaysProblem& problem, InstructionSet set) { quantize_both_ways(problem, set); }
+void run(const BothWaysProblem& problem, InstructionSet set) {
+  quantize_rows(PlainTranspose{problem.x, problem.patches}, problem.copies, set);
+}
 
-void run(const Requantize& problem, InstructionSet set) { quantize_both_ways(problem, set); }
+void run(const PlainTranspose& problem, InstructionSet set) {
+  quantize_rows(problem, {.transposed = problem.out}, set);
+}
+
+void run(const Requantize& problem, InstructionSet set) {
+  quantize_rows(problem, {.transposed = problem.out}, set);
+}
 
 void run(const ActivationGradient& op, InstructionSet set) {
   for_each_patch(op.patches, set, [&](const Patch& patch) {

@@ -41,6 +41,7 @@ template void run(const Convert&, InstructionSet);
 template void run(const Combine&, InstructionSet);
 template void run(const Gate&, InstructionSet);
 template void run(const WeightScatter&, InstructionSet);
+template void run(const RouterGradient&, InstructionSet);
 
 void run(const Sort& op, InstructionSet) {
   std::vector<int32_t> counts(op.ids.experts);
@@ -91,6 +92,6 @@ void run(const Op& op, InstructionSet set) {
 }
 
 template void run(const MergeRuns&, InstructionSet);
-template void run(const RouterGradient&, InstructionSet);
+template void run(const BiasProducts&, InstructionSet);
 
 }  // namespace ragtile::cpu

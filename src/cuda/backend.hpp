@@ -20,6 +20,7 @@ void run(const GatedGemm& problem, Queue queue);
 void run(const GatheringGemm& problem, Queue queue);
 void run(const StreamingGemm& problem, Queue queue);
 void run(const BothWaysProblem& problem, Queue queue);
+void run(const PlainTranspose& problem, Queue queue);
 void run(const Requantize& problem, Queue queue);
 void run(const BiasGradientProblem& problem, Queue queue);
 void run(const StalenessCheck& problem, Queue queue);

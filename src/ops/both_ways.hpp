@@ -14,6 +14,12 @@ struct Patch {
   [[nodiscard]] RAGTILE_HOST_DEVICE View of(const View& view) const {
     return view.window(matrix, band.row, column, band.rows, kBlockK);
   }
+  [[nodiscard]] RAGTILE_HOST_DEVICE BlockFp8View in_straight(const BlockFp8View& copy) const {
+    return copy.window(matrix, band.row, column, band.rows, kBlockK, column / kBlockK);
+  }
+  [[nodiscard]] RAGTILE_HOST_DEVICE BlockFp8View in_transposed(const BlockFp8View& copy) const {
+    return copy.window(matrix, column, band.column, kBlockK, band.columns, band.k_block);
+  }
   [[nodiscard]] RAGTILE_HOST_DEVICE Patch moved_right(int32_t columns) const {
     return {matrix, band, column + columns};
   }
@@ -50,24 +56,24 @@ struct Fp8Copies {
   [[nodiscard]] RAGTILE_HOST_DEVICE bool present() const {
     return straight.data.present() || transposed.data.present();
   }
-  [[nodiscard]] RAGTILE_HOST_DEVICE BlockFp8View straight_output(const Patch& patch) const {
-    return straight.window(patch.matrix, patch.band.row, patch.column, patch.band.rows, kBlockK,
-                           patch.column / kBlockK);
-  }
-  [[nodiscard]] RAGTILE_HOST_DEVICE BlockFp8View transposed_output(const Patch& patch) const {
-    return transposed.window(patch.matrix, patch.column, patch.band.column, kBlockK,
-                             patch.band.columns, patch.band.k_block);
-  }
 };
 
 // Reads `x` once, and makes both copies.
-template <class Input>
-struct BothWays {
-  Input x;
+struct BothWaysProblem {
+  View x;
   Patches patches;
   Fp8Copies copies;
-  // If given, each row is this row of `x`, and only the transposed copy can be made.
-  const int32_t* row_tokens = nullptr;
+
+  [[nodiscard]] bool has_work() const { return !patches.empty(); }
+};
+
+// Makes only the transposed copy, from rows that may be gathered.
+template <class Input>
+struct Transpose {
+  Input x;
+  Patches patches;
+  BlockFp8View out;
+  const int32_t* row_tokens = nullptr;  // if given, each row is this row of `x`
 
   [[nodiscard]] bool has_work() const { return !patches.empty(); }
 
@@ -76,9 +82,10 @@ struct BothWays {
   }
 };
 
-using BothWaysProblem = BothWays<View>;
+// `x` is one matrix of BF16, with aligned rows.
+using PlainTranspose = Transpose<View>;
 
-// Makes only the transposed copy, of the values that `x` has in BF16.
-using Requantize = BothWays<QuantizedView>;
+// It quantizes the values that `x` has in BF16.
+using Requantize = Transpose<QuantizedView>;
 
 }  // namespace ragtile

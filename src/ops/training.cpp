@@ -135,9 +135,8 @@ Requantize check_requantize(const ragtile_quantized& weights_tensors,
   transposed.require_output_for(weights.data, weights.scales);
   transposed.data.require_apart_from({&weights.global_scale});
   transposed.scales.require_apart_from({&weights.global_scale});
-  return {view,
-          {view.data.matrices, view.columns, {.total_rows = view.data.rows}},
-          {.transposed = transposed.view}};
+  return {
+      view, {view.data.matrices, view.columns, {.total_rows = view.data.rows}}, transposed.view};
 }
 
 KGroupedGemm check_weight_gradient(const ragtile_quantized& dy_tensors,

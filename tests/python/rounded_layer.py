@@ -124,8 +124,8 @@ class RoundedLayer:
         gradients = {
             "hidden": self.combined(d_rows.float()),
             "topk_weights": d_weights.view(self.shape),
-            "gate_up": weight_gradient(d_both, self.hidden[self.tokens], sizes),
-            "down": weight_gradient(dy, (activations * self.weights).bfloat16(), sizes),
+            "gate_up": weight_gradient(d_both, self.hidden[self.tokens].bfloat16(), sizes),
+            "down": weight_gradient(dy.bfloat16(), (activations * self.weights).bfloat16(), sizes),
             "gate_up_bias": bias_gradient(d_both, sizes),
             "down_bias": bias_gradient(dy.double() * self.weights, sizes),
         }

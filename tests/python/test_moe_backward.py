@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from layers import exact_moe, quantized, random_layer, ungated, with_gradients
 from operands import assert_rows_close
 from reference import FLOATS, raw
-from rounded_layer import RoundedLayer
+from rounded_layer import TOLERANCE, RoundedLayer
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -35,7 +35,9 @@ def assert_matches_the_reference(layer, dy, **options):
     expected = RoundedLayer(**layer, **options).gradients(dy)
     for name, gradient in actual.items():
         assert gradient.dtype == layer[name].dtype
-        assert_rows_close(as_rows(name, gradient), as_rows(name, expected[name]), 0.01)
+        assert_rows_close(gradient.flatten(), expected[name].flatten(), TOLERANCE)
+        # A BF16 value that rounds the other way can change a block's scale, and so all its codes.
+        assert_rows_close(as_rows(name, gradient), as_rows(name, expected[name]), 0.05)
 
 
 def assert_same_bits(first, second):

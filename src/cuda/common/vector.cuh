@@ -154,23 +154,6 @@ struct VectorStack {
         [&](auto& vector, Coordinate coordinate) { vector.load(view, coordinate); });
   }
 
-  // Loads the first `count` of the rows `sources`.
-  __device__ __forceinline__ void gather(const View& view, const uint32_t (&sources)[kRows],
-                                         int count, uint32_t column) {
-    if (Vector<Element, kCount>::is_whole_in_every_row(view, column)) {
-      const Element* const top = view.at<Element>(0, 0, column);
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        if (i < count) rows[i].load_whole(top + sources[i] * view.row_stride);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        if (i < count) rows[i].load(view, {0, sources[i], column});
-      }
-    }
-  }
-
   __device__ __forceinline__ void store(const View& view, Coordinate first) {
     for_each(
         view, first, [](const auto& vector, Element* target) { vector.store_whole(target); },

@@ -175,6 +175,7 @@ template void run(const Combine&, Queue);
 template void run(const EarlyCombine&, Queue);
 template void run(const Gate&, Queue);
 template void run(const WeightScatter&, Queue);
+template void run(const RouterGradient&, Queue);
 
 template <QuantizingRowOp Op>
 void run(const Op& op, Queue queue) {
@@ -191,6 +192,6 @@ void run(const Op& op, Queue queue) {
 }
 
 template void run(const MergeRuns&, Queue);
-template void run(const RouterGradient&, Queue);
+template void run(const BiasProducts&, Queue);
 
 }  // namespace ragtile::gpu

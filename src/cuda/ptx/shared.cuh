@@ -202,6 +202,16 @@ __device__ __forceinline__ uint4 ldmatrix_x4(uint32_t address) {
   return words;
 }
 
+// Four 8 x 8 matrices of 16-bit values, transposed.
+__device__ __forceinline__ uint4 ldmatrix_x4_trans(uint32_t address) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
 __device__ __forceinline__ void stmatrix_x4(uint32_t address, uint4 words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)

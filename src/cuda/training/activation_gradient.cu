@@ -129,6 +129,27 @@ __device__ __forceinline__ void load_inputs(const ActivationGradient& op, const 
   shared.dy.put(dy);
 }
 
+// With only two blocks on an SM, memory would idle while both compute. So each asks the L2 for its
+// patch of the rows that blocks will start on soon. A thread takes one line of each input.
+__device__ __forceinline__ void prefetch_for_later_block(const ActivationGradient& op,
+                                                         const Patch& patch) {
+  constexpr int kBlocksAhead = 256;
+  constexpr int kLineColumns = kPatchSide / 2;
+  if (threadIdx.x / 2 >= patch.band.rows) return;
+  const uint32_t row = patch.band.row + threadIdx.x / 2 +
+                       kBlocksAhead * kPatchSide * kPatchSide / op.patches.columns;
+  const uint32_t column = patch.column + threadIdx.x % 2 * kLineColumns;
+  const auto prefetch = [&](const View& view, uint32_t first) {
+    Vector<Half, kColumnsEach>::prefetch(view, {0, row, first});
+  };
+  const Halves& halves = op.preactivations;
+  const bool interleaved = halves.up_rows == UpRows::kInterleaved;
+  prefetch(halves.first, interleaved ? 2 * column : column);
+  prefetch(interleaved ? halves.first : halves.second,
+           interleaved ? 2 * column + kLineColumns : column);
+  prefetch(op.dy, column);
+}
+
 // Returns the thread's part of the row's dot product.
 __device__ __forceinline__ float differentiate(const Gating& known, float weight, int row,
                                                Shared& shared) {
@@ -197,6 +218,7 @@ __device__ __forceinline__ void run_patch(const ActivationGradient& op, const Pa
   const int32_t own_row = patch.band.row + warp * kRowsEach + ptx::lane();
   const float own_weight = ptx::lane() < rows ? op.row_weights[own_row] : 0;
   load_inputs(op, patch, first, shared);
+  prefetch_for_later_block(op, patch);
 
   float dot_product = 0;
   op.gating.visit([&](const Gating& known) {
@@ -224,12 +246,12 @@ struct Parameters {
   PatchBlocks<> blocks;
 };
 
-__global__ void __launch_bounds__(kPatchThreads, 2)
+__global__ void __launch_bounds__(kPatchThreads, on_hopper(2))
     activation_gradient_kernel(const __grid_constant__ Parameters parameters) {
   extern __shared__ Shared shared[];
   ptx::griddepcontrol_wait();
   if (!parameters.blocks.has_patch()) return;
-  run_patch(parameters.op, parameters.blocks.own(parameters.op.patches), *shared);
+  run_patch(parameters.op, parameters.blocks.first(parameters.op.patches), *shared);
 }
 
 }  // namespace

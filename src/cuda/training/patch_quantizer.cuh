@@ -3,13 +3,11 @@
 #pragma once
 
 #include "cuda/common/block_fp8.cuh"
-#include "cuda/common/grid.cuh"
+#include "cuda/training/patch_blocks.cuh"
 #include "formats/table.hpp"
 
 namespace ragtile::gpu {
 
-constexpr int kPatchSide = kBlockK;
-constexpr int kPatchWarps = kPatchThreads / kWarpThreads;
 constexpr int kRowsEach = kPatchSide / kPatchWarps;
 constexpr int kColumnsEach = kPatchSide / kWarpThreads;
 
@@ -33,10 +31,6 @@ struct PatchShared {
 template <class Input>
 using PatchValues = VectorStack<Input, kColumnsEach, kRowsEach>;
 
-__device__ __forceinline__ int own_warp() {
-  return ptx::uniform(static_cast<int>(threadIdx.x / kWarpThreads));
-}
-
 // Where in the patch a thread's values start.
 __device__ __forceinline__ Coordinate first_held(int warp) {
   return {0, static_cast<uint32_t>(warp * kRowsEach),
@@ -44,8 +38,7 @@ __device__ __forceinline__ Coordinate first_held(int warp) {
 }
 
 // The whole thread block calls `run`. One run may follow another with no barrier between them.
-// Without kMakesStraight it needs fewer registers.
-template <class Input, bool kMakesStraight = true>
+template <class Input>
 class PatchQuantizer {
  public:
   __device__ PatchQuantizer(const PatchValues<Input>& values, const Fp8Copies& copies,
@@ -58,21 +51,18 @@ class PatchQuantizer {
         has_rows_(warp_ * kRowsEach < patch.band.rows) {}
 
   __device__ __forceinline__ void run() {
-    if (makes_straight() && !copies_.straight.is_128x128) find_row_amax();
+    if (copies_.straight.data.present() && !copies_.straight.is_128x128) find_row_amax();
     const uint32_t amax = team_max<kPatchThreads>(find_column_amax());  // has a barrier
     choose_scale(amax);
     __syncthreads();
     if (copies_.transposed.data.present()) encode_columns();
-    if (makes_straight() && has_rows_) write_rows();
+    if (copies_.straight.data.present() && has_rows_) write_rows();
     if (!copies_.transposed.data.present()) return;
     __syncthreads();
     write_columns();
   }
 
  private:
-  [[nodiscard]] __device__ bool makes_straight() const {
-    return kMakesStraight && copies_.straight.data.present();
-  }
   [[nodiscard]] __device__ Coordinate first() const { return first_held(warp_); }
 
   __device__ __forceinline__ void find_row_amax() {
@@ -116,13 +106,13 @@ class PatchQuantizer {
       if (row < out.scales.rows) *out.scales.at<formats::Float32>(0, row, 0) = encoder.scale();
     };
     if (threadIdx.x < kPatchSide) {
-      if (!makes_straight()) return;
-      choose(copies_.straight_output(patch_), place, shared_.row_amax[place]);
+      if (!copies_.straight.data.present()) return;
+      choose(patch_.in_straight(copies_.straight), place, shared_.row_amax[place]);
     } else if (copies_.transposed.data.present()) {
       uint32_t amax = 0;
 #pragma unroll
       for (const auto& by_warp : shared_.column_amax) amax = max(amax, by_warp[place]);
-      choose(copies_.transposed_output(patch_), PatchShared::column_at(place), amax);
+      choose(patch_.in_transposed(copies_.transposed), PatchShared::column_at(place), amax);
     }
   }
 
@@ -134,7 +124,7 @@ class PatchQuantizer {
       values_.rows[row].unpack(numbers);
       codes.rows[row] = shared_.encoders[warp_ * kRowsEach + row].encode(numbers);
     }
-    codes.store(copies_.straight_output(patch_).data.with_dense_rows(), first());
+    codes.store(patch_.in_straight(copies_.straight).data.with_dense_rows(), first());
   }
 
   __device__ __forceinline__ void encode_columns() const {
@@ -162,7 +152,7 @@ class PatchQuantizer {
     VectorStack<uint8_t, kRowsEach, kColumnsEach> codes;
 #pragma unroll
     for (int i = 0; i < kColumnsEach; ++i) codes.rows[i] = shared_.codes_of(first_column + i, warp);
-    codes.store(copies_.transposed_output(patch_).data.with_dense_rows(),
+    codes.store(patch_.in_transposed(copies_.transposed).data.with_dense_rows(),
                 {0, first_column, warp * kRowsEach});
   }
 
@@ -172,47 +162,6 @@ class PatchQuantizer {
   PatchShared& shared_;
   int warp_;
   bool has_rows_;
-};
-
-struct WarpSearch {
-  static constexpr int kWays = kWarpThreads;
-
-  template <class Test>
-  __device__ int last(Test test) const {
-    return floor_log2(__ballot_sync(kAllLanes, test(ptx::lane())));
-  }
-};
-
-// Gives each thread block a patch. They go along the rows, or with kDown along the columns.
-template <bool kDown = false>
-class PatchBlocks {
- public:
-  explicit PatchBlocks(const Patches& patches)
-      : grid_(patches.matrices, kDown ? patches.across() : patches.bands(),
-              kDown ? patches.bands() : patches.across()) {}
-
-  [[nodiscard]] LaunchShape shape(size_t shared_bytes = sizeof(PatchShared)) const {
-    LaunchShape shape = grid_.shape();
-    shape.shared_bytes = shared_bytes;
-    return shape;
-  }
-
-  [[nodiscard]] __device__ __forceinline__ bool has_patch() const {
-    return grid_.thread().has_patch;
-  }
-
-  [[nodiscard]] __device__ __forceinline__ Patch own(const Patches& patches) const {
-    const ThreadCoordinate thread = grid_.thread();
-    const Band band = patches.band(kDown ? thread.patch_column : thread.patch_row, WarpSearch{});
-    // In uniform registers, since the others are all needed.
-    return {static_cast<int32_t>(thread.matrix),
-            {band.k_block, ptx::uniform(band.row), ptx::uniform(band.rows),
-             ptx::uniform(band.column), ptx::uniform(band.columns)},
-            static_cast<int32_t>(kDown ? thread.patch_row : thread.patch_column) * kPatchSide};
-  }
-
- private:
-  PatchGrid<kPatchThreads> grid_;
 };
 
 }  // namespace ragtile::gpu

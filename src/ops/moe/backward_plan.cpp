@@ -70,17 +70,24 @@ class BackwardPlanner {
       plain = take_rows(RAGTILE_DTYPE_BFLOAT16, columns);
       op.plain_gradient = Halves::of(plain, pass_.up_rows);
     }
-    if (pass_.router_gradient.present())
-      op.dot_products = workspace_.take_floats_by_patch(pass_.slots(), op.patches.across());
+    if (pass_.router_gradient.present()) {
+      op.dot_products = workspace_.take_floats_by_patch(
+          pass_.slots(), op.patches.across() + (pass_.down_bias.present() ? 1 : 0));
+    }
     ops_.emplace_back(op);
 
-    if (pass_.router_gradient.present()) {
-      ops_.emplace_back(RouterGradient{op.dot_products, pass_.dy, pass_.down_bias, groups_,
-                                       routing(), pass_.router_gradient});
-    }
+    if (pass_.router_gradient.present()) plan_router(op.dot_products);
     if (quantizes_after) ops_.emplace_back(BothWaysProblem{plain, patches(columns), gradient_});
     if (pass_.gate_up.bias.present())
       ops_.emplace_back(BiasGradientProblem{plain, pass_.gate_up.bias, groups_});
+  }
+
+  void plan_router(const View& dot_products) {
+    if (pass_.down_bias.present()) {
+      ops_.emplace_back(BiasProducts{pass_.dy, pass_.down_bias, groups_, pass_.sorted.tokens,
+                                     dot_products.at<float>(0, 0, dot_products.columns - 1)});
+    }
+    ops_.emplace_back(RouterGradient{dot_products, routing(), pass_.router_gradient});
   }
 
   // Returns dA.
@@ -121,16 +128,20 @@ class BackwardPlanner {
   // The transposed copy of every row's token.
   BlockFp8View plan_transposed(const BlockFp8View& tokens, ragtile_format format) {
     const int32_t width = tokens.data.columns;
-    const Fp8Copies copies{.transposed = workspace_.take_transposed(format, groups_, width)};
+    const BlockFp8View out = workspace_.take_transposed(format, groups_, width);
     if (tokens.scales.present()) {
-      ops_.emplace_back(Requantize{{kByRow, width, tokens.data, tokens.scales},
-                                   patches(width),
-                                   copies,
-                                   pass_.sorted.tokens});
-    } else {
-      ops_.emplace_back(BothWaysProblem{tokens.data, patches(width), copies, pass_.sorted.tokens});
+      const QuantizedView rows{kByRow, width, tokens.data, tokens.scales};
+      ops_.emplace_back(Requantize{rows, patches(width), out, pass_.sorted.tokens});
+      return out;
     }
-    return copies.transposed;
+    // The room is taken even if it is not used, so that any layout needs the same.
+    const BlockFp8View copy =
+        workspace_.take_rows(RAGTILE_FORMAT_BFLOAT16, tokens.data.rows, width);
+    const bool in_place =
+        tokens.data.dtype == RAGTILE_DTYPE_BFLOAT16 && can_gather_from(tokens.data);
+    const View rows = in_place ? tokens.data : plan_copy(tokens.data, copy, ops_).data;
+    ops_.emplace_back(PlainTranspose{rows, patches(width), out, pass_.sorted.tokens});
+    return out;
   }
 
   void plan_weight_gradient(const BlockFp8View& dy, const BlockFp8View& x,

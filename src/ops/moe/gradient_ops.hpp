@@ -55,48 +55,51 @@ struct ActivationGradient {
   }
 };
 
-// The gradient of each slot's routing weight: its dot products, and its token's with the bias.
-struct RouterGradient {
-  View dot_products;
+// What the second bias adds to each row's dot product: its own with the row's `dy`.
+struct BiasProducts {
   View dy;    // [1, T, H]
-  View bias;  // [1, E, H], or absent
+  View bias;  // [1, E, H]
   Groups groups;
-  Routing routing;
-  View out;  // [1, T, k]
+  const int32_t* row_tokens;
+  float* out;
 
-  [[nodiscard]] int32_t items() const { return out.rows * out.columns; }
+  [[nodiscard]] int32_t items() const { return groups.total_rows; }
 
-  template <class Team>
-  RAGTILE_HOST_DEVICE void compute(int32_t slot, Team team) const {
-    const int32_t token = slot / routing.top_k;
-    const int32_t row = routing.rows[slot];
-    float sum = 0;
-    if (row != kNoExpert) {
-      for (int32_t column = team.member; column < dot_products.columns; column += Team::kSize)
-        sum += *dot_products.at<float>(0, row, column);
-      if (bias.present()) sum += bias_term(token, groups.group_of(row), team);
-    }
-    sum = team.sum(sum);
-    if (team.member != 0) return;
-    visit_float(out.dtype, [&]<class Number>(Number) {
-      *out.at<Number>(0, token, slot % routing.top_k) = Number::from(sum);
-    });
-  }
-
- private:
   template <class Team, class Vectors = typename Team::Vectors>
-  [[nodiscard]] RAGTILE_HOST_DEVICE float bias_term(int32_t token, int32_t expert,
-                                                    Team team) const {
+  RAGTILE_HOST_DEVICE void compute(int32_t row, Team team) const {
+    if (row >= groups.first_spare_candidate()) return;
+    const int32_t expert = groups.group_of(row);
     float sum = 0;
     for (int32_t column = team.member * Vectors::kLength; column < dy.columns;
          column += Team::kSize * Vectors::kLength) {
       float first[Vectors::kLength];
       float second[Vectors::kLength];
-      Vectors::load(dy, token, column, first);
+      Vectors::load(dy, row_tokens[row], column, first);
       Vectors::load(bias, expert, column, second);
       for (int i = 0; i < Vectors::kLength; ++i) sum = fmaf(first[i], second[i], sum);
     }
-    return sum;
+    sum = team.sum(sum);
+    if (team.member == 0) out[row] = sum;
+  }
+};
+
+// The gradient of each slot's routing weight is the sum of its row's dot products.
+struct RouterGradient {
+  View dot_products;
+  Routing routing;
+  View out;  // [1, T, k]
+
+  [[nodiscard]] View extent() const { return {.rows = dot_products.rows, .columns = 1}; }
+
+  template <class Vectors>
+  RAGTILE_HOST_DEVICE void compute(int32_t slot, int32_t) const {
+    const int32_t row = routing.rows[slot];
+    float sum = 0;
+    for (int32_t column = 0; row != kNoExpert && column < dot_products.columns; ++column)
+      sum += *dot_products.at<float>(0, row, column);
+    visit_float(out.dtype, [&]<class Number>(Number) {
+      *out.at<Number>(0, slot / routing.top_k, slot % routing.top_k) = Number::from(sum);
+    });
   }
 };
 

@@ -47,11 +47,12 @@ struct GatheringGemm {
   [[nodiscard]] bool has_work() const { return gemm.has_work(); }
 };
 
-using LayerOp = std::variant<Sort, Scatter, QuantizingScatter, CodeScatter, MGroupedGemm, GatedGemm,
-                             Gate, QuantizingGate, Combine, Convert, QuantizingConvert,
-                             QuantizeProblem, StreamingGemm, EarlyCombine, GatheringGemm,
-                             KGroupedGemm, BothWaysProblem, Requantize, WeightScatter,
-                             ActivationGradient, RouterGradient, BiasGradientProblem>;
+using LayerOp =
+    std::variant<Sort, Scatter, QuantizingScatter, CodeScatter, MGroupedGemm, GatedGemm, Gate,
+                 QuantizingGate, Combine, Convert, QuantizingConvert, QuantizeProblem,
+                 StreamingGemm, EarlyCombine, GatheringGemm, KGroupedGemm, BothWaysProblem,
+                 PlainTranspose, Requantize, WeightScatter, ActivationGradient, BiasProducts,
+                 RouterGradient, BiasGradientProblem>;
 
 struct LayerPlan {
   std::vector<LayerOp> ops;
