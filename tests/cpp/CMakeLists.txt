@@ -4,6 +4,7 @@ add_executable(ragtile_tests
   backend_test.cpp
   divider_test.cpp
   errors_test.cpp
+  layer_backward_test.cpp
   layer_test.cpp
   schedule_test.cpp
   serving_test.cpp
