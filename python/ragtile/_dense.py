@@ -104,7 +104,7 @@ def linear_with(
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         check_frozen("weight", weight)
         options = activation_format, out_dtype
-        result = _FrozenLinear.apply(_at_most_float32(matrix), bias, weight, *options)
+        result: Tensor = _FrozenLinear.apply(_at_most_float32(matrix), bias, weight, *options)
     else:
         rows = rows_for(matrix, weight, activation_format)
         result = gemm(rows, weight, bias=bias, out_dtype=out_dtype)

@@ -11,6 +11,9 @@ namespace {
 
 using Values = std::vector<double>;
 
+// A gradient has the rounding of both passes. The Python tests use a reference that rounds too.
+constexpr double kGradientTolerance = 2 * kFp8Tolerance;
+
 // Weights as the gradient of their input needs them.
 struct Transposed {
   Transposed(const Quantized& weights, int64_t rows, int64_t columns)
@@ -147,7 +150,7 @@ void expect_parts_close(const Buffer& gradient, const Values& expected, int64_t 
       error = std::hypot(error, actual[i] - expected[i]);
       norm = std::hypot(norm, expected[i]);
     }
-    ASSERT_LE(error, kFp8Tolerance * norm) << "part " << part << " of " << parts;
+    ASSERT_LE(error, kGradientTolerance * norm) << "part " << part << " of " << parts;
   }
 }
 
@@ -202,10 +205,11 @@ TEST_P(MoeBackward, GivesOneGradientAloneWithTheSameBits) {
 
 TEST_P(MoeBackward, TakesTheRoutingOfRunsThatAreSortedAlready) {
   constexpr int64_t kRuns = 2;
+  constexpr int64_t kRows = 6;
   const std::vector<int32_t> counts = {2, 0, 1, 1, 0, 2};
   Buffer by_run(GetParam().device, RAGTILE_DTYPE_INT32, {kRuns, kExperts});
   by_run.write(counts);
-  const Buffer routing(GetParam().device, RAGTILE_DTYPE_INT32, {kExperts + 2 * 6});
+  const Buffer routing(GetParam().device, RAGTILE_DTYPE_INT32, {kExperts + 2 * kRows});
   internal::merge_runs(by_run.view, routing.view, nullptr);
   EXPECT_THAT(routing.read<int32_t>(), testing::ElementsAre(3, 3, 6,           // ends
                                                             0, 1, 3, 2, 4, 5,  // rows

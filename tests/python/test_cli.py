@@ -68,9 +68,11 @@ def test_training_suite_times_each_job(device):
 def test_layer_suite_times_the_forward_pass_and_a_step(device):
     name = "small-256" if device.type == "cpu" else "qwen30b-4096"
     report = json.loads(run(f"bench --suite layer --json --device {device} --match {name}").stdout)
-    forward, step = report["rows"]
+    forward, cached, uncached, *frozen = report["rows"]
     assert forward["figures"]["x its GEMMs"] > 0
-    assert list(step["microseconds"]) == ["ragtile", "transformers BF16"]
+    assert len(frozen) == 3
+    for step in (cached, uncached, *frozen):
+        assert {"ragtile", "transformers BF16"} <= step["microseconds"].keys()
 
 
 @pytest.mark.gemm

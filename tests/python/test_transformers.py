@@ -69,7 +69,9 @@ def logits(model, implementation="ragtile"):
 def assert_experts_match_the_reference(experts, gate_up, down, **options):
     hidden = torch.randn(48, 128, device=down.device, dtype=torch.bfloat16)
     weights, ids = torch.rand(48, 4, device=down.device).topk(2)
-    expected = rounded_moe(hidden, gate_up, down, ids, weights, **options)
+    expected = rounded_moe(
+        hidden=hidden, gate_up=gate_up, down=down, topk_ids=ids, topk_weights=weights, **options
+    )
     assert_rows_close(experts(hidden, ids, weights), expected, TOLERANCE)
 
 

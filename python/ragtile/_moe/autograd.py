@@ -117,8 +117,10 @@ class _Layer(torch.autograd.Function):
         dtype: torch.dtype,
     ) -> Tensor:
         rows = from_plain(hidden)
-        out: Tensor
-        out, *saved = moe_forward(dtype, *rows, *training.arguments, ids, weights, expert_map)
+        results: Sequence[Tensor] = moe_forward(
+            dtype, *rows, *training.arguments, ids, weights, expert_map
+        )
+        out, *saved = results
         training.save(ctx, rows, weights, *saved)
         ctx.hidden_dtype = hidden.dtype
         return out

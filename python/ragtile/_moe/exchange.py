@@ -17,7 +17,7 @@ class Packets(NamedTuple):
     memory: Tensor
     width: int
     dtype: torch.dtype
-    count: int
+    numbers_each: int
 
     @staticmethod
     def empty(like: Tensor, rows: int, width: int, dtype: torch.dtype, count: int) -> "Packets":
@@ -39,7 +39,7 @@ class Packets(NamedTuple):
     @property
     def numbers(self) -> Tensor:
         start = round_up(self.width * self.dtype.itemsize, ROW_ALIGNMENT) // 4
-        return self.memory.view(torch.float32)[:, start : start + self.count]
+        return self.memory.view(torch.float32)[:, start : start + self.numbers_each]
 
 
 class Route(NamedTuple):

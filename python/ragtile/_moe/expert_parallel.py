@@ -77,7 +77,7 @@ class _ParallelLayer(torch.autograd.Function):
         call: _Call
         training, call, dtype = rest[4:]
         preactivations = empty_preactivations(training.arguments[0], sum(call.route.received))
-        out = call.finish(training.arguments, weights, dtype, preactivations)
+        out: Tensor = call.finish(training.arguments, weights, dtype, preactivations)
         training.save(ctx, call.rows, weights, call.routing, preactivations, call.slot_rows)
         ctx.route, ctx.hidden_dtype = call.route, hidden.dtype
         return out
@@ -86,7 +86,8 @@ class _ParallelLayer(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         check_first_derivative()
         *saved, slot_rows = ctx.saved_tensors
-        weights, wants_hidden, wants_weights = saved[3], *ctx.needs_input_grad[:2]
+        weights = saved[3]
+        wants_hidden, wants_weights = ctx.needs_input_grad[:2]
         received = _send_gradient(dy, weights, slot_rows, ctx.route)
         saved[3] = received.numbers
 

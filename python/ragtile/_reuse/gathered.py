@@ -47,7 +47,7 @@ class GatheredWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
+    def __torch_dispatch__(
         cls, function: Any, _: object, arguments: Any = (), options: Any = None
     ) -> Any:
         options = options or {}
