@@ -19,30 +19,51 @@ EXPERTS, TOP_K, EXPERT_WIDTH = 8, 2, 256
 BATCH, MICRO_BATCHES = 16, 2
 
 
-class Bf16GroupedLinear(ragtile.nn.GroupedLinear):
-    """The same parameters, multiplied by PyTorch."""
-
-    def cache_weights(self, enabled: bool = True) -> None:
-        pass
-
-    def forward(self, x: Tensor, offs: Tensor) -> Tensor:
-        # Most CPUs multiply BF16 slowly, so there the same values are held in FP32.
-        dtype = torch.bfloat16 if x.is_cuda else torch.float32
-        x, weight = (tensor.bfloat16().to(dtype) for tensor in (x, self.weight))
-        return functional.grouped_mm(x, weight.mT, offs=offs).bfloat16().to(dtype)
+def random_weights(rows: int, columns: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(EXPERTS, rows, columns).uniform_(-1, 1) / math.sqrt(columns))
 
 
-Linear = type[ragtile.nn.GroupedLinear]
+def bf16_product(x: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
+    # Most CPUs multiply BF16 slowly, so there the same values are held in FP32.
+    dtype = torch.bfloat16 if x.is_cuda else torch.float32
+    x, weight = (tensor.bfloat16().to(dtype) for tensor in (x, weight))
+    return functional.grouped_mm(x, weight.mT, offs=offs).bfloat16().to(dtype)
+
+
+class Experts(nn.Module):
+    """In BF16, multiplied by PyTorch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gate_up = random_weights(2 * EXPERT_WIDTH, WIDTH)
+        self.down = random_weights(WIDTH, EXPERT_WIDTH)
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        experts, order = ids.flatten().sort(stable=True)
+        every_expert = torch.arange(EXPERTS, device=x.device)
+        offs = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
+        gate, up = bf16_product(x[order // TOP_K], self.gate_up, offs).chunk(2, -1)
+        rows = bf16_product(functional.silu(gate) * up, self.down, offs)[order.argsort()]
+        return (rows.unflatten(0, (-1, TOP_K)) * weights[..., None]).sum(1)
+
+
+class Fp8Experts(Experts):
+    """The same parameters, through ragtile."""
+
+    def cache_weights(self) -> None:
+        self.caches = ragtile.WeightCache(self.gate_up), ragtile.WeightCache(self.down)
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return ragtile.moe(x, *self.caches, ids, weights)
 
 
 class Block(nn.Module):
-    def __init__(self, linear: Linear) -> None:
+    def __init__(self, experts: type[Experts]) -> None:
         super().__init__()
         self.attention_norm, self.expert_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
         self.qkv, self.project = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.router = nn.Linear(WIDTH, EXPERTS)
-        self.gate_up = linear(EXPERTS, WIDTH, 2 * EXPERT_WIDTH, bias=False)
-        self.down = linear(EXPERTS, EXPERT_WIDTH, WIDTH, bias=False)
+        self.experts = experts()
 
     def attend(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
@@ -50,13 +71,8 @@ class Block(nn.Module):
         return self.project(heads.transpose(1, 2).flatten(2))
 
     def route(self, x: Tensor) -> Tensor:
-        weights, experts = self.router(x).softmax(-1).topk(TOP_K)
-        experts, order = experts.flatten().sort(stable=True)
-        every_expert = torch.arange(EXPERTS, device=x.device)
-        offs = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-        gate, up = self.gate_up(x[order // TOP_K], offs).chunk(2, -1)
-        rows = self.down(functional.silu(gate) * up, offs)[order.argsort()]
-        return (rows.unflatten(0, (-1, TOP_K)) * weights[..., None]).sum(1)
+        weights, ids = self.router(x).softmax(-1).topk(TOP_K)
+        return self.experts(x, ids, weights)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attend(self.attention_norm(x))
@@ -64,11 +80,11 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, linear: Linear) -> None:
+    def __init__(self, experts: type[Experts]) -> None:
         super().__init__()
         self.embed = nn.Embedding(256, WIDTH)
         self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH))
-        self.blocks = nn.Sequential(*(Block(linear) for _ in range(LAYERS)))
+        self.blocks = nn.Sequential(*(Block(experts) for _ in range(LAYERS)))
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
 
     def forward(self, windows: Tensor) -> Tensor:
@@ -79,14 +95,14 @@ class Model(nn.Module):
 
     def cache_weights(self) -> None:
         for module in self.modules():
-            if isinstance(module, ragtile.nn.GroupedLinear):
+            if isinstance(module, Fp8Experts):
                 module.cache_weights()
 
 
-def train(linear: Linear, text: Tensor, steps: int, seed: int) -> tuple[list[float], float]:
+def train(experts: type[Experts], text: Tensor, steps: int, seed: int) -> tuple[list[float], float]:
     """Each step's loss, and the final loss on the last tenth of the text, which is held out."""
     torch.manual_seed(seed)
-    model = Model(linear).to(text.device)
+    model = Model(experts).to(text.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(step / 20 + 0.05, (1 + math.cos(math.pi * step / steps)) / 2)
@@ -125,8 +141,8 @@ def main(
     figure = Figure(layout="constrained", figsize=(7, 3.5))
     axes = figure.subplots()
     finals = []
-    for name, linear in {"BF16": Bf16GroupedLinear, "FP8": ragtile.nn.GroupedLinear}.items():
-        losses, final = train(linear, tokens, steps, seed)
+    for name, experts in {"BF16": Experts, "FP8": Fp8Experts}.items():
+        losses, final = train(experts, tokens, steps, seed)
         print(f"{name} on {device}: held-out loss {final:.4f}")
         axes.plot(losses, label=name, linewidth=0.8)
         finals.append(final)

@@ -68,10 +68,10 @@ def test_training_suite_times_each_job(device):
 def test_layer_suite_times_the_forward_pass_and_a_step(device):
     name = "small-256" if device.type == "cpu" else "qwen30b-4096"
     report = json.loads(run(f"bench --suite layer --json --device {device} --match {name}").stdout)
-    forward, cached, uncached, *frozen = report["rows"]
+    assert len(report["rows"]) == 6, report
+    forward, *steps = report["rows"]
     assert forward["figures"]["x its GEMMs"] > 0
-    assert len(frozen) == 3
-    for step in (cached, uncached, *frozen):
+    for step in steps:
         assert {"ragtile", "transformers BF16"} <= step["microseconds"].keys()
 
 
