@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from operands import assert_rows_close, assert_rows_equal, offsets
 from reference import FLOATS, raw
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 pytestmark = pytest.mark.gemm
 
@@ -198,6 +199,21 @@ def test_autocast_sets_the_output_and_leaves_the_gradients(device):
         results = products(x, weight, dy.bfloat16(), offs)
     y, dx, dweight = products(x, weight, dy.bfloat16().float(), offs)
     assert_same_bits(results, (y.bfloat16(), dx, dweight))
+
+
+def test_a_parameter_that_asks_for_fp32_gets_an_unrounded_gradient(device):
+    x, weight, dy = tensors(SIZES, 64, 64, device)
+    offs = offsets(SIZES, device)
+    _, _, expected = products(x, weight.float(), dy, offs)
+    weight.requires_grad_().grad_dtype = torch.float32
+    ragtile.grouped_linear(x, weight, offs).backward(dy)
+    assert raw(weight.grad) == raw(expected)
+
+
+def test_all_three_products_count_as_flops(device):
+    with FlopCounterMode(display=False) as counter:
+        products(*tensors(SIZES, 48, 64, device), offsets(SIZES, device))
+    assert counter.get_total_flops() == 3 * 2 * sum(SIZES) * 48 * 64
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
