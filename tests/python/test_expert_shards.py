@@ -256,6 +256,52 @@ def test_a_whole_model_is_saved_with_all_its_experts_or_not_at_all(tmp_path):
     assert {key: raw(saved[key]) for key in saved} == {key: raw(expected[key]) for key in expected}
 
 
+def save_from_the_main_process(folder):
+    import peft
+
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to=[])
+    for layout, problem in (
+        ({"group": None}, "would keep only"),
+        ({"mesh": world_mesh()}, "cannot"),
+    ):
+        # Trainer saves a PreTrainedModel with save_pretrained.
+        model = torch.nn.Sequential(Model(**layout))
+        trainer = transformers.Trainer(model, arguments)
+        if dist.get_rank() == 0:
+            with pytest.raises(ValueError, match=f"save_model {problem}"):
+                trainer.save_model()
+        with pytest.raises(ValueError, match=f"save_model {problem}"):
+            trainer.accelerator.save_model(model, folder)
+        trainer.accelerator.prepare_model(model, evaluation_mode=True)
+        with pytest.raises(ValueError, match=f"save_state {problem}"):
+            trainer.accelerator.save_state(folder)
+
+    def save_adapter(**options):
+        config = peft.LoraConfig(target_modules=["dense"], **options)
+        model = peft.get_peft_model(torch.nn.Sequential(Model(group=None)), config)
+        model.save_pretrained(folder / str(dist.get_rank()))
+
+    save_adapter()
+    with pytest.raises(ValueError, match="save_pretrained would keep only one rank's"):
+        save_adapter(modules_to_save=["moe"])
+
+
+def test_trainer_accelerate_and_peft_do_not_save_one_rank_s_experts(tmp_path):
+    pytest.importorskip("peft")
+    on_ranks(2, save_from_the_main_process, tmp_path)
+
+
+def test_a_cache_of_dtensors_can_be_made_in_inference_mode():
+    with one_rank(torch.device("cpu")):
+        model, x = Model(mesh=world_mesh()), batch(0)
+        expected = model(x).item()
+        model.moe.cache_weights()
+        with torch.inference_mode():
+            assert model(x).item() == expected
+        model(x).backward()
+    assert model.moe.experts.down.grad.to_local().any()
+
+
 def use_plain_shards(folder):
     model, x = Model(group=None), own_share(batch(0))
     with torch.no_grad(), warnings.catch_warnings(action="error"):

@@ -157,6 +157,14 @@ def test_one_rank_has_the_bits_of_an_unsharded_layer(device, compiled):
             assert raw(layer(*inputs)) == raw(plain(*inputs))
 
 
+def test_the_first_gather_may_be_in_inference_mode():
+    plain, inputs = layer_and_inputs()
+    with one_rank(torch.device("cpu")):
+        layer = gathering(plain)
+        with torch.inference_mode():
+            assert raw(layer(*inputs)) == raw(plain(*inputs))
+
+
 def test_a_change_that_the_host_cannot_see_is_loud_until_it_is_cached_again(device):
     plain, inputs = layer_and_inputs(device)
     with one_rank(device):

@@ -108,8 +108,11 @@ def test_chosen_layers_stay_in_bf16():
     assert len(shapes) == 2
 
 
-def test_layers_that_cannot_stay_in_bf16_are_refused():
+def test_layers_that_cannot_stay_in_bf16_are_refused(tmp_path):
     model = small_lm()
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"layers.0.mlp.experts is stored quantized"):
+        integration.keep_in_bf16(integration.from_pretrained(tmp_path, format="nvfp4"), "layers.0")
     with pytest.raises(ValueError, match=r"'layers.2' matches none .* model.layers.0.mlp.experts"):
         integration.keep_in_bf16(model, "layers.0", "layers.2")
     with pytest.raises(TypeError, match="call it as keep_in_bf16"):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ragtile._held import as_integers, encoding_of, from_integers
-from ragtile._moe.shard_guards import USE_A_MESH, ranks_of, watch_ddp, whole_model_saver
+from ragtile._moe.shard_guards import FULL_STATE, USE_A_MESH, ranks_of, watch_ddp, whole_model_saver
 from ragtile._quantized import Quantized
 from ragtile._reuse.automatic import cache_parameter
 from ragtile._reuse.cache import is_dtensor, local_part
@@ -124,10 +124,11 @@ class Shard(torch.nn.Module):
         saver = whole_model_saver(self)
         if self._mesh is None and saver is not None and len(self._expert_ranks()) > 1:
             raise ValueError(f"{saver} would keep only one rank's experts; {USE_A_MESH}")
-        if self._mesh is not None and saver == "save_pretrained":
+        if self._mesh is not None and saver not in (None, FULL_STATE):
+            advice = "pass it" if saver == "save_pretrained" else "save"
             raise ValueError(
-                "save_pretrained cannot gather the ranks' experts; pass it a state_dict from "
-                "torch.distributed.checkpoint's get_model_state_dict, with full_state_dict=True"
+                f"{saver} cannot gather the ranks' experts; {advice} a state_dict from "
+                f"torch.distributed.checkpoint's get_model_state_dict, with {FULL_STATE}"
             )
         super()._save_to_state_dict(*arguments)
 

@@ -10,6 +10,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 USE_A_MESH = "make ExpertParallel with mesh= in place of group="
+FULL_STATE = "full_state_dict=True"
+# These libraries' functions of these names write from the main process alone.
+_LIBRARIES = ("accelerate", "huggingface_hub", "peft", "transformers")
+_SAVERS = ("save_model", "save_pretrained", "save_state")
 
 
 def ranks_of(group: "dist.ProcessGroup | None") -> set[int]:
@@ -29,14 +33,15 @@ def whole_model_saver(shard: torch.nn.Module) -> str | None:
     while frame is not None:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         function = frame.f_code.co_name
-        if package == "peft":  # It keeps only the adapters.
+        # PEFT keeps only what it trains, and gathers DTensors.
+        if package == "peft" and (shard.is_distributed or not is_trained(shard)):
             return None
-        if function == "save_pretrained" and package in ("transformers", "huggingface_hub"):
+        if function in _SAVERS and package in _LIBRARIES:
             return function
         if function == "_get_model_state_dict" and package == "torch":
             options = frame.f_locals["info"]
             is_wanted = is_trained(shard) or not options.ignore_frozen_params
-            return "full_state_dict=True" if options.full_state_dict and is_wanted else None
+            return FULL_STATE if options.full_state_dict and is_wanted else None
         frame = frame.f_back
     return None
 

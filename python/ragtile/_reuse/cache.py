@@ -24,6 +24,7 @@ class AutomaticCache(WeightCache):
     # An optimizer that wraps others, as torchtitan's does, reports the same step a second time.
     _awaits_step = False
 
+    @torch.inference_mode(False)  # A DTensor that was made outside it cannot be detached in it.
     def __init__(self, parameter: Tensor, transposed: bool, backward: bool) -> None:
         check_trackable(local_part(parameter.detach()))
         self._source, self._transposed, self._backward = parameter, transposed, backward

@@ -17,10 +17,15 @@ def keep_in_bf16(model: torch.nn.Module, *patterns: str) -> None:
 
     A pattern covers whole parts of a module's name, so `layers.1` does not match `layers.10`.
     """
+    # It imports transformers, which this package does not do before it is used.
+    from ragtile.integrations.transformers._modules import QuantizedExperts
+
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"the patterns are {patterns}; call it as keep_in_bf16(model, 'layers.0')")
     layers: dict[str, Any] = {
-        name: module for name, module in model.named_modules() if hasattr(module, "_apply_gate")
+        name: module
+        for name, module in model.named_modules()
+        if hasattr(module, "_apply_gate") or isinstance(module, QuantizedExperts)
     }
     for pattern in patterns:
         if not any(matches(name, [pattern]) for name in layers):
