@@ -3,7 +3,7 @@ project(ragtile VERSION 0.2.0 LANGUAGES CXX)
 
 set(RAGTILE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO (if nvcc is found)")
 set(RAGTILE_CUDA_ARCHITECTURES "80-real;89-real;90-real;100-real;120" CACHE STRING
-    "Where the quantizers run. The GEMM is always built for sm_90a.")
+    "The GPUs to build for, as in CMAKE_CUDA_ARCHITECTURES, or native for those of this machine")
 option(RAGTILE_TESTS "Build the C++ tests" OFF)
 option(RAGTILE_STRICT "Fail on warnings, register spills and serialized wgmma" OFF)
 
@@ -47,15 +47,26 @@ target_include_directories(ragtile_core PUBLIC include src)
 target_link_libraries(ragtile_core PUBLIC OpenMP::OpenMP_CXX)
 
 if(RAGTILE_HAS_CUDA)
-  file(GLOB sm90_instances CONFIGURE_DEPENDS src/cuda/gemm/sm90/instances/*.cu)
-  add_library(ragtile_hopper OBJECT ${sm90_instances} src/cuda/moe/sort.cu)
-  target_include_directories(ragtile_hopper PRIVATE include src)
-  set_target_properties(ragtile_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  # Adds the set of GEMM kernels in src/cuda/gemm/<folder>, unless it has no architectures.
+  function(add_gemm_kernels name folder architectures)
+    list(LENGTH architectures count)
+    set_property(SOURCE src/cuda/gemm/dispatch.cpp src/cuda/runtime/device.cpp APPEND PROPERTY
+      COMPILE_DEFINITIONS RAGTILE_${name}_ARCHITECTURES=${count})
+    if(architectures)
+      file(GLOB instances CONFIGURE_DEPENDS src/cuda/gemm/${folder}/instances/*.cu)
+      file(GLOB host_code CONFIGURE_DEPENDS src/cuda/gemm/${folder}/*.cpp)
+      add_library(ragtile_${folder} OBJECT ${instances})
+      target_include_directories(ragtile_${folder} PRIVATE include src)
+      set_target_properties(ragtile_${folder} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+      target_sources(ragtile_core PRIVATE $<TARGET_OBJECTS:ragtile_${folder}> ${host_code})
+    endif()
+  endfunction()
+  add_gemm_kernels(HOPPER sm90 "${hopper_architectures}")
+  add_gemm_kernels(PORTABLE sm80 "${portable_architectures}")
   target_sources(ragtile_core PRIVATE
-    $<TARGET_OBJECTS:ragtile_hopper>
     src/cuda/gemm/dispatch.cpp
-    src/cuda/gemm/sm90/parameters.cpp
     src/cuda/moe/row_ops.cu
+    src/cuda/moe/sort.cu
     src/cuda/quantize/dequantize.cu
     src/cuda/quantize/global_scale.cu
     src/cuda/quantize/quantize.cu
@@ -79,7 +90,7 @@ if(RAGTILE_HAS_CUDA)
   list_architectures(real_architectures "," "-virtual")
   list_architectures(virtual_architectures "," "-real")
 endif()
-set_property(SOURCE src/api/api.cpp src/cuda/runtime/device.cpp PROPERTY COMPILE_DEFINITIONS
+set_property(SOURCE src/api/api.cpp src/cuda/runtime/device.cpp APPEND PROPERTY COMPILE_DEFINITIONS
   RAGTILE_VERSION="${PROJECT_VERSION}" RAGTILE_CUDA_ARCHITECTURES="${built_architectures}"
   RAGTILE_REAL_ARCHITECTURES=${real_architectures}
   RAGTILE_VIRTUAL_ARCHITECTURES=${virtual_architectures})

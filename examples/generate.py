@@ -1,5 +1,6 @@
 """Generates text with a transformers mixture of experts, with its own experts and with ours."""
 
+import ragtile
 import torch
 import typer
 from ragtile.integrations import transformers as integration
@@ -13,8 +14,8 @@ def main(
     tokens: int = 48,
 ) -> None:
     """--model is a name on Hugging Face, or a folder. The default one is a 2.7 GB download."""
-    has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-    device, dtype = ("cuda", torch.bfloat16) if has_hopper else ("cpu", torch.float32)
+    has_gpu = ragtile.gemm_kernels("cuda") is not None
+    device, dtype = ("cuda", torch.bfloat16) if has_gpu else ("cpu", torch.float32)
     integration.register()
     tokenizer = AutoTokenizer.from_pretrained(model)
     network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)

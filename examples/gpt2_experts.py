@@ -68,7 +68,7 @@ def main(save: Path | None = None, load: Path | None = None) -> None:
     if save:
         save_file(tensors, save)
     report(tensors, "cpu")
-    if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9:
+    if ragtile.gemm_kernels("cuda") is not None:
         report(tensors, "cuda")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import ragtile
 import torch
 import typer
 from peft import LoraConfig, get_peft_model
@@ -41,8 +42,8 @@ def main(
     Each step takes --batch samples of --length tokens, and --held-out samples are scored before and
     after. --format bf16 trains the same adapter on the unquantized model, without ragtile.
     """
-    has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-    options = {"dtype": torch.bfloat16, "device_map": "cuda" if has_hopper else "cpu"}
+    has_gpu = ragtile.gemm_kernels("cuda") is not None
+    options = {"dtype": torch.bfloat16, "device_map": "cuda" if has_gpu else "cpu"}
     if format == "bf16":
         base = AutoModelForCausalLM.from_pretrained(model, **options)
     else:
@@ -75,7 +76,7 @@ def main(
         logging_steps=1,
         save_strategy="no",
         disable_tqdm=True,
-        use_cpu=not has_hopper,
+        use_cpu=not has_gpu,
     )
     trainer = Trainer(network, arguments, train_dataset=training, eval_dataset=evaluation)
     before = trainer.evaluate()["eval_loss"]

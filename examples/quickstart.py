@@ -1,10 +1,10 @@
-"""Quantizes rows and weights, and multiplies ragged groups: on a Hopper GPU, or else on the CPU."""
+"""Quantizes rows and weights, and multiplies ragged groups: on a GPU, or else on the CPU."""
 
 import ragtile
 import torch
 
-hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-device = "cuda" if hopper else "cpu"
+has_gpu = ragtile.gemm_kernels("cuda") is not None
+device = "cuda" if has_gpu else "cpu"
 
 sizes = [300, 0, 17, 683]
 x = torch.randn(sum(sizes), 1024, dtype=torch.bfloat16, device=device)

@@ -130,9 +130,9 @@ def train(experts: type[Experts], text: Tensor, steps: int, seed: int) -> tuple[
 def main(
     text: Path | None = None, steps: int = 600, seed: int = 0, plot: Path = Path("losses.png")
 ) -> None:
-    """Trains on a Hopper GPU, or else on the CPU, and draws both losses in --plot."""
-    has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-    device = "cuda" if has_hopper else "cpu"
+    """Trains on a GPU, or else on the CPU, and draws both losses in --plot."""
+    has_gpu = ragtile.gemm_kernels("cuda") is not None
+    device = "cuda" if has_gpu else "cpu"
     content = text.read_bytes() if text else "".join(topics.values()).encode()
     if len(content) < 20 * CONTEXT:
         raise typer.BadParameter(f"--text has {len(content)} bytes; it needs {20 * CONTEXT}")

@@ -1,4 +1,4 @@
-// Quantizes rows and weights and multiplies ragged groups: on a Hopper GPU, or else on the CPU.
+// Quantizes rows and weights and multiplies ragged groups: on a GPU, or else on the CPU.
 #include <ragtile/ragtile.hpp>
 
 #include <algorithm>
@@ -19,9 +19,8 @@ class Arena {
  public:
   Arena() {
 #ifdef WITH_CUDA
-    int major = 0;
-    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
-    if (major == 9) device_.type = RAGTILE_DEVICE_CUDA;
+    const ragtile::Device gpu{RAGTILE_DEVICE_CUDA, 0};
+    if (ragtile::supports(gpu, RAGTILE_FORMAT_FP8_1X128, RAGTILE_FORMAT_FP8_128X128)) device_ = gpu;
 #endif
   }
 

@@ -36,18 +36,16 @@ std::vector<std::pair<const char*, const char*>> gemm_pairs() {
   return pairs;
 }
 
-// No `gpu` means the CPU.
-std::optional<std::string> why_unsupported(std::string_view a, std::string_view b,
-                                           std::optional<int32_t> gpu) {
-  const Device device{gpu ? RAGTILE_DEVICE_CUDA : RAGTILE_DEVICE_CPU, gpu.value_or(0)};
-  if (supports(device, format_named(a), format_named(b))) return std::nullopt;
+// A GPU that can multiply one pair of formats can run every kernel.
+std::optional<std::string> why_unusable(int32_t gpu) {
+  const auto [a, b] = kGemmPairs.front();
+  if (supports({RAGTILE_DEVICE_CUDA, gpu}, a, b)) return std::nullopt;
   return ragtile_last_error();
 }
 
-std::optional<std::string> why_no_quantizers(int32_t gpu) {
-  std::string reason = internal::why_no_quantizers({RAGTILE_DEVICE_CUDA, gpu});
-  if (reason.empty()) return std::nullopt;
-  return reason;
+// No `gpu` means the CPU.
+std::string_view gemm_kernels(std::optional<int32_t> gpu) {
+  return internal::gemm_kernels({gpu ? RAGTILE_DEVICE_CUDA : RAGTILE_DEVICE_CPU, gpu.value_or(0)});
 }
 
 }  // namespace
@@ -58,8 +56,8 @@ void define_tables(nb::module_& module) {
   module.def("cuda_architectures", ragtile_cuda_architectures);
   module.def("formats", format_rows);
   module.def("gemm_pairs", gemm_pairs);
-  module.def("why_unsupported", why_unsupported, "a_format"_a, "b_format"_a, "gpu"_a.none());
-  module.def("why_no_quantizers", why_no_quantizers, "gpu"_a);
+  module.def("why_unusable", why_unusable, "gpu"_a);
+  module.def("gemm_kernels", gemm_kernels, "gpu"_a.none());
   module.attr("MAX_RANK") = RAGTILE_MAX_RANK;
   module.attr("ROW_ALIGNMENT") = kRowAlignment;
   module.attr("GROUP_ALIGNMENT") = kGroupAlignment;

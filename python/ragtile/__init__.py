@@ -15,7 +15,7 @@ from ragtile._dense import linear
 from ragtile._gemm import gemm, grouped_gemm, masked_grouped_gemm
 from ragtile._join import cat, stack
 from ragtile._linear import grouped_linear
-from ragtile._machine import supports
+from ragtile._machine import gemm_kernels, supports
 from ragtile._moe.layer import moe
 from ragtile._moe.masked import masked_moe
 from ragtile._ops.flops import register_flop_formulas as _register_flop_formulas
@@ -32,6 +32,7 @@ __all__ = [
     "cat",
     "dequantize",
     "gemm",
+    "gemm_kernels",
     "grouped_gemm",
     "grouped_linear",
     "linear",

@@ -43,12 +43,12 @@ def _fail(message: str) -> NoReturn:
 
 def _select_device(name: str, asked: Device | None) -> torch.device:
     suite = SUITES[name]
-    has_gpu = _machine.runs_on_gpu(needs_gemm=suite.needs_gemm)
+    has_gpu = _machine.runs_on_gpu()
     if asked == Device.cuda and not has_gpu:
         _fail(f"--device is cuda, but no GPU here can run the {name} suite; see `ragtile info`")
     device = asked or (Device.cuda if has_gpu else Device.cpu)
     if suite.needs_gpu and device == Device.cpu:
-        _fail(f"the {name} suite runs only on a Hopper GPU")
+        _fail(f"the {name} suite runs only on a GPU")
     return torch.device(device.value)
 
 

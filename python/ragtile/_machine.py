@@ -19,42 +19,43 @@ def supports(a_format: str, b_format: str, device: torch.device | str | int = "c
     """
     check_choice("a_format", a_format, (*FORMATS, BFLOAT16))
     check_choice("b_format", b_format, (*FORMATS, BFLOAT16))
+    return gemm_kernels(device) is not None and (a_format, b_format) in GEMM_PAIRS
+
+
+def gemm_kernels(device: torch.device | str | int = "cuda") -> str | None:
+    """Which kernels multiply on `device`: `"hopper"`, `"portable"` or `"cpu"`.
+
+    It is None if the device is missing, or if this build cannot run on it.
+    """
     try:
         device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except (TypeError, RuntimeError):
         raise ValueError(f"device is {device!r}; it must name a device, as 'cuda:0' does") from None
     if device.type == "cpu":
-        return _native.why_unsupported(a_format, b_format, None) is None
+        return _native.gemm_kernels(None)
     if device.type != "cuda" or (device.index or 0) >= _gpu_count():
-        return False
+        return None
     gpu = torch.cuda.current_device() if device.index is None else device.index
-    return _native.why_unsupported(a_format, b_format, gpu) is None
+    return None if _why_unusable(gpu) else _native.gemm_kernels(gpu)
 
 
 def _gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def _why_no_gemm(gpu: int) -> str | None:
-    reasons = (_native.why_unsupported(a, b, gpu) for a, b in GEMM_PAIRS)
-    return next(filter(None, reasons), None)
-
-
-def _why_no_quantizers(gpu: int) -> str | None:
+def _why_unusable(gpu: int) -> str | None:
     if not _native.cuda_architectures():
         return "this ragtile was built without CUDA"
-    return _native.why_no_quantizers(gpu)
+    return _native.why_unusable(gpu)
 
 
-def why_gpu_cannot_quantize() -> str | None:
-    """None if the current GPU can, or if there is no GPU."""
-    return _why_no_quantizers(torch.cuda.current_device()) if _gpu_count() else None
+def why_gpu_is_unusable() -> str | None:
+    """None if the current GPU is usable, or if there is no GPU."""
+    return _why_unusable(torch.cuda.current_device()) if _gpu_count() else None
 
 
-def runs_on_gpu(needs_gemm: bool) -> bool:
-    if _gpu_count() == 0 or why_gpu_cannot_quantize():
-        return False
-    return not (needs_gemm and _why_no_gemm(torch.cuda.current_device()))
+def runs_on_gpu() -> bool:
+    return gemm_kernels() is not None
 
 
 def _cpu_name() -> str:
@@ -63,12 +64,10 @@ def _cpu_name() -> str:
 
 
 def _gpu_summary(gpu: int) -> str:
-    if reason := _why_no_quantizers(gpu):
+    if reason := _why_unusable(gpu):
         abilities = f"not usable; {reason}"
-    elif reason := _why_no_gemm(gpu):
-        abilities = f"quantizers only; {reason}"
     else:
-        abilities = "GEMM and quantizers"
+        abilities = f"GEMM and quantizers, with the {gemm_kernels(gpu)} kernels"
     major, minor = torch.cuda.get_device_capability(gpu)
     return f"{torch.cuda.get_device_name(gpu)} (sm_{major}{minor}): {abilities}"
 
@@ -80,7 +79,7 @@ def overview() -> dict[str, str]:
         "PyTorch": torch.__version__,
         "CPU backend": _cpu_name(),
         "CUDA backend": (
-            f"GEMM for sm_90a; quantizers for {architectures}"
+            f"built for {architectures}"
             if architectures
             else "not built: this is a CPU-only build, made without nvcc"
         ),

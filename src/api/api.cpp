@@ -125,7 +125,7 @@ bool ragtile_supports(ragtile_device device, ragtile_format a, ragtile_format b)
   const auto check = [&] {
     require_gemm_pair({a, b}, RAGTILE_UNSUPPORTED);
     if (is_cpu(device)) return;
-    on_gpu(device, nullptr, [&](auto queue) { gpu::require_gemm(queue.device, {a, b}); });
+    on_gpu(device, nullptr, [](auto queue) { gpu::gemm_kernels(queue.device); });
   };
   return guarded(check) == RAGTILE_OK;
 }

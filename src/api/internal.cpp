@@ -23,12 +23,15 @@ void run(const Tensor& out, void* stream, Make make_op) {
 
 bool has_aligned_rows(const Tensor& tensor) { return has_gemm_layout(view_of(tensor)); }
 
-std::string why_no_quantizers(Device device) {
-  if (api::is_cpu(device)) return "";
-  const auto check = [&] {
-    api::on_gpu(device, nullptr, [](auto queue) { gpu::require_quantizers(queue.device); });
-  };
-  return api::guarded(check) == RAGTILE_OK ? "" : api::last_error;
+std::string_view gemm_kernels(Device device) {
+  std::string_view name = "cpu";
+  if (api::is_cpu(device)) return name;
+  detail::check(api::guarded([&] {
+    api::on_gpu(device, nullptr, [&](auto queue) {
+      name = gpu::gemm_kernels(queue.device) == gpu::GemmKernels::kHopper ? "hopper" : "portable";
+    });
+  }));
+  return name;
 }
 
 void sort(const Tensor& ids, const Tensor& ends, const Tensor& slot_rows, void* stream) {

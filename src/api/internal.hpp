@@ -7,7 +7,7 @@
 
 #include <ragtile/ragtile.hpp>
 
-#include <string>
+#include <string_view>
 
 #include "ops/gemm_families.hpp"
 #include "ops/limits.hpp"
@@ -18,8 +18,8 @@ namespace ragtile::internal {
 // Whether a GEMM can read the tensor where it lies.
 bool has_aligned_rows(const Tensor& tensor);
 
-// Why the quantizers cannot run on the device, or an empty string if they can.
-std::string why_no_quantizers(Device device);
+// "cpu", "hopper" or "portable". It throws if the device can run none of this build's kernels.
+std::string_view gemm_kernels(Device device);
 
 // The checks of ops/limits.hpp throw a Failure, which has a status as an Error does.
 

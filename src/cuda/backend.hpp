@@ -37,8 +37,10 @@ void run(const Op& op, Queue queue);
 // Waits for the stream and checks the groups on the host.
 void check_groups(const Groups& groups, Queue queue);
 
-// Each fails with the reason if the device cannot run those kernels. Neither creates a context.
-void require_quantizers(int device);
-void require_gemm(int device, FormatPair formats);
+// Each set multiplies every pair of formats in ops/gemm_families.hpp.
+enum class GemmKernels : uint8_t { kHopper, kPortable };
+
+// Fails with the reason if the device can run none of this build's kernels. It creates no context.
+GemmKernels gemm_kernels(int device);
 
 }  // namespace ragtile::gpu

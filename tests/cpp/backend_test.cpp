@@ -212,7 +212,6 @@ void expect_exact_gemm(const Backend& backend, const GemmCase& test, ragtile_dty
 using Gemm = OnBackend;
 
 TEST_P(Gemm, IsExactOnIntegers) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   for (const int max_sms : {1, 4, 0}) {  // wide tiles, pairs, and narrow tiles
     expect_exact_gemm(GetParam(), {{1, 0, 67, 13, 130, 7}, 9, 392, 1168}, RAGTILE_DTYPE_BFLOAT16,
                       max_sms);
@@ -223,7 +222,6 @@ TEST_P(Gemm, IsExactOnIntegers) {
 }
 
 TEST_P(Gemm, IsExactWhenMasked) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   for (const int max_sms : {1, 4, 0}) {
     expect_exact_gemm(GetParam(), {{150, 0, 67, 1}, 0, 392, 272, 150}, RAGTILE_DTYPE_BFLOAT16,
                       max_sms);
@@ -232,7 +230,6 @@ TEST_P(Gemm, IsExactWhenMasked) {
 }
 
 TEST_P(Gemm, IsExactWithScalesForEachWeightRow) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   for (const Pair& pair : kRowScaledPairs) {
     for (const int max_sms : {1, 4, 0}) {
       expect_exact_gemm(GetParam(), {{1, 0, 67, 13, 130}, 9, 264, 672}, RAGTILE_DTYPE_BFLOAT16,
@@ -260,7 +257,6 @@ void expect_exact_dense_gemms(const Backend& backend, const Pair& pair) {
 }
 
 TEST_P(Gemm, IsExactWhenDense) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   expect_exact_dense_gemms(GetParam(), kBlockFp8);
   for (const Pair& pair : kRowScaledPairs) expect_exact_dense_gemms(GetParam(), pair);
 }

@@ -32,7 +32,6 @@ class OnBackend : public testing::TestWithParam<Backend> {
     if (GetParam().set > cpu::best_instruction_set()) GTEST_SKIP() << "needs " << GetParam().name;
   }
 
-  static bool can_multiply() { return !on_gpu() || gpu_generation() == 9; }
   static bool on_gpu() { return GetParam().device.type == RAGTILE_DEVICE_CUDA; }
 };
 

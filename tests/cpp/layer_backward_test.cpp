@@ -172,7 +172,6 @@ void expect_close_gradients(Device device, const Case& test) {
 using MoeBackward = OnBackend;
 
 TEST_P(MoeBackward, IsCloseToFloat64) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   for (const Case& test : kCases) {
     if (test.tokens < 5) continue;  // the router's few gradients might all be near zero
     expect_close_gradients<formats::Fp8_128x128>(GetParam().device, test);
@@ -183,7 +182,6 @@ TEST_P(MoeBackward, IsCloseToFloat64) {
 }
 
 TEST_P(MoeBackward, GivesOneGradientAloneWithTheSameBits) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   Step<formats::Fp8_128x128> step(GetParam().device, {100, 128, 2});
   step.run_backward(step.workspace_size());
   const std::pair<Tensor MoeGradients::*, Buffer*> each[] = {

@@ -19,7 +19,6 @@ void expect_close(Device device, ragtile_format format, const Case& test) {
 using Moe = OnBackend;
 
 TEST_P(Moe, IsCloseToFloat64) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   const Device device = GetParam().device;
   for (const Case& test : kCases) {
     expect_close<formats::Fp8_128x128>(device, RAGTILE_FORMAT_FP8_128X128, test);
@@ -30,7 +29,6 @@ TEST_P(Moe, IsCloseToFloat64) {
 }
 
 TEST_P(Moe, TakesFp8ActivationsForWeightsWithBlocksInEachRow) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   const Device device = GetParam().device;
   for (const auto& [tokens, inner, max_sms] : kCases) {
     const Layer<formats::Mxfp4> folded(device, RAGTILE_FORMAT_MXFP4, tokens, inner);
@@ -52,7 +50,6 @@ void expect_close_with_row_scales(Device device, const Case& test, double tolera
 }
 
 TEST_P(Moe, TakesOneScaleForEachRow) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   for (const Case& test : kCases) {
     expect_close_with_row_scales<formats::Fp8_1x128>(GetParam().device, test, kFp8Tolerance);
     expect_close_with_row_scales<formats::Nvfp4>(GetParam().device, test, kBf16Tolerance);
@@ -60,7 +57,6 @@ TEST_P(Moe, TakesOneScaleForEachRow) {
 }
 
 TEST_P(Moe, KeepsBf16ActivationsForMxfp4UnlessAsked) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   const auto make = [] {
     return Layer<formats::Mxfp4>(GetParam().device, RAGTILE_FORMAT_MXFP4, 5, 128);
   };
@@ -78,7 +74,6 @@ TEST_P(Moe, KeepsBf16ActivationsForMxfp4UnlessAsked) {
 
 // A dense product of few rows streams too. Sums of these small integers are exact.
 TEST_P(Moe, HasADenseProductThatIsExact) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   const Device device = GetParam().device;
   constexpr int64_t kColumns = 72;
   const Weights<formats::Mxfp4> stack(device, RAGTILE_FORMAT_MXFP4, kColumns, kWidth);

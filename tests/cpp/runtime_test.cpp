@@ -19,7 +19,8 @@ constexpr Device kGpu{RAGTILE_DEVICE_CUDA, 0};
 // NOLINTBEGIN(concurrency-mt-unsafe): death tests run first, before any thread starts
 TEST(RuntimeDeathTest, AnOldDriverIsNamedWithItsRemedy) {
   const auto report = [] {
-    std::cerr << internal::why_no_quantizers(kGpu);
+    if (!supports(kGpu, RAGTILE_FORMAT_BFLOAT16, RAGTILE_FORMAT_MXFP4))
+      std::cerr << ragtile_last_error();
     std::exit(0);
   };
   GTEST_FLAG_SET(death_test_style, "threadsafe");
@@ -32,7 +33,7 @@ TEST(RuntimeDeathTest, AnOldDriverIsNamedWithItsRemedy) {
 class Runtime : public testing::Test {
  protected:
   void SetUp() override {
-    if (gpu_generation() != 9) GTEST_SKIP() << "needs a Hopper GPU";
+    if (gpu_generation() < 8) GTEST_SKIP() << "needs a GPU";
   }
 };
 

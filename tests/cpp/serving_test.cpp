@@ -27,7 +27,6 @@ Tensor by_expert(const Tensor& rows) {
 }
 
 TEST_P(Serving, GetsTheSameBitsFromQuantizedTokensAndMappedIds) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   const Device device = GetParam().device;
   Buffer map(device, RAGTILE_DTYPE_INT32, {kExperts + 1});
   map.write(std::vector<int32_t>{-1, 2, 1, 0});
@@ -85,7 +84,6 @@ void expect_masked_like_routed(Device device, int64_t inner, MoeExOptions option
 }
 
 TEST_P(Serving, HasAMaskedLayerWithTheBitsOfTheRoutedOne) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   const Device device = GetParam().device;
   constexpr size_t kSize = sizeof(MoeExOptions);
   const MoeExOptions relu2{.size = kSize, .base = {{RAGTILE_ACTIVATION_RELU2}}, .ungated = true};
@@ -100,7 +98,6 @@ TEST_P(Serving, HasAMaskedLayerWithTheBitsOfTheRoutedOne) {
 }
 
 TEST_P(Serving, RunsExpertsThatHaveNoUpRows) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   for (const auto& [tokens, inner, max_sms] : kCases) {
     for (const ragtile_format rows : {RAGTILE_FORMAT_BFLOAT16, RAGTILE_FORMAT_FP8_1X128}) {
       Layer<formats::Mxfp4> layer(GetParam().device, RAGTILE_FORMAT_MXFP4, tokens, inner);

@@ -1,10 +1,10 @@
 // The streaming kernel's division of work, on the host.
-#include "schedule/streaming.hpp"
-
 #include <gtest/gtest.h>
 
 #include <random>
 #include <vector>
+
+#include "schedule/sm90_streaming.hpp"
 
 namespace ragtile::gpu::sm90::streaming {
 namespace {

@@ -80,7 +80,6 @@ void expect_exact_gradient(const Backend& backend, int64_t n, int64_t k, ragtile
 using Gradients = OnBackend;
 
 TEST_P(Gradients, OfWeightsAreExactOnIntegers) {
-  if (!can_multiply()) GTEST_SKIP() << "needs a Hopper GPU";
   for (const int max_sms : {1, 4}) {  // wide tiles, and pairs
     expect_exact_gradient(GetParam(), 141, 520, RAGTILE_DTYPE_BFLOAT16, {.max_sms = max_sms});
     expect_exact_gradient(GetParam(), 141, 260, RAGTILE_DTYPE_FLOAT32, {true, false, max_sms});

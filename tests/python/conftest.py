@@ -40,6 +40,5 @@ def brief_timing(monkeypatch):
 
 
 def pytest_runtest_setup(item):
-    needs_gemm = item.get_closest_marker("gemm") is not None
-    if item.get_closest_marker("gpu") and not runs_on_gpu(needs_gemm):
-        pytest.skip("needs a Hopper GPU" if needs_gemm else "needs a GPU")
+    if item.get_closest_marker("gpu") and not runs_on_gpu():
+        pytest.skip("needs a GPU")

@@ -8,8 +8,6 @@ from ragtile.integrations.transformers import from_pretrained
 from sweep import FORMATS, assert_runs_as, check, decoded_model
 from tiny_models import CLASSES, logits, tiny_model, typical_error
 
-pytestmark = pytest.mark.gemm
-
 # One of each kind: dense, every way of storing experts, vision, audio and encoders.
 KINDS = (
     *("llama", "qwen3_moe", "mixtral", "deepseek_v3", "granitemoe", "gpt_oss", "llama4_text"),

@@ -13,7 +13,6 @@ pytestmark = pytest.mark.usefixtures("brief_timing")
 CUDA = torch.device("cuda")
 
 
-@pytest.mark.gemm
 def test_tokens_suite_times_each_format(device, tmp_path):
     match = "-t(1|256)$" if device.type == "cpu" else "(qwen30b|gpt-oss).*-t(1|256)$"
     plot = tmp_path / "plot.svg"
@@ -78,7 +77,6 @@ def test_vllm_s_padded_parameters_are_filled_part_by_part(parts, rows):
     assert target[0].tolist() == rows
 
 
-@pytest.mark.gemm
 def test_dense_suite_gives_each_call_its_peer(device, tmp_path):
     match = "-m1$" if device.type == "cpu" else "7168x2048.*-m1$"
     plot = tmp_path / "plot.svg"

@@ -20,7 +20,7 @@ LEAST_TOKENS = 64
 
 @pytest.fixture
 def _on_device(monkeypatch, device):
-    monkeypatch.setattr(command, "runs_on_gpu", lambda needs_gemm: device.type == "cuda")
+    monkeypatch.setattr(command, "runs_on_gpu", lambda: device.type == "cuda")
 
 
 @pytest.fixture

@@ -73,7 +73,7 @@ def test_every_tensor_is_accounted_for(tmp_path, out, options):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_pieces_join_into_what_quantize_gives(tmp_path, monkeypatch, device, options, dtype):
     monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 1000)
-    monkeypatch.setattr(command, "runs_on_gpu", lambda needs_gemm: device.type == "cuda")
+    monkeypatch.setattr(command, "runs_on_gpu", lambda: device.type == "cuda")
     tensors = {"a.weight": weight(300, 384).to(dtype)}
     if "comfyui" not in options:
         tensors["experts.up"] = weight(3, 130, 128).to(dtype)

@@ -17,7 +17,6 @@ def test_info():
     assert [line[:12].strip() for line in lines[2:4]] == ["CPU backend", "CUDA backend"]
 
 
-@pytest.mark.gemm
 def test_bench_json_has_times_and_the_floor(device):
     name = "four-rows" if device.type == "cpu" else "qwen30b-down-512"
     report = json.loads(run(f"bench --json --device {device} --match {name}").stdout)
@@ -41,7 +40,6 @@ def test_quantize_suite_prints_a_table_and_a_plot(device, tmp_path):
     assert "<svg" in plot.read_text()
 
 
-@pytest.mark.gemm
 def test_paper_suite_compares_bits_with_padding(device, tmp_path):
     name = "m1024-n512-k512-g32" if device.type == "cpu" else "m8192-n3072-k3072-g32"
     plot = tmp_path / "plot.png"
@@ -52,7 +50,6 @@ def test_paper_suite_compares_bits_with_padding(device, tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.gemm
 def test_training_suite_times_each_job(device):
     name = "small-groups" if device.type == "cpu" else "qwen30b-down"
     report = json.loads(
@@ -64,7 +61,6 @@ def test_training_suite_times_each_job(device):
     assert report["summary"]["step, weights cached: speed-up over torch BF16, least"] > 0
 
 
-@pytest.mark.gemm
 def test_layer_suite_times_the_forward_pass_and_a_step(device):
     name = "small-256" if device.type == "cpu" else "qwen30b-4096"
     report = json.loads(run(f"bench --suite layer --json --device {device} --match {name}").stdout)
@@ -75,7 +71,6 @@ def test_layer_suite_times_the_forward_pass_and_a_step(device):
         assert {"ragtile", "transformers BF16"} <= step["microseconds"].keys()
 
 
-@pytest.mark.gemm
 def test_microscaled_suite_times_each_format(device):
     name = "four-rows" if device.type == "cpu" else "qwen30b-down-512"
     output = run(f"bench --suite microscaled --device {device} --match {name} --peer FP8").stdout
@@ -83,7 +78,6 @@ def test_microscaled_suite_times_each_format(device):
         assert f"{format} decode: speed-up over ragtile FP8" in output
 
 
-@pytest.mark.gemm
 def test_fp8_rows_suite_times_each_kind_of_weights(device):
     name = "four-rows" if device.type == "cpu" else "qwen30b-down-512"
     output = run(f"bench --suite fp8-rows --device {device} --match {name}").stdout
@@ -127,7 +121,7 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
         ("--match nothing", "no problem's name contains 'nothing'"),
         ("--match (rows", "--match is '(rows', which is not a regular expression"),
         ("--peer nobody", "no peer's name contains 'nobody'"),
-        ("--suite edges", "runs only on a Hopper GPU"),
+        ("--suite edges", "runs only on a GPU"),
         ("--plot missing/plot.png", "--plot is missing/plot.png"),
     ],
 )

@@ -64,8 +64,8 @@ def test_registering_again_changes_nothing():
     ],
 )
 def test_the_node_says_where_it_is_active(monkeypatch, caplog, on_gpu, reason, level, ending):
-    monkeypatch.setattr(backend, "runs_on_gpu", lambda needs_gemm: on_gpu)
-    monkeypatch.setattr(backend, "why_gpu_cannot_quantize", lambda: reason)
+    monkeypatch.setattr(backend, "runs_on_gpu", lambda: on_gpu)
+    monkeypatch.setattr(backend, "why_gpu_is_unusable", lambda: reason)
     with caplog.at_level(logging.INFO):
         runpy.run_path(NODE)
     active = f"ragtile {ragtile.__version__} is active as comfy-kitchen's NVFP4 and MXFP8 backend"

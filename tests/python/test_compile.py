@@ -8,8 +8,6 @@ from ragtile._ops.training import gemm_operands
 from reference import FORMATS, raw
 from torch.utils._python_dispatch import TorchDispatchMode
 
-pytestmark = pytest.mark.gemm
-
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():

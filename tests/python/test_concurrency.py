@@ -12,8 +12,6 @@ import reference
 import torch
 from operands import assert_rows_equal, integers, normal, offsets
 
-pytestmark = pytest.mark.gemm
-
 RACY_SIZES = [1, 128, 129, 2] * 64
 
 

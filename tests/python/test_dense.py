@@ -7,8 +7,6 @@ from layers import FP8_ROW_LAYOUTS, WEIGHT_LAYOUTS, quantized_weight
 from operands import assert_rows_close, offsets
 from reference import FLOATS, raw
 
-pytestmark = pytest.mark.gemm
-
 MICROSCALED = ["mxfp8", "mxfp4", "nvfp4"]
 FORMATS = ["fp8_128x128", "fp8_1x128", "per_channel", "per_tensor", *MICROSCALED]
 

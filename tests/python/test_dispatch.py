@@ -8,8 +8,6 @@ from operands import offsets
 from reference import raw
 from torch.overrides import TorchFunctionMode
 
-pytestmark = pytest.mark.gemm
-
 
 def negated_view(tensor):
     """The same values, with the opposite ones in memory."""

@@ -11,8 +11,6 @@ from operands import assert_rows_close
 from reference import raw
 from torch.distributed import checkpoint
 
-pytestmark = pytest.mark.gemm
-
 WEIGHTS = ("gate_up", "down", "gate_up_bias", "down_bias")
 EXPERTS = 8
 

@@ -18,8 +18,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-pytestmark = pytest.mark.gemm
-
 PAGE = "expert-parallelism.md"
 WEIGHTS = ("gate_up", "down", "gate_up_bias", "down_bias")
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")

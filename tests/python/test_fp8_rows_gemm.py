@@ -19,8 +19,6 @@ from operands import FP8, assert_rows_close, assert_rows_equal, blocks, offsets
 from reference import FLOATS, raw
 from rounded_layer import TOLERANCE, rounded_moe
 
-pytestmark = pytest.mark.gemm
-
 each_format = pytest.mark.parametrize("format", ["fp8_1x128", "per_channel", "per_tensor", "mxfp4"])
 each_layout = pytest.mark.parametrize("layout", FP8_ROW_LAYOUTS, ids=str)
 GPT_OSS = {"activation": "quick_gelu", "clamp": 7, "up_offset": 1, "interleaved": True}

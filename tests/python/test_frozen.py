@@ -11,8 +11,6 @@ from ragtile._ops.training import requantize_transposed
 from reference import raw
 from torch.utils.flop_counter import FlopCounterMode
 
-pytestmark = pytest.mark.gemm
-
 LAYOUTS = WEIGHT_LAYOUTS + FP8_ROW_LAYOUTS[:3]
 SIZES = [130, 0, 1, 40]
 

@@ -21,8 +21,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
-pytestmark = pytest.mark.gemm
-
 STEPS, MICRO_BATCHES = 6, 2
 # With a wider reduce_dtype, a weight that is gathered in FP8 may get an unrounded gradient.
 BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16)

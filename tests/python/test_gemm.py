@@ -17,8 +17,6 @@ from operands import (
     take_rows,
 )
 
-pytestmark = pytest.mark.gemm
-
 
 def every_size_at_every_start():
     sizes, start = [], 0

@@ -4,8 +4,6 @@ import reference
 import torch
 from operands import FP8, assert_rows_equal, ones
 
-pytestmark = pytest.mark.gemm
-
 BAD_OFFSETS = [
     ([-1, 4, 8], 0),
     ([5, 3, 8], 1),

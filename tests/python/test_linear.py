@@ -9,8 +9,6 @@ from reference import FLOATS, raw
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-pytestmark = pytest.mark.gemm
-
 SIZES = [130, 0, 1, 300, 17]
 
 

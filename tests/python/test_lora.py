@@ -26,8 +26,6 @@ from safetensors.torch import load_file
 from tiny_models import logits, tiny_model, typical_error
 from torch.distributed.fsdp import fully_shard
 
-pytestmark = pytest.mark.gemm
-
 SAMPLES = [{"input_ids": ids, "labels": ids} for ids in torch.arange(3, 67).view(4, 16)]
 
 

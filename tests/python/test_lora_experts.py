@@ -18,8 +18,6 @@ from ragtile.integrations import transformers as integration
 from ragtile.integrations.transformers._gating import _find_gating
 from torch.nn.utils import parametrize
 
-pytestmark = pytest.mark.gemm
-
 
 def output_and_gradients(model, hidden, ids, weights):
     experts = all_experts(model)[0]

@@ -15,7 +15,6 @@ from typer.testing import CliRunner
 OLD_DRIVER = "the driver is too old; install a newer one"
 
 
-@pytest.mark.gemm
 def test_supports_says_which_pairs_multiply(device):
     x = torch.ones(4, 128, dtype=torch.bfloat16, device=device)
     for a_format, b_format in itertools.product([*FORMATS, "bfloat16"], repeat=2):
@@ -30,6 +29,21 @@ def test_supports_says_which_pairs_multiply(device):
 @pytest.mark.parametrize("device", ["meta", f"cuda:{torch.cuda.device_count()}", 100])
 def test_a_missing_device_supports_nothing(device):
     assert ragtile.supports("fp8_1x128", "fp8_128x128", device) is False
+    assert ragtile.gemm_kernels(device) is None
+
+
+def test_info_names_the_kernels_that_a_product_launches(device):
+    kernels = ragtile.gemm_kernels(device)
+    if device.type == "cpu":
+        assert kernels == "cpu"
+        return
+    x = torch.ones(4, 128, dtype=torch.bfloat16, device=device)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        ragtile.linear(x, ragtile.quantize(x, "nvfp4")).cpu()
+    (name,) = (event.name for event in profile.events() if "gemm_kernel" in event.name)
+    assert {"hopper": "sm90::", "portable": "sm80::"}[kernels] in name
+    output = " ".join(CliRunner().invoke(app, ["info"], catch_exceptions=False).stdout.split())
+    assert f"with the {kernels} kernels" in output
 
 
 @pytest.mark.parametrize(
@@ -53,7 +67,7 @@ def _old_driver(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(_native, "cuda_architectures", lambda: "90")
-    monkeypatch.setattr(_native, "why_no_quantizers", lambda _: OLD_DRIVER)
+    monkeypatch.setattr(_native, "why_unusable", lambda _: OLD_DRIVER)
 
 
 @pytest.mark.usefixtures("_old_driver")

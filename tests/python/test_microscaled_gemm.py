@@ -12,8 +12,6 @@ from operands import assert_rows_close, assert_rows_equal, offsets
 from reference import FLOATS, raw
 from rounded_layer import TOLERANCE, rounded_moe
 
-pytestmark = pytest.mark.gemm
-
 FORMATS = ["mxfp8", "mxfp4", "nvfp4"]
 each_format = pytest.mark.parametrize("format", FORMATS)
 

@@ -17,8 +17,6 @@ from ragtile._ops.rows import sort
 from reference import FLOATS, raw
 from rounded_layer import TOLERANCE, checked_activations, rounded_moe
 
-pytestmark = pytest.mark.gemm
-
 GATINGS = [
     {},
     {"activation": "gelu"},

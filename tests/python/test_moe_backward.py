@@ -12,8 +12,6 @@ from rounded_layer import TOLERANCE, RoundedLayer
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-pytestmark = pytest.mark.gemm
-
 WEIGHTS = ("gate_up", "down")
 GATINGS = [
     {},

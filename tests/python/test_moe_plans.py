@@ -16,8 +16,6 @@ from layers import (
 from operands import assert_rows_close, assert_rows_equal
 from reference import raw
 
-pytestmark = pytest.mark.gemm
-
 GPT_OSS = {"activation": "quick_gelu", "clamp": 2, "up_offset": 1, "interleaved": True}
 FORMATS = ["fp8_128x128", "mxfp8", "mxfp4", "nvfp4"]
 # With 12 experts and 2 choices, these take the streaming plan's two sizes, and the batched plan.

@@ -17,8 +17,6 @@ from operands import assert_rows_close, assert_rows_equal
 from ragtile import _formats
 from reference import raw
 
-pytestmark = pytest.mark.gemm
-
 RELU2 = {"activation": "relu2", "gated": False}
 GPT_OSS = {"activation": "quick_gelu", "clamp": 2, "up_offset": 1, "interleaved": True}
 FP8_ROWS = [("fp8_128x128", {}), ("per_channel", {}), ("fp8_1x128", {}), ("mxfp4", FP8_ACTIVATIONS)]

@@ -13,8 +13,6 @@ from safetensors.torch import save_file
 from sweep import FORMATS, assert_runs_as, decoded_model
 from tiny_models import inputs_for, logits, tiny_model, typical_error
 
-pytestmark = pytest.mark.gemm
-
 
 @pytest.fixture
 def source(tmp_path, request):

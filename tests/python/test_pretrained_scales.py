@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from sweep import assert_runs_as, decoded_model, misreading
 from tiny_models import logits, tiny_model, typical_error
 
-pytestmark = [pytest.mark.gemm, pytest.mark.filterwarnings("error:.*are decoded as they load")]
+pytestmark = pytest.mark.filterwarnings("error:.*are decoded as they load")
 
 
 def converted(kind, folder, format, **changes):

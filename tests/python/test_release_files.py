@@ -57,7 +57,6 @@ def test_saved_quantized_tensors_keep_their_attributes(name):
     assert describe_values({name: wrapped})[name] == read_json("quantized.json")[name]
 
 
-@pytest.mark.gemm
 @pytest.mark.parametrize("name", read_json("quantized.json"))
 def test_saved_quantized_weights_multiply(device, name):
     weights = torch.load(WRITTEN_BY_0_1 / "quantized.pt", weights_only=True)[name].to(device)
@@ -71,7 +70,6 @@ def test_saved_quantized_weights_multiply(device, name):
     assert_rows_close(ragtile.grouped_gemm(a, weights, offs, out_dtype=torch.float32), expected)
 
 
-@pytest.mark.gemm
 @pytest.mark.parametrize("name", ["plain", "cached"])
 def test_a_pickled_grouped_linear_runs_and_trains(device, name):
     case = unpickle("grouped_linear.pt", device)[name]
@@ -83,7 +81,6 @@ def test_a_pickled_grouped_linear_runs_and_trains(device, name):
         assert_uses_a_cache(module, case, module.weight, module.cache_weights)
 
 
-@pytest.mark.gemm
 def test_a_grouped_linear_loads_its_state_dict(device):
     case = unpickle("grouped_linear.pt", device)["cached"]
     module = ragtile.nn.GroupedLinear(2, 33, 9, device=device, dtype=torch.bfloat16)
@@ -91,7 +88,6 @@ def test_a_grouped_linear_loads_its_state_dict(device):
     assert_gives_stored_output(module, case)
 
 
-@pytest.mark.gemm
 def test_a_pickled_weight_cache_follows_its_weight(device):
     case = unpickle("weight_cache.pt", device)
 
@@ -103,7 +99,6 @@ def test_a_pickled_weight_cache_follows_its_weight(device):
     assert_uses_a_cache(multiply, case, case["weight"], case["cache"].refresh)
 
 
-@pytest.mark.gemm
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 def test_pickled_transformers_experts_keep_their_caches(device, kind):
     case = unpickle("transformers_experts.pt", device)[kind]
@@ -150,7 +145,6 @@ def blank_expert_parallel(case):
     )
 
 
-@pytest.mark.gemm
 @pytest.mark.usefixtures("_one_rank")
 @pytest.mark.parametrize("name", EXPERT_WEIGHTS)
 def test_a_pickled_expert_parallel_runs(device, name):
@@ -165,7 +159,6 @@ def test_a_pickled_expert_parallel_runs(device, name):
             assert_uses_a_cache(module, case, weight, module.cache_weights)
 
 
-@pytest.mark.gemm
 @pytest.mark.usefixtures("_one_rank")
 @pytest.mark.parametrize("name", EXPERT_WEIGHTS)
 def test_an_expert_parallel_loads_its_state_dict(device, name):

@@ -109,7 +109,6 @@ def test_cat_on_the_meta_device_cannot_compare_scales_and_keeps_one_for_each_row
     assert (joined.global_scale if kind == "nvfp4" else joined.scales).shape == (2, 8, 1)
 
 
-@pytest.mark.gemm
 @pytest.mark.parametrize("sizes", [[2, 0, 5], [70, 300, 1]], ids=str)
 @pytest.mark.parametrize("layout", [{}, {"scale_layout": "swizzled", "nibble_order": "high_first"}])
 def test_gemms_with_a_global_scale_for_each_row(device, sizes, layout):
@@ -128,7 +127,6 @@ def test_gemms_with_a_global_scale_for_each_row(device, sizes, layout):
         assert_rows_close(ragtile.linear(a[2], b[2], bias[2]), expected[2])
 
 
-@pytest.mark.gemm
 @pytest.mark.parametrize(
     ("h", "i", "gating"), [(256, 128, {}), (259, 77, {}), (288, 96, {"interleaved": True})]
 )
@@ -143,7 +141,6 @@ def test_moe_with_a_gate_and_an_up_of_different_global_scales(device, h, i, gati
         assert raw(ragtile.moe(**only_tokens(layer, slice(count)), **gating)) == raw(whole[:count])
 
 
-@pytest.mark.gemm
 def test_a_global_scale_for_each_row_compiles_and_gives_the_bits_of_one_for_each_matrix(device):
     layer = quantized(random_layer(9, 4, 2, 256, 128, device), "nvfp4")
     expected, q = ragtile.moe(**layer), layer["gate_up"]

@@ -61,7 +61,6 @@ def test_cat_gives_the_bytes_of_quantizing_the_whole(device, layout, leading):
     assert _native.has_aligned_rows(joined.data)
 
 
-@pytest.mark.gemm
 def test_a_layer_from_separate_gate_and_up_matrices(device):
     layer = quantized(random_layer(9, 3, 2, 64, 128, device))
     halves = [values(layer["gate_up"])[:, rows] for rows in (slice(128), slice(128, None))]

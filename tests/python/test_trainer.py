@@ -11,8 +11,6 @@ from ranks import on_ranks, weight_quantizations
 from reference import raw
 from small_lm import STACKS, samples, small_lm, texts
 
-pytestmark = pytest.mark.gemm
-
 STEPS = 8
 
 

@@ -15,8 +15,6 @@ from tiny_models import tiny_model
 from transformers.activations import ACT2FN
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
-pytestmark = pytest.mark.gemm
-
 COMMON = {
     "vocab_size": 64,
     "hidden_size": 128,

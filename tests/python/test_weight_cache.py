@@ -10,8 +10,6 @@ from ranks import weight_quantizations
 from reference import raw
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-pytestmark = pytest.mark.gemm
-
 
 @pytest.fixture
 def layer(device):

@@ -16,7 +16,7 @@ from ragtile._checkpoints.files import open_checkpoint
 from ragtile._checkpoints.report import printable
 from ragtile._checkpoints.writers.common import FP8_PER_TENSOR
 from ragtile._formats import FORMATS, SEARCHED_FORMATS
-from ragtile._machine import runs_on_gpu, why_gpu_cannot_quantize
+from ragtile._machine import runs_on_gpu, why_gpu_is_unusable
 
 _FORMAT_HELP = (
     f"One of {', '.join(FORMATS)}; or {FP8_PER_TENSOR} (one scale per matrix), "
@@ -79,8 +79,8 @@ def quantize(
     ] = None,
 ) -> None:
     """Quantize a model's weights, and report each one's size and error."""
-    device = torch.device("cuda" if runs_on_gpu(needs_gemm=False) else "cpu")
-    if reason := why_gpu_cannot_quantize():
+    device = torch.device("cuda" if runs_on_gpu() else "cpu")
+    if reason := why_gpu_is_unusable():
         print(f"warning: converting on the CPU, because {reason}", file=sys.stderr)
     console = Console(stderr=True)
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)

@@ -11,6 +11,7 @@ import torch
 import ragtile
 
 FP8_ACTIVATIONS = "RAGTILE_FP8_ACTIVATIONS"
+PORTABLE_KERNELS = "RAGTILE_PORTABLE_KERNELS"
 
 
 class CannotServeError(Exception):
@@ -37,6 +38,11 @@ def activation_format(weight_format: str, device: torch.device | str) -> str | N
     if not ragtile.supports("fp8_1x128" if fp8 else "bfloat16", weight_format, device):
         raise CannotServeError(
             f"this build cannot multiply {weight_format} weights on {device}; see `ragtile info`"
+        )
+    if ragtile.gemm_kernels(device) == "portable" and not is_on(PORTABLE_KERNELS):
+        raise CannotServeError(
+            f"{device} would run the portable kernels, whose speed there is unmeasured; "
+            f"set {PORTABLE_KERNELS}=1 to use them"
         )
     return "fp8_1x128" if fp8 else None
 

@@ -11,7 +11,7 @@ from torch import Tensor
 import ragtile
 from ragtile._checks import FLOATS, check_tensor
 from ragtile._formats import FORMATS, round_up
-from ragtile._machine import runs_on_gpu, why_gpu_cannot_quantize
+from ragtile._machine import runs_on_gpu, why_gpu_is_unusable
 from ragtile._ops.operand import encoding_of
 from ragtile._ops.quantize import quantize_into
 from ragtile._quantized import checked_global_scale
@@ -108,7 +108,7 @@ def _log_status(on_gpu: bool) -> None:
         _logger.warning("ragtile is not active: its backend is disabled in comfy-kitchen.")
     elif on_gpu:
         _logger.info("%s, on the GPU and the CPU.", active)
-    elif reason := why_gpu_cannot_quantize():
+    elif reason := why_gpu_is_unusable():
         _logger.warning("%s on the CPU only, not on the GPU: %s.", active, reason)
     else:
         _logger.info("%s on the CPU only: PyTorch finds no CUDA GPU.", active)
@@ -116,7 +116,7 @@ def _log_status(on_gpu: bool) -> None:
 
 def register() -> None:
     """Makes ragtile comfy-kitchen's first choice for these four functions, and logs where."""
-    on_gpu = runs_on_gpu(needs_gemm=False)
+    on_gpu = runs_on_gpu()
     devices = frozenset({"cpu", "cuda"} if on_gpu else {"cpu"})
     floats = ParamConstraint(dtypes=frozenset(FLOATS))
     scale = ParamConstraint(dtypes=frozenset({torch.float32}))

@@ -1,121 +1,33 @@
-// From a problem to its kernel. Each kernel family in ops/gemm_families.hpp needs an overload of
-// `launch` here, and an instance of its kernel in instances/, or the library does not build.
+#include "cuda/gemm/dispatch.hpp"
+
 #include <vector>
 
-#include "cuda/gemm/sm90/launch.hpp"
 #include "cuda/runtime/context.hpp"
 
 namespace ragtile::gpu {
 namespace {
 
-void launch_block_fp8(const DeviceScope& scope, const MGroupedGemm& problem, int sms) {
-  sm90::choose_fp8_geometry(problem.groups, problem.out.columns, sms,
-                            [&]<class Geometry>(Geometry) {
-                              sm90::launch_fp8_gemm<Geometry, MGrouped>(scope, problem, sms);
-                            });
-}
-
-void launch_block_fp8(const DeviceScope& scope, const GatedGemm& problem, int sms) {
-  sm90::choose_wide_or_paired(
-      problem.gemm.groups, problem.gemm.b.rows, sms,
-      [&]<class Geometry>(Geometry) { sm90::launch_gated_gemm<Geometry>(scope, problem, sms); });
-}
-
-template <class A, class B>
-void launch_mixed_input(const DeviceScope& scope, const MGroupedGemm& problem, int sms) {
-  sm90::launch_mixed_input_gemm<A, B>(scope, problem, sms);
-}
-
-template <class A, class B>
-void launch_mixed_input(const DeviceScope& scope, const GatedGemm& problem, int sms) {
-  sm90::launch_gated_mixed_input_gemm<A, B>(scope, problem, sms);
-}
-
-const QuantizedView& weights_of(const MGroupedGemm& problem) { return problem.weights; }
-const QuantizedView& weights_of(const GatedGemm& problem) { return problem.gemm.weights; }
-
-template <class A, class B, class Problem>
-void launch(OperandFormats<A, B, BlockFp8Family>, const DeviceScope& scope, const Problem& problem,
-            int sms) {
-  launch_block_fp8(scope, problem, sms);
-}
-
-template <class A, class B, class Problem>
-void launch(OperandFormats<A, B, RowScaledFp8Family>, const DeviceScope& scope,
-            const Problem& problem, int sms) {
-  is_mixed_input(weights_of(problem)) ? launch_mixed_input<A, B>(scope, problem, sms)
-                                      : launch_block_fp8(scope, problem, sms);
-}
-
-template <class A, class B, class Problem>
-void launch(OperandFormats<A, B, Bf16RowsFamily>, const DeviceScope& scope, const Problem& problem,
-            int sms) {
-  launch_mixed_input<A, B>(scope, problem, sms);
-}
-
-template <class A, class B>
-void launch(OperandFormats<A, B, BlockFp8Family>, const DeviceScope& scope,
-            const StreamingGemm& problem, int sms) {
-  sm90::launch_streaming_fp8_gemm<B>(scope, problem, sms);
-}
-
-template <class A, class B>
-void launch(OperandFormats<A, B, RowScaledFp8Family>, const DeviceScope& scope,
-            const StreamingGemm& problem, int sms) {
-  sm90::launch_streaming_fp8_gemm<B>(scope, problem, sms);
-}
-
-template <class A, class B>
-void launch(OperandFormats<A, B, Bf16RowsFamily>, const DeviceScope& scope,
-            const StreamingGemm& problem, int sms) {
-  sm90::launch_streaming_mixed_input_gemm<B>(scope, problem, sms);
-}
-
+// A set of kernels that was not built is not linked either.
 template <class Problem>
-void launch_by_formats(FormatPair pair, const DeviceScope& scope, const Problem& problem, int sms) {
-  visit_operand_formats(pair, [&](auto formats) { launch(formats, scope, problem, sms); });
+void dispatch(const Problem& problem, int max_sms, Queue queue) {
+  const DeviceScope scope(queue);
+  const GemmKernels kernels = scope.gemm_kernels();
+  if constexpr (RAGTILE_HOPPER_ARCHITECTURES > 0) {
+    if (kernels == GemmKernels::kHopper) sm90::run(scope, problem, scope.sms(max_sms));
+  }
+  if constexpr (RAGTILE_PORTABLE_ARCHITECTURES > 0) {
+    if (kernels == GemmKernels::kPortable) sm80::run(scope, problem, scope.sms(max_sms));
+  }
 }
 
 }  // namespace
 
-void run(const StreamingGemm& problem, Queue queue) {
-  const DeviceScope scope(queue);
-  launch_by_formats(problem.formats(), scope, problem, scope.hopper_sms(problem.max_sms));
-}
-
-void run(const MGroupedGemm& problem, Queue queue) {
-  const DeviceScope scope(queue);
-  const int sms = scope.hopper_sms(problem.max_sms);
-  if (problem.groups.kind == Groups::Kind::kWhole && !problem.b.empty()) {
-    const StreamingGemm dense = StreamingGemm::dense(problem);
-    if (sm90::streaming::pays_for(dense, sms)) {
-      return launch_by_formats(dense.formats(), scope, dense, sms);
-    }
-  }
-  launch_by_formats(problem.formats(), scope, problem, sms);
-}
-
-void run(const KGroupedGemm& problem, Queue queue) {
-  const DeviceScope scope(queue);
-  const int sms = scope.hopper_sms(problem.max_sms);
-  sm90::choose_wide_or_paired(KGrouped::output_rows(problem), problem.out.columns, sms,
-                              [&]<class Geometry>(Geometry) {
-                                sm90::launch_fp8_gemm<Geometry, KGrouped>(scope, problem, sms);
-                              });
-}
-
+void run(const MGroupedGemm& problem, Queue queue) { dispatch(problem, problem.max_sms, queue); }
+void run(const KGroupedGemm& problem, Queue queue) { dispatch(problem, problem.max_sms, queue); }
+void run(const StreamingGemm& problem, Queue queue) { dispatch(problem, problem.max_sms, queue); }
+void run(const GatedGemm& problem, Queue queue) { dispatch(problem, problem.gemm.max_sms, queue); }
 void run(const GatheringGemm& problem, Queue queue) {
-  const DeviceScope scope(queue);
-  const int sms = scope.hopper_sms(problem.gemm.max_sms);
-  sm90::choose_wide_or_paired(problem.gemm.groups, problem.gemm.out.columns, sms,
-                              [&]<class Geometry>(Geometry) {
-                                sm90::launch_gathering_gemm<Geometry>(scope, problem, sms);
-                              });
-}
-
-void run(const GatedGemm& problem, Queue queue) {
-  const DeviceScope scope(queue);
-  launch_by_formats(problem.gemm.formats(), scope, problem, scope.hopper_sms(problem.gemm.max_sms));
+  dispatch(problem, problem.gemm.max_sms, queue);
 }
 
 void check_groups(const Groups& groups, Queue queue) {

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/threads.cuh"
-#include "cuda/ptx/wgmma.cuh"
 #include "formats/folded_mxfp4.hpp"
 
 namespace ragtile::gpu {

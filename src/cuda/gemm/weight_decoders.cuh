@@ -6,8 +6,8 @@
 #pragma once
 
 #include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/threads.cuh"
-#include "cuda/ptx/wgmma.cuh"
 
 namespace ragtile::gpu {
 

@@ -1,6 +1,6 @@
 // A stable counting sort in one launch, with no memory of its own. A cluster reads all the ids and
 // places the slots of some experts, so clusters never wait for each other. Each of its warps takes
-// one range of the slots, in order.
+// one range of the slots, in order. On GPUs other than Hopper, a cluster is a single block.
 #include "cuda/common/scan.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/runtime/launch.hpp"
@@ -56,6 +56,16 @@ struct Tables {
   uint32_t first_row[kBins];  // of this block's slots
 };
 
+#if __CUDA_ARCH__ == 900
+__device__ __forceinline__ void synchronize_cluster() { ptx::barrier_cluster_shared(); }
+__device__ __forceinline__ uint32_t read_in_block(const uint32_t& word, int block) {
+  return ptx::ld_shared_cluster(word, block);
+}
+#else
+__device__ __forceinline__ void synchronize_cluster() { __syncthreads(); }
+__device__ __forceinline__ uint32_t read_in_block(const uint32_t& word, int) { return word; }
+#endif
+
 // Turns the counts into rows. Thread i takes bin i.
 __device__ __forceinline__ void assign_rows(const Sort& sort, Tables& tables) {
   const uint32_t bin = threadIdx.x;
@@ -69,7 +79,7 @@ __device__ __forceinline__ void assign_rows(const Sort& sort, Tables& tables) {
     }
     tables.in_block[bin] = count;
   }
-  ptx::barrier_cluster_shared();
+  synchronize_cluster();
 
   uint32_t end = 0;
   uint32_t from_this_block_on = 0;
@@ -77,15 +87,14 @@ __device__ __forceinline__ void assign_rows(const Sort& sort, Tables& tables) {
     uint32_t count = 0;
 #pragma unroll
     for (uint32_t block = 0; block < kMostBlocks; ++block) {
-      const uint32_t theirs =
-          block < gridDim.x ? ptx::ld_shared_cluster(tables.in_block[bin], block) : 0;
+      const uint32_t theirs = block < gridDim.x ? read_in_block(tables.in_block[bin], block) : 0;
       count += theirs;
       if (block >= blockIdx.x) from_this_block_on += theirs;
     }
     end = warp_inclusive_sum(count);
     if (ptx::lane() == kWarpThreads - 1) tables.in_bins_of_warp[bin / kWarpThreads] = end;
   }
-  ptx::barrier_cluster_shared();  // also keeps each block until the others have read it
+  synchronize_cluster();  // also keeps each block until the others have read it
 
   if (bin < kBins) {
     for (uint32_t warp = 0; warp < bin / kWarpThreads; ++warp) end += tables.in_bins_of_warp[warp];
@@ -135,13 +144,12 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
 
 void run(const Sort& sort, Queue queue) {
   const DeviceScope scope(queue);
-  scope.require_hopper();
   const auto kernel =
       sort.ids.view.dtype == RAGTILE_DTYPE_INT64 ? sort_kernel<int64_t> : sort_kernel<int32_t>;
   LaunchShape shape{dim3(kMostBlocks, ceil_div(sort.ids.experts, kExpertsEach)), kThreads,
                     sizeof(Tables)};
   shape.cluster_blocks =
-      sort.ids.slots() > kThreads
+      scope.gemm_kernels() == GemmKernels::kHopper && sort.ids.slots() > kThreads
           ? min(largest_cluster(scope, reinterpret_cast<const void*>(kernel), shape), kMostBlocks)
           : 1;
   shape.grid.x = shape.cluster_blocks;

@@ -46,15 +46,19 @@ __device__ __forceinline__ uint32_t repeat_half(uint32_t pair, int half) {
   return pair;
 }
 
-// Two BFloat16 products, subnormals kept. Needs sm_90.
-__device__ __forceinline__ uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
 __device__ __forceinline__ uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
+}
+
+// Two BFloat16 products, subnormals kept.
+__device__ __forceinline__ uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 900
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  return fma_bf16x2(a, b, 0x8000'8000);  // adding -0 changes nothing
+#endif
 }
 
 // For each number in a word, the larger magnitude, or NaN if either is. Its sign means nothing.
@@ -106,6 +110,19 @@ __device__ __forceinline__ uint32_t encode_word(formats::E2M1, const float* x) {
   return (biased - bits_of(formats::E2M1::kRounder) * 0x1111'1111) | (top_nibbles & 0x8888'8888);
 }
 
+// Turns the first or second half of a word of E4M3 into two Float16 that are exactly
+// kWidenedShrunkBy times too small. It is for GPUs that cannot convert FP8.
+constexpr float kWidenedShrunkBy = 256;
+
+__device__ __forceinline__ uint32_t widen_e4m3(uint32_t word, int half) {
+  const uint32_t codes = prmt(word, 0, half == 0 ? 0x4140 : 0x4342);
+  // Shifting puts the sign in the exponent's top bit, and a carry moves it on. That bit must end up
+  // set only for NaN, which is the one magnitude that carries into it.
+  const uint32_t with_sign = codes * 0x80 + 0x4000'4000;
+  const uint32_t incremented = codes * 0x80 + 0x0080'0080;
+  return with_sign ^ (~incremented & 0x4000'4000);
+}
+
 __device__ __forceinline__ void decode_word(formats::E4M3, uint32_t word, float* values) {
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {
@@ -114,8 +131,8 @@ __device__ __forceinline__ void decode_word(formats::E4M3, uint32_t word, float*
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(word >> 8 * i)));
     const float2 pair = unpack_halves<formats::Float16>(halves);
 #else
-    const float2 pair = {formats::E4M3::decode(word >> 8 * i),
-                         formats::E4M3::decode(word >> 8 * (i + 1))};
+    const float2 shrunk = unpack_halves<formats::Float16>(widen_e4m3(word, i / 2));
+    const float2 pair = {shrunk.x * kWidenedShrunkBy, shrunk.y * kWidenedShrunkBy};
 #endif
     values[i] = pair.x;
     values[i + 1] = pair.y;

@@ -132,6 +132,26 @@ __device__ __forceinline__ void cp_async_wait_all() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+__device__ __forceinline__ void cp_async_commit_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all of this thread's groups but the latest kPending.
+template <int kPending>
+__device__ __forceinline__ void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// If `enabled`, copies 16 bytes past the L1, and brings the rest of their cache line to the L2.
+__device__ __forceinline__ void cp_async_l2_128b_if(bool enabled, uint32_t destination,
+                                                    const void* source) {
+  asm volatile(
+      "{\n .reg .pred p;\n setp.ne.b32 p, %2, 0;\n @p "
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16;\n}" ::"r"(destination),
+      "l"(source), "r"(int{enabled})
+      : "memory");
+}
+
 // If `enabled`, copies 16 bytes past the L1, or writes zeros. A branch would keep it from
 // overlapping the next copy.
 __device__ __forceinline__ void cp_async_if(bool enabled, uint32_t destination, const void* source,

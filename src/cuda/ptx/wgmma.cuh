@@ -1,29 +1,12 @@
 // Hopper's warpgroup matrix multiply, for E4M3 and BF16.
 #pragma once
 
+#include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/shared.cuh"
 
 namespace ragtile::gpu::ptx {
 
 constexpr int kWgmmaKBytes = 32;
-constexpr int kRowLanes = 4;  // that share a row of a register operand or of a result
-
-// One thread's part of a result with 64 rows. In its warp's 16 rows, value 4i + 2h + j is at row
-// lane / 4 + 8h and column 8i + 2 (lane % 4) + j.
-template <int kColumns>
-struct Fragment {
-  static constexpr int kSize = kColumns / 2;
-  float values[kSize];
-
-  static constexpr __device__ int column_in_row(int index, int lane) {
-    return index / 2 * 8 + lane % kRowLanes * 2 + index % 2;
-  }
-
-  // The thread's value number `index` in the first or second of its two rows.
-  [[nodiscard]] __device__ float in_row(int half, int index) const {
-    return values[index / 2 * 4 + half * 2 + index % 2];
-  }
-};
 
 // Where a swizzled box of FP32 rows has a lane's values `index` and `index + 1`.
 __device__ __forceinline__ uint32_t offset_of_floats(int lane, int index) {
@@ -123,9 +106,6 @@ RAGTILE_DEFINE_WIDTH(16, "{%8, %9, %10, %11}, %12", "%13")
 RAGTILE_DEFINE_WIDTH(32, "{%16, %17, %18, %19}, %20", "%21")
 RAGTILE_DEFINE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")
 RAGTILE_DEFINE_WIDTH(128, "{%64, %65, %66, %67}, %68", "%69")
-
-// A warp's register operands for 128 elements of K in E4M3.
-using KBlockFragments = uint4[128 / kWgmmaKBytes];
 
 // Starts product = a * b^T over those elements, as one commit.
 template <int kColumns>

@@ -2,8 +2,6 @@
 
 #include <map>
 
-#include "cuda/runtime/device.hpp"
-
 namespace ragtile::gpu {
 namespace {
 
@@ -26,9 +24,11 @@ bool Context::prepare(const void* kernel, int shared_bytes) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
   if (shared_bytes > 0) {
+    // Code that is not Hopper's gets the same limit everywhere, so that any GPU can test it.
+    const size_t limit =
+        attributes.ptxVersion == 90 ? properties.sharedMemPerBlockOptin : kPortableSharedBytes;
     // A later launch may ask for more, and an SM is shared only by kernels that split its L1 alike.
-    const auto most =
-        static_cast<int>(properties.sharedMemPerBlockOptin - attributes.sharedSizeBytes);
+    const auto most = static_cast<int>(limit - attributes.sharedSizeBytes);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
           "reserve shared memory");
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -60,10 +60,11 @@ DeviceScope::DeviceScope(Queue queue)
       stream_(static_cast<cudaStream_t>(queue.stream)),
       device_(queue.device) {}
 
-void DeviceScope::require_hopper() const { gpu::require_hopper(context_.properties, device_); }
+GemmKernels DeviceScope::gemm_kernels() const {
+  return gpu::gemm_kernels(context_.properties, device_);
+}
 
-int DeviceScope::hopper_sms(int max_sms) const {
-  require_hopper();
+int DeviceScope::sms(int max_sms) const {
   const int all = context_.properties.multiProcessorCount;
   return max_sms > 0 ? min(max_sms, all) : all;
 }

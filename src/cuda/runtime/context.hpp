@@ -4,11 +4,14 @@
 #include <optional>
 #include <unordered_map>
 
-#include "cuda/backend.hpp"
 #include "cuda/runtime/counters.hpp"
+#include "cuda/runtime/device.hpp"
 #include "cuda/runtime/driver.hpp"
 
 namespace ragtile::gpu {
+
+// The most shared memory that a block can have on every GPU from sm_80 on.
+constexpr size_t kPortableSharedBytes = size_t{99} * 1024;
 
 // All that the library remembers. There is one for each CUDA context, so that several GPUs, and a
 // GPU that was reset, share nothing.
@@ -35,9 +38,9 @@ class DeviceScope {
 
   [[nodiscard]] Context& context() const { return context_; }
   [[nodiscard]] cudaStream_t stream() const { return stream_; }
-  void require_hopper() const;
-  // Requires a Hopper GPU, and returns how many of its SMs a kernel may use. 0 sets no limit.
-  [[nodiscard]] int hopper_sms(int max_sms) const;
+  [[nodiscard]] GemmKernels gemm_kernels() const;
+  // How many SMs a kernel may use. 0 sets no limit.
+  [[nodiscard]] int sms(int max_sms) const;
 
  private:
   class Switch {

@@ -3,10 +3,13 @@
 
 #include <cuda_runtime_api.h>
 
+#include "cuda/backend.hpp"
+
 namespace ragtile::gpu {
 
 cudaDeviceProp properties_of(int device);
 
-void require_hopper(const cudaDeviceProp& gpu, int device);
+// The one rule for which kernels multiply on a GPU. It fails if the build has no code for it.
+GemmKernels gemm_kernels(const cudaDeviceProp& gpu, int device);
 
 }  // namespace ragtile::gpu

@@ -265,6 +265,15 @@ def test_a_device_without_kernels_stays_with_vllm(log):
 
 
 @pytest.mark.usefixtures("any_vllm_kernel")
+def test_the_portable_kernels_take_a_layer_only_when_asked_to(log, monkeypatch):
+    monkeypatch.setattr("ragtile.gemm_kernels", lambda _: "portable")
+    assert not isinstance(build(quant_config(FP8)).quant_method, RagtileMethod)
+    assert "set RAGTILE_PORTABLE_KERNELS=1" in log[0]
+    monkeypatch.setenv("RAGTILE_PORTABLE_KERNELS", "1")
+    assert isinstance(build(quant_config(FP8)).quant_method, RagtileMethod)
+
+
+@pytest.mark.usefixtures("any_vllm_kernel")
 def test_a_model_that_normalizes_each_experts_result_stays_with_vllm(log):
     engine = VllmConfig()
     engine.model_config = SimpleNamespace(hf_config=SimpleNamespace(model_type="ergo"))
@@ -280,7 +289,8 @@ def test_the_option_for_fp8_activations_must_be_0_or_1_for_any_weights(monkeypat
 
 
 def test_rays_workers_get_both_variables():
-    assert {"RAGTILE_VLLM", "RAGTILE_FP8_ACTIVATIONS"} <= get_env_vars_to_copy()
+    switches = {"RAGTILE_VLLM", "RAGTILE_FP8_ACTIVATIONS", "RAGTILE_PORTABLE_KERNELS"}
+    assert switches <= get_env_vars_to_copy()
 
 
 def test_compiled_graphs_are_cached_apart_from_stock_vllms():

@@ -30,15 +30,18 @@ def _read_rate(device: torch.device) -> float:
 
 
 def _matmul_rate(device: torch.device) -> float:
-    """Dense FP8 with one scale and fast accumulation on a GPU; FP32 on a CPU."""
+    """Dense FP8 with one scale and fast accumulation; BF16 on a GPU without FP8; FP32 on a CPU."""
+    has_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
     size = 8192 if device.type == "cuda" else 2048
     a, b = (torch.randn(size, size, device=device) for _ in range(2))
-    if device.type == "cuda":
+    if has_fp8:
         a, b = ((x * (448 / x.abs().max())).to(torch.float8_e4m3fn) for x in (a, b))
+    elif device.type == "cuda":
+        a, b = a.bfloat16(), b.bfloat16()
     one = torch.ones((), device=device)
 
     def multiply() -> torch.Tensor:
-        if device.type == "cpu":
+        if not has_fp8:
             return a @ b.T
         return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
 

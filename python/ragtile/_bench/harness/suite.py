@@ -57,7 +57,5 @@ class Suite(Generic[_Problem]):
     # What the suite adds to the report's summary.
     summary: Callable[[Sequence[Row], Conditions], dict[str, float]] = lambda _rows, _conditions: {}
     draw: plots.Draw = plots.speed_ups_by_problem
-    # Whether a GPU must be able to run the GEMM, and not only the quantizers.
-    needs_gemm: bool = True
     needs_gpu: bool = False
     needs_package: str | None = None

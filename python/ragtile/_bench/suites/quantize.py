@@ -43,5 +43,5 @@ def _rows(problem: Conversion, conditions: Conditions) -> list[Row]:
     return [row]
 
 
-SUITE = Suite(problems=conversions, peers=lambda _: _PEERS, rows=_rows, needs_gemm=False)
-VARIANTS = Suite(problems=variants, peers=lambda _: ["cast"], rows=_rows, needs_gemm=False)
+SUITE = Suite(problems=conversions, peers=lambda _: _PEERS, rows=_rows)
+VARIANTS = Suite(problems=variants, peers=lambda _: ["cast"], rows=_rows)

@@ -189,7 +189,7 @@ def _quantizing(
 ) -> Weights:
     writer, architecture = writer_for(format, "huggingface"), Architecture(model, source.headers)
     selection = Selection(source, architecture, format, writer, include, exclude)
-    device = torch.device("cuda" if runs_on_gpu(needs_gemm=False) else "cpu")
+    device = torch.device("cuda" if runs_on_gpu() else "cpu")
     return WeightQuantizer(source, selection, format, method, {}, device)
 
 

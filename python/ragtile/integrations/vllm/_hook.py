@@ -15,7 +15,7 @@ from vllm import envs
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 import ragtile
-from ragtile.integrations._engines import FP8_ACTIVATIONS, CannotServeError
+from ragtile.integrations._engines import FP8_ACTIVATIONS, PORTABLE_KERNELS, CannotServeError
 from ragtile.integrations.vllm._method import LOG, adopt, check_interfaces
 from ragtile.integrations.vllm._plan import check_engine, make_plan
 
@@ -75,4 +75,5 @@ def install() -> None:
     envs.environment_variables["RAGTILE_VLLM"] = lambda: ragtile.__version__
     # They are also the variables that vLLM copies to Ray's workers.
     envs.environment_variables[FP8_ACTIVATIONS] = lambda: os.environ.get(FP8_ACTIVATIONS)
+    envs.environment_variables[PORTABLE_KERNELS] = lambda: os.environ.get(PORTABLE_KERNELS)
     RoutedExperts._get_quant_method, RoutedExperts.__init__ = get_quant_method, init

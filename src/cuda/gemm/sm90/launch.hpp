@@ -4,7 +4,7 @@
 #include "ops/moe/plan.hpp"
 #include "schedule/products.hpp"
 #include "schedule/sm90.hpp"
-#include "schedule/streaming.hpp"
+#include "schedule/sm90_streaming.hpp"
 
 namespace ragtile::gpu {
 class DeviceScope;

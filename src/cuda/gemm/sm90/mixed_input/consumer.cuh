@@ -2,7 +2,7 @@
 // so the decoded weights are A and the result is transposed. A warpgroup takes one n subtile.
 #pragma once
 
-#include "cuda/gemm/sm90/mixed_input/epilogue.cuh"
+#include "cuda/gemm/sm90/mixed_input/storage.cuh"
 
 namespace ragtile::gpu::sm90 {
 

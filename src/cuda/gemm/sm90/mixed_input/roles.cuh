@@ -73,14 +73,16 @@ void launch_mixed_input_gemm(const DeviceScope& scope, const MGroupedGemm& probl
       describe_loads(scope, problem, Geometry::kSubtileColumns, Geometry::kWeightRowBytes),
       problem.weights};
   visit_float(problem.out.dtype, [&]<class Out>(Out) {
-    launch_roles<MixedInputRoles<Rows, Format, MixedInput, PlainMixedInputEpilogue<Out>>>(
+    launch_roles<MixedInputRoles<Rows, Format, MixedInput,
+                                 PlainTransposedEpilogue<Out, MixedInputParameters>>>(
         scope, parameters, sms);
   });
 }
 
 template <class Rows, class Format>
 void launch_gated_mixed_input_gemm(const DeviceScope& scope, const GatedGemm& problem, int sms) {
-  using Roles = MixedInputRoles<Rows, Format, GatedMixedInput, GatedMixedInputEpilogue>;
+  using Roles = MixedInputRoles<Rows, Format, GatedMixedInput,
+                                GatedTransposedEpilogue<GatedMixedInputParameters>>;
   const GatedMixedInputParameters parameters{
       {describe_loads<typename Roles::Geometry, typename Roles::Product>(scope, problem),
        problem.gemm.weights},

@@ -2,16 +2,10 @@
 #pragma once
 
 #include "cuda/gemm/sm90/row_gather.cuh"
+#include "cuda/gemm/transposed_epilogues.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace ragtile::gpu::sm90 {
-
-// A thread's two rows in each of two wgmmas are four neighbouring weight rows.
-constexpr int kProducts = 2;
-constexpr int kColumnsEach = 2 * kProducts;
-
-template <int kRows>
-using TransposedAccumulator = ptx::Fragment<kRows>[kProducts];
 
 // The weight rows of a consumer thread. To spread a warp over the banks, threads take their rows in
 // `kOrders` different orders. Loads of 16 bytes need two. Narrower ones need four, which costs more

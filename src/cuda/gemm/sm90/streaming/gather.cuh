@@ -2,15 +2,10 @@
 // copies no row twice, at the price of more instructions for each.
 #pragma once
 
+#include "cuda/gemm/row_list.hpp"
 #include "cuda/gemm/sm90/warps.cuh"
 
 namespace ragtile::gpu::sm90::streaming {
-
-// Some rows of a matrix, whose numbers are in shared memory.
-struct RowList {
-  const int32_t* numbers;
-  int32_t count;
-};
 
 // Fills boxes that lie side by side along K, as TMA would. Bytes past a row's end become zero. Rows
 // past the list's end keep their old bytes, which reach only results that are dropped.

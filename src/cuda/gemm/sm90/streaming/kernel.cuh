@@ -10,7 +10,7 @@
 //   operand empty  each consumer warp                                        the stage's producer
 #pragma once
 
-#include "cuda/gemm/sm90/streaming/epilogue.cuh"
+#include "cuda/gemm/sm90/streaming/operands.cuh"
 #include "cuda/runtime/launch.hpp"
 
 namespace ragtile::gpu::sm90::streaming {

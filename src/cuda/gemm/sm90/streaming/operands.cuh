@@ -1,8 +1,10 @@
 // What a family of the streaming kernel must say, and what both families share.
 #pragma once
 
-#include "cuda/gemm/sm90/streaming/chunks.cuh"
+#include "cuda/gemm/sm90/streaming/gather.cuh"
+#include "cuda/gemm/streaming/epilogue.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "schedule/sm90_streaming.hpp"
 
 namespace ragtile::gpu::sm90::streaming {
 
@@ -21,44 +23,27 @@ struct StageBoxes {
   Box<Geometry::kRows> a[kRowBoxes];
 };
 
-template <class Geometry>
-using Accumulator = ptx::Fragment<Geometry::kRows>;
-
 // Each function is called by a whole warp.
 template <class Type>
-concept Operands = requires(
-    const StreamingGemm& problem, const StageCoordinate& at, typename Type::Stage& stage,
-    typename Type::Scales& scales, const typename Type::WeightScaleLoader loader,
-    const typename Type::Consumer consumer, Accumulator<typename Type::Geometry>& accumulator,
-    typename Type::Tables& tables, int32_t expert, uint32_t row) {
-  typename Type::Number;  // an element of `stage.a`
-  { Type::kStageK } -> std::convertible_to<int>;
-  { Type::kReadsStageByLoads } -> std::convertible_to<bool>;  // and not only by wgmma
-  // The zero that is added without a bias. Its sign must give the grouped kernel's zeros.
-  { Type::kNoBias } -> std::convertible_to<float>;
-  // The rows are loaded between these two calls. The host makes the loader from the problem.
-  loader.finish(loader.start(problem, at, scales.b), scales.b);
-  // Loads the rows and their scales, or only the scales if TMA brings the rows.
-  Type::load_rows(problem, at, stage, scales);
-  tables.init();
-  requires std::constructible_from<typename Type::Consumer, const StreamingGemm&,
-                                   typename Type::Tables&>;
-  // Leaves no wgmma in flight.
-  consumer.multiply(accumulator, at, stage, scales);
-  // It may depend on the weight row only if there is a global scale.
-  { Type::kHasGlobalScale } -> std::convertible_to<bool>;
-  { Type::output_scale(problem, expert, row) } -> std::same_as<float>;
-};
-
-// A consumer thread holds results for two columns of a tile, which are eight apart.
-__device__ __forceinline__ uint32_t own_column(int half = 0) {
-  return threadIdx.x / kWarpThreads * kWarpRows + ptx::lane() / ptx::kRowLanes + half * 8;
-}
-
-// Columns past the last stand for the last, so that they may be read.
-__device__ __forceinline__ uint32_t weight_row(const StreamingGemm& problem, uint32_t column) {
-  return problem.interleaving.stored_row(min<uint32_t>(column, problem.weights.data.rows - 1));
-}
+concept Operands =
+    OutputScaling<Type> &&
+    requires(const StreamingGemm& problem, const StageCoordinate& at, typename Type::Stage& stage,
+             typename Type::Scales& scales, const typename Type::WeightScaleLoader loader,
+             const typename Type::Consumer consumer,
+             Accumulator<typename Type::Geometry>& accumulator, typename Type::Tables& tables) {
+      typename Type::Number;  // an element of `stage.a`
+      { Type::kStageK } -> std::convertible_to<int>;
+      { Type::kReadsStageByLoads } -> std::convertible_to<bool>;  // and not only by wgmma
+      // The rows are loaded between these two calls. The host makes the loader from the problem.
+      loader.finish(loader.start(problem, at, scales.b), scales.b);
+      // Loads the rows and their scales, or only the scales if TMA brings the rows.
+      Type::load_rows(problem, at, stage, scales);
+      tables.init();
+      requires std::constructible_from<typename Type::Consumer, const StreamingGemm&,
+                                       typename Type::Tables&>;
+      // Leaves no wgmma in flight.
+      consumer.multiply(accumulator, at, stage, scales);
+    };
 
 // The rows of a dense product are consecutive, so TMA brings them.
 template <class Number, int kRows, int kBoxes>

@@ -1,13 +1,22 @@
-// The epilogues of mixed input. A thread holds four neighbouring columns of the output, so it
-// stores them with no staging.
+// The epilogues of grouped kernels whose MMAs take the weights first. A thread holds four
+// neighbouring columns of the output, so it stores them with no staging.
 #pragma once
 
 #include "cuda/common/vector.cuh"
-#include "cuda/gemm/sm90/mixed_input/storage.cuh"
 #include "cuda/ptx/math.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "formats/table.hpp"
+#include "ops/moe/gating.hpp"
+#include "schedule/products.hpp"
 
-namespace ragtile::gpu::sm90 {
+namespace ragtile::gpu {
+
+// A thread's two rows in each of two MMAs are four neighbouring weight rows.
+constexpr int kProducts = 2;
+constexpr int kColumnsEach = 2 * kProducts;
+
+template <int kRows>
+using TransposedAccumulator = ptx::Fragment<kRows>[kProducts];
 
 using ColumnFloats = float[kColumnsEach];
 
@@ -52,10 +61,11 @@ struct ThreadPatch {
   }
 };
 
-template <class OutType>
-struct PlainMixedInputEpilogue {
+// The parameters have a `problem`.
+template <class OutType, class ParametersType, GemmProduct Product = MGrouped>
+struct PlainTransposedEpilogue {
   using Out = OutType;
-  using Parameters = MixedInputParameters;
+  using Parameters = ParametersType;
 
   template <int kRows>
   static __device__ __forceinline__ void store(const Parameters& parameters,
@@ -72,37 +82,58 @@ struct PlainMixedInputEpilogue {
       });
       patch.reorder(bias);
     }
+    const View out = problem.out.with_dense_rows();
+    const uint32_t matrix = Product::out_matrix(patch.group);
     const auto store_rows = [&](auto store_row) {
 #pragma unroll
       for (int i = 0; i < kRows / ptx::kRowLanes; ++i) {
+        if (kCanAccumulate<Product, Out> && problem.accumulate) {  // then there is no bias
+          Vector<Out, kColumnsEach> previous;
+          previous.load(out, {matrix, patch.first_row + patch.row_of(i), patch.column});
+          previous.unpack(bias);
+          patch.reorder(bias);
+        }
         const auto vector = patch.result<Out, kRows>(accumulator, i, scales, bias);
         if (patch.row_of(i) < patch.rows) store_row(vector, patch.row_of(i));
       }
     };
-    const View out = problem.out.with_dense_rows();
     if (Vector<Out, kColumnsEach>::is_whole_in_every_row(out, patch.column)) {
-      Out* const first = out.at<Out>(0, patch.first_row, patch.column);
+      Out* const first = out.at<Out>(matrix, patch.first_row, patch.column);
       store_rows(
           [&](const auto& vector, int row) { vector.store_whole(first + row * out.row_stride); });
     } else {
       store_rows([&](const auto& vector, int row) {
-        vector.store(out, {0, patch.first_row + row, patch.column});
+        vector.store(out, {matrix, patch.first_row + row, patch.column});
       });
     }
   }
 };
 
 // A thread's columns are gate, up, gate and up. They are rounded to BF16 first, as they are between
-// the unfused kernels.
-struct GatedMixedInputEpilogue {
+// the unfused kernels. The parameters also have an `interleaving` and a `gating`.
+template <class ParametersType>
+struct GatedTransposedEpilogue {
   using Out = formats::BFloat16;
-  using Parameters = GatedMixedInputParameters;
+  using Parameters = ParametersType;
+
+  template <int kRows>
+  using Preactivations = Vector<Out, kColumnsEach>[kRows / ptx::kRowLanes];
 
   template <int kRows>
   static __device__ __forceinline__ void store(const Parameters& parameters,
                                                const ThreadPatch& patch,
                                                const TransposedAccumulator<kRows>& accumulator,
                                                const ColumnFloats& scales) {
+    Preactivations<kRows> inputs;
+    preactivate<kRows>(parameters, patch, accumulator, scales, inputs);
+    gate(parameters.gating, parameters.problem.out.with_dense_rows(), patch, inputs);
+  }
+
+  template <int kRows>
+  static __device__ __forceinline__ void preactivate(
+      const Parameters& parameters, const ThreadPatch& patch,
+      const TransposedAccumulator<kRows>& accumulator, const ColumnFloats& scales,
+      Preactivations<kRows>& inputs) {
     const View& view = parameters.problem.bias;
     ColumnFloats bias = {};
     if (view.present()) {
@@ -116,26 +147,21 @@ struct GatedMixedInputEpilogue {
       });
       patch.reorder(bias);
     }
-    Input inputs[kRows / ptx::kRowLanes];
 #pragma unroll
     for (int i = 0; i < kRows / ptx::kRowLanes; ++i)
       inputs[i] = patch.result<Out, kRows>(accumulator, i, scales, bias);
-    gate(parameters, patch, inputs);
   }
-
- private:
-  using Input = Vector<Out, kColumnsEach>;
 
   // Unrolled over all the rows, the code would take microseconds to fetch. So a loop takes a few at
   // a time, and moves the rest up. The output's rows are padded, so a pair may pass their end.
   template <int kCount>
-  static __device__ __forceinline__ void gate(const Parameters& parameters,
-                                              const ThreadPatch& patch, Input (&inputs)[kCount]) {
+  static __device__ __forceinline__ void gate(const Gating& gating, const View& out,
+                                              const ThreadPatch& patch,
+                                              Vector<Out, kColumnsEach> (&inputs)[kCount]) {
     constexpr int kBatch = max(kCount / 4, 2);
     constexpr int kBatchRows = ThreadPatch::row_of(kBatch);
-    const View out = parameters.problem.out.with_dense_rows();
     if (patch.column / 2 >= out.columns) return;
-    parameters.gating.visit([&](const Gating& known) {
+    gating.visit([&](const Gating& known) {
       Out* first = out.at<Out>(0, patch.first_row, patch.column / 2);
 #pragma unroll 1
       for (int rows = patch.rows; rows > 0;
@@ -158,4 +184,4 @@ struct GatedMixedInputEpilogue {
   }
 };
 
-}  // namespace ragtile::gpu::sm90
+}  // namespace ragtile::gpu

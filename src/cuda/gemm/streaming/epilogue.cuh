@@ -1,11 +1,36 @@
 // Takes a tile's accumulators to the output. They are transposed: their rows are its columns.
 #pragma once
 
-#include "cuda/gemm/sm90/streaming/operands.cuh"
+#include <concepts>
+
+#include "cuda/gemm/streaming/chunks.cuh"
 #include "cuda/ptx/convert.cuh"
 #include "cuda/ptx/math.cuh"
+#include "cuda/ptx/mma.cuh"
 
-namespace ragtile::gpu::sm90::streaming {
+namespace ragtile::gpu::streaming {
+
+template <class Geometry>
+using Accumulator = ptx::Fragment<Geometry::kRows>;
+
+template <class Family>
+concept OutputScaling = requires(const StreamingGemm& problem, int32_t expert, uint32_t row) {
+  // The zero that is added without a bias. Its sign must give the grouped kernel's zeros.
+  { Family::kNoBias } -> std::convertible_to<float>;
+  // The scale may depend on the weight row only if there is a global scale.
+  { Family::kHasGlobalScale } -> std::convertible_to<bool>;
+  { Family::output_scale(problem, expert, row) } -> std::same_as<float>;
+};
+
+// A consumer thread holds results for two columns of a tile, which are eight apart.
+__device__ __forceinline__ uint32_t own_column(int half = 0) {
+  return threadIdx.x / kWarpThreads * ptx::kMmaM + ptx::lane() / ptx::kRowLanes + half * 8;
+}
+
+// Columns past the last stand for the last, so that they may be read.
+__device__ __forceinline__ uint32_t weight_row(const StreamingGemm& problem, uint32_t column) {
+  return problem.interleaving.stored_row(min<uint32_t>(column, problem.weights.data.rows - 1));
+}
 
 template <class Number>
 __device__ __forceinline__ Number rounded(float value) {
@@ -17,7 +42,7 @@ __device__ __forceinline__ Number rounded(float value) {
 }
 
 // For a consumer warp, and the tiles of one chunk.
-template <Operands Family>
+template <OutputScaling Family>
 class Epilogue {
   using Results = Accumulator<typename Family::Geometry>;
   static constexpr int kOwnRows = Results::kSize / 2;
@@ -110,4 +135,4 @@ class Epilogue {
   float bias_[2] = {Family::kNoBias, Family::kNoBias};
 };
 
-}  // namespace ragtile::gpu::sm90::streaming
+}  // namespace ragtile::gpu::streaming

@@ -1,0 +1,126 @@
+// Chooses the epilogue of the portable grouped kernel when it runs, so that few kernels are built.
+#pragma once
+
+#include "cuda/gemm/sm80/mainloop.cuh"
+#include "cuda/gemm/transposed_epilogues.cuh"
+
+namespace ragtile::gpu::sm80 {
+
+struct GroupedParameters : Operands {
+  GemmProblem problem;
+  const int32_t* row_tokens;
+  uint32_t* counter;
+  bool is_gated;
+  // As in GatedOutput.
+  Gating gating;
+  View out_scales;
+  View preactivations;
+};
+
+// Where a tile's activations wait to be quantized. They are one k block of the next GEMM's rows.
+template <class Geometry>
+struct Activations {
+  static constexpr int kRowStride = kBlockK + 16;  // spreads a warp's rows over the banks
+
+  alignas(16) formats::BFloat16 rows[Geometry::kRows][kRowStride];
+};
+
+template <Family Pair, GemmProduct Product>
+class GroupedEpilogue {
+  using Geometry = typename Pair::Geometry;
+  using Gated = GatedTransposedEpilogue<GroupedParameters>;
+  static constexpr int kRows = Geometry::kRows;
+
+ public:
+  static constexpr bool kCanQuantize =
+      std::same_as<typename Pair::WeightFormat, formats::Fp8_1x128> && !Product::kKGrouped;
+  static_assert(!kCanQuantize || Geometry::kTileColumns == 2 * kBlockK);
+
+  static RAGTILE_HOST_DEVICE bool quantizes(const GroupedParameters& parameters) {
+    return kCanQuantize && parameters.out_scales.present();
+  }
+
+  __device__ GroupedEpilogue(const GroupedParameters& parameters, const Tile& tile,
+                             Activations<Geometry>& activations)
+      : parameters_(parameters), tile_(tile), activations_(activations) {}
+
+  __device__ __forceinline__ void store(uint32_t column,
+                                        const TransposedAccumulator<kRows>& accumulator) const {
+    const int own_row = ptx::laneid() % ptx::kRowLanes * 2;
+    const ThreadPatch patch{static_cast<uint32_t>(tile_.group),
+                            column + column_at<Geometry>(own_place<Geometry>()),
+                            static_cast<uint32_t>(tile_.row + own_row), tile_.rows - own_row, 0};
+    ColumnFloats scales;
+#pragma unroll
+    for (int i = 0; i < kColumnsEach; ++i) {
+      const uint32_t row = weight_row<Geometry>(parameters_, column, own_place<Geometry>(i));
+      scales[i] =
+          Pair::kShrunkBy *
+          parameters_.weights.template context<typename Pair::WeightFormat>(patch.group, row)
+              .global_scale;
+    }
+    if (!Product::kKGrouped && parameters_.is_gated) return store_gated(patch, accumulator, scales);
+    visit_float(parameters_.problem.out.dtype, [&]<class Out>(Out) {
+      PlainTransposedEpilogue<Out, GroupedParameters, Product>::template store<kRows>(
+          parameters_, patch, accumulator, scales);
+    });
+  }
+
+  // Call it after the tile's last `store` and a barrier.
+  __device__ __forceinline__ void finish() const {
+    if (!quantizes(parameters_)) return;
+    const int own = ptx::lane() * KBlockPart::kLength;
+    const int32_t k_block = tile_.column / Geometry::kTileColumns;
+    const View out = parameters_.problem.out.with_dense_rows();
+    for (int row = static_cast<int>(threadIdx.x / kWarpThreads); row < tile_.rows;
+         row += Geometry::kWarps) {
+      KBlockPart part;
+      part.input.load_whole(&activations_.rows[row][own]);
+      part.quantize(out.at<formats::E4M3>(0, tile_.row + row, k_block * kBlockK + own),
+                    parameters_.out_scales.template at<float>(0, tile_.row + row, k_block));
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void store_gated(ThreadPatch patch,
+                                              const TransposedAccumulator<kRows>& accumulator,
+                                              const ColumnFloats& scales) const {
+    Gated::Preactivations<kRows> inputs;
+    Gated::preactivate<kRows>(parameters_, patch, accumulator, scales, inputs);
+    View out = parameters_.problem.out.with_dense_rows();
+    if (quantizes(parameters_)) {
+      if (parameters_.preactivations.present()) keep(patch, inputs);
+      out = {activations_.rows,
+             RAGTILE_DTYPE_BFLOAT16,
+             1,
+             kRows,
+             kBlockK,
+             0,
+             Activations<Geometry>::kRowStride,
+             1};
+      patch.first_row -= tile_.row;
+      patch.column -= tile_.column;
+    }
+    Gated::gate(parameters_.gating, out, patch, inputs);
+  }
+
+  // The gate columns come first.
+  __device__ __forceinline__ void keep(const ThreadPatch& patch,
+                                       const Gated::Preactivations<kRows>& inputs) const {
+    const View out = parameters_.preactivations.with_dense_rows();
+#pragma unroll
+    for (int i = 0; i < kRows / ptx::kRowLanes; ++i) {
+      if (patch.row_of(i) >= patch.rows) continue;
+      auto* const gates = out.at<uint16_t>(0, patch.first_row + patch.row_of(i), patch.column / 2);
+      const auto [first, second] = inputs[i].words;
+      *reinterpret_cast<uint32_t*>(gates) = ptx::prmt(first, second, 0x5410);
+      *reinterpret_cast<uint32_t*>(gates + out.columns / 2) = ptx::prmt(first, second, 0x7632);
+    }
+  }
+
+  const GroupedParameters& parameters_;
+  const Tile& tile_;
+  Activations<Geometry>& activations_;
+};
+
+}  // namespace ragtile::gpu::sm80

@@ -1,0 +1,180 @@
+// The main loop of both portable kernels. All warps copy by cp.async and multiply by mma.sync, with
+// one __syncthreads for each stage. The weights are the MMA's first operand, so a few rows waste
+// little of it, and the results are transposed.
+#pragma once
+
+#include "cuda/gemm/sm80/bf16_rows.cuh"
+#include "cuda/gemm/sm80/fp8_rows.cuh"
+#include "cuda/runtime/launch.hpp"
+
+namespace ragtile::gpu::sm80 {
+
+// What a pair of formats must say. Each function is called by the whole block.
+template <class Type>
+concept Family =
+    requires(Type family, typename Type::Stage& stage, typename Type::Tables& tables,
+             Accumulators<typename Type::Geometry>& accumulators, const StageCoordinate& at) {
+      typename Type::WeightFormat;
+      typename Type::Number;  // an element of `stage.a`
+      { Type::kStageK } -> std::convertible_to<int>;
+      { Type::kShrunkBy } -> std::convertible_to<float>;  // the sums are this many times too small
+      Type(at.operands, tables);
+      // The main loop fills `stage.b`, and also `stage.a` if this says so.
+      { Type::copies_rows(at.operands) } -> std::same_as<bool>;
+      // These fill the rest. What passes through registers is stored one stage's time after its
+      // loads.
+      family.begin_subtile(at);
+      family.start_loads(at, stage);
+      family.finish_loads(at.operands, at.work, stage);
+      family.template multiply<ptx::kMmaN>(accumulators, stage);
+    };
+
+template <class Geometry, class Rows, class Format, bool kQuantizesRows = false>
+using FamilyFor =
+    std::conditional_t<std::same_as<Rows, formats::BFloat16>, Bf16Rows<Geometry, Format>,
+                       Fp8Rows<Geometry, Format, kQuantizesRows>>;
+
+template <Family Pair>
+struct Pipeline {
+  // With only two, a stage would be read before `finish_loads` had written it.
+  static constexpr int kStages =
+      max<int>(Pair::Geometry::kPipelineBytes / sizeof(typename Pair::Stage), 3);
+
+  typename Pair::Stage stages[kStages];
+  typename Pair::Tables tables;
+};
+
+template <Family Pair>
+class Mainloop {
+  using Geometry = typename Pair::Geometry;
+  using Stage = typename Pair::Stage;
+  using Number = typename Pair::Number;
+  using WeightCopy = typename decltype(Stage::b)::template Copy<kThreads<Geometry>>;
+  using RowCopy = typename decltype(Stage::a)::template Copy<kThreads<Geometry>>;
+
+  static constexpr int kStages = Pipeline<Pair>::kStages;
+  static constexpr int kPerByte = Pair::WeightFormat::Element::kPerByte;
+
+ public:
+  __device__ Mainloop(const Operands& operands, const Work& work, Pipeline<Pair>& pipeline)
+      : operands_(operands),
+        work_(work),
+        stages_(pipeline.stages),
+        pair_(operands, pipeline.tables),
+        depth_(ceil_div(static_cast<uint32_t>(work.k.columns), Pair::kStageK)),
+        column_(depth_ > 0 ? work.first_column : work.end_column) {}
+
+  // Calls `begin(column)` before each n subtile, and `store(column, accumulators)` after it. It
+  // ends in a barrier.
+  __device__ __forceinline__ void run(auto begin, auto store) {
+#pragma unroll 1
+    for (int i = 1; i < kStages; ++i) fill_stage();
+#pragma unroll 1
+    for (uint32_t column = work_.first_column; column < work_.end_column;
+         column += Geometry::kSubtileColumns) {
+      begin(column);
+      Accumulators<Geometry> accumulators = {};
+#pragma unroll 1
+      for (int left = depth_; left > 0; --left) {
+        ptx::cp_async_wait_group<kStages - 2>();
+        __syncthreads();
+        fill_stage();
+        multiply(accumulators, stages_[filled_next_]);  // the ring is full, so this is the oldest
+      }
+      store(column, accumulators);
+    }
+    __syncthreads();
+  }
+
+ private:
+  // Uses the narrowest MMAs that cover the rows.
+  template <int kWidth = Geometry::kRows>
+  __device__ __forceinline__ void multiply(Accumulators<Geometry>& accumulators,
+                                           Stage& stage) const {
+    constexpr int kNarrower = kWidth - max(Geometry::kRows / 4, ptx::kMmaN);
+    if constexpr (kNarrower > 0) {
+      if (work_.rows.count <= kNarrower) return multiply<kNarrower>(accumulators, stage);
+    }
+    pair_.template multiply<kWidth>(accumulators, stage);
+  }
+
+  __device__ __forceinline__ void fill_stage() {
+    pair_.finish_loads(operands_, work_,
+                       stages_[filled_next_ == 0 ? kStages - 1 : filled_next_ - 1]);
+    if (column_ < work_.end_column) {
+      Stage& stage = stages_[filled_next_];
+      const StageCoordinate at{operands_, work_, column_, index_};
+      if (index_ == 0) begin_subtile(at);
+      pair_.start_loads(at, stage);
+      const int32_t k_left = work_.k.columns - index_ * Pair::kStageK;
+      k_left >= Pair::kStageK ? copy<true>(stage, k_left) : copy<false>(stage, k_left);
+      if (++index_ == depth_) {
+        index_ = 0;
+        column_ += Geometry::kSubtileColumns;
+      }
+    }
+    ptx::cp_async_commit_group();
+    filled_next_ = filled_next_ == kStages - 1 ? 0 : filled_next_ + 1;
+  }
+
+  __device__ __forceinline__ void begin_subtile(const StageCoordinate& at) {
+    const View weights = operands_.weights.data.with_dense_rows();
+    const uint32_t column = column_ + column_at<Geometry>(WeightCopy::first_row());
+    weights_ = weights.at<char>(work_.matrix, operands_.interleaving.stored_row(column),
+                                work_.k.first_column + WeightCopy::piece() * kPieceBytes);
+    columns_left_ = weights.rows - static_cast<int32_t>(column);
+    rows_ = operands_.a.with_dense_rows().template at<Number>(
+        0, 0, work_.k.first_column + RowCopy::piece() * (kPieceBytes / sizeof(Number)));
+    pair_.begin_subtile(at);
+  }
+
+  template <bool kWhole>
+  __device__ __forceinline__ void copy(Stage& stage, int32_t k_left) {
+    // A thread's columns are all even or all odd, so they are evenly spaced however they are
+    // stored.
+    const int64_t pair_stride =
+        operands_.interleaving.stored_row(2) * operands_.weights.data.row_stride;
+    WeightCopy::template start<kWhole>(
+        stage.b, (k_left + kPerByte - 1) / kPerByte,
+        [&](int down) { return static_cast<int32_t>(column_at<Geometry>(down)) < columns_left_; },
+        [&](int down) { return weights_ + column_at<Geometry>(down) / 2 * pair_stride; });
+    weights_ += Pair::kStageK / kPerByte;
+
+    if (!Pair::copies_rows(operands_)) return;
+    const int32_t rows_left = work_.rows.count - static_cast<int32_t>(RowCopy::first_row());
+    uint32_t numbers[RowCopy::kCount];  // read together, so that their latencies overlap
+#pragma unroll
+    for (int i = 0; i < RowCopy::kCount; ++i)
+      numbers[i] = work_.rows.numbers[RowCopy::first_row() % Geometry::kRows + i * RowCopy::kStep];
+    RowCopy::template start<kWhole>(
+        stage.a, k_left * int{sizeof(Number)}, [&](int down) { return down < rows_left; },
+        [&](int down) { return rows_ + numbers[down / RowCopy::kStep] * operands_.a.row_stride; });
+    rows_ += Pair::kStageK;
+  }
+
+  const Operands& operands_;
+  const Work& work_;
+  Stage* stages_;
+  Pair pair_;
+  int32_t depth_;  // in stages
+
+  // The next stage to be filled, and where it comes from.
+  int filled_next_ = 0;
+  uint32_t column_;
+  int32_t index_ = 0;
+  const char* weights_ = nullptr;
+  const Number* rows_ = nullptr;  // in row 0
+  int32_t columns_left_ = 0;
+};
+
+// The blocks that can run at once. Nothing keeps two on one SM, so a caller's limit on SMs is a
+// limit on blocks.
+template <class Geometry>
+int resident_blocks(const DeviceScope& scope, size_t shared_bytes, int sms, int max_sms) {
+  const cudaDeviceProp& gpu = scope.context().properties;
+  const auto fitting = static_cast<int>(gpu.sharedMemPerMultiprocessor /
+                                        (shared_bytes + gpu.reservedSharedMemPerBlock));
+  return max_sms > 0 ? sms : sms * min(fitting, Geometry::kBlocksPerSm);
+}
+
+}  // namespace ragtile::gpu::sm80

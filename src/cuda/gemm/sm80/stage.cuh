@@ -1,0 +1,130 @@
+// What the portable kernels keep in shared memory, and where in the operands it comes from.
+#pragma once
+
+#include "cuda/gemm/row_list.hpp"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/shared.cuh"
+#include "cuda/ptx/threads.cuh"
+#include "ops/moe/interleaving.hpp"
+#include "schedule/products.hpp"
+#include "schedule/sm80.hpp"
+
+namespace ragtile::gpu::sm80 {
+
+struct Operands {
+  View a;
+  View a_scales;
+  QuantizedView weights;
+  Interleaving interleaving;
+};
+
+// Some rows by some n subtiles of one matrix of the weights. The pipeline runs through them all.
+struct Work {
+  RowList rows;
+  int32_t matrix;
+  uint32_t first_column;
+  uint32_t end_column;
+  KRange k;
+};
+
+// The part of the work that a stage holds.
+struct StageCoordinate {
+  const Operands& operands;
+  const Work& work;
+  uint32_t column;  // the n subtile's first
+  int32_t index;    // along K
+};
+
+template <class Geometry>
+constexpr int kThreads = Geometry::kWarps * kWarpThreads;
+
+// A warp's MMAs along N, and the weight rows that each of its threads has in them.
+template <class Geometry>
+constexpr int kWarpProducts = Geometry::kWarpColumns / ptx::kMmaM;
+template <class Geometry>
+constexpr int kOwnColumns = 2 * kWarpProducts<Geometry>;
+
+template <class Geometry>
+using Accumulators = ptx::Fragment<Geometry::kRows>[kWarpProducts<Geometry>];
+
+// The place in a stage of a thread's weight row number `own`.
+template <class Geometry>
+__device__ __forceinline__ uint32_t own_place(int own = 0) {
+  return threadIdx.x / kWarpThreads * Geometry::kWarpColumns + ptx::lane() / ptx::kRowLanes +
+         own * 8;
+}
+
+// The column of the n subtile whose weights are at a place. With two products, the order makes a
+// thread's four columns neighbours. It only permutes bits, so it can be applied to the parts of a
+// sum.
+template <class Geometry>
+constexpr __device__ uint32_t column_at(uint32_t place) {
+  return kWarpProducts<Geometry> == 1 ? place : place / 32 * 32 + place % 8 * 4 + place / 8 % 4;
+}
+
+// The stored weight row at a place. Columns past the last stand for the last, so they may be read.
+template <class Geometry>
+__device__ __forceinline__ uint32_t weight_row(const Operands& operands, uint32_t column,
+                                               uint32_t place) {
+  return operands.interleaving.stored_row(
+      min<uint32_t>(column + column_at<Geometry>(place), operands.weights.data.rows - 1));
+}
+
+constexpr int kPieceBytes = sizeof(uint4);
+
+// Rows of 16-byte pieces, swizzled so that eight neighbouring rows lie in different banks. A long
+// row is cut into lines of 128 bytes, which lie in separate boxes.
+template <int kRows, int kRowBytes>
+class alignas(128) SharedMatrix {
+  static constexpr int kPieces = kRowBytes / kPieceBytes;
+  static constexpr int kLinePieces = min(kPieces, 8);
+
+ public:
+  // `rows_down` is a multiple of 8. It is apart from `row` so that it becomes an immediate.
+  [[nodiscard]] __device__ __forceinline__ uint4& at(uint32_t row, uint32_t piece,
+                                                     int rows_down = 0) {
+    const uint32_t swizzle = row / (8 / kLinePieces) % kLinePieces;
+    return (&pieces_[0][row][piece % kLinePieces ^
+                             swizzle])[(piece / kLinePieces * kRows + rows_down) * kLinePieces];
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint4 ldmatrix(uint32_t row, uint32_t piece,
+                                                          int rows_down) {
+    return ptx::ldmatrix_x4(ptx::shared_address(&at(row, piece, rows_down)));
+  }
+
+  // How kThreads threads share a copy. Each takes one piece of every kStep-th row.
+  template <int kThreads>
+  struct Copy {
+    static constexpr int kStep = kThreads / kPieces;
+    static constexpr int kCount = ceil_div(kRows, kStep);
+
+    static __device__ uint32_t first_row() { return threadIdx.x / kPieces; }
+    static __device__ uint32_t piece() { return threadIdx.x % kPieces; }
+
+    // `source_of(rows_down)` is the address of one of the thread's pieces, if `has_row` says that
+    // there is one. Rows that are left out keep their old bytes, which reach only results that are
+    // dropped. Unless kWhole, bytes past `row_bytes` become zero.
+    template <bool kWhole>
+    static __device__ __forceinline__ void start(SharedMatrix& to, int32_t row_bytes, auto has_row,
+                                                 auto source_of) {
+      const int bytes =
+          max(min(row_bytes - static_cast<int>(piece()) * kPieceBytes, kPieceBytes), 0);
+#pragma unroll
+      for (int down = 0; down < kCount * kStep; down += kStep) {
+        const uint32_t target =
+            ptx::shared_address(&to.at(first_row() + down % 8, piece(), down - down % 8));
+        if constexpr (kWhole) {
+          ptx::cp_async_l2_128b_if(has_row(down), target, source_of(down));
+        } else if (has_row(down)) {
+          ptx::cp_async_partial(target, source_of(down), bytes);
+        }
+      }
+    }
+  };
+
+ private:
+  uint4 pieces_[kPieces / kLinePieces][kRows][kLinePieces];
+};
+
+}  // namespace ragtile::gpu::sm80

@@ -1,0 +1,80 @@
+// The portable kernel for few rows. It divides its work as Hopper's streaming kernel does.
+#pragma once
+
+#include "cuda/gemm/sm80/launch.hpp"
+#include "cuda/gemm/sm80/mainloop.cuh"
+#include "cuda/gemm/streaming/epilogue.cuh"
+
+namespace ragtile::gpu::sm80 {
+
+struct StreamingParameters {
+  StreamingGemm problem;
+  Operands operands;
+};
+
+template <Family Pair>
+struct StreamingStorage {
+  Pipeline<Pair> pipeline;
+  streaming::ChunkTable<Pair::Geometry::kRows, Pair::Geometry::kWarps> chunks;
+};
+
+template <Family Pair>
+struct StreamingScaling {
+  using Geometry = typename Pair::Geometry;
+  static constexpr float kNoBias = 0;
+  static constexpr bool kHasGlobalScale = Pair::WeightFormat::kHasGlobalScale;
+
+  static __device__ float output_scale(const StreamingGemm& problem, int32_t expert, uint32_t row) {
+    return problem.weights.context<typename Pair::WeightFormat>(expert, row).global_scale *
+           Pair::kShrunkBy;
+  }
+};
+
+template <Family Pair>
+__global__ void __launch_bounds__(kThreads<typename Pair::Geometry>, Pair::Geometry::kBlocksPerSm)
+    streaming_gemm_kernel(const __grid_constant__ StreamingParameters parameters) {
+  extern __shared__ SharedMatrix<8, 128> shared[];
+  auto& storage = reinterpret_cast<StreamingStorage<Pair>&>(shared[0]);
+  const StreamingGemm& problem = parameters.problem;
+  const int warp = static_cast<int>(threadIdx.x / kWarpThreads);
+  if (warp == 0) storage.pipeline.tables.init();
+  storage.chunks.clear();
+  __syncthreads();
+  ptx::griddepcontrol_wait(problem.max_sms == 0);
+
+  const uint32_t across = streaming::tiles_per_chunk(problem);
+  const auto tiles =
+      streaming::TileRange::of_block(storage.chunks.build(problem) * across, blockIdx.x, gridDim.x);
+  if (tiles.begin == tiles.end) return;
+  tiles.for_each_chunk(across, [&](uint32_t number, uint32_t first_column, uint32_t end_column) {
+    const streaming::Chunk chunk = storage.chunks.find(problem, number, warp, 1);
+    streaming::Epilogue<StreamingScaling<Pair>> epilogue(problem, chunk);
+    storage.chunks.divide_numbers(chunk, warp,
+                                  problem.slots_per_row);  // from rows of `out` to rows of `a`
+    __syncwarp();
+    const Work work{
+        chunk.rows, chunk.expert, first_column, end_column, {.columns = problem.weights.columns}};
+    Mainloop<Pair>(parameters.operands, work, storage.pipeline)
+        .run([&](uint32_t column) { epilogue.begin_tile(column); },
+             [&](uint32_t, auto& accumulators) { epilogue.store(accumulators[0]); });
+  });
+}
+
+template <class Rows, class Format>
+void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm& problem,
+                                   int sms) {
+  const StreamingParameters parameters{
+      problem, {problem.a, problem.a_scales, problem.weights, problem.interleaving}};
+  choose_streaming_geometry(problem, [&]<class Geometry>(Geometry) {
+    using Pair = FamilyFor<Geometry, Rows, Format, true>;
+    constexpr int kBytes = sizeof(StreamingStorage<Pair>);
+    static_assert(kBytes <= kPortableSharedBytes);
+    const auto blocks = static_cast<uint32_t>(
+        min<int64_t>(streaming::most_tiles<Geometry>(problem),
+                     resident_blocks<Geometry>(scope, kBytes, sms, problem.max_sms)));
+    gpu::launch(scope, streaming_gemm_kernel<Pair>, {dim3(blocks), kThreads<Geometry>, kBytes},
+                parameters);
+  });
+}
+
+}  // namespace ragtile::gpu::sm80

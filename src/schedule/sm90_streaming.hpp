@@ -1,0 +1,60 @@
+// The geometries of Hopper's streaming kernel, and how the host chooses among them.
+#pragma once
+
+#include "schedule/streaming.hpp"
+
+namespace ragtile::gpu::sm90::streaming {
+
+using namespace gpu::streaming;
+
+template <int kChunkRows, int kStageCount, int kBlocks>
+struct Geometry {
+  static constexpr int kRows = kChunkRows;
+  static constexpr int kStages = kStageCount;
+  static constexpr int kBlocksPerSm = kBlocks;  // at most
+};
+
+// Taller chunks and more stages take more shared memory, so fewer blocks share an SM.
+using Short = Geometry<8, 4, 3>;
+using Regular = Geometry<16, 4, 2>;
+using Tall = Geometry<32, 4, 2>;
+using Deep = Geometry<16, 8, 1>;
+
+template <class Launch>
+void choose_fp8_geometry(const StreamingGemm& problem, Launch launch) {
+  problem.is_dense() ? launch(Deep{}) : launch(Regular{});
+}
+
+template <class Launch>
+void choose_short_or_regular(const StreamingGemm& problem, Launch launch) {
+  suits_chunks_of(Short::kRows, problem) ? launch(Short{}) : launch(Regular{});
+}
+
+template <class Launch>
+void choose_mixed_input_geometry(const StreamingGemm& problem, Launch launch) {
+  if (problem.is_dense() && problem.out.rows > Regular::kRows) return launch(Tall{});
+  choose_short_or_regular(problem, launch);
+}
+
+// Whether a dense product is quicker here than in the grouped kernel. Each further chunk reads all
+// the weights again, which pays only while all the tiles run at once.
+inline bool pays_for(const StreamingGemm& dense, int sms) {
+  if (dense.out.rows <= Regular::kRows) return true;
+  const auto runs_at_once = [&]<class Geometry>(Geometry) {
+    return most_tiles<Geometry>(dense) <= Geometry::kBlocksPerSm * sms;
+  };
+  return dense.a_format == RAGTILE_FORMAT_BFLOAT16 ? runs_at_once(Tall{}) : runs_at_once(Deep{});
+}
+
+// The scales of a third block on an SM overflow its L1, so one is added only where it saves a round
+// of tiles, or hides the epilogues of short ones.
+template <class Geometry>
+int block_count(const StreamingGemm& problem, int stages_per_tile, int sms) {
+  const int64_t tiles = most_tiles<Geometry>(problem);
+  const bool packs = tiles <= Geometry::kBlocksPerSm * sms || stages_per_tile <= 2;
+  const int blocks_per_sm = packs ? Geometry::kBlocksPerSm : min(Geometry::kBlocksPerSm, 2);
+  // Nothing keeps two blocks on one SM, so a limit on SMs is a limit on blocks.
+  return static_cast<int>(min<int64_t>(tiles, problem.max_sms > 0 ? sms : blocks_per_sm * sms));
+}
+
+}  // namespace ragtile::gpu::sm90::streaming
