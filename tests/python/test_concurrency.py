@@ -188,7 +188,8 @@ def test_max_sms_is_the_size_of_the_grid(tmp_path):
         torch.cuda.synchronize()
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert [e["args"]["grid"][0] for e in events if e.get("cat") == "kernel"] == [1, 6, 100]
+    odd = 6 if ragtile.gemm_kernels() == "hopper" else 7  # Hopper's blocks come in pairs.
+    assert [e["args"]["grid"][0] for e in events if e.get("cat") == "kernel"] == [1, odd, 100]
 
 
 COUNT_THREADS = """

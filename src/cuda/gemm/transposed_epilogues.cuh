@@ -72,7 +72,15 @@ struct PlainTransposedEpilogue {
                                                const ThreadPatch& patch,
                                                const TransposedAccumulator<kRows>& accumulator,
                                                const ColumnFloats& scales) {
-    const GemmProblem& problem = parameters.problem;
+    store_to<kRows>(parameters.problem.out.with_dense_rows(), parameters.problem, patch,
+                    accumulator, scales);
+  }
+
+  template <int kRows>
+  static __device__ __forceinline__ void store_to(const View& out, const GemmProblem& problem,
+                                                  const ThreadPatch& patch,
+                                                  const TransposedAccumulator<kRows>& accumulator,
+                                                  const ColumnFloats& scales) {
     ColumnFloats bias = {};
     if (problem.bias.present()) {
       visit_float(problem.bias.dtype, [&]<class Number>(Number) {
@@ -82,7 +90,6 @@ struct PlainTransposedEpilogue {
       });
       patch.reorder(bias);
     }
-    const View out = problem.out.with_dense_rows();
     const uint32_t matrix = Product::out_matrix(patch.group);
     const auto store_rows = [&](auto store_row) {
 #pragma unroll

@@ -222,6 +222,15 @@ __device__ __forceinline__ uint4 ldmatrix_x4(uint32_t address) {
   return words;
 }
 
+__device__ __forceinline__ uint2 ldmatrix_x2(uint32_t address) {
+  uint2 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
 // Four 8 x 8 matrices of 16-bit values, transposed.
 __device__ __forceinline__ uint4 ldmatrix_x4_trans(uint32_t address) {
   uint4 words;

@@ -113,6 +113,12 @@ __device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// As __syncthreads, but for kThreads threads, whose warps may be in different places of the code.
+template <int kBarrier, int kThreads>
+__device__ __forceinline__ void bar_sync() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
 // Orders nothing but arrival: data between blocks travels by mbarriers.
 template <int kClusterBlocks>
 __device__ __forceinline__ void barrier_cluster() {

@@ -22,7 +22,8 @@ class Bf16Rows {
  private:
   static constexpr int kMmaK = ptx::kMmaKBytes / sizeof(Number);
   static constexpr int kPairs = kStageK / Format::kBlockColumns / 2;
-  static constexpr int kPiecesEach = kStageK / 64 * Geometry::kSubtileColumns / kThreads<Geometry>;
+  static constexpr int kPiecesEach =
+      kStageK / 64 * Geometry::kSubtileColumns / kRoleThreads<Geometry>;
 
   using Codes = MicroscaleCodes<Geometry, Format, kStageK, kPiecesEach>;
 
@@ -62,38 +63,43 @@ class Bf16Rows {
   template <int kWidth>
   __device__ __forceinline__ void multiply(Accumulators<Geometry>& accumulators,
                                            Stage& stage) const {
-    RowScales scales[kOwnColumns<Geometry>];
+    // One ldmatrix serves two MMAs. They lie along K, unless registers are too scarce to hold the
+    // weights of both.
+    constexpr bool kIsTall = Geometry::kRows > 32;
+    constexpr int kAlongK = kIsTall ? 1 : 2;
+    constexpr int kAlongRows = 2 / kAlongK;
+    const uint32_t matrix = ptx::lane() / 8;
 #pragma unroll
-    for (int own = 0; own < kOwnColumns<Geometry>; ++own)
-      scales[own] = stage.b_scales[own_place<Geometry>(own)];
-#pragma unroll
-    for (int mma = 0; mma < kStageK / kMmaK; mma += 2) {  // one ldmatrix serves two
-      uint4 weights[kWarpProducts<Geometry>][2];
+    for (int mma = 0; mma < kStageK / kMmaK; mma += kAlongK) {
+      if (kIsTall) __syncwarp();  // keeps later loads from taking the last registers
+      uint4 weights[kWarpProducts<Geometry>][kAlongK];
 #pragma unroll
       for (int product = 0; product < kWarpProducts<Geometry>; ++product) {
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const uint2 upper = decode(stage, scales[2 * product], 2 * product, mma + i);
-          const uint2 lower = decode(stage, scales[2 * product + 1], 2 * product + 1, mma + i);
+        for (int i = 0; i < kAlongK; ++i) {
+          const uint2 upper = decode(stage, 2 * product, mma + i);
+          const uint2 lower = decode(stage, 2 * product + 1, mma + i);
           weights[product][i] = {upper.x, lower.x, upper.y, lower.y};
         }
       }
 #pragma unroll
-      for (int row = 0; row < kWidth; row += ptx::kMmaN) {
-        const uint4 rows = stage.a.ldmatrix(ptx::lane() % 8, 2 * mma + ptx::lane() / 8, row);
+      for (int row = 0; row < kWidth; row += kAlongRows * ptx::kMmaN) {
+        const uint4 rows = ptx::ldmatrix_x4(stage.a.address(
+            ptx::lane() % 8 + matrix / (2 * kAlongK) * 8, 2 * mma + matrix % (2 * kAlongK), row));
 #pragma unroll
         for (int product = 0; product < kWarpProducts<Geometry>; ++product) {
           float* const sums = &accumulators[product].values[row / 2];
           ptx::mma_bf16(sums, weights[product][0], {rows.x, rows.y});
-          ptx::mma_bf16(sums, weights[product][1], {rows.z, rows.w});
+          ptx::mma_bf16(sums + 4 * (kAlongRows - 1), weights[product][kAlongK - 1],
+                        {rows.z, rows.w});
         }
       }
     }
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ uint2 decode(Stage& stage, const RowScales& scales,
-                                                        int own, int mma) const {
+  [[nodiscard]] __device__ __forceinline__ uint2 decode(Stage& stage, int own, int mma) const {
+    const RowScales& scales = stage.b_scales[own_place<Geometry>(own)];
     const int block = mma * kMmaK / Format::kBlockColumns;
     return decoder_.decode(stage.b.at(own_place<Geometry>(), mma / Decoder::kMmas, own * 8),
                            mma % Decoder::kMmas,

@@ -9,34 +9,23 @@ namespace ragtile::gpu::sm80 {
 #if __CUDA_ARCH__ >= 890
 
 constexpr float kProductsShrunkBy = 1;
-
-struct E4M3Word {
-  uint32_t codes;
-
-  static __device__ __forceinline__ E4M3Word of(uint32_t codes) { return {codes}; }
-};
-
-__device__ __forceinline__ void mma(float* d, const E4M3Word (&a)[4], const E4M3Word (&b)[2]) {
-  ptx::mma_e4m3(d, {a[0].codes, a[1].codes, a[2].codes, a[3].codes}, {b[0].codes, b[1].codes});
-}
+using ptx::mma_e4m3;
 
 #else
 
 constexpr float kProductsShrunkBy = ptx::kWidenedShrunkBy * ptx::kWidenedShrunkBy;
 
-struct E4M3Word {
-  uint32_t low;
-  uint32_t high;
-
-  static __device__ __forceinline__ E4M3Word of(uint32_t codes) {
-    return {ptx::widen_e4m3(codes, 0), ptx::widen_e4m3(codes, 1)};
-  }
-};
-
-// The elements change places along K, but alike in both operands.
-__device__ __forceinline__ void mma(float* d, const E4M3Word (&a)[4], const E4M3Word (&b)[2]) {
-  ptx::mma_f16(d, {a[0].low, a[1].low, a[0].high, a[1].high}, {b[0].low, b[0].high});
-  ptx::mma_f16(d, {a[2].low, a[3].low, a[2].high, a[3].high}, {b[1].low, b[1].high});
+// The elements change places along K, but alike in both operands. The compiler widens an operand
+// once for all its uses.
+__device__ __forceinline__ void mma_e4m3(float* d, uint4 a, uint2 b) {
+  const auto half_depth = [d](uint32_t upper, uint32_t lower, uint32_t other) {
+    using ptx::widen_e4m3;
+    ptx::mma_f16(
+        d, {widen_e4m3(upper, 0), widen_e4m3(lower, 0), widen_e4m3(upper, 1), widen_e4m3(lower, 1)},
+        {widen_e4m3(other, 0), widen_e4m3(other, 1)});
+  };
+  half_depth(a.x, a.y, b.x);
+  half_depth(a.z, a.w, b.y);
 }
 
 #endif

@@ -66,9 +66,9 @@ class Fp8Rows {
         plain_[own].input.load(at.operands.a.with_dense_rows(),
                                {0, static_cast<uint32_t>(rows.numbers[row]), column});
       });
-    } else if (threadIdx.x < rows.count) {
-      ptx::cp_async(&stage.a_scales[threadIdx.x],
-                    at.operands.a_scales.at<float>(0, rows.numbers[threadIdx.x],
+    } else if (producer_thread<Geometry>() < rows.count) {
+      ptx::cp_async(&stage.a_scales[producer_thread<Geometry>()],
+                    at.operands.a_scales.at<float>(0, rows.numbers[producer_thread<Geometry>()],
                                                    at.work.k.first_k_block + at.index));
     }
   }
@@ -86,32 +86,43 @@ class Fp8Rows {
   template <int kWidth>
   __device__ __forceinline__ void multiply(Accumulators<Geometry>& accumulators,
                                            Stage& stage) const {
-    constexpr int kProducts = kWarpProducts<Geometry>;
+    // Products that run together share their rows, but decoding MXFP4 leaves no registers for that.
+    constexpr int kTogether = Format::Element::kPerByte == 1 ? kWarpProducts<Geometry> : 1;
+#pragma unroll
+    for (int first = 0; first < kWarpProducts<Geometry>; first += kTogether)
+      add_products<kWidth, kTogether>(accumulators, stage, first);
+  }
+
+ private:
+  static constexpr int kPlainRowsEach = kQuantizesRows ? Geometry::kRows / Geometry::kWarps : 1;
+
+  template <int kWidth, int kProducts>
+  __device__ __forceinline__ void add_products(Accumulators<Geometry>& accumulators, Stage& stage,
+                                               int first) const {
+    if (first > 0) __syncwarp();  // keeps these loads from taking the last registers
     typename Weights::RowScales scales[kProducts][2];
-    E4M3Word weights[kProducts][kMmas][4];
+    ptx::KBlockFragments codes[kProducts];
 #pragma unroll
     for (int product = 0; product < kProducts; ++product) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        scales[product][half] = stage.b_scales[own_place<Geometry>(2 * product + half)];
-      ptx::KBlockFragments fragments;
-      weights_.load(stage.b, product, scales[product], fragments);
+        scales[product][half] = stage.b_scales[own_place<Geometry>(2 * (first + product) + half)];
+      weights_.load(stage.b, first + product, scales[product], codes[product]);
+    }
+    ptx::Fragment<kWidth> partials[kProducts] = {};
 #pragma unroll
-      for (int i = 0; i < kMmas; ++i) prepare(fragments[i], weights[product][i]);
+    for (int i = 0; i < kMmas; ++i) {
+#pragma unroll
+      for (int row = 0; row < kWidth; row += ptx::kMmaN) {
+        const uint2 rows =
+            ptx::ldmatrix_x2(stage.a.address(ptx::lane() % 8, 2 * i + ptx::lane() / 8 % 2, row));
+#pragma unroll
+        for (int product = 0; product < kProducts; ++product)
+          mma_e4m3(&partials[product].values[row / 2], codes[product][i], rows);
+      }
     }
 #pragma unroll
     for (int row = 0; row < kWidth; row += ptx::kMmaN) {
-      float partials[kProducts][4] = {};
-#pragma unroll
-      for (int i = 0; i < kMmas; i += 2) {  // one ldmatrix serves two
-        E4M3Word rows[4];
-        prepare(stage.a.ldmatrix(ptx::lane() % 8, 2 * i + ptx::lane() / 8, row), rows);
-#pragma unroll
-        for (int product = 0; product < kProducts; ++product) {
-          mma(partials[product], weights[product][i], {rows[0], rows[1]});
-          mma(partials[product], weights[product][i + 1], {rows[2], rows[3]});
-        }
-      }
       const float2 row_scales =
           reinterpret_cast<const float2*>(&stage.a_scales[row])[ptx::lane() % ptx::kRowLanes];
 #pragma unroll
@@ -120,27 +131,18 @@ class Fp8Rows {
         for (int i = 0; i < 4; ++i) {
           const float factor =
               (i % 2 == 0 ? row_scales.x : row_scales.y) * scales[product][i / 2].scale;
-          float& sum = accumulators[product].values[row / 2 + i];
-          sum = fmaf(factor, partials[product][i] * kProductsShrunkBy, sum);
+          float& sum = accumulators[first + product].values[row / 2 + i];
+          sum = fmaf(factor, partials[product].values[row / 2 + i] * kProductsShrunkBy, sum);
         }
       }
     }
   }
 
- private:
-  static constexpr int kPlainRowsEach = kQuantizesRows ? Geometry::kRows / Geometry::kWarps : 1;
-
-  static __device__ __forceinline__ void prepare(uint4 codes, E4M3Word (&words)[4]) {
-    words[0] = E4M3Word::of(codes.x);
-    words[1] = E4M3Word::of(codes.y);
-    words[2] = E4M3Word::of(codes.z);
-    words[3] = E4M3Word::of(codes.w);
-  }
-
   static __device__ __forceinline__ void for_each_own_row(const RowList& rows, auto visit) {
 #pragma unroll
     for (int own = 0; own < kPlainRowsEach; ++own) {
-      const int row = own * Geometry::kWarps + static_cast<int>(threadIdx.x / kWarpThreads);
+      const int row =
+          own * Geometry::kWarps + static_cast<int>(producer_thread<Geometry>() / kWarpThreads);
       if (row < rows.count) visit(own, row);
     }
   }

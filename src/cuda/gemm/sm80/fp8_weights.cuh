@@ -22,7 +22,7 @@ class Fp8Weights {
 
   __device__ __forceinline__ void begin_subtile(const StageCoordinate& at) {
     const QuantizedView& weights = at.operands.weights;
-    const uint32_t row = weight_row<Geometry>(at.operands, at.column, threadIdx.x);
+    const uint32_t row = weight_row<Geometry>(at.operands, at.column, producer_thread<Geometry>());
     const bool is_square = weights.format == RAGTILE_FORMAT_FP8_128X128;
     scale_ = weights.scales.at<float>(at.work.matrix,
                                       is_square ? row / formats::Fp8_128x128::kBlockRows : row,
@@ -30,7 +30,8 @@ class Fp8Weights {
   }
 
   __device__ __forceinline__ void start_scales(const StageCoordinate& at, RowScales* scales) {
-    if (threadIdx.x < Geometry::kSubtileColumns) ptx::cp_async(&scales[threadIdx.x].scale, scale_);
+    if (producer_thread<Geometry>() < Geometry::kSubtileColumns)
+      ptx::cp_async(&scales[producer_thread<Geometry>()].scale, scale_);
     const View& view = at.operands.weights.scales;
     if (view.columns > 1) scale_ += view.column_stride;
   }
@@ -42,7 +43,8 @@ class Fp8Weights {
     const uint32_t place = threadIdx.x / kWarpThreads * Geometry::kWarpColumns + ptx::lane() % 16;
 #pragma unroll
     for (int i = 0; i < kBlockK / ptx::kMmaKBytes; ++i)
-      fragments[i] = codes.ldmatrix(place, 2 * i + ptx::lane() / 16, product * ptx::kMmaM);
+      fragments[i] =
+          ptx::ldmatrix_x4(codes.address(place, 2 * i + ptx::lane() / 16, product * ptx::kMmaM));
   }
 
  private:

@@ -61,14 +61,15 @@ class GroupedEpilogue {
     }
     if (!Product::kKGrouped && parameters_.is_gated) return store_gated(patch, accumulator, scales);
     visit_float(parameters_.problem.out.dtype, [&]<class Out>(Out) {
-      PlainTransposedEpilogue<Out, GroupedParameters, Product>::template store<kRows>(
-          parameters_, patch, accumulator, scales);
+      PlainTransposedEpilogue<Out, GroupedParameters, Product>::template store_to<kRows>(
+          afresh(parameters_.problem.out), parameters_.problem, patch, accumulator, scales);
     });
   }
 
-  // Call it after the tile's last `store` and a barrier.
+  // Call it after the tile's last `store`.
   __device__ __forceinline__ void finish() const {
     if (!quantizes(parameters_)) return;
+    synchronize_consumers<Geometry>();
     const int own = ptx::lane() * KBlockPart::kLength;
     const int32_t k_block = tile_.column / Geometry::kTileColumns;
     const View out = parameters_.problem.out.with_dense_rows();
@@ -82,12 +83,21 @@ class GroupedEpilogue {
   }
 
  private:
+  // Otherwise the compiler would keep every row's offset in registers through the main loop. An
+  // output's row stride fits 32 bits, since it is contiguous or nearly so.
+  static __device__ __forceinline__ View afresh(View out) {
+    auto row_stride = static_cast<uint32_t>(out.row_stride);
+    ptx::keep_in_register(row_stride);
+    out.row_stride = row_stride;
+    return out.with_dense_rows();
+  }
+
   __device__ __forceinline__ void store_gated(ThreadPatch patch,
                                               const TransposedAccumulator<kRows>& accumulator,
                                               const ColumnFloats& scales) const {
     Gated::Preactivations<kRows> inputs;
     Gated::preactivate<kRows>(parameters_, patch, accumulator, scales, inputs);
-    View out = parameters_.problem.out.with_dense_rows();
+    View out = afresh(parameters_.problem.out);
     if (quantizes(parameters_)) {
       if (parameters_.preactivations.present()) keep(patch, inputs);
       out = {activations_.rows,
@@ -107,7 +117,7 @@ class GroupedEpilogue {
   // The gate columns come first.
   __device__ __forceinline__ void keep(const ThreadPatch& patch,
                                        const Gated::Preactivations<kRows>& inputs) const {
-    const View out = parameters_.preactivations.with_dense_rows();
+    const View out = afresh(parameters_.preactivations);
 #pragma unroll
     for (int i = 0; i < kRows / ptx::kRowLanes; ++i) {
       if (patch.row_of(i) >= patch.rows) continue;

@@ -13,69 +13,102 @@ template <Family Pair>
 struct GroupedStorage {
   Pipeline<Pair> pipeline;
   int32_t row_numbers[Pair::Geometry::kRows];
-  // Here they hold no registers during a tile.
-  Tile tile;
-  uint32_t work_index;
+  // The producers write one of each pair while the other may still be read.
+  Tile tiles[2];
+  uint32_t next_work_indices[2];
   Activations<typename Pair::Geometry> activations;  // allocated only if they are quantized
 };
 
-template <Family Pair, GemmProduct Product>
-__device__ __forceinline__ void multiply_tile(const GroupedParameters& parameters,
-                                              GroupedStorage<Pair>& storage) {
-  const Tile& tile = storage.tile;
-  const auto column = static_cast<uint32_t>(tile.column);
-  KRange k = Product(parameters.problem).k_range(tile.group);
-  if (!Product::kKGrouped) k.columns = parameters.weights.columns;
-  const Work work{{storage.row_numbers, tile.rows},
-                  Product::b_matrix(tile.group),
-                  column,
-                  column + tile.n_subtiles * Pair::Geometry::kSubtileColumns,
-                  k};
-  const GroupedEpilogue<Pair, Product> epilogue(parameters, tile, storage.activations);
-  Mainloop<Pair>(parameters, work, storage.pipeline)
-      .run([](uint32_t) {},
-           [&](uint32_t first, const auto& accumulators) { epilogue.store(first, accumulators); });
-  epilogue.finish();
+// Lets the compiler use uniform registers for all that follows from the tile.
+__device__ __forceinline__ Tile uniform(const Tile& tile) {
+  return {ptx::uniform(tile.group), ptx::uniform(tile.row), ptx::uniform(tile.column),
+          ptx::uniform(tile.rows), ptx::uniform(tile.n_subtiles)};
 }
 
 template <Family Pair, GemmProduct Product>
-__global__ void __launch_bounds__(kThreads<typename Pair::Geometry>, Pair::Geometry::kBlocksPerSm)
-    grouped_gemm_kernel(const __grid_constant__ GroupedParameters parameters) {
-  using Geometry = typename Pair::Geometry;
-  extern __shared__ SharedMatrix<8, 128> shared[];
-  auto& storage = reinterpret_cast<GroupedStorage<Pair>&>(shared[0]);
-  const GemmProblem& problem = parameters.problem;
-  const int warp = static_cast<int>(threadIdx.x / kWarpThreads);
-  if (warp == 0) storage.pipeline.tables.init();
-  ptx::griddepcontrol_wait(problem.max_sms == 0);
+__device__ __forceinline__ Work work_of(const GroupedParameters& parameters, const Tile& tile,
+                                        GroupedStorage<Pair>& storage) {
+  const auto column = static_cast<uint32_t>(tile.column);
+  KRange k = Product(parameters.problem).k_range(tile.group);
+  if (!Product::kKGrouped) k.columns = parameters.weights.columns;
+  return {{storage.row_numbers, tile.rows},
+          Product::b_matrix(tile.group),
+          column,
+          column + tile.n_subtiles * Pair::Geometry::kSubtileColumns,
+          k};
+}
 
+template <Family Pair, GemmProduct Product>
+__device__ __forceinline__ void consume_tiles(const GroupedParameters& parameters,
+                                              GroupedStorage<Pair>& storage) {
+  for (int parity = 0;; parity ^= 1) {
+    synchronize_roles<typename Pair::Geometry>();
+    const Tile tile = uniform(storage.tiles[parity]);
+    if (tile.is_end()) return;
+    const GroupedEpilogue<Pair, Product> epilogue(parameters, tile, storage.activations);
+    consume(
+        parameters, work_of<Pair, Product>(parameters, tile, storage), storage.pipeline,
+        [](uint32_t) {},
+        [&](uint32_t column, const auto& accumulators) { epilogue.store(column, accumulators); });
+    epilogue.finish();
+  }
+}
+
+// The producers find the next tile while the consumers store the last.
+template <Family Pair, GemmProduct Product>
+__device__ __forceinline__ void produce_tiles(const GroupedParameters& parameters,
+                                              GroupedStorage<Pair>& storage) {
+  using Geometry = typename Pair::Geometry;
+  const GemmProblem& problem = parameters.problem;
+  const uint32_t thread = producer_thread<Geometry>();
+  const bool quantizes = GroupedEpilogue<Pair, Product>::quantizes(parameters);
   const auto& rows = Product::output_rows(problem);
   const GroupSummary summary = summarize_groups<Geometry>(problem.groups, rows);
-  visit_float(problem.out.dtype, [&]<class Out>(Out) {
-    if (GroupedEpilogue<Pair, Product>::quantizes(parameters)) return;  // the next GEMM does
-    fill_uncomputed_rows<Out, Product, Geometry::kWarps>(problem, summary.valid, warp);
-  });
-
   // A tile that is quantized must not be split, which an order for one block never does.
   TileOrder<Geometry, std::remove_cvref_t<decltype(rows)>> order(
-      rows, summary.row_tiles, problem.b.rows,
-      GroupedEpilogue<Pair, Product>::quantizes(parameters) ? 1 : gridDim.x);
-  for (uint32_t index = blockIdx.x; index < order.work_count(); index = storage.work_index) {
+      rows, summary.row_tiles, problem.b.rows, quantizes ? 1 : gridDim.x);
+  int parity = 0;
+  for (uint32_t index = blockIdx.x; index < order.work_count(); parity ^= 1) {
     const Tile tile = order.tile(index, 0, WarpScan{});
-    if (threadIdx.x < tile.rows) {
-      const int32_t row = tile.row + static_cast<int32_t>(threadIdx.x);
-      storage.row_numbers[threadIdx.x] =
+    if (thread < tile.rows) {
+      const int32_t row = tile.row + static_cast<int32_t>(thread);
+      storage.row_numbers[thread] =
           parameters.row_tokens != nullptr ? parameters.row_tokens[row] : row;
     }
-    if (threadIdx.x == 0) storage.tile = tile;
-    __syncthreads();
-    if (warp == 0) {
-      const uint32_t next =
-          fetch_work_index(parameters.counter, index, order.work_count(), gridDim.x);
-      if (ptx::lane() == 0) storage.work_index = next;
+    if (thread / kWarpThreads == Geometry::kWarps - 1) {
+      index = fetch_work_index(parameters.counter, index, order.work_count(), gridDim.x);
+      if (ptx::lane() == 0) {
+        storage.tiles[parity] = tile;
+        storage.next_work_indices[parity] = index;
+      }
     }
-    multiply_tile<Pair, Product>(parameters, storage);
-    __syncthreads();
+    synchronize_roles<Geometry>();
+    Producer<Pair>(parameters, work_of<Pair, Product>(parameters, tile, storage), storage.pipeline)
+        .run();
+    index = storage.next_work_indices[parity];
+  }
+  if (thread == 0) storage.tiles[parity].group = Tile::kDone;
+  synchronize_roles<Geometry>();
+
+  if (quantizes) return;  // the next GEMM reports bad groups
+  visit_float(problem.out.dtype, [&]<class Out>(Out) {
+    fill_uncomputed_rows<Out, Product, Geometry::kWarps>(problem, summary.valid,
+                                                         static_cast<int>(thread / kWarpThreads));
+  });
+}
+
+template <Family Pair, GemmProduct Product>
+__global__ void __launch_bounds__(kBlockThreads<typename Pair::Geometry>,
+                                  kBoundBlocks<typename Pair::Geometry>)
+    grouped_gemm_kernel(const __grid_constant__ GroupedParameters parameters) {
+  extern __shared__ SharedMatrix<8, 128> shared[];
+  auto& storage = reinterpret_cast<GroupedStorage<Pair>&>(shared[0]);
+  if (threadIdx.x < kWarpThreads) storage.pipeline.tables.init();
+  ptx::griddepcontrol_wait(parameters.problem.max_sms == 0);
+  if (is_consumer<typename Pair::Geometry>()) {
+    consume_tiles<Pair, Product>(parameters, storage);
+  } else {
+    produce_tiles<Pair, Product>(parameters, storage);
   }
 }
 
@@ -89,7 +122,7 @@ void launch_grouped(const DeviceScope& scope, GroupedParameters parameters, int 
   const int bytes = Epilogue::quantizes(parameters) ? kAll : kPlain;
   parameters.counter = scope.context().counters.for_launch(scope.stream());
   const int blocks = resident_blocks<Geometry>(scope, bytes, sms, parameters.problem.max_sms);
-  launch(scope, grouped_gemm_kernel<Pair, Product>, {dim3(blocks), kThreads<Geometry>, bytes},
+  launch(scope, grouped_gemm_kernel<Pair, Product>, {dim3(blocks), kBlockThreads<Geometry>, bytes},
          parameters);
 }
 
@@ -105,10 +138,9 @@ void Kernels<Rows, Format>::launch(const DeviceScope& scope, const GroupedGemm& 
                                      gating,
                                      out_scales,
                                      preactivations};
-  choose_grouped_geometry<Rows, Format>(
-      gemm.out.rows, gemm.groups.count, gemm.b.rows, sms, [&]<class Geometry>(Geometry) {
-        launch_grouped<FamilyFor<Geometry, Rows, Format>, MGrouped>(scope, parameters, sms);
-      });
+  choose_grouped_geometry<Rows>(gemm.groups, gemm.b.rows, sms, [&]<class Geometry>(Geometry) {
+    launch_grouped<FamilyFor<Geometry, Rows, Format>, MGrouped>(scope, parameters, sms);
+  });
 }
 
 }  // namespace ragtile::gpu::sm80

@@ -1,6 +1,13 @@
-// The main loop of both portable kernels. All warps copy by cp.async and multiply by mma.sync, with
-// one __syncthreads for each stage. The weights are the MMA's first operand, so a few rows waste
-// little of it, and the results are transposed.
+// The main loop of both portable kernels. The weights are the MMA's first operand, so a few rows
+// waste little of it, and the results are transposed.
+//
+//   Warps        Role       Does
+//   first half   consumers  decode, mma.sync, and the epilogue
+//   second half  producers  cp.async for the weights and the rows, and load and convert the scales
+//
+// All meet at one barrier for each stage. It says that this stage is full, and that the last is
+// free.
+// One more must come between two pieces of work, which start at the same stage.
 #pragma once
 
 #include "cuda/gemm/sm80/bf16_rows.cuh"
@@ -9,7 +16,7 @@
 
 namespace ragtile::gpu::sm80 {
 
-// What a pair of formats must say. Each function is called by the whole block.
+// What a pair of formats must say. The consumers call `multiply`, and the producers the rest.
 template <class Type>
 concept Family =
     requires(Type family, typename Type::Stage& stage, typename Type::Tables& tables,
@@ -19,7 +26,7 @@ concept Family =
       { Type::kStageK } -> std::convertible_to<int>;
       { Type::kShrunkBy } -> std::convertible_to<float>;  // the sums are this many times too small
       Type(at.operands, tables);
-      // The main loop fills `stage.b`, and also `stage.a` if this says so.
+      // The producer fills `stage.b`, and also `stage.a` if this says so.
       { Type::copies_rows(at.operands) } -> std::same_as<bool>;
       // These fill the rest. What passes through registers is stored one stage's time after its
       // loads.
@@ -45,59 +52,45 @@ struct Pipeline {
 };
 
 template <Family Pair>
-class Mainloop {
+__device__ __forceinline__ int stages_along_k(const Work& work) {
+  return static_cast<int>(ceil_div(static_cast<uint32_t>(work.k.columns), Pair::kStageK));
+}
+
+template <Family Pair>
+class Producer {
   using Geometry = typename Pair::Geometry;
   using Stage = typename Pair::Stage;
   using Number = typename Pair::Number;
-  using WeightCopy = typename decltype(Stage::b)::template Copy<kThreads<Geometry>>;
-  using RowCopy = typename decltype(Stage::a)::template Copy<kThreads<Geometry>>;
+  using WeightCopy = typename decltype(Stage::b)::template Copy<Geometry>;
+  using RowCopy = typename decltype(Stage::a)::template Copy<Geometry>;
 
   static constexpr int kStages = Pipeline<Pair>::kStages;
   static constexpr int kPerByte = Pair::WeightFormat::Element::kPerByte;
 
  public:
-  __device__ Mainloop(const Operands& operands, const Work& work, Pipeline<Pair>& pipeline)
+  __device__ Producer(const Operands& operands, const Work& work, Pipeline<Pair>& pipeline)
       : operands_(operands),
         work_(work),
         stages_(pipeline.stages),
         pair_(operands, pipeline.tables),
-        depth_(ceil_div(static_cast<uint32_t>(work.k.columns), Pair::kStageK)),
+        depth_(stages_along_k<Pair>(work)),
         column_(depth_ > 0 ? work.first_column : work.end_column) {}
 
-  // Calls `begin(column)` before each n subtile, and `store(column, accumulators)` after it. It
-  // ends in a barrier.
-  __device__ __forceinline__ void run(auto begin, auto store) {
+  __device__ __forceinline__ void run() {
+    const int stages =
+        static_cast<int>((work_.end_column - work_.first_column) / Geometry::kSubtileColumns) *
+        depth_;
 #pragma unroll 1
-    for (int i = 1; i < kStages; ++i) fill_stage();
-#pragma unroll 1
-    for (uint32_t column = work_.first_column; column < work_.end_column;
-         column += Geometry::kSubtileColumns) {
-      begin(column);
-      Accumulators<Geometry> accumulators = {};
-#pragma unroll 1
-      for (int left = depth_; left > 0; --left) {
+    for (int consumed = 1 - kStages; consumed < stages; ++consumed) {
+      if (consumed >= 0) {
         ptx::cp_async_wait_group<kStages - 2>();
-        __syncthreads();
-        fill_stage();
-        multiply(accumulators, stages_[filled_next_]);  // the ring is full, so this is the oldest
+        synchronize_roles<Geometry>();
       }
-      store(column, accumulators);
+      fill_stage();
     }
-    __syncthreads();
   }
 
  private:
-  // Uses the narrowest MMAs that cover the rows.
-  template <int kWidth = Geometry::kRows>
-  __device__ __forceinline__ void multiply(Accumulators<Geometry>& accumulators,
-                                           Stage& stage) const {
-    constexpr int kNarrower = kWidth - max(Geometry::kRows / 4, ptx::kMmaN);
-    if constexpr (kNarrower > 0) {
-      if (work_.rows.count <= kNarrower) return multiply<kNarrower>(accumulators, stage);
-    }
-    pair_.template multiply<kWidth>(accumulators, stage);
-  }
-
   __device__ __forceinline__ void fill_stage() {
     pair_.finish_loads(operands_, work_,
                        stages_[filled_next_ == 0 ? kStages - 1 : filled_next_ - 1]);
@@ -166,6 +159,40 @@ class Mainloop {
   const Number* rows_ = nullptr;  // in row 0
   int32_t columns_left_ = 0;
 };
+
+// Uses the narrowest MMAs that cover the rows.
+template <Family Pair, int kWidth = Pair::Geometry::kRows>
+__device__ __forceinline__ void multiply(const Pair& pair, int rows,
+                                         Accumulators<typename Pair::Geometry>& accumulators,
+                                         typename Pair::Stage& stage) {
+  constexpr int kNarrower = kWidth - max(Pair::Geometry::kRows / 4, ptx::kMmaN);
+  if constexpr (kNarrower > 0) {
+    if (rows <= kNarrower) return multiply<Pair, kNarrower>(pair, rows, accumulators, stage);
+  }
+  pair.template multiply<kWidth>(accumulators, stage);
+}
+
+// Calls `begin(column)` before each n subtile, and `store(column, accumulators)` after it.
+template <Family Pair>
+__device__ __forceinline__ void consume(const Operands& operands, const Work& work,
+                                        Pipeline<Pair>& pipeline, auto begin, auto store) {
+  using Geometry = typename Pair::Geometry;
+  const Pair pair(operands, pipeline.tables);
+  int stage = 0;
+#pragma unroll 1
+  for (uint32_t column = work.first_column; column < work.end_column;
+       column += Geometry::kSubtileColumns) {
+    begin(column);
+    Accumulators<Geometry> accumulators = {};
+#pragma unroll 1
+    for (int left = stages_along_k<Pair>(work); left > 0; --left) {
+      synchronize_roles<Geometry>();
+      multiply(pair, work.rows.count, accumulators, pipeline.stages[stage]);
+      stage = stage == Pipeline<Pair>::kStages - 1 ? 0 : stage + 1;
+    }
+    store(column, accumulators);
+  }
+}
 
 // The blocks that can run at once. Nothing keeps two on one SM, so a caller's limit on SMs is a
 // limit on blocks.

@@ -14,10 +14,12 @@ class MicroscaleCodes {
   static constexpr int kPieceCodes = kPieceK / Format::kBlockColumns;
   static constexpr int kRowThreads = kStageK / kPieceK / kPieces;
 
-  static __device__ uint32_t place() { return threadIdx.x / kRowThreads; }
-  static __device__ uint32_t first_piece() { return threadIdx.x % kRowThreads * kPieces; }
+  static __device__ uint32_t place() { return producer_thread<Geometry>() / kRowThreads; }
+  static __device__ uint32_t first_piece() {
+    return producer_thread<Geometry>() % kRowThreads * kPieces;
+  }
   static __device__ bool takes_part() {
-    return kRowThreads * Geometry::kSubtileColumns >= kThreads<Geometry> ||
+    return kRowThreads * Geometry::kSubtileColumns >= kRoleThreads<Geometry> ||
            place() < Geometry::kSubtileColumns;
   }
 

@@ -35,8 +35,42 @@ struct StageCoordinate {
   int32_t index;    // along K
 };
 
+// The consumer warps come first, and as many producer warps follow.
 template <class Geometry>
-constexpr int kThreads = Geometry::kWarps * kWarpThreads;
+constexpr int kRoleThreads = Geometry::kWarps * kWarpThreads;
+template <class Geometry>
+constexpr int kBlockWarps = 2 * Geometry::kWarps;
+template <class Geometry>
+constexpr int kBlockThreads = kBlockWarps<Geometry> * kWarpThreads;
+
+// For a launch bound. Most GPUs after sm_80 lack the shared memory for as many blocks.
+template <class Geometry>
+constexpr int kBoundBlocks =
+#if __CUDA_ARCH__ == 800
+    Geometry::kBlocksPerSm;
+#else
+    max(Geometry::kBlocksPerSm - 1, 1);
+#endif
+
+template <class Geometry>
+__device__ __forceinline__ bool is_consumer() {
+  return ptx::uniform(threadIdx.x < kRoleThreads<Geometry>);
+}
+
+template <class Geometry>
+__device__ __forceinline__ uint32_t producer_thread() {
+  return threadIdx.x % kRoleThreads<Geometry>;
+}
+
+template <class Geometry>
+__device__ __forceinline__ void synchronize_roles() {
+  ptx::bar_sync<1, kBlockThreads<Geometry>>();
+}
+
+template <class Geometry>
+__device__ __forceinline__ void synchronize_consumers() {
+  ptx::bar_sync<2, kRoleThreads<Geometry>>();
+}
 
 // A warp's MMAs along N, and the weight rows that each of its threads has in them.
 template <class Geometry>
@@ -88,18 +122,18 @@ class alignas(128) SharedMatrix {
                              swizzle])[(piece / kLinePieces * kRows + rows_down) * kLinePieces];
   }
 
-  [[nodiscard]] __device__ __forceinline__ uint4 ldmatrix(uint32_t row, uint32_t piece,
-                                                          int rows_down) {
-    return ptx::ldmatrix_x4(ptx::shared_address(&at(row, piece, rows_down)));
+  [[nodiscard]] __device__ __forceinline__ uint32_t address(uint32_t row, uint32_t piece,
+                                                            int rows_down) {
+    return ptx::shared_address(&at(row, piece, rows_down));
   }
 
-  // How kThreads threads share a copy. Each takes one piece of every kStep-th row.
-  template <int kThreads>
+  // How the producers share a copy. Each takes one piece of every kStep-th row.
+  template <class Geometry>
   struct Copy {
-    static constexpr int kStep = kThreads / kPieces;
+    static constexpr int kStep = kRoleThreads<Geometry> / kPieces;
     static constexpr int kCount = ceil_div(kRows, kStep);
 
-    static __device__ uint32_t first_row() { return threadIdx.x / kPieces; }
+    static __device__ uint32_t first_row() { return producer_thread<Geometry>() / kPieces; }
     static __device__ uint32_t piece() { return threadIdx.x % kPieces; }
 
     // `source_of(rows_down)` is the address of one of the thread's pieces, if `has_row` says that
@@ -112,8 +146,7 @@ class alignas(128) SharedMatrix {
           max(min(row_bytes - static_cast<int>(piece()) * kPieceBytes, kPieceBytes), 0);
 #pragma unroll
       for (int down = 0; down < kCount * kStep; down += kStep) {
-        const uint32_t target =
-            ptx::shared_address(&to.at(first_row() + down % 8, piece(), down - down % 8));
+        const uint32_t target = to.address(first_row() + down % 8, piece(), down - down % 8);
         if constexpr (kWhole) {
           ptx::cp_async_l2_128b_if(has_row(down), target, source_of(down));
         } else if (has_row(down)) {

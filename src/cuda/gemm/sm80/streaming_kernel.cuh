@@ -15,7 +15,7 @@ struct StreamingParameters {
 template <Family Pair>
 struct StreamingStorage {
   Pipeline<Pair> pipeline;
-  streaming::ChunkTable<Pair::Geometry::kRows, Pair::Geometry::kWarps> chunks;
+  streaming::ChunkTable<Pair::Geometry::kRows, kBlockWarps<typename Pair::Geometry>> chunks;
 };
 
 template <Family Pair>
@@ -31,33 +31,46 @@ struct StreamingScaling {
 };
 
 template <Family Pair>
-__global__ void __launch_bounds__(kThreads<typename Pair::Geometry>, Pair::Geometry::kBlocksPerSm)
+__global__ void __launch_bounds__(kBlockThreads<typename Pair::Geometry>,
+                                  kBoundBlocks<typename Pair::Geometry>)
     streaming_gemm_kernel(const __grid_constant__ StreamingParameters parameters) {
   extern __shared__ SharedMatrix<8, 128> shared[];
   auto& storage = reinterpret_cast<StreamingStorage<Pair>&>(shared[0]);
   const StreamingGemm& problem = parameters.problem;
-  const int warp = static_cast<int>(threadIdx.x / kWarpThreads);
+  const int warp = ptx::uniform(static_cast<int>(threadIdx.x / kWarpThreads));
   if (warp == 0) storage.pipeline.tables.init();
   storage.chunks.clear();
   __syncthreads();
   ptx::griddepcontrol_wait(problem.max_sms == 0);
 
   const uint32_t across = streaming::tiles_per_chunk(problem);
-  const auto tiles =
-      streaming::TileRange::of_block(storage.chunks.build(problem) * across, blockIdx.x, gridDim.x);
+  const auto tiles = streaming::TileRange::of_block(
+      ptx::uniform(storage.chunks.build(problem)) * across, blockIdx.x, gridDim.x);
   if (tiles.begin == tiles.end) return;
-  tiles.for_each_chunk(across, [&](uint32_t number, uint32_t first_column, uint32_t end_column) {
-    const streaming::Chunk chunk = storage.chunks.find(problem, number, warp, 1);
-    streaming::Epilogue<StreamingScaling<Pair>> epilogue(problem, chunk);
-    storage.chunks.divide_numbers(chunk, warp,
-                                  problem.slots_per_row);  // from rows of `out` to rows of `a`
-    __syncwarp();
-    const Work work{
-        chunk.rows, chunk.expert, first_column, end_column, {.columns = problem.weights.columns}};
-    Mainloop<Pair>(parameters.operands, work, storage.pipeline)
-        .run([&](uint32_t column) { epilogue.begin_tile(column); },
-             [&](uint32_t, auto& accumulators) { epilogue.store(accumulators[0]); });
-  });
+  const auto for_each_work = [&](uint32_t slots_per_row, auto visit) {
+    tiles.for_each_chunk(across, [&](uint32_t number, uint32_t first_column, uint32_t end_column) {
+      const streaming::Chunk chunk = storage.chunks.find(problem, number, warp, slots_per_row);
+      synchronize_roles<typename Pair::Geometry>();
+      visit(chunk, Work{chunk.rows,
+                        chunk.expert,
+                        first_column,
+                        end_column,
+                        {.columns = problem.weights.columns}});
+    });
+  };
+  if (is_consumer<typename Pair::Geometry>()) {
+    for_each_work(1, [&](const streaming::Chunk& chunk, const Work& work) {
+      streaming::Epilogue<StreamingScaling<Pair>> epilogue(problem, chunk);
+      consume(
+          parameters.operands, work, storage.pipeline,
+          [&](uint32_t column) { epilogue.begin_tile(column); },
+          [&](uint32_t, auto& accumulators) { epilogue.store(accumulators[0]); });
+    });
+  } else {
+    for_each_work(problem.slots_per_row, [&](const streaming::Chunk&, const Work& work) {
+      Producer<Pair>(parameters.operands, work, storage.pipeline).run();
+    });
+  }
 }
 
 template <class Rows, class Format>
@@ -72,7 +85,7 @@ void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm
     const auto blocks = static_cast<uint32_t>(
         min<int64_t>(streaming::most_tiles<Geometry>(problem),
                      resident_blocks<Geometry>(scope, kBytes, sms, problem.max_sms)));
-    gpu::launch(scope, streaming_gemm_kernel<Pair>, {dim3(blocks), kThreads<Geometry>, kBytes},
+    gpu::launch(scope, streaming_gemm_kernel<Pair>, {dim3(blocks), kBlockThreads<Geometry>, kBytes},
                 parameters);
   });
 }

@@ -18,7 +18,7 @@ template <int kChunkRows, int kWarps>
 class ChunkTable {
   static constexpr int kThreads = kWarps * kWarpThreads;
   static constexpr int kExpertsEach = StreamingGemm::kMostExperts / kThreads;
-  static_assert(StreamingGemm::kMostExperts == kWarpThreads * kWarpThreads);
+  static_assert(kExpertsEach == 4 && StreamingGemm::kMostExperts == kWarpThreads * kWarpThreads);
 
  public:
   // For the whole block. A __syncthreads must come between this and `build`.
@@ -54,7 +54,12 @@ class ChunkTable {
       const uint32_t earlier = found.expert > 0 ? chunk_ends_[found.expert - 1] : 0;
       found.rows.count =
           list_slots(problem.out.rows, found.expert, (chunk - earlier) * kChunkRows, numbers);
-      divide_numbers(found, warp, slots_per_row);
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kChunkRows; i += kWarpThreads) {
+        if (slots_per_row > 1 && i + ptx::lane() < found.rows.count)
+          numbers[i + ptx::lane()] /= slots_per_row;
+      }
     } else {
       found.rows.count =
           min(problem.out.rows - static_cast<int32_t>(chunk) * kChunkRows, kChunkRows);
@@ -65,41 +70,25 @@ class ChunkTable {
     return found;
   }
 
-  // For a whole warp. A __syncwarp must come before the numbers are read again.
-  __device__ __forceinline__ void divide_numbers(const Chunk& chunk, int warp, uint32_t divisor) {
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kChunkRows; i += kWarpThreads) {
-      if (divisor > 1 && i + ptx::lane() < chunk.rows.count)
-        row_numbers_[warp][i + ptx::lane()] /= divisor;
-    }
-  }
-
  private:
-  struct alignas(kExpertsEach * sizeof(uint16_t)) Counts {
-    uint16_t of[kExpertsEach];
-  };
-
-  __device__ Counts& own_counts() { return reinterpret_cast<Counts*>(chunk_ends_)[threadIdx.x]; }
+  __device__ ushort4& own_counts() { return reinterpret_cast<ushort4*>(chunk_ends_)[threadIdx.x]; }
 
   // Replaces each expert's number of slots by the number of chunks up to its last.
   __device__ __forceinline__ uint32_t count_chunks() {
-    Counts counts = own_counts();
-    uint32_t ends[kExpertsEach];
-    uint32_t own = 0;
-#pragma unroll
-    for (int i = 0; i < kExpertsEach; ++i)
-      ends[i] = own += (uint32_t{counts.of[i]} + kChunkRows - 1) / kChunkRows;
-    const uint32_t in_warp = warp_inclusive_sum(own);
+    const ushort4 counts = own_counts();
+    const auto chunks = [](uint32_t slots) { return (slots + kChunkRows - 1) / kChunkRows; };
+    const uint32_t x = chunks(counts.x);
+    const uint32_t y = x + chunks(counts.y);
+    const uint32_t z = y + chunks(counts.z);
+    const uint32_t w = z + chunks(counts.w);
+    const uint32_t in_warp = warp_inclusive_sum(w);
     const uint32_t warp = threadIdx.x / kWarpThreads;
     if (ptx::lane() == kWarpThreads - 1) warp_totals_[warp] = in_warp;
     __syncthreads();
     const uint32_t total = ptx::lane() < kWarps ? warp_totals_[ptx::lane()] : 0;
     const uint32_t before =
-        __reduce_add_sync(kAllLanes, ptx::lane() < warp ? total : 0) + in_warp - own;
-#pragma unroll
-    for (int i = 0; i < kExpertsEach; ++i) counts.of[i] = before + ends[i];
-    own_counts() = counts;
+        __reduce_add_sync(kAllLanes, ptx::lane() < warp ? total : 0) + in_warp - w;
+    own_counts() = make_ushort4(before + x, before + y, before + z, before + w);
     __syncthreads();
     return __reduce_add_sync(kAllLanes, total);
   }
@@ -128,7 +117,7 @@ class ChunkTable {
     return min(listed, kChunkRows);
   }
 
-  alignas(Counts) uint16_t chunk_ends_[StreamingGemm::kMostExperts];
+  alignas(ushort4) uint16_t chunk_ends_[StreamingGemm::kMostExperts];
   int16_t experts_[StreamingGemm::kMostSlots];
   uint32_t warp_totals_[kWarps];
   int32_t row_numbers_[kWarps][kChunkRows];
