@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(ragtile VERSION 0.2.0 LANGUAGES CXX)
 
 set(RAGTILE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO (if nvcc is found)")
-set(RAGTILE_CUDA_ARCHITECTURES "80-real;89-real;90-real;100-real;120" CACHE STRING
+set(RAGTILE_CUDA_ARCHITECTURES "80-real;86-real;89-real;90-real;100-real;120" CACHE STRING
     "The GPUs to build for, as in CMAKE_CUDA_ARCHITECTURES, or native for those of this machine")
 option(RAGTILE_TESTS "Build the C++ tests" OFF)
 option(RAGTILE_STRICT "Fail on warnings, register spills and serialized wgmma" OFF)

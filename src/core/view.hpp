@@ -75,7 +75,7 @@ struct View {
   }
 
   // Whether every row is contiguous and starts on a multiple of kRowAlignment bytes.
-  [[nodiscard]] RAGTILE_HOST_DEVICE bool has_aligned_rows() const {
+  [[nodiscard]] bool has_aligned_rows() const {
     const auto starts = reinterpret_cast<uintptr_t>(data) |
                         static_cast<uintptr_t>((matrix_stride | row_stride) * size_of(dtype));
     return column_stride == 1 && starts % kRowAlignment == 0;

@@ -21,16 +21,23 @@ struct Geometry : TileGeometry<kRowCount / kMSubtiles, kWarpCount * kColumnsOfWa
 };
 
 using ShortStreaming = Geometry<8, 4, 16, 128, 56, 3>;
+using DeepStreaming = Geometry<8, 4, 16, 256, 84, 2>;
 using Streaming = Geometry<16, 4, 16, 128, 56, 3>;
 static_assert(Streaming::kSubtileColumns == streaming::kTileColumns);
 
 using Short = Geometry<32, 4, 32, 64, 76, 2>;
 using Tall = Geometry<64, 4, 32, 64, 80, 2>;
 
-template <class Launch>
+// A deep stage costs the producers less for each byte, but a short K would leave much of the last
+// one empty.
+template <class Rows, class Launch>
 void choose_streaming_geometry(const StreamingGemm& problem, Launch launch) {
-  streaming::suits_chunks_of(ShortStreaming::kRows, problem) ? launch(ShortStreaming{})
-                                                             : launch(Streaming{});
+  if (!streaming::suits_chunks_of(ShortStreaming::kRows, problem)) return launch(Streaming{});
+  if constexpr (std::is_same_v<Rows, formats::BFloat16>) {
+    if (problem.weights.data.columns >= 4 * DeepStreaming::kWeightRowBytes)
+      return launch(DeepStreaming{});
+  }
+  launch(ShortStreaming{});
 }
 
 // Whether a dense product is quicker in the streaming kernel, where each chunk reads all the

@@ -65,26 +65,13 @@ class CopyingStager {
     const int chunk = threadIdx.x % kChunks;
     const int column = patch.column + chunk * kChunkColumns;
     const int bytes = max(min(x_.columns - column, kChunkColumns), 0) * sizeof(Half);
-    const char* top = x_.with_dense_rows().at<char>(0, 0, bytes > 0 ? column * sizeof(Half) : 0);
-    ptx::keep_in_register(top);
-    const auto row_bytes = static_cast<uint32_t>(x_.row_stride * sizeof(Half));
-    const int rows = bytes > 0 ? rows_ : 0;
-    const auto for_each_row = [&](auto copy) {
+    const Half* const top = x_.with_dense_rows().at<Half>(0, 0, bytes > 0 ? column : 0);
+    const auto stride = static_cast<uint32_t>(x_.row_stride);
 #pragma unroll
-      for (int i = 0; i < kRowsEach; ++i) {
-        const uint64_t source = __shfl_sync(kAllLanes, source_, i, kRowsEach);
-        copy(ptx::shared_address(&staged_.at(first_row() + i, chunk)), top + source * row_bytes,
-             i >= rows);
-      }
-    };
-    if (x_.columns % kChunkColumns == 0) {
-      for_each_row([](uint32_t to, const char* from, bool zeros) {
-        ptx::cp_async_if(true, to, from, zeros);
-      });
-    } else {
-      for_each_row([&](uint32_t to, const char* from, bool zeros) {
-        ptx::cp_async_partial(to, from, zeros ? 0 : bytes);
-      });
+    for (int i = 0; i < kRowsEach; ++i) {
+      const uint64_t source = __shfl_sync(kAllLanes, source_, i, kRowsEach);
+      ptx::cp_async_partial(ptx::shared_address(&staged_.at(first_row() + i, chunk)),
+                            top + source * stride, i < rows_ ? bytes : 0);
     }
   }
 
@@ -184,14 +171,10 @@ class Columns {
 
   __device__ __forceinline__ void write(const BlockFp8View& out, int rows) const {
     const uint32_t member = ptx::lane() % kColumnTeam;
-    const View data = out.data.with_dense_rows();
-    const bool is_whole =
-        data.rows == kPatchSide && data.columns % kRunRows == 0 && data.has_aligned_rows();
-    BlockEncoder encoder(float_of(amax_[0]));
 #pragma unroll
     for (int own = 0; own < kChunksEach; ++own) {
       const uint32_t column = (first_chunk_ + own) * kChunkColumns + ptx::lane() / kColumnTeam;
-      if (own > 0 && !out.is_128x128) encoder = BlockEncoder(float_of(amax_[own]));
+      const BlockEncoder encoder(float_of(amax_[own]));
       if (member == 0 && column < out.scales.rows)
         *out.scales.at<formats::Float32>(0, column, 0) = encoder.scale();
 #pragma unroll
@@ -199,12 +182,8 @@ class Columns {
         Vector<uint8_t, kRunRows> codes;
         if (run * kColumnTeam * kRunRows < rows)
           codes = encode(encoder, &pieces_[own][run * kPieces]);
-        const uint32_t first = (run * kColumnTeam + member) * kRunRows;
-        if (!is_whole) {
-          codes.store(data, {0, column, first});
-        } else if (first < data.columns) {
-          codes.store_whole(data.at<uint8_t>(0, column, first));
-        }
+        codes.store(out.data.with_dense_rows(),
+                    {0, column, (run * kColumnTeam + member) * kRunRows});
       }
     }
   }

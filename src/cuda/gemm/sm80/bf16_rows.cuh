@@ -85,7 +85,7 @@ class Bf16Rows {
 #pragma unroll
       for (int row = 0; row < kWidth; row += kAlongRows * ptx::kMmaN) {
         const uint4 rows = ptx::ldmatrix_x4(stage.a.address(
-            ptx::lane() % 8 + matrix / (2 * kAlongK) * 8, 2 * mma + matrix % (2 * kAlongK), row));
+            ptx::lane() % 8 + matrix / (2 * kAlongK) * 8, matrix % (2 * kAlongK), 2 * mma, row));
 #pragma unroll
         for (int product = 0; product < kWarpProducts<Geometry>; ++product) {
           float* const sums = &accumulators[product].values[row / 2];
@@ -101,9 +101,9 @@ class Bf16Rows {
   [[nodiscard]] __device__ __forceinline__ uint2 decode(Stage& stage, int own, int mma) const {
     const RowScales& scales = stage.b_scales[own_place<Geometry>(own)];
     const int block = mma * kMmaK / Format::kBlockColumns;
-    return decoder_.decode(stage.b.at(own_place<Geometry>(), mma / Decoder::kMmas, own * 8),
-                           mma % Decoder::kMmas,
-                           ptx::repeat_half(scales.pairs[block / 2], block % 2));
+    return decoder_.decode(
+        *stage.b.template at<uint4>(own_place<Geometry>(), 0, mma / Decoder::kMmas, own * 8),
+        mma % Decoder::kMmas, ptx::repeat_half(scales.pairs[block / 2], block % 2));
   }
 
   Decoder decoder_;

@@ -78,7 +78,7 @@ class Fp8Rows {
     weights_.finish_scales(stage.b_scales);
     if (copies_rows(operands)) return;
     for_each_own_row(work.rows, [&](int own, int row) {
-      plain_[own].quantize(&stage.a.at(row, ptx::lane() / 4).x + ptx::lane() % 4,
+      plain_[own].quantize(stage.a.template at<uint32_t>(row, ptx::lane() / 4) + ptx::lane() % 4,
                            &stage.a_scales[row]);
     });
   }
@@ -99,7 +99,6 @@ class Fp8Rows {
   template <int kWidth, int kProducts>
   __device__ __forceinline__ void add_products(Accumulators<Geometry>& accumulators, Stage& stage,
                                                int first) const {
-    if (first > 0) __syncwarp();  // keeps these loads from taking the last registers
     typename Weights::RowScales scales[kProducts][2];
     ptx::KBlockFragments codes[kProducts];
 #pragma unroll
@@ -112,10 +111,12 @@ class Fp8Rows {
     ptx::Fragment<kWidth> partials[kProducts] = {};
 #pragma unroll
     for (int i = 0; i < kMmas; ++i) {
+      if (kProducts < kWarpProducts<Geometry>)
+        __syncwarp();  // keeps later loads from taking the last registers
 #pragma unroll
       for (int row = 0; row < kWidth; row += ptx::kMmaN) {
         const uint2 rows =
-            ptx::ldmatrix_x2(stage.a.address(ptx::lane() % 8, 2 * i + ptx::lane() / 8 % 2, row));
+            ptx::ldmatrix_x2(stage.a.address(ptx::lane() % 8, ptx::lane() / 8 % 2, 2 * i, row));
 #pragma unroll
         for (int product = 0; product < kProducts; ++product)
           mma_e4m3(&partials[product].values[row / 2], codes[product][i], rows);

@@ -44,7 +44,7 @@ class Fp8Weights {
 #pragma unroll
     for (int i = 0; i < kBlockK / ptx::kMmaKBytes; ++i)
       fragments[i] =
-          ptx::ldmatrix_x4(codes.address(place, 2 * i + ptx::lane() / 16, product * ptx::kMmaM));
+          ptx::ldmatrix_x4(codes.address(place, ptx::lane() / 16, 2 * i, product * ptx::kMmaM));
   }
 
  private:
@@ -78,8 +78,7 @@ class Fp8Weights<Geometry, formats::Mxfp4> : FoldedDecoder {
   __device__ __forceinline__ void load(auto& codes, int product, const RowScales (&scales)[2],
                                        ptx::KBlockFragments& fragments) const {
     const auto codes_at = [&](int half, int block, uint32_t byte) {
-      return reinterpret_cast<const char*>(
-                 &codes.at(own_place<Geometry>(), block, (2 * product + half) * 8)) +
+      return codes.template at<char>(own_place<Geometry>(), 0, block, (2 * product + half) * 8) +
              byte;
     };
     decode(codes_at, scales, fragments);

@@ -19,12 +19,6 @@ struct GroupedStorage {
   Activations<typename Pair::Geometry> activations;  // allocated only if they are quantized
 };
 
-// Lets the compiler use uniform registers for all that follows from the tile.
-__device__ __forceinline__ Tile uniform(const Tile& tile) {
-  return {ptx::uniform(tile.group), ptx::uniform(tile.row), ptx::uniform(tile.column),
-          ptx::uniform(tile.rows), ptx::uniform(tile.n_subtiles)};
-}
-
 template <Family Pair, GemmProduct Product>
 __device__ __forceinline__ Work work_of(const GroupedParameters& parameters, const Tile& tile,
                                         GroupedStorage<Pair>& storage) {
@@ -43,7 +37,7 @@ __device__ __forceinline__ void consume_tiles(const GroupedParameters& parameter
                                               GroupedStorage<Pair>& storage) {
   for (int parity = 0;; parity ^= 1) {
     synchronize_roles<typename Pair::Geometry>();
-    const Tile tile = uniform(storage.tiles[parity]);
+    const Tile& tile = storage.tiles[parity];
     if (tile.is_end()) return;
     const GroupedEpilogue<Pair, Product> epilogue(parameters, tile, storage.activations);
     consume(

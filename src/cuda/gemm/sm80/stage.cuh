@@ -114,17 +114,21 @@ class alignas(128) SharedMatrix {
   static constexpr int kLinePieces = min(kPieces, 8);
 
  public:
-  // `rows_down` is a multiple of 8. It is apart from `row` so that it becomes an immediate.
-  [[nodiscard]] __device__ __forceinline__ uint4& at(uint32_t row, uint32_t piece,
-                                                     int rows_down = 0) {
+  // `right` and `down` are known at compile time, and are apart so that one register serves all
+  // their values. `right` shares no bit with `piece`, and `down` is a multiple of 8.
+  [[nodiscard]] __device__ __forceinline__ uint32_t address(uint32_t row, uint32_t piece,
+                                                            int right = 0, int down = 0) const {
     const uint32_t swizzle = row / (8 / kLinePieces) % kLinePieces;
-    return (&pieces_[0][row][piece % kLinePieces ^
-                             swizzle])[(piece / kLinePieces * kRows + rows_down) * kLinePieces];
+    const uint32_t own =
+        ptx::shared_address(&pieces_[piece / kLinePieces][row][piece % kLinePieces ^ swizzle]);
+    return (own ^ right % kLinePieces * kPieceBytes) +
+           (right / kLinePieces * kRows + down) * sizeof pieces_[0][0];
   }
 
-  [[nodiscard]] __device__ __forceinline__ uint32_t address(uint32_t row, uint32_t piece,
-                                                            int rows_down) {
-    return ptx::shared_address(&at(row, piece, rows_down));
+  template <class Element>
+  [[nodiscard]] __device__ __forceinline__ Element* at(uint32_t row, uint32_t piece, int right = 0,
+                                                       int down = 0) {
+    return static_cast<Element*>(__cvta_shared_to_generic(address(row, piece, right, down)));
   }
 
   // How the producers share a copy. Each takes one piece of every kStep-th row.
@@ -146,7 +150,7 @@ class alignas(128) SharedMatrix {
           max(min(row_bytes - static_cast<int>(piece()) * kPieceBytes, kPieceBytes), 0);
 #pragma unroll
       for (int down = 0; down < kCount * kStep; down += kStep) {
-        const uint32_t target = to.address(first_row() + down % 8, piece(), down - down % 8);
+        const uint32_t target = to.address(first_row() + down % 8, piece(), 0, down - down % 8);
         if constexpr (kWhole) {
           ptx::cp_async_l2_128b_if(has_row(down), target, source_of(down));
         } else if (has_row(down)) {

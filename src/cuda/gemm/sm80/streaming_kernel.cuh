@@ -16,6 +16,7 @@ template <Family Pair>
 struct StreamingStorage {
   Pipeline<Pair> pipeline;
   streaming::ChunkTable<Pair::Geometry::kRows, kBlockWarps<typename Pair::Geometry>> chunks;
+  streaming::TileRange tiles;  // here it holds no registers
 };
 
 template <Family Pair>
@@ -37,15 +38,18 @@ __global__ void __launch_bounds__(kBlockThreads<typename Pair::Geometry>,
   extern __shared__ SharedMatrix<8, 128> shared[];
   auto& storage = reinterpret_cast<StreamingStorage<Pair>&>(shared[0]);
   const StreamingGemm& problem = parameters.problem;
-  const int warp = ptx::uniform(static_cast<int>(threadIdx.x / kWarpThreads));
+  const int warp = static_cast<int>(threadIdx.x / kWarpThreads);
   if (warp == 0) storage.pipeline.tables.init();
   storage.chunks.clear();
   __syncthreads();
   ptx::griddepcontrol_wait(problem.max_sms == 0);
 
   const uint32_t across = streaming::tiles_per_chunk(problem);
-  const auto tiles = streaming::TileRange::of_block(
-      ptx::uniform(storage.chunks.build(problem)) * across, blockIdx.x, gridDim.x);
+  const uint32_t chunks = storage.chunks.build(problem);
+  streaming::TileRange& tiles = storage.tiles;
+  if (threadIdx.x == 0)
+    tiles = streaming::TileRange::of_block(chunks * across, blockIdx.x, gridDim.x);
+  __syncthreads();
   if (tiles.begin == tiles.end) return;
   const auto for_each_work = [&](uint32_t slots_per_row, auto visit) {
     tiles.for_each_chunk(across, [&](uint32_t number, uint32_t first_column, uint32_t end_column) {
@@ -78,7 +82,7 @@ void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm
                                    int sms) {
   const StreamingParameters parameters{
       problem, {problem.a, problem.a_scales, problem.weights, problem.interleaving}};
-  choose_streaming_geometry(problem, [&]<class Geometry>(Geometry) {
+  choose_streaming_geometry<Rows>(problem, [&]<class Geometry>(Geometry) {
     using Pair = FamilyFor<Geometry, Rows, Format, true>;
     constexpr int kBytes = sizeof(StreamingStorage<Pair>);
     static_assert(kBytes <= kPortableSharedBytes);
