@@ -115,8 +115,8 @@ __device__ __forceinline__ void setmaxnreg_inc() {
 
 // As __syncthreads, but for kThreads threads, whose warps may be in different places of the code.
 template <int kBarrier, int kThreads>
-__device__ __forceinline__ void bar_sync() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+__device__ __forceinline__ void barrier_sync() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
 }
 
 // Orders nothing but arrival: data between blocks travels by mbarriers.

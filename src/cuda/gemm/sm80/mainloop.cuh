@@ -83,7 +83,9 @@ class Producer {
 #pragma unroll 1
     for (int consumed = 1 - kStages; consumed < stages; ++consumed) {
       if (consumed >= 0) {
-        ptx::cp_async_wait_group<kStages - 2>();
+        // The last groups are empty, and compute-sanitizer does not count those.
+        consumed + kStages - 2 < stages ? ptx::cp_async_wait_group<kStages - 2>()
+                                        : ptx::cp_async_wait_group<0>();
         synchronize_roles<Geometry>();
       }
       fill_stage();

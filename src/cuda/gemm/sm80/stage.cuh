@@ -64,12 +64,12 @@ __device__ __forceinline__ uint32_t producer_thread() {
 
 template <class Geometry>
 __device__ __forceinline__ void synchronize_roles() {
-  ptx::bar_sync<1, kBlockThreads<Geometry>>();
+  ptx::barrier_sync<1, kBlockThreads<Geometry>>();
 }
 
 template <class Geometry>
 __device__ __forceinline__ void synchronize_consumers() {
-  ptx::bar_sync<2, kRoleThreads<Geometry>>();
+  ptx::barrier_sync<2, kRoleThreads<Geometry>>();
 }
 
 // A warp's MMAs along N, and the weight rows that each of its threads has in them.
