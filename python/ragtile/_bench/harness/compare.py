@@ -1,6 +1,7 @@
 """Checks rival ways of doing one job, and then times them."""
 
 import contextlib
+import gc
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -24,6 +25,7 @@ Makers = Mapping[str, Callable[[_Inputs], Candidate]]
 
 
 def _peak_bytes(call: Callable[[], object]) -> int:
+    gc.collect()  # or what a peer's tuner left behind may be freed during the call
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()

@@ -1,6 +1,7 @@
 """The layer suite's jobs that have a backward pass."""
 
 import functools
+import gc
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Job(NamedTuple):
 
 def _saved_bytes(forward: Callable[[], Tensor]) -> int:
     """What a forward pass leaves allocated on the GPU, besides its result."""
+    gc.collect()
     before = torch.cuda.memory_allocated()
     result = forward()
     return torch.cuda.memory_allocated() - before - result.nbytes
