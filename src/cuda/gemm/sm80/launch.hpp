@@ -12,7 +12,7 @@ struct GroupedGemm {
   MGroupedGemm gemm;
   const int32_t* row_tokens = nullptr;
   Interleaving interleaving = {};
-  std::optional<GatedOutput> gated = {};
+  std::optional<GatedOutput> gated = std::nullopt;
 };
 
 template <class Rows, class Format>
