@@ -86,9 +86,6 @@ if(RAGTILE_HAS_CUDA)
     target_compile_options(ragtile_core PRIVATE
       $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-double-precision-use>)
   endif()
-  list_architectures(built_architectures " ")
-  list_architectures(real_architectures "," "-virtual")
-  list_architectures(virtual_architectures "," "-real")
 endif()
 set_property(SOURCE src/api/api.cpp src/cuda/runtime/device.cpp APPEND PROPERTY COMPILE_DEFINITIONS
   RAGTILE_VERSION="${PROJECT_VERSION}" RAGTILE_CUDA_ARCHITECTURES="${built_architectures}"

@@ -320,7 +320,7 @@ RAGTILE_API const char* ragtile_version(void);
 /* The instruction set that the CPU backend uses here: "avx512", "avx2" or "baseline". */
 RAGTILE_API const char* ragtile_cpu_instruction_set(void);
 
-/* The GPU architectures that the quantizers were built for, as "80 90"; "" without CUDA. */
+/* The GPU architectures that the library was built for, as "80 90"; "" without CUDA. */
 RAGTILE_API const char* ragtile_cuda_architectures(void);
 
 #ifdef __cplusplus
