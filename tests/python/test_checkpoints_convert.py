@@ -265,9 +265,10 @@ print(peak_after(sys.argv[2]) - small)
 
 
 def test_memory_stays_below_one_shard(tmp_path):
+    """It must grow with neither a tensor's size nor the number of tensors."""
     rows = weight(128, 4096)
     one_tensor = {"q_proj.weight": rows.repeat(64, 1)}
-    many_tensors = {f"{number}.weight": rows.clone() for number in range(64)}
+    many_tensors = {f"{number}.weight": rows.clone() for number in range(400)}
     small = write_model(tmp_path / "small", {"a.weight": rows})
     large = write_model(tmp_path / "large", one_tensor, many_tensors)
     command = [sys.executable, "-c", MEASURE_GROWTH, small, large]

@@ -66,7 +66,8 @@ class WeightQuantizer:
         self._format, self._layout, self._device = format, layout, device
         self._method = method
         self.importance: dict[str, Tensor] = {}
-        self._global_scales: dict[str, Tensor] = {}
+        # Not tensors: a small one kept for each weight would fragment the heap.
+        self._global_scales: dict[str, float | list[float]] = {}
         self._fused_sets = defaultdict(list)
         self.headers: dict[str, Weight] = dict(source.headers)
         for name in selection.chosen:
@@ -108,8 +109,8 @@ class WeightQuantizer:
             members = self._fused_sets[self._selection.fused_set(name)]
             amax = torch.stack([self._amax(member) for member in members]).amax(0)
             scale = _scale_for(amax, _NVFP4_MAX[self._method])
-            self._global_scales |= dict.fromkeys(members, scale)
-        return self._global_scales[name]
+            self._global_scales |= dict.fromkeys(members, scale.tolist())
+        return torch.tensor(self._global_scales[name], dtype=torch.float32, device="cpu")
 
     def _quantize_piece(
         self, name: str, piece: Tensor, rows: slice, global_scale: Tensor | None
