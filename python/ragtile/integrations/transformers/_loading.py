@@ -1,5 +1,6 @@
 """Feeds a checkpoint to transformers' loader, one tensor at a time."""
 
+import ctypes
 import os
 import warnings
 from collections import defaultdict
@@ -53,7 +54,10 @@ class _Deferred:
         return self
 
     def to(self, device: torch.device, dtype: torch.dtype | None) -> Tensor:
-        return self._read().to(device, dtype if self._may_cast else None)
+        tensor = self._read().to(device, dtype if self._may_cast else None)
+        # Reading leaves freed buffers between the weights, and glibc would keep them resident.
+        ctypes.CDLL(None).malloc_trim(0)
+        return tensor
 
 
 class _Loader:
