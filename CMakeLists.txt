@@ -89,6 +89,7 @@ if(RAGTILE_HAS_CUDA)
 endif()
 set_property(SOURCE src/api/api.cpp src/cuda/runtime/device.cpp APPEND PROPERTY COMPILE_DEFINITIONS
   RAGTILE_VERSION="${PROJECT_VERSION}" RAGTILE_CUDA_ARCHITECTURES="${built_architectures}"
+  RAGTILE_EXACT_ARCHITECTURES=${exact_architectures}
   RAGTILE_REAL_ARCHITECTURES=${real_architectures}
   RAGTILE_VIRTUAL_ARCHITECTURES=${virtual_architectures})
 

@@ -35,6 +35,8 @@ function(list_architectures result separator)
 endfunction()
 
 list_architectures(built_architectures " ")
-# With an a or an f, as in 90a, even PTX runs on no later generation, so it counts as machine code.
-list_architectures(real_architectures "," "[0-9]-virtual")
+# With an f, as in 100f, even PTX runs on no later generation, so it counts as machine code. With an
+# a, either runs on that architecture alone.
+list_architectures(exact_architectures "," "[0-9f](-real|-virtual)?")
+list_architectures(real_architectures "," "[0-9]-virtual|a(-real|-virtual)?")
 list_architectures(virtual_architectures "," "-real|[af]|[af]-virtual")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).parents[2] / "cmake/architectures.cmake"
-LISTS = ("hopper", "portable", "real", "virtual")
+LISTS = ("hopper", "portable", "exact", "real", "virtual")
 
 
 def configure(architectures, folder):
@@ -17,20 +17,20 @@ def configure(architectures, folder):
 
 
 @pytest.mark.parametrize(
-    ("architectures", *LISTS),
+    ("architectures", "lists"),
     [
-        ("80-real;90-real;120", "90a-real", "80-real;120", "80,90,120", "120"),
-        ("89-virtual", "", "89-virtual", "", "89"),
-        ("90-real", "90a-real", "", "90", ""),
-        ("90", "90a-real", "90-virtual", "90", "90"),
-        ("90a", "90a-real", "", "90", ""),
-        ("80-real;90a-virtual", "90a-real", "80-real", "80,90", ""),
-        ("100f", "", "100f", "100", ""),
+        ("80-real;90-real;120", ["90a-real", "80-real;120", "", "80,90,120", "120"]),
+        ("89-virtual", ["", "89-virtual", "", "", "89"]),
+        ("90-real", ["90a-real", "", "", "90", ""]),
+        ("90", ["90a-real", "90-virtual", "", "90", "90"]),
+        ("90a", ["90a-real", "", "90", "", ""]),
+        ("80-real;90a-virtual", ["90a-real", "80-real", "90", "80", ""]),
+        ("100f", ["", "100f", "", "100", ""]),
+        ("100a-real;120a", ["", "100a-real;120a", "100,120", "", ""]),
     ],
 )
-def test_only_plain_ptx_serves_later_gpus(architectures, hopper, portable, real, virtual, tmp_path):
-    lists = configure(architectures, tmp_path).stderr.splitlines()
-    assert lists == [hopper, portable, real, virtual]
+def test_a_build_claims_only_gpus_that_run_its_code(architectures, lists, tmp_path):
+    assert configure(architectures, tmp_path).stderr.splitlines() == lists
 
 
 @pytest.mark.parametrize("architectures", ["75", "80;sm_90", "all", "native"])

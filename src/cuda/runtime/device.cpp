@@ -8,7 +8,8 @@
 namespace ragtile::gpu {
 namespace {
 
-// Machine code runs on later GPUs of its own generation, and PTX on all later GPUs.
+// Machine code runs on later GPUs of its own generation, and PTX on all later GPUs, unless either
+// was built for an exact architecture, such as 100a.
 bool has_code_for(const cudaDeviceProp& gpu) {
   const int capability = gpu.major * 10 + gpu.minor;
   const auto runs_as_machine_code = [&](int built) {
@@ -16,7 +17,8 @@ bool has_code_for(const cudaDeviceProp& gpu) {
   };
   const auto runs_as_ptx = [&](int built) { return built <= capability; };
   using Architectures = std::initializer_list<int>;
-  return std::ranges::any_of(Architectures{RAGTILE_REAL_ARCHITECTURES}, runs_as_machine_code) ||
+  return std::ranges::count(Architectures{RAGTILE_EXACT_ARCHITECTURES}, capability) > 0 ||
+         std::ranges::any_of(Architectures{RAGTILE_REAL_ARCHITECTURES}, runs_as_machine_code) ||
          std::ranges::any_of(Architectures{RAGTILE_VIRTUAL_ARCHITECTURES}, runs_as_ptx);
 }
 
