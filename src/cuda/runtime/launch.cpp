@@ -13,6 +13,14 @@ int largest_cluster(const DeviceScope& scope, const void* kernel, const LaunchSh
   return max(blocks, 1);
 }
 
+int blocks_per_sm(const DeviceScope& scope, const void* kernel, int threads, int shared_bytes) {
+  scope.context().prepare(kernel, shared_bytes);
+  int blocks = 0;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes),
+        "size a grid");
+  return blocks;
+}
+
 void launch(const DeviceScope& scope, const void* kernel, const LaunchShape& shape,
             const void* parameters) {
   std::array<cudaLaunchAttribute, 2> attributes{};

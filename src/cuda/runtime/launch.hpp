@@ -21,6 +21,9 @@ void launch(const DeviceScope& scope, const void* kernel, const LaunchShape& sha
 // partition of the GPU.
 int largest_cluster(const DeviceScope& scope, const void* kernel, const LaunchShape& shape);
 
+// How many blocks the registers and the shared memory of one SM can hold.
+int blocks_per_sm(const DeviceScope& scope, const void* kernel, int threads, int shared_bytes);
+
 template <class Parameters>
 void launch(const DeviceScope& scope, void (*kernel)(Parameters), const LaunchShape& shape,
             const Parameters& parameters) {

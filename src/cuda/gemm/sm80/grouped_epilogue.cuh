@@ -66,10 +66,9 @@ class GroupedEpilogue {
     });
   }
 
-  // Call it after the tile's last `store`.
+  // A barrier must lie between this and any `store`, of this tile or the next.
   __device__ __forceinline__ void finish() const {
     if (!quantizes(parameters_)) return;
-    synchronize_consumers<Geometry>();
     const int own = ptx::lane() * KBlockPart::kLength;
     const int32_t k_block = tile_.column / Geometry::kTileColumns;
     const View out = parameters_.problem.out.with_dense_rows();

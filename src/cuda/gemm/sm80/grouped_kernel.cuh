@@ -35,16 +35,16 @@ __device__ __forceinline__ Work work_of(const GroupedParameters& parameters, con
 template <Family Pair, GemmProduct Product>
 __device__ __forceinline__ void consume_tiles(const GroupedParameters& parameters,
                                               GroupedStorage<Pair>& storage) {
-  for (int parity = 0;; parity ^= 1) {
-    synchronize_roles<typename Pair::Geometry>();
+  synchronize_roles<typename Pair::Geometry>();
+  for (int parity = 0; !storage.tiles[parity].is_end(); parity ^= 1) {
     const Tile& tile = storage.tiles[parity];
-    if (tile.is_end()) return;
     const GroupedEpilogue<Pair, Product> epilogue(parameters, tile, storage.activations);
     consume(
         parameters, work_of<Pair, Product>(parameters, tile, storage), storage.pipeline,
         [](uint32_t) {},
         [&](uint32_t column, const auto& accumulators) { epilogue.store(column, accumulators); });
-    epilogue.finish();
+    synchronize_roles<typename Pair::Geometry>();
+    epilogue.finish();  // while the next tile's first stages are loaded
   }
 }
 
@@ -115,9 +115,10 @@ void launch_grouped(const DeviceScope& scope, GroupedParameters parameters, int 
   static_assert((Epilogue::kCanQuantize ? kAll : kPlain) <= kPortableSharedBytes);
   const int bytes = Epilogue::quantizes(parameters) ? kAll : kPlain;
   parameters.counter = scope.context().counters.for_launch(scope.stream());
-  const int blocks = resident_blocks<Geometry>(scope, bytes, sms, parameters.problem.max_sms);
-  launch(scope, grouped_gemm_kernel<Pair, Product>, {dim3(blocks), kBlockThreads<Geometry>, bytes},
-         parameters);
+  const auto kernel = grouped_gemm_kernel<Pair, Product>;
+  const int blocks =
+      resident_blocks<Geometry>(scope, kernel, bytes, sms, parameters.problem.max_sms);
+  launch(scope, kernel, {dim3(blocks), kBlockThreads<Geometry>, bytes}, parameters);
 }
 
 template <class Rows, class Format>

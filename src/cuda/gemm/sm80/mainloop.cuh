@@ -6,8 +6,7 @@
 //   second half  producers  cp.async for the weights and the rows, and load and convert the scales
 //
 // All meet at one barrier for each stage. It says that this stage is full, and that the last is
-// free.
-// One more must come between two pieces of work, which start at the same stage.
+// free. One more must come between two pieces of work, which start at the same stage.
 #pragma once
 
 #include "cuda/gemm/sm80/bf16_rows.cuh"
@@ -83,9 +82,7 @@ class Producer {
 #pragma unroll 1
     for (int consumed = 1 - kStages; consumed < stages; ++consumed) {
       if (consumed >= 0) {
-        // The last groups are empty, and compute-sanitizer does not count those.
-        consumed + kStages - 2 < stages ? ptx::cp_async_wait_group<kStages - 2>()
-                                        : ptx::cp_async_wait_group<0>();
+        ptx::cp_async_wait_group<kStages - 2>();
         synchronize_roles<Geometry>();
       }
       fill_stage();
@@ -198,12 +195,13 @@ __device__ __forceinline__ void consume(const Operands& operands, const Work& wo
 
 // The blocks that can run at once. Nothing keeps two on one SM, so a caller's limit on SMs is a
 // limit on blocks.
-template <class Geometry>
-int resident_blocks(const DeviceScope& scope, size_t shared_bytes, int sms, int max_sms) {
-  const cudaDeviceProp& gpu = scope.context().properties;
-  const auto fitting = static_cast<int>(gpu.sharedMemPerMultiprocessor /
-                                        (shared_bytes + gpu.reservedSharedMemPerBlock));
-  return max_sms > 0 ? sms : sms * min(fitting, Geometry::kBlocksPerSm);
+template <class Geometry, class Parameters>
+int resident_blocks(const DeviceScope& scope, void (*kernel)(Parameters), int shared_bytes, int sms,
+                    int max_sms) {
+  if (max_sms > 0) return sms;
+  const int fitting = blocks_per_sm(scope, reinterpret_cast<const void*>(kernel),
+                                    kBlockThreads<Geometry>, shared_bytes);
+  return sms * min(fitting, Geometry::kBlocksPerSm);
 }
 
 }  // namespace ragtile::gpu::sm80

@@ -67,11 +67,6 @@ __device__ __forceinline__ void synchronize_roles() {
   ptx::barrier_sync<1, kBlockThreads<Geometry>>();
 }
 
-template <class Geometry>
-__device__ __forceinline__ void synchronize_consumers() {
-  ptx::barrier_sync<2, kRoleThreads<Geometry>>();
-}
-
 // A warp's MMAs along N, and the weight rows that each of its threads has in them.
 template <class Geometry>
 constexpr int kWarpProducts = Geometry::kWarpColumns / ptx::kMmaM;

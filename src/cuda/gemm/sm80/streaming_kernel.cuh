@@ -86,11 +86,11 @@ void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm
     using Pair = FamilyFor<Geometry, Rows, Format, true>;
     constexpr int kBytes = sizeof(StreamingStorage<Pair>);
     static_assert(kBytes <= kPortableSharedBytes);
+    const auto kernel = streaming_gemm_kernel<Pair>;
     const auto blocks = static_cast<uint32_t>(
         min<int64_t>(streaming::most_tiles<Geometry>(problem),
-                     resident_blocks<Geometry>(scope, kBytes, sms, problem.max_sms)));
-    gpu::launch(scope, streaming_gemm_kernel<Pair>, {dim3(blocks), kBlockThreads<Geometry>, kBytes},
-                parameters);
+                     resident_blocks<Geometry>(scope, kernel, kBytes, sms, problem.max_sms)));
+    gpu::launch(scope, kernel, {dim3(blocks), kBlockThreads<Geometry>, kBytes}, parameters);
   });
 }
 
