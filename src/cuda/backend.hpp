@@ -19,6 +19,7 @@ void run(const KGroupedGemm& problem, Queue queue);
 void run(const GatedGemm& problem, Queue queue);
 void run(const GatheringGemm& problem, Queue queue);
 void run(const StreamingGemm& problem, Queue queue);
+void run(const QuantizingGemm& problem, Queue queue);
 void run(const BothWaysProblem& problem, Queue queue);
 void run(const PlainTranspose& problem, Queue queue);
 void run(const Requantize& problem, Queue queue);

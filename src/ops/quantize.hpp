@@ -12,6 +12,10 @@ struct QuantizeProblem {
   bool find_global_scale;
   bool search = false;   // for each block's scale; the format is then Searchable
   View importance = {};  // for a search, FP32 [1, matrices, K]; a row stride of 0 shares one row
+
+  static QuantizeProblem for_gemm(const View& rows, const BlockFp8View& out) {
+    return {rows, {RAGTILE_FORMAT_FP8_1X128, rows.columns, out.data, out.scales}};
+  }
 };
 
 struct DequantizeProblem {

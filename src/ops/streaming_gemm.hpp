@@ -15,8 +15,8 @@ struct StreamingGemm {
   static constexpr int kMostExperts = 1024;
   static constexpr int kMostSlots = 1024;
 
-  ragtile_format a_format;  // If that is block FP8 and `a` is BF16, the kernel quantizes it.
-  View a;
+  ragtile_format a_format;
+  View a;  // in that format, unless this is part of a QuantizingGemm
   View a_scales;
   QuantizedView weights;
   View bias;

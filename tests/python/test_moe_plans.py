@@ -129,6 +129,8 @@ def test_bad_ids_add_nothing_and_few_sms_change_nothing(device, format, tokens):
 )
 def test_the_plans_launch_the_kernels_that_the_manual_lists(format, tokens, streaming, total):
     names = kernel_names(quantized(random_layer(tokens, 12, 2, 256, 128, "cuda"), format))
+    if streaming and format == "fp8_128x128" and ragtile.gemm_kernels() == "portable":
+        total += streaming  # a quantizer before each
     assert (sum("streaming_gemm" in name for name in names), len(names)) == (streaming, total)
 
 

@@ -42,4 +42,21 @@ class alignas(16) BlockEncoder {
   formats::Divider divider_;
 };
 
+template <int kCount>
+struct QuantizedPart {
+  Vector<uint8_t, kCount> codes;
+  float scale;
+};
+
+// Each team of neighbouring lanes holds one 1x128 block. The whole warp must call this.
+template <class Element, int kCount>
+__device__ __forceinline__ QuantizedPart<kCount> quantize_in_teams(
+    const Vector<Element, kCount>& part) {
+  constexpr int kTeam = formats::Fp8_1x128::kBlockColumns / kCount;
+  float values[kCount];
+  part.unpack(values);
+  const BlockEncoder encoder(float_of(team_max<kTeam>(part.amax_bits())));
+  return {encoder.encode(values), encoder.scale().value()};
+}
+
 }  // namespace ragtile::gpu

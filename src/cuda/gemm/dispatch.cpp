@@ -30,6 +30,16 @@ void run(const GatheringGemm& problem, Queue queue) {
   dispatch(problem, problem.gemm.max_sms, queue);
 }
 
+void run(const QuantizingGemm& problem, Queue queue) {
+  StreamingGemm gemm = problem.gemm;
+  if (DeviceScope(queue).gemm_kernels() == GemmKernels::kPortable) {
+    run(QuantizeProblem::for_gemm(gemm.a, problem.room), queue);
+    gemm.a = problem.room.data;
+    gemm.a_scales = problem.room.scales;
+  }
+  run(gemm, queue);
+}
+
 void check_groups(const Groups& groups, Queue queue) {
   if (groups.kind == Groups::Kind::kWhole || groups.count == 0) return;
   const DeviceScope scope(queue);

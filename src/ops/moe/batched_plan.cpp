@@ -29,7 +29,8 @@ class BatchedPlanner {
     }
     if (!layer_.is_sorted) ops_.emplace_back(Sort{sorted_, layer_.ids});
     if (gathers) {
-      products.plan_first(plan_tokens(layer_, false, workspace_, ops_), sorted_.tokens);
+      const BlockFp8View copy = take_token_copy(layer_, workspace_);
+      products.plan_first(plan_tokens(layer_, false, copy, ops_), sorted_.tokens);
     } else {
       products.plan_first(scatter_to(products.take_input_of(gate_up)));
     }

@@ -46,12 +46,14 @@ bool gathering_pays(const View& tokens, const Groups& groups, int32_t columns,
   return groups.total_rows <= most_rows_each * groups.count || columns <= most_columns;
 }
 
-BlockFp8View plan_tokens(const Layer& layer, bool gemm_quantizes, Workspace& workspace,
+BlockFp8View take_token_copy(const Layer& layer, Workspace& workspace) {
+  const View& hidden = layer.hidden.data;
+  return workspace.take_rows(layer.gate_up.row_format, hidden.rows, hidden.columns);
+}
+
+BlockFp8View plan_tokens(const Layer& layer, bool gemm_quantizes, const BlockFp8View& copy,
                          std::vector<LayerOp>& ops) {
   const View& hidden = layer.hidden.data;
-  // The room is taken even if it is not used, so that any layout of `hidden` needs the same.
-  const BlockFp8View copy =
-      workspace.take_rows(layer.gate_up.row_format, hidden.rows, hidden.columns);
   if (const View& scales = layer.hidden.scales; scales.present()) {
     if (scales.column_stride == 1 && scales.row_stride == scales.columns) return layer.hidden;
     ops.emplace_back(Convert{scales, copy.scales});
@@ -69,8 +71,7 @@ BlockFp8View plan_copy(const View& rows, const BlockFp8View& copy, std::vector<L
   } else if (groups.kind == Groups::Kind::kCounts) {
     ops.emplace_back(QuantizingConvert{rows, copy, groups});
   } else {
-    ops.emplace_back(
-        QuantizeProblem{rows, {RAGTILE_FORMAT_FP8_1X128, rows.columns, copy.data, copy.scales}});
+    ops.emplace_back(QuantizeProblem::for_gemm(rows, copy));
   }
   return copy;
 }

@@ -47,12 +47,21 @@ struct GatheringGemm {
   [[nodiscard]] bool has_work() const { return gemm.has_work(); }
 };
 
+// A product of block FP8 whose rows are still BF16. Hopper's kernel quantizes them as it goes. That
+// would hold up the portable one, so there another kernel first writes them to `room`.
+struct QuantizingGemm {
+  static constexpr bool kGpuOnly = true;
+
+  StreamingGemm gemm;
+  BlockFp8View room;
+};
+
 using LayerOp =
     std::variant<Sort, Scatter, QuantizingScatter, CodeScatter, MGroupedGemm, GatedGemm, Gate,
                  QuantizingGate, Combine, Convert, QuantizingConvert, QuantizeProblem,
-                 StreamingGemm, EarlyCombine, GatheringGemm, KGroupedGemm, BothWaysProblem,
-                 PlainTranspose, Requantize, WeightScatter, ActivationGradient, BiasProducts,
-                 RouterGradient, BiasGradientProblem>;
+                 StreamingGemm, QuantizingGemm, EarlyCombine, GatheringGemm, KGroupedGemm,
+                 BothWaysProblem, PlainTranspose, Requantize, WeightScatter, ActivationGradient,
+                 BiasProducts, RouterGradient, BiasGradientProblem>;
 
 struct LayerPlan {
   std::vector<LayerOp> ops;
@@ -68,8 +77,11 @@ size_t workspace_size(const Layer& layer, bool on_gpu);
 // Whether a GEMM with a result of `columns` had better gather the tokens than have them scattered.
 bool gathering_pays(const View& tokens, const Groups& groups, int32_t columns, bool has_plain_rows);
 
-// What the first GEMM gathers from: the tokens where they lie, or a copy that this adds to `ops`.
-BlockFp8View plan_tokens(const Layer& layer, bool gemm_quantizes, Workspace& workspace,
+// It is taken even if it is not used, so that any layout of the tokens needs the same workspace.
+BlockFp8View take_token_copy(const Layer& layer, Workspace& workspace);
+
+// What the first GEMM gathers from: the tokens where they lie, or `copy`, which `ops` then fill.
+BlockFp8View plan_tokens(const Layer& layer, bool gemm_quantizes, const BlockFp8View& copy,
                          std::vector<LayerOp>& ops);
 
 // Adds the operation that writes plain rows to `copy`, in its format, and returns `copy`.

@@ -41,8 +41,6 @@ class Bf16Rows {
   __device__ Bf16Rows(const Operands& operands, const Tables&)
       : decoder_(operands.weights.high_first) {}
 
-  static __device__ bool copies_rows(const Operands&) { return true; }
-
   __device__ __forceinline__ void begin_subtile(const StageCoordinate& at) {
     codes_.begin_subtile(at);
   }
@@ -51,7 +49,7 @@ class Bf16Rows {
     codes_.load(at);
   }
 
-  __device__ __forceinline__ void finish_loads(const Operands&, const Work&, Stage& stage) const {
+  __device__ __forceinline__ void finish_loads(Stage& stage) const {
     constexpr int kPiecePairs = Codes::kPieceCodes / 2;
     uint32_t* const own = &stage.b_scales[Codes::place()].pairs[Codes::first_piece() * kPiecePairs];
 #pragma unroll

@@ -1,6 +1,7 @@
 // Chooses the epilogue of the portable grouped kernel when it runs, so that few kernels are built.
 #pragma once
 
+#include "cuda/common/block_fp8.cuh"
 #include "cuda/gemm/sm80/mainloop.cuh"
 #include "cuda/gemm/transposed_epilogues.cuh"
 
@@ -69,15 +70,19 @@ class GroupedEpilogue {
   // A barrier must lie between this and any `store`, of this tile or the next.
   __device__ __forceinline__ void finish() const {
     if (!quantizes(parameters_)) return;
-    const int own = ptx::lane() * KBlockPart::kLength;
+    constexpr int kLength = kPieceBytes / sizeof(formats::BFloat16);
+    constexpr int kTeam = kBlockK / kLength;
+    const int own = static_cast<int>(threadIdx.x % kTeam) * kLength;
     const int32_t k_block = tile_.column / Geometry::kTileColumns;
     const View out = parameters_.problem.out.with_dense_rows();
-    for (int row = static_cast<int>(threadIdx.x / kWarpThreads); row < tile_.rows;
-         row += Geometry::kWarps) {
-      KBlockPart part;
-      part.input.load_whole(&activations_.rows[row][own]);
-      part.quantize(out.at<formats::E4M3>(0, tile_.row + row, k_block * kBlockK + own),
-                    parameters_.out_scales.template at<float>(0, tile_.row + row, k_block));
+    for (int first = 0; first < tile_.rows; first += kRoleThreads<Geometry> / kTeam) {
+      const int row = first + static_cast<int>(threadIdx.x / kTeam);
+      Vector<formats::BFloat16, kLength> part;
+      if (row < tile_.rows) part.load_whole(&activations_.rows[row][own]);
+      const auto [codes, scale] = quantize_in_teams(part);
+      if (row >= tile_.rows) continue;
+      codes.store_whole(out.at<formats::E4M3>(0, tile_.row + row, k_block * kBlockK + own));
+      if (own == 0) *parameters_.out_scales.template at<float>(0, tile_.row + row, k_block) = scale;
     }
   }
 

@@ -25,26 +25,25 @@ concept Family =
       { Type::kStageK } -> std::convertible_to<int>;
       { Type::kShrunkBy } -> std::convertible_to<float>;  // the sums are this many times too small
       Type(at.operands, tables);
-      // The producer fills `stage.b`, and also `stage.a` if this says so.
-      { Type::copies_rows(at.operands) } -> std::same_as<bool>;
-      // These fill the rest. What passes through registers is stored one stage's time after its
-      // loads.
+      // The producer fills `stage.a` and `stage.b`, and these bring the scales. What passes through
+      // registers is stored one stage's time after its loads.
       family.begin_subtile(at);
       family.start_loads(at, stage);
-      family.finish_loads(at.operands, at.work, stage);
+      family.finish_loads(stage);
       family.template multiply<ptx::kMmaN>(accumulators, stage);
     };
 
-template <class Geometry, class Rows, class Format, bool kQuantizesRows = false>
-using FamilyFor =
-    std::conditional_t<std::same_as<Rows, formats::BFloat16>, Bf16Rows<Geometry, Format>,
-                       Fp8Rows<Geometry, Format, kQuantizesRows>>;
+template <class Geometry, class Rows, class Format>
+using FamilyFor = std::conditional_t<std::same_as<Rows, formats::BFloat16>,
+                                     Bf16Rows<Geometry, Format>, Fp8Rows<Geometry, Format>>;
 
 template <Family Pair>
 struct Pipeline {
   // With only two, a stage would be read before `finish_loads` had written it.
   static constexpr int kStages =
       max<int>(Pair::Geometry::kPipelineBytes / sizeof(typename Pair::Stage), 3);
+
+  static __device__ int after(int stage) { return stage == kStages - 1 ? 0 : stage + 1; }
 
   typename Pair::Stage stages[kStages];
   typename Pair::Tables tables;
@@ -91,8 +90,7 @@ class Producer {
 
  private:
   __device__ __forceinline__ void fill_stage() {
-    pair_.finish_loads(operands_, work_,
-                       stages_[filled_next_ == 0 ? kStages - 1 : filled_next_ - 1]);
+    pair_.finish_loads(stages_[filled_next_ == 0 ? kStages - 1 : filled_next_ - 1]);
     if (column_ < work_.end_column) {
       Stage& stage = stages_[filled_next_];
       const StageCoordinate at{operands_, work_, column_, index_};
@@ -106,7 +104,7 @@ class Producer {
       }
     }
     ptx::cp_async_commit_group();
-    filled_next_ = filled_next_ == kStages - 1 ? 0 : filled_next_ + 1;
+    filled_next_ = Pipeline<Pair>::after(filled_next_);
   }
 
   __device__ __forceinline__ void begin_subtile(const StageCoordinate& at) {
@@ -132,7 +130,6 @@ class Producer {
         [&](int down) { return weights_ + column_at<Geometry>(down) / 2 * pair_stride; });
     weights_ += Pair::kStageK / kPerByte;
 
-    if (!Pair::copies_rows(operands_)) return;
     const int32_t rows_left = work_.rows.count - static_cast<int32_t>(RowCopy::first_row());
     uint32_t numbers[RowCopy::kCount];  // read together, so that their latencies overlap
 #pragma unroll
@@ -187,7 +184,7 @@ __device__ __forceinline__ void consume(const Operands& operands, const Work& wo
     for (int left = stages_along_k<Pair>(work); left > 0; --left) {
       synchronize_roles<Geometry>();
       multiply(pair, work.rows.count, accumulators, pipeline.stages[stage]);
-      stage = stage == Pipeline<Pair>::kStages - 1 ? 0 : stage + 1;
+      stage = Pipeline<Pair>::after(stage);
     }
     store(column, accumulators);
   }

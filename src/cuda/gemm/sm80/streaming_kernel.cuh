@@ -83,7 +83,7 @@ void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm
   const StreamingParameters parameters{
       problem, {problem.a, problem.a_scales, problem.weights, problem.interleaving}};
   choose_streaming_geometry<Rows>(problem, [&]<class Geometry>(Geometry) {
-    using Pair = FamilyFor<Geometry, Rows, Format, true>;
+    using Pair = FamilyFor<Geometry, Rows, Format>;
     constexpr int kBytes = sizeof(StreamingStorage<Pair>);
     static_assert(kBytes <= kPortableSharedBytes);
     const auto kernel = streaming_gemm_kernel<Pair>;

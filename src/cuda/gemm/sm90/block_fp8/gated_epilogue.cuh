@@ -119,15 +119,12 @@ class GatedEpilogue {
     });
     Vector<Half, kVectorLength> gated;
     gated.pack(values);
-    gated.unpack(values);
-    const BlockEncoder encoder(float_of(team_max<kTeam>(gated.amax_bits())));
-    const auto codes = encoder.encode(values);
+    const auto [codes, scale] = quantize_in_teams(gated);
     if (row >= to.rows) return;
     codes.store_whole(parameters_.problem.out.with_dense_rows().template at<Out>(
         0, to.row + row, to.column + column));
     if (column == 0) {
-      *parameters_.output.scales.template at<formats::Float32>(
-          0, to.row + row, to.column / kBlockK) = encoder.scale();
+      *parameters_.output.scales.template at<float>(0, to.row + row, to.column / kBlockK) = scale;
     }
   }
 

@@ -114,12 +114,9 @@ struct BlockFp8Operands {
       const int row = first + ptx::lane() / kRowLanes;
       const Input input = next;
       next = load(row + kRowsAtOnce);
-      float values[kVectorLength];
-      input.unpack(values);
-      const BlockEncoder encoder(float_of(team_max<kTeam>(input.amax_bits())));
-      encoder.encode(values).store_whole(stage.a[own / kTeam].bytes +
-                                         ptx::swizzled(row, own % kTeam));
-      if (own % kTeam == 0) scales.a[own / kTeam][row] = encoder.scale().value();
+      const auto [codes, scale] = quantize_in_teams(input);
+      codes.store_whole(stage.a[own / kTeam].bytes + ptx::swizzled(row, own % kTeam));
+      if (own % kTeam == 0) scales.a[own / kTeam][row] = scale;
     }
     ptx::fence_proxy_async();
   }
