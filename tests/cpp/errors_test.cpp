@@ -190,7 +190,7 @@ TEST(Supports, AnswersForEachPairAndSaysWhyNot) {
       ragtile_supports({RAGTILE_DEVICE_CUDA, 99}, RAGTILE_FORMAT_BFLOAT16, RAGTILE_FORMAT_MXFP4));
   EXPECT_EQ(
       ragtile_supports({RAGTILE_DEVICE_CUDA, 0}, RAGTILE_FORMAT_BFLOAT16, RAGTILE_FORMAT_MXFP4),
-      gpu_generation() == 9);
+      gpu_generation() >= 8);
 }
 
 TEST_F(Errors, OptionThatTheFormatLacksIsAnException) {

@@ -6,6 +6,7 @@ import ragtile
 import torch
 from bench import report_of, run
 from ragtile._bench.harness import ceilings
+from ragtile._bench.peers import pytorch
 from ragtile._bench.problems import grouped as problems
 
 pytestmark = pytest.mark.usefixtures("brief_timing")
@@ -26,7 +27,8 @@ def test_bench_json_has_times_and_the_floor(device):
         row["figures"]["floor (us)"] == max(problem.flops / 1e11, problem.least_bytes / 1e10) * 1e6
     )
     assert row["microseconds"]["ragtile"]["median"] > 0
-    assert any(peer.startswith("torch") for peer in row["microseconds"])
+    has_peer = any(peer.startswith("torch") for peer in row["microseconds"])
+    assert has_peer == pytorch.has_grouped_kernels(device)
 
 
 def test_quantize_suite_prints_a_table_and_a_plot(device, tmp_path):
@@ -58,7 +60,8 @@ def test_training_suite_times_each_job(device):
     rows = {row["job"]: row for row in report["rows"]}
     assert rows["weight gradient, added"]["microseconds"]["ragtile"]["median"] > 0
     assert 50 < rows["step"]["figures"]["saved (% of BF16)"] < 60
-    assert report["summary"]["step, weights cached: speed-up over torch BF16, least"] > 0
+    speed_up = report["summary"].get("step, weights cached: speed-up over torch BF16, least", 0)
+    assert (speed_up > 0) == pytorch.has_grouped_kernels(device)
 
 
 def test_layer_suite_times_the_forward_pass_and_a_step(device):
@@ -68,7 +71,23 @@ def test_layer_suite_times_the_forward_pass_and_a_step(device):
     forward, *steps = report["rows"]
     assert forward["figures"]["x its GEMMs"] > 0
     for step in steps:
-        assert {"ragtile", "transformers BF16"} <= step["microseconds"].keys()
+        assert "ragtile" in step["microseconds"]
+        assert ("transformers BF16" in step["microseconds"]) == pytorch.has_grouped_kernels(device)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        "--suite microscaled --match four-rows",
+        "--suite training --match small-groups",
+        "--suite layer --match small-256",
+    ],
+)
+def test_pytorch_is_left_out_where_it_has_no_grouped_kernels(problem, monkeypatch):
+    monkeypatch.setattr(pytorch, "has_grouped_kernels", lambda _: False)
+    result = run(f"bench --device cpu {problem}")
+    assert result.exit_code == 0
+    assert "PyTorch has grouped kernels only for sm_90 and sm_100" in result.stdout
 
 
 def test_microscaled_suite_times_each_format(device):

@@ -183,13 +183,13 @@ def test_a_call_is_one_launch_and_allocates_only_its_output():
 def test_max_sms_is_the_size_of_the_grid(tmp_path):
     a, b, offs = normal([3000], 2048, 128, "cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for max_sms in (1, 7, 100):
+        for max_sms in (1, 7, 20):
             ragtile.grouped_gemm(a, b, offs, max_sms=max_sms)
         torch.cuda.synchronize()
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     odd = 6 if ragtile.gemm_kernels() == "hopper" else 7  # Hopper's blocks come in pairs.
-    assert [e["args"]["grid"][0] for e in events if e.get("cat") == "kernel"] == [1, odd, 100]
+    assert [e["args"]["grid"][0] for e in events if e.get("cat") == "kernel"] == [1, odd, 20]
 
 
 COUNT_THREADS = """

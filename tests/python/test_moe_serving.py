@@ -227,7 +227,9 @@ def test_the_options_launch_no_kernel_of_their_own():
         ragtile.moe(**few, expert_map=expert_map, out=out)
         ragtile.masked_moe(**masked)
         torch.cuda.synchronize()
-    assert sum(e.device_type == torch.autograd.DeviceType.CUDA for e in profile.events()) == 3 + 2
+    routed = 3 if ragtile.gemm_kernels() == "hopper" else 4  # with the activations' quantizer
+    launches = sum(e.device_type == torch.autograd.DeviceType.CUDA for e in profile.events())
+    assert launches == routed + 2
 
 
 def fp8_tokens(format="fp8_1x128"):

@@ -5,6 +5,7 @@ import torch
 
 os.environ.update(
     RAGTILE_VLLM="1",
+    RAGTILE_PORTABLE_KERNELS="1",
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
 )

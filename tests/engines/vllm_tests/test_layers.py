@@ -267,6 +267,7 @@ def test_a_device_without_kernels_stays_with_vllm(log):
 @pytest.mark.usefixtures("any_vllm_kernel")
 def test_the_portable_kernels_take_a_layer_only_when_asked_to(log, monkeypatch):
     monkeypatch.setattr("ragtile.gemm_kernels", lambda _: "portable")
+    monkeypatch.delenv("RAGTILE_PORTABLE_KERNELS")
     assert not isinstance(build(quant_config(FP8)).quant_method, RagtileMethod)
     assert "set RAGTILE_PORTABLE_KERNELS=1" in log[0]
     monkeypatch.setenv("RAGTILE_PORTABLE_KERNELS", "1")

@@ -13,7 +13,18 @@ _OTHER_ROUNDING = 0.1
 _MOST_GROUPS = 1023
 
 
+def has_grouped_kernels(device: torch.device) -> bool:
+    """On other GPUs it refuses FP8, and loops over BF16 on the host, which no graph can capture."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def require_grouped_kernels(device: torch.device) -> None:
+    if not has_grouped_kernels(device):
+        raise Unavailable("PyTorch has grouped kernels only for sm_90 and sm_100")
+
+
 def _require_supported(operands: Operands) -> None:
+    require_grouped_kernels(operands.x.device)
     if len(operands.problem.sizes) > _MOST_GROUPS:
         raise Unavailable(f"it takes at most {_MOST_GROUPS} groups")
     if operands.problem.n % 16 or operands.problem.k % 16:
@@ -74,6 +85,7 @@ def linear_bf16(operands: DenseOperands) -> Candidate:
 
 
 def wgrad_bf16(inputs: TrainingInputs) -> Candidate:
+    require_grouped_kernels(inputs.x.device)
     return Candidate(
         lambda: torch._grouped_mm(inputs.dy.T, inputs.x, inputs.offs), tolerance=FP8_ERROR
     )

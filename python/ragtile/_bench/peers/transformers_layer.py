@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from ragtile._bench.harness.candidate import Unavailable
+from ragtile._bench.peers.pytorch import require_grouped_kernels
 from ragtile._bench.problems.layers import Layer
 
 
 def grouped_bf16(layer: Layer) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
     """Its `grouped_mm` experts, as a function of the layer's leaves."""
+    require_grouped_kernels(layer.ids.device)
     try:
         from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
     except ImportError as error:

@@ -82,6 +82,7 @@ def _start(model: Model, device: torch.device, folder: Path, plug_in: bool) -> S
     os.environ.update(
         OFFLINE,
         RAGTILE_VLLM=str(int(plug_in)),
+        RAGTILE_PORTABLE_KERNELS="1",
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_USE_FLASHINFER_SAMPLER="0",
         # Neither engine may start faster by what the other has compiled.

@@ -36,8 +36,9 @@ def _cached_step(inputs: TrainingInputs) -> Candidate:
     return _step(inputs, lambda x, _, offs: ragtile.grouped_linear(x, cache, offs), cache.weight)
 
 
-def _torch_linear(x: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
-    return torch._grouped_mm(x, weight.mT, offs)
+def _torch_step(inputs: TrainingInputs) -> Candidate:
+    pytorch.require_grouped_kernels(inputs.x.device)
+    return _step(inputs, lambda x, weight, offs: torch._grouped_mm(x, weight.mT, offs))
 
 
 class _Job(NamedTuple):
@@ -47,7 +48,7 @@ class _Job(NamedTuple):
     products: slice = slice(None)
 
 
-_TORCH_STEP = "torch BF16", functools.partial(_step, linear=_torch_linear)
+_TORCH_STEP = "torch BF16", _torch_step
 _JOBS = {
     "step, weights cached": _Job(_cached_step, *_TORCH_STEP),
     "step": _Job(functools.partial(_step, linear=ragtile.grouped_linear), *_TORCH_STEP),
