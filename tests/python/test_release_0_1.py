@@ -10,7 +10,14 @@ import torch.distributed as dist
 import transformers
 from operands import assert_rows_close
 from ragtile.integrations import transformers as integration
-from releases import WRITTEN_BY_0_1, describe_values, read_json, run_command
+from releases import (
+    WRITTEN_BY_0_1,
+    assert_gives_stored_output,
+    blank_expert_parallel,
+    describe_values,
+    read_json,
+    run_command,
+)
 from torch.distributed import checkpoint
 
 CONVERSIONS = read_json("converted.json")
@@ -19,14 +26,6 @@ EXPERT_WEIGHTS = ["plain", "cached", "fp8_128x128", "mxfp8", "mxfp4", "nvfp4"]
 
 def unpickle(name, device):
     return torch.load(WRITTEN_BY_0_1 / name, map_location=device, weights_only=False)
-
-
-def assert_gives_stored_output(call, case):
-    """A CPU computed the stored output. A GPU rounds differently, which flips some FP8 codes."""
-    output, stored = call(*case["inputs"]), case["output"]
-    assert (output.shape, output.dtype) == (stored.shape, stored.dtype)
-    share = 0.004 if stored.is_cpu else 0.02
-    assert_rows_close(output.detach().reshape(1, -1), stored.double().reshape(1, -1), share)
 
 
 def assert_uses_a_cache(call, case, weight, refresh):
@@ -132,17 +131,6 @@ def process_group(backend, rank, ranks, folder):
 def _one_rank(device, tmp_path, _loopback):
     with process_group("nccl" if device.type == "cuda" else "gloo", 0, 1, tmp_path):
         yield
-
-
-def blank_expert_parallel(case):
-    """A module of the stored shapes and encoding, whose weights are all zero."""
-    shapes = [(2, 18, 33), (2, 33, 9), (2, 18), (2, 33)]
-    gate_up, down, gate_up_bias, down_bias = map(case["output"].new_zeros, shapes)
-    if case["encoding"]:
-        gate_up, down = (ragtile.quantize(each, **case["encoding"]) for each in (gate_up, down))
-    return ragtile.nn.ExpertParallel(
-        gate_up, down, gate_up_bias=gate_up_bias, down_bias=down_bias, **case["options"]
-    )
 
 
 @pytest.mark.usefixtures("_one_rank")
