@@ -14,7 +14,7 @@ using namespace nb::literals;
 namespace ragtile::binding {
 namespace {
 
-// The name, and then the fields of ragtile._formats.Format.
+// The name, and then the fields of ragtile._tensor.formats.Format.
 using FormatRow = std::tuple<const char*, int, int, int, TorchDtype, TorchDtype, bool, bool>;
 
 std::vector<FormatRow> format_rows() {

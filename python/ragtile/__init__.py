@@ -9,21 +9,22 @@ except ModuleNotFoundError as error:
         f"ragtile's compiled library, {__path__[0]}/_native.*.so, is missing; install ragtile again"
     ) from error
 
-from ragtile import nn
+from ragtile import _stored, nn
 from ragtile._checkpoints.load import load
-from ragtile._dense import linear
-from ragtile._gemm import gemm, grouped_gemm, masked_grouped_gemm
-from ragtile._join import cat, stack
-from ragtile._linear import grouped_linear
-from ragtile._machine import gemm_kernels, supports
-from ragtile._moe.layer import moe
-from ragtile._moe.masked import masked_moe
+from ragtile._functional.gemm import gemm, grouped_gemm, masked_grouped_gemm
+from ragtile._functional.grouped_linear import grouped_linear
+from ragtile._functional.linear import linear
+from ragtile._functional.machine import gemm_kernels, supports
+from ragtile._functional.masked_moe import masked_moe
+from ragtile._functional.moe import moe
+from ragtile._functional.quantize import dequantize, quantize
 from ragtile._ops.flops import register_flop_formulas as _register_flop_formulas
-from ragtile._quantize import dequantize, quantize
-from ragtile._quantized import Quantized
-from ragtile._weight_cache import WeightCache
+from ragtile._tensor.join import cat, stack
+from ragtile._tensor.quantized import Quantized
+from ragtile._training.weight_cache import WeightCache
 
 _register_flop_formulas()
+_stored.install()
 
 __version__ = _native.version()
 __all__ = [

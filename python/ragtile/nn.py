@@ -8,18 +8,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ragtile._dense import check_layer, linear
-from ragtile._held import QuantizedModule, frozen
-from ragtile._linear import grouped_linear
-from ragtile._moe.expert_parallel import parallel_moe
-from ragtile._moe.experts import Experts, check_experts, experts_of
-from ragtile._moe.gating import checked_gating
-from ragtile._moe.mean_gradient import with_mean_gradient
-from ragtile._moe.shard import Shard
-from ragtile._moe.shard_guards import USE_A_MESH, is_trained
-from ragtile._quantized import Quantized
-from ragtile._reuse.automatic import cache_parameter, gather_in_fp8
-from ragtile._weight_cache import WeightCache, cached_or_plain
+from ragtile._functional.experts import Experts, check_experts, experts_of
+from ragtile._functional.gating import checked_gating
+from ragtile._functional.grouped_linear import grouped_linear
+from ragtile._functional.linear import check_layer, linear
+from ragtile._parallel.expert_parallel import parallel_moe
+from ragtile._parallel.mean_gradient import with_mean_gradient
+from ragtile._parallel.shard import Shard
+from ragtile._parallel.shard_guards import USE_A_MESH, is_trained
+from ragtile._tensor.holder import QuantizedModule, frozen
+from ragtile._tensor.quantized import Quantized
+from ragtile._training.automatic import cache_parameter, gather_in_fp8
+from ragtile._training.weight_cache import WeightCache, cached_or_plain
 
 __all__ = ["ExpertParallel", "GroupedLinear", "QuantizedLinear", "gather_in_fp8"]
 

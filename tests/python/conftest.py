@@ -4,7 +4,7 @@ import torch._functorch.config
 import torch._inductor.config
 from hypothesis import HealthCheck, settings
 from ragtile._bench.harness import ceilings, suite, timing
-from ragtile._machine import runs_on_gpu
+from ragtile._functional.machine import runs_on_gpu
 
 settings.register_profile(
     "seeded",

@@ -19,8 +19,8 @@ from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.recipe import ModelFacts, Recipe
 from ragtile._checkpoints.source import Headers
-from ragtile._quantized import Quantized
-from ragtile._rearrange import can_transpose
+from ragtile._tensor.quantized import Quantized
+from ragtile._tensor.rearrange import can_transpose
 
 # For a configuration that does not name its class. The first that serves it is taken.
 _AUTO_CLASSES = (

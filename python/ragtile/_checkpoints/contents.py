@@ -6,8 +6,8 @@ from ragtile._checkpoints import markers
 from ragtile._checkpoints.files import Checkpoint
 from ragtile._checkpoints.readers import refusals
 from ragtile._checkpoints.readers.common import Take
-from ragtile._formats import with_aligned_rows
-from ragtile._quantized import Quantized
+from ragtile._tensor.formats import with_aligned_rows
+from ragtile._tensor.quantized import Quantized
 
 Weight = Tensor | Quantized
 

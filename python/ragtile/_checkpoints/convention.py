@@ -11,10 +11,10 @@ from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.source import Headers
 from ragtile._checkpoints.writers import comfyui, compressed_tensors, deepseek, gpt_oss
 from ragtile._checkpoints.writers.common import Layers, Tensors, Writer, scheme_of
-from ragtile._checks import check_choice
-from ragtile._formats import FORMATS, FP8_128X128, is_per_row
-from ragtile._quantized import Quantized, is_per_tensor
-from ragtile._rearrange import transposed
+from ragtile._tensor.checks import check_choice
+from ragtile._tensor.formats import FORMATS, FP8_128X128, is_per_row
+from ragtile._tensor.quantized import Quantized, is_per_tensor
+from ragtile._tensor.rearrange import transposed
 
 if TYPE_CHECKING:
     from ragtile._checkpoints.architecture import Architecture

@@ -23,7 +23,7 @@ from ragtile._checkpoints.source import Source
 from ragtile._checkpoints.weights import WeightQuantizer
 from ragtile._checkpoints.writers import comfyui
 from ragtile._checkpoints.writers.common import Writer
-from ragtile._checks import check_method
+from ragtile._tensor.checks import check_method
 
 if TYPE_CHECKING:
     from ragtile._checkpoints.architecture import Architecture

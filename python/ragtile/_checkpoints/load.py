@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ragtile._checkpoints.contents import Contents
 from ragtile._checkpoints.files import open_checkpoint
-from ragtile._quantized import Quantized
+from ragtile._tensor.quantized import Quantized
 
 
 def load(

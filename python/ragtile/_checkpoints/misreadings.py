@@ -8,8 +8,8 @@ from ragtile._checkpoints.selection import experts_of, obstacle_in_model
 from ragtile._checkpoints.source import Headers, is_four_bit
 from ragtile._checkpoints.writers import compressed_tensors, deepseek
 from ragtile._checkpoints.writers.common import Writer, scheme_of
-from ragtile._formats import FORMATS, FP8_1X128, FP8_128X128
-from ragtile._quantized import Quantized
+from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
+from ragtile._tensor.quantized import Quantized
 
 if TYPE_CHECKING:
     from ragtile._checkpoints.architecture import Architecture

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragtile._rearrange import row_count
+from ragtile._tensor.rearrange import row_count
 
 
 @dataclass

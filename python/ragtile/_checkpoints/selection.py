@@ -11,7 +11,7 @@ from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.source import Source
 from ragtile._checkpoints.writers import gpt_oss
 from ragtile._checkpoints.writers.common import Writer
-from ragtile._formats import FP8_128X128
+from ragtile._tensor.formats import FP8_128X128
 
 if TYPE_CHECKING:
     from ragtile._checkpoints.architecture import Architecture

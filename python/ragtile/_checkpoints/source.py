@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ragtile._checkpoints.contents import Contents, Weight
-from ragtile._formats import FORMATS
-from ragtile._quantize import dequantize
-from ragtile._quantized import Quantized
+from ragtile._functional.quantize import dequantize
+from ragtile._tensor.formats import FORMATS
+from ragtile._tensor.quantized import Quantized
 
 Headers = Mapping[str, Weight]
 

@@ -12,11 +12,11 @@ from ragtile._checkpoints.contents import Weight
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Source
 from ragtile._checkpoints.writers.common import FP8_PER_TENSOR
-from ragtile._checks import FLOATS
-from ragtile._formats import FP8_128X128, round_up
-from ragtile._quantize import dequantize, quantize
-from ragtile._quantized import Quantized
-from ragtile._rearrange import empty
+from ragtile._functional.quantize import dequantize, quantize
+from ragtile._tensor.checks import FLOATS
+from ragtile._tensor.formats import FP8_128X128, round_up
+from ragtile._tensor.quantized import Quantized
+from ragtile._tensor.rearrange import empty
 
 _PIECE_ELEMENTS = 1 << 19
 _FP8_MAX = 448

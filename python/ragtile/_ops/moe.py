@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._formats import FP8_1X128
 from ragtile._ops.operand import (
     Operand,
     as_aligned_matrix,
@@ -17,6 +16,7 @@ from ragtile._ops.operand import (
     with_aligned_data,
 )
 from ragtile._ops.registry import define
+from ragtile._tensor.formats import FP8_1X128
 
 # What the operators take for each `activation_format`.
 ACTIVATION_FORMATS = {None: 0, FP8_1X128: encoding_of(FP8_1X128)}

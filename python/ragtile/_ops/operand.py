@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 import ragtile._native as _native
-from ragtile._formats import (
+from ragtile._tensor.formats import (
     BFLOAT16,
     FORMATS,
     NIBBLE_ORDERS,
@@ -22,7 +22,7 @@ from ragtile._formats import (
 )
 
 if TYPE_CHECKING:
-    from ragtile._quantized import Quantized
+    from ragtile._tensor.quantized import Quantized
 
 Operand = tuple[Tensor, Tensor | None, Tensor | None, int]
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._formats import empty_aligned
 from ragtile._ops.operand import LAYOUTS, Operand, for_native, logical_shape, schema
 from ragtile._ops.registry import define
+from ragtile._tensor.formats import empty_aligned
 
 
 def _as_stack(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ragtile._checks import in_forward_mode
+from ragtile._tensor.checks import in_forward_mode
 
 # An operator defined this way costs a fraction of the host time of torch.library.custom_op.
 _LIBRARY = torch.library.Library("ragtile", "DEF")

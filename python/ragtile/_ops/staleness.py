@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._formats import ceil_div
 from ragtile._ops.registry import define_filling
+from ragtile._tensor.formats import ceil_div
 
 STALE = (
     "the weight has changed since its WeightCache was refreshed; "

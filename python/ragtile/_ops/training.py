@@ -7,13 +7,6 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._formats import (
-    FP8_1X128,
-    FP8_128X128,
-    Format,
-    empty_aligned,
-    round_up,
-)
 from ragtile._native import BLOCK_K, GROUP_ALIGNMENT
 from ragtile._ops.operand import (
     LAYOUTS,
@@ -26,6 +19,13 @@ from ragtile._ops.operand import (
     with_aligned_data,
 )
 from ragtile._ops.registry import define, define_filling
+from ragtile._tensor.formats import (
+    FP8_1X128,
+    FP8_128X128,
+    Format,
+    empty_aligned,
+    round_up,
+)
 
 
 class BothWays(NamedTuple):

@@ -9,12 +9,12 @@ from comfy_kitchen.registry import registry
 from torch import Tensor
 
 import ragtile
-from ragtile._checks import FLOATS, check_tensor
-from ragtile._formats import FORMATS, round_up
-from ragtile._machine import runs_on_gpu, why_gpu_is_unusable
+from ragtile._functional.machine import runs_on_gpu, why_gpu_is_unusable
 from ragtile._ops.operand import encoding_of
 from ragtile._ops.quantize import quantize_into
-from ragtile._quantized import checked_global_scale
+from ragtile._tensor.checks import FLOATS, check_tensor
+from ragtile._tensor.formats import FORMATS, round_up
+from ragtile._tensor.quantized import checked_global_scale
 
 __all__ = ["dequantize_mxfp8", "dequantize_nvfp4", "quantize_mxfp8", "quantize_nvfp4", "register"]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ragtile import _machine
 from ragtile._bench.harness.compare import describe_failure
 from ragtile._bench.harness.report import Report, Row
 from ragtile._bench.harness.suite import Conditions, Suite
+from ragtile._functional import machine
 
 
 def _is_usable(device: torch.device) -> bool:
@@ -47,4 +47,4 @@ def run_suite(
             summary = suite.summary(rows, conditions) if rows else {}
         except Exception as error:
             failures.append(describe_failure("the summary", error))
-    return Report(name, _machine.describe(conditions.device), rows, summary, failures)
+    return Report(name, machine.describe(conditions.device), rows, summary, failures)

@@ -11,7 +11,7 @@ from ragtile._bench.peers.padding import Padding
 from ragtile._bench.problems.dense import DenseOperands
 from ragtile._bench.problems.grouped import Operands
 from ragtile._bench.problems.training import FP8_ERROR, TrainingInputs
-from ragtile._formats import ceil_div, round_up
+from ragtile._tensor.formats import ceil_div, round_up
 
 _MOST_MASKED_ROWS = 512  # in a group, on average
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ragtile._bench.peers.deepgemm import import_deepgemm
 from ragtile._bench.problems.layers import TOP_K, Layer
-from ragtile._formats import round_up
+from ragtile._tensor.formats import round_up
 
 _Fp8 = tuple[Tensor, Tensor]
 

@@ -6,7 +6,7 @@ import ragtile
 from ragtile._bench.harness.candidate import Candidate, Unavailable
 from ragtile._bench.peers.padding import Padding
 from ragtile._bench.problems.grouped import Operands
-from ragtile._formats import empty_aligned
+from ragtile._tensor.formats import empty_aligned
 
 _SPARE_ROWS = 65536
 

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from ragtile._bench.problems.grouped import Operands
-from ragtile._formats import empty_aligned, round_up
+from ragtile._tensor.formats import empty_aligned, round_up
 
 
 class Padding:

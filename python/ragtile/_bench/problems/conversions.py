@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import ragtile
-from ragtile._formats import FORMATS
+from ragtile._tensor.formats import FORMATS
 
 COMFY_FORMATS = ("mxfp8", "nvfp4")
 

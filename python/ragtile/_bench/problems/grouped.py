@@ -9,7 +9,7 @@ from importlib import resources
 import torch
 
 import ragtile
-from ragtile._formats import ceil_div
+from ragtile._tensor.formats import ceil_div
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from ragtile._checkpoints.files import Checkpoint, Json, as_object, parse_object
 from ragtile._checkpoints.readers.common import Readers, Take, layer_of, stems
 from ragtile._checkpoints.readers.refusals import unreadable
 from ragtile._checkpoints.readers.scales import fp8
-from ragtile._checks import check_tensor
-from ragtile._formats import FORMATS, FP8_128X128, round_up
-from ragtile._quantized import Quantized, is_per_tensor
+from ragtile._tensor.checks import check_tensor
+from ragtile._tensor.formats import FORMATS, FP8_128X128, round_up
+from ragtile._tensor.quantized import Quantized, is_per_tensor
 
 MARKER = ".comfy_quant"
 HEADER_MARKER = "_quantization_metadata"

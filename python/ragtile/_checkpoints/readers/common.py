@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from torch import Tensor
 
 from ragtile._checkpoints.files import Checkpoint
-from ragtile._quantized import Quantized
+from ragtile._tensor.quantized import Quantized
 
 # Gives the stored tensor of a name, which may be on the meta device, or raises KeyError.
 Take = Callable[[str], Tensor]

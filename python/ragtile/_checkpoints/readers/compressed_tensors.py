@@ -11,8 +11,8 @@ from ragtile._checkpoints.files import Checkpoint, Json, as_object
 from ragtile._checkpoints.readers import scales
 from ragtile._checkpoints.readers.common import Readers, Take, dtype_of, scaled_weights
 from ragtile._checkpoints.readers.refusals import unreadable
-from ragtile._formats import FORMATS, ceil_div
-from ragtile._quantized import Quantized
+from ragtile._tensor.formats import FORMATS, ceil_div
+from ragtile._tensor.quantized import Quantized
 
 NAME = "compressed-tensors"
 STORAGE = {

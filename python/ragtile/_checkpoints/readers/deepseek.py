@@ -18,7 +18,7 @@ from ragtile._checkpoints.readers.common import (
     stems,
 )
 from ragtile._checkpoints.readers.refusals import check_scaled, unreadable
-from ragtile._quantized import Quantized
+from ragtile._tensor.quantized import Quantized
 
 BLOCK = [128, 128]
 

@@ -3,7 +3,7 @@
 from ragtile._checkpoints.files import Checkpoint, Json
 from ragtile._checkpoints.readers.common import Readers, Take, stems
 from ragtile._checkpoints.readers.scales import as_exponents
-from ragtile._quantized import Quantized
+from ragtile._tensor.quantized import Quantized
 
 
 def _read(take: Take, name: str) -> Quantized:

@@ -17,8 +17,8 @@ from ragtile._checkpoints.readers.common import (
     stems,
 )
 from ragtile._checkpoints.readers.refusals import SMOOTHED, check_scaled, unreadable
-from ragtile._formats import FORMATS
-from ragtile._quantized import Quantized
+from ragtile._tensor.formats import FORMATS
+from ragtile._tensor.quantized import Quantized
 
 NAME = "modelopt"
 MARKER_FILE = "hf_quant_config.json"

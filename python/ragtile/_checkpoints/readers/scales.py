@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ragtile._checks import FLOATS, check_tensor
-from ragtile._formats import FP8_1X128, FP8_128X128, ceil_div
-from ragtile._quantized import Quantized
+from ragtile._tensor.checks import FLOATS, check_tensor
+from ragtile._tensor.formats import FP8_1X128, FP8_128X128, ceil_div
+from ragtile._tensor.quantized import Quantized
 
 # The rows and columns that share a scale.
 Block = tuple[int, int]

@@ -11,7 +11,7 @@ from ragtile._checkpoints.readers.comfyui import MARKER, padded_data_shape
 from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.writers import comfyui_layers, comfyui_warnings
 from ragtile._checkpoints.writers.common import FP8_PER_TENSOR, Layers, Shapes, Tensors
-from ragtile._quantized import Quantized
+from ragtile._tensor.quantized import Quantized
 
 NAME = "ComfyUI"
 WRITTEN_FORMATS = ("mxfp8", "nvfp4", FP8_PER_TENSOR)

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from ragtile._checkpoints.files import Json
-from ragtile._formats import FORMATS, FP8_1X128
-from ragtile._quantized import Quantized, is_per_tensor
+from ragtile._tensor.formats import FORMATS, FP8_1X128
+from ragtile._tensor.quantized import Quantized, is_per_tensor
 
 Tensors = dict[str, Tensor]
 Shapes = Mapping[str, Sequence[int]]

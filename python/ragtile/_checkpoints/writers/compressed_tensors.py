@@ -13,8 +13,8 @@ from ragtile._checkpoints.readers.compressed_tensors import (
 )
 from ragtile._checkpoints.readers.deepseek import BLOCK
 from ragtile._checkpoints.writers.common import PER_CHANNEL, PER_TENSOR, Layers, Shapes, Tensors
-from ragtile._formats import FORMATS, FP8_1X128, FP8_128X128
-from ragtile._quantized import Quantized, global_scale_column, is_per_tensor
+from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
+from ragtile._tensor.quantized import Quantized, global_scale_column, is_per_tensor
 
 NAME = compressed_tensors.NAME
 

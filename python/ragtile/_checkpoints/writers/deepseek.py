@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.readers.deepseek import BLOCK
 from ragtile._checkpoints.writers.common import Layers, Shapes, Tensors
-from ragtile._quantized import Quantized
+from ragtile._tensor.quantized import Quantized
 
 NAME = "DeepSeek"
 

@@ -5,7 +5,7 @@ import torch
 from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.writers import compressed_tensors
 from ragtile._checkpoints.writers.common import Layers, Tensors
-from ragtile._quantized import Quantized
+from ragtile._tensor.quantized import Quantized
 
 NAME = "gpt-oss"
 

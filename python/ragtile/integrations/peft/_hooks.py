@@ -8,7 +8,7 @@ from peft import LoraModel, PeftType
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import nn
 
-from ragtile._weight_cache import cache_of, set_cache
+from ragtile._training.weight_cache import cache_of, set_cache
 from ragtile.integrations.peft._layers import (
     is_quantized,
     is_stack,

@@ -10,7 +10,7 @@ from transformers import AutoConfig, GenerationConfig
 from ragtile._checkpoints.architecture import model_class
 from ragtile._checkpoints.files import CONFIG, Checkpoint
 from ragtile._checkpoints.markers import KEY
-from ragtile._checks import FLOATS
+from ragtile._tensor.checks import FLOATS
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 import ragtile
-from ragtile._checks import check_flag
-from ragtile._reuse.automatic import cache_automatically
-from ragtile._weight_cache import WeightCache, cached_or_plain, set_cache
+from ragtile._tensor.checks import check_flag
+from ragtile._training.automatic import cache_automatically
+from ragtile._training.weight_cache import WeightCache, cached_or_plain, set_cache
 from ragtile.integrations import peft
 from ragtile.integrations.transformers._gating import gating_of, refusal
 from ragtile.integrations.transformers._low_rank import adapters_of

@@ -20,17 +20,17 @@ from ragtile._checkpoints.recipe import Recipe
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Source, is_activation_scale
 from ragtile._checkpoints.weights import WeightQuantizer
-from ragtile._checks import (
+from ragtile._functional.machine import runs_on_gpu
+from ragtile._functional.quantize import dequantize
+from ragtile._tensor.checks import (
     check_activation_format,
     check_choice,
     check_method,
     check_takes_activations,
 )
-from ragtile._formats import FORMATS
-from ragtile._held import held_parts
-from ragtile._machine import runs_on_gpu
-from ragtile._quantize import dequantize
-from ragtile._quantized import Quantized
+from ragtile._tensor.formats import FORMATS
+from ragtile._tensor.holder import held_parts
+from ragtile._tensor.quantized import Quantized
 from ragtile.integrations.transformers import _modules
 from ragtile.integrations.transformers._configuration import configured
 from ragtile.integrations.transformers._placement import Route, Weights, place

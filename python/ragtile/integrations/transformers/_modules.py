@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 import ragtile
 from ragtile._checkpoints.architecture import expert_stacks, holds_transposed
-from ragtile._dense import linear_with
-from ragtile._held import QuantizedModule
+from ragtile._functional.linear import linear_with
+from ragtile._tensor.holder import QuantizedModule
 from ragtile.integrations.transformers._gating import gating_of
 from ragtile.integrations.transformers._low_rank import adapters_of
 from ragtile.integrations.transformers._unfused import Projection, unfused_moe

@@ -11,8 +11,14 @@ from ragtile._checkpoints.architecture import Architecture
 from ragtile._checkpoints.contents import Weight
 from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.recipe import Recipe
-from ragtile._quantized import Quantized
-from ragtile._rearrange import RowSource, can_transpose, in_default_layout, row_count, transposed
+from ragtile._tensor.quantized import Quantized
+from ragtile._tensor.rearrange import (
+    RowSource,
+    can_transpose,
+    in_default_layout,
+    row_count,
+    transposed,
+)
 
 
 class Weights(Protocol):

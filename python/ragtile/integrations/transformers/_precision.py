@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ragtile._checkpoints.patterns import matches
-from ragtile._checks import FLOATS
-from ragtile._weight_cache import store_cache
+from ragtile._tensor.checks import FLOATS
+from ragtile._training.weight_cache import store_cache
 
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 

@@ -17,8 +17,8 @@ from ragtile._checkpoints.convention import Convention
 from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.source import Headers
 from ragtile._checkpoints.writers import compressed_tensors
-from ragtile._held import encoding_of, from_integers
-from ragtile._quantized import Quantized
+from ragtile._tensor.holder import encoding_of, from_integers
+from ragtile._tensor.quantized import Quantized
 from ragtile.integrations.transformers._placement import Route
 
 

@@ -1,0 +1,107 @@
+"""The `ragtile quantize` command."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from ragtile._checkpoints.convert import Conversion
+from ragtile._checkpoints.destination import check_free, is_one_file
+from ragtile._checkpoints.files import open_checkpoint
+from ragtile._checkpoints.report import printable
+from ragtile._checkpoints.writers.common import FP8_PER_TENSOR
+from ragtile._functional.machine import runs_on_gpu, why_gpu_is_unusable
+from ragtile._tensor.formats import FORMATS, SEARCHED_FORMATS
+
+_FORMAT_HELP = (
+    f"One of {', '.join(FORMATS)}; or {FP8_PER_TENSOR} (one scale per matrix), "
+    "for --target comfyui only."
+)
+
+
+def _patterns(help: str) -> object:
+    return typer.Option(metavar="PATTERN", help=f"{help} May be repeated.")
+
+
+def _read_calibration(path: Path, method: str, format: str) -> str:
+    if method == "nearest":
+        raise ValueError("--calibration guides the search, but --method is nearest")
+    if format not in SEARCHED_FORMATS:
+        able = " or ".join(SEARCHED_FORMATS)
+        raise ValueError(
+            f"--calibration guides the search, so --format must be {able}, not {format}"
+        )
+    try:
+        text = path.read_text(encoding="utf-8-sig").strip()
+    except OSError as error:
+        raise OSError(f"--calibration {path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"--calibration {path} is not UTF-8 text: {error}") from None
+    if not text:
+        raise ValueError(f"--calibration {path} is empty")
+    return text
+
+
+def quantize(
+    source: Annotated[
+        str, typer.Argument(help="A safetensors file, a model's folder, or a hub name.")
+    ],
+    destination: Annotated[Path, typer.Argument(help="A new folder, or a new .safetensors file.")],
+    format: Annotated[str, typer.Option(help=_FORMAT_HELP)],
+    target: Annotated[
+        str, typer.Option(help="Whose convention to write: huggingface or comfyui.")
+    ] = "huggingface",
+    include: Annotated[
+        list[str] | None, _patterns("Also quantize these tensors, such as lm_head.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, _patterns("Keep these tensors, such as layers.0 or '*_attn'.")
+    ] = None,
+    method: Annotated[
+        str | None,
+        typer.Option(
+            help="nearest, or search, which loses less in mxfp4 and nvfp4. "
+            "By default nearest, or search with --calibration."
+        ),
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Run the model over this UTF-8 text, so that the search favours the weights that "
+            "matter. The whole model must fit in memory.",
+        ),
+    ] = None,
+) -> None:
+    """Quantize a model's weights, and report each one's size and error."""
+    device = torch.device("cuda" if runs_on_gpu() else "cpu")
+    if reason := why_gpu_is_unusable():
+        print(f"warning: converting on the CPU, because {reason}", file=sys.stderr)
+    console = Console(stderr=True)
+    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
+    if method is None:
+        method = "search" if calibration else "nearest"
+    try:
+        check_free(destination)  # before a download, not after
+        text = _read_calibration(calibration, method, format) if calibration else ""
+        other_models = not is_one_file(destination)
+        with open_checkpoint(source, other_models=other_models) as checkpoint, progress:
+            total = sum(stored.size for stored in checkpoint.tensors.values())
+            task = progress.add_task("Quantizing", total=total, visible=False)
+            advance = partial(progress.advance, task)
+            conversion = Conversion(
+                checkpoint, format, method, target, include or [], exclude or [], device, advance
+            )
+            if calibration:
+                conversion.calibrate(text, calibration, progress)
+            progress.reset(task, visible=True)
+            report = conversion.write(destination)
+    except (OSError, ValueError, torch.OutOfMemoryError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        raise typer.Exit(1) from None
+    print(*report.lines(), sep="\n")

@@ -1,0 +1,1 @@
+"""The public functions, their checks and their gradients."""

@@ -1,0 +1,151 @@
+"""`grouped_gemm`, `masked_grouped_gemm` and `gemm`."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragtile._ops.gemm import GROUPED, MASKED, SINGLE, Gemm
+from ragtile._ops.operand import Operand, from_plain, from_quantized
+from ragtile._tensor.checks import (
+    FLOATS,
+    check_dtype,
+    check_flag,
+    check_format,
+    check_input,
+    check_no_gradient,
+    check_tensor,
+    checked_max_sms,
+)
+from ragtile._tensor.formats import BFLOAT16, ROW_FORMATS
+from ragtile._tensor.quantized import Quantized, check_quantized
+
+
+def _rank_error(name: str, shape: torch.Size) -> ValueError:
+    return ValueError(f"{name} has shape {list(shape)}; it must be a matrix or a stack of matrices")
+
+
+def _checked_operand(name: str, q: Quantized, formats: Collection[str]) -> Operand:
+    # Each condition is tested here first, because a call costs more than its test.
+    if not (isinstance(q, Quantized) and q.format in formats):
+        check_quantized(name, q)
+        check_format(name, q.format, formats)
+    if not 2 <= len(q.shape) <= 3:
+        raise _rank_error(name, q.shape)
+    for part in (q.data, q.scales, q.global_scale):
+        if part is not None and part.requires_grad:
+            check_no_gradient(name, part)
+    return from_quantized(q)
+
+
+def _checked_rows(a: Any, b_format: str) -> Operand:
+    formats = ROW_FORMATS[b_format]
+    if BFLOAT16 in formats and not isinstance(a, Quantized):
+        check_input("a", a, (torch.bfloat16,))
+        if not 2 <= a.dim() <= 3:
+            raise _rank_error("a", a.shape)
+        return from_plain(a)
+    if formats == (BFLOAT16,):
+        raise ValueError(
+            f"b has format {b_format}, so a must be a plain BF16 tensor, not quantized"
+        )
+    return _checked_operand("a", a, formats)
+
+
+def _multiply(
+    operators: Gemm,
+    a: Quantized | Tensor,
+    b: Quantized,
+    groups: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    zero_tail: bool,
+    validate: bool,
+    max_sms: int | None,
+) -> Tensor:
+    weights = _checked_operand("b", b, ROW_FORMATS)
+    operands = (*_checked_rows(a, b.format), *weights, groups)
+    default_result = bias is None and out is None and out_dtype is None
+    if default_result and zero_tail is True and validate is False and max_sms is None:
+        return operators.returning(*operands)
+
+    if bias is not None:
+        check_input("bias", bias, FLOATS)
+    if out_dtype is not None:
+        check_dtype("out_dtype", out_dtype, FLOATS)
+    check_flag("zero_tail", zero_tail)
+    check_flag("validate", validate)
+    options = (bias, zero_tail, validate, checked_max_sms(max_sms))
+    if out is None:
+        return operators.returning(*operands, *options, dtype=out_dtype)
+    check_input("out", out, FLOATS)
+    if out_dtype is not None and out_dtype != out.dtype:
+        raise TypeError(f"out is {out.dtype} but out_dtype is {out_dtype}; they must agree")
+    operators.writing(out, *operands, *options)
+    return out
+
+
+def grouped_gemm(
+    a: Quantized | Tensor,
+    b: Quantized,
+    offs: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    zero_tail: bool = True,
+    validate: bool = False,
+    max_sms: int | None = None,
+) -> Tensor:
+    """Multiplies rows `offs[g-1]:offs[g]` of `a` by `b[g]` transposed, for each group `g`.
+
+    Args:
+        a: `[M, K]`, the groups' rows back to back.
+        b: `[G, N, K]`. With `a` in `fp8_1x128` it is `fp8_128x128`, `fp8_1x128` or `mxfp4`. With
+            `a` a plain BF16 tensor it is `mxfp8`, `mxfp4` or `nvfp4`.
+        offs: int32 `[G]`, each group's end row.
+        bias: `[G, N]`, added in FP32.
+        out: a contiguous `[M, N]` to write into.
+        out_dtype: BF16, FP16 or FP32; by default that of `out`, or else BF16.
+        zero_tail: write zeros to the rows past `offs[-1]`.
+        validate: on a GPU, wait and raise for bad `offs`, which otherwise give an output of NaN.
+        max_sms: on a GPU, use at most this many multiprocessors.
+    """
+    check_tensor("offs", offs, (torch.int32,))
+    return _multiply(GROUPED, a, b, offs, bias, out, out_dtype, zero_tail, validate, max_sms)
+
+
+def masked_grouped_gemm(
+    a: Quantized | Tensor,
+    b: Quantized,
+    counts: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    zero_tail: bool = True,
+    validate: bool = False,
+    max_sms: int | None = None,
+) -> Tensor:
+    """Multiplies the first `counts[g]` rows of `a[g]` by `b[g]` transposed.
+
+    `a` is `[G, capacity, K]`, `counts` is int32 `[G]` and the result is `[G, capacity, N]`, its
+    other rows following `zero_tail`. The rest is as in `grouped_gemm`.
+    """
+    check_tensor("counts", counts, (torch.int32,))
+    return _multiply(MASKED, a, b, counts, bias, out, out_dtype, zero_tail, validate, max_sms)
+
+
+def gemm(
+    a: Quantized | Tensor,
+    b: Quantized,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    max_sms: int | None = None,
+) -> Tensor:
+    """`grouped_gemm` with one group: `b` is `[N, K]` and `bias` is `[N]`."""
+    return _multiply(SINGLE, a, b, None, bias, out, out_dtype, True, False, max_sms)

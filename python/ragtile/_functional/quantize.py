@@ -1,0 +1,101 @@
+"""`quantize` and `dequantize`."""
+
+import torch
+from torch import Tensor
+
+from ragtile._ops import quantize as operators
+from ragtile._ops.operand import encoding_of, from_quantized
+from ragtile._tensor.checks import (
+    FLOATS,
+    check_device,
+    check_dtype,
+    check_flag,
+    check_input,
+    check_method,
+    check_no_gradient,
+)
+from ragtile._tensor.quantized import (
+    Quantized,
+    check_quantized,
+    check_rank,
+    checked_format,
+    checked_global_scale,
+)
+
+
+def _check_importance(importance: Tensor, x: Tensor, method: str) -> None:
+    """The operator checks the values, which a traced tensor does not have."""
+    if method != "search":
+        raise ValueError(f"importance is given, but method is {method!r}; only 'search' uses it")
+    check_input("importance", importance, FLOATS)
+    shared, each = [x.shape[-1]], [*x.shape[:-2], x.shape[-1]]
+    if list(importance.shape) != (shared if importance.dim() == 1 else each):
+        raise ValueError(
+            f"importance has shape {list(importance.shape)}; it must be {shared}, one value for "
+            "each column of x" + (f", or {each} for a row for each matrix" if x.dim() > 2 else "")
+        )
+    check_device("importance", importance.device, x.device)
+
+
+def quantize(
+    x: Tensor,
+    format: str,
+    *,
+    global_scale: Tensor | float | None = None,
+    pow2_scales: bool = False,
+    scale_layout: str = "row_major",
+    nibble_order: str = "low_first",
+    method: str = "nearest",
+    importance: Tensor | None = None,
+) -> Quantized:
+    """Quantizes `x` in blocks along its last dimension.
+
+    Args:
+        x: BF16, FP16 or FP32, with any strides and any leading dimensions.
+        format: `fp8_1x128`, `fp8_128x128`, `mxfp8`, `mxfp4` or `nvfp4`.
+        global_scale: for `nvfp4`, one value or one for each matrix. By default each matrix gets
+            its finite amax divided by 2688, or by 1536 for the search.
+        pow2_scales: for block FP8, round each scale up to a power of two.
+        scale_layout: `swizzled` gives the one-byte scales in the tiles that cuBLAS reads.
+        nibble_order: for FP4, which half of a byte holds the even element.
+        method: `nearest` takes each block's scale from its amax. `search`, for `mxfp4` and
+            `nvfp4`, also tries the scales next to that one, and keeps the least squared error.
+        importance: for the search, the weight of each column's squared error: `[K]`, or `[G, K]`
+            with the leading dimensions of `x`. Checking its values waits for a GPU once.
+    """
+    spec = checked_format(format, scale_layout, nibble_order)
+    check_input("x", x, FLOATS)
+    check_rank("x", x, format, scale_layout)
+    check_flag("pow2_scales", pow2_scales)
+    if pow2_scales and spec.scale_dtype != torch.float32:
+        raise ValueError(f"pow2_scales is True, but {format} has no such option")
+    given = checked_global_scale(global_scale, format, x)
+    check_no_gradient("global_scale", given)
+    check_method("method", method, format)
+    if importance is not None:
+        _check_importance(importance, x, method)
+
+    encoding = encoding_of(format, scale_layout, nibble_order, x.shape[-1])
+    data, scales, found = operators.quantize(
+        x, given, encoding, pow2_scales, method == "search", importance
+    )
+    return Quantized(
+        data,
+        scales,
+        format,
+        global_scale=found if spec.has_global_scale and given is None else given,
+        scale_layout=scale_layout,
+        nibble_order=nibble_order,
+        shape=x.shape,
+    )
+
+
+def dequantize(q: Quantized, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """The values of `q`, computed in FP32 and rounded once to `dtype`."""
+    check_quantized("q", q)
+    check_dtype("dtype", dtype, FLOATS)
+    check_no_gradient("q.data", q.data)
+    check_no_gradient("q.scales", q.scales)
+    check_no_gradient("q.global_scale", q.global_scale)
+    values: Tensor = operators.dequantize(*from_quantized(q), dtype)
+    return values

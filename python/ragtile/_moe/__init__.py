@@ -1,1 +1,0 @@
-"""The expert layer, on one device or over several."""

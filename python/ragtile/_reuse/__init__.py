@@ -1,1 +1,0 @@
-"""Quantizes a module's weight once for each optimizer step, whole or sharded."""

@@ -1,0 +1,1 @@
+"""Formats, `Quantized`, and what moves or holds its parts."""

@@ -1,0 +1,119 @@
+"""`stack` and `cat`. They copy codes and scales, and never round."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ragtile._native import SWIZZLE_COLUMNS, SWIZZLE_ROWS
+from ragtile._tensor.formats import FORMATS, FP8_1X128, with_aligned_rows
+from ragtile._tensor.quantized import Quantized, as_movable, check_quantized, global_scale_column
+
+_REQUANTIZE = "dequantize the parts, join them with torch.cat, and quantize the result"
+_ROW_RUNS = 4  # a swizzled tile takes its rows from this many runs in turn
+
+
+def _checked_parts(qs: Iterable[Quantized], *, same_rows: bool) -> list[Quantized]:
+    if isinstance(qs, Quantized):
+        raise TypeError("qs is one Quantized; it must be a list of them")
+    parts = list(qs)
+    if not parts:
+        raise ValueError("qs is empty; it must hold at least one Quantized")
+    for index, part in enumerate(parts):
+        check_quantized(f"qs[{index}]", part)
+        if len(part.shape) < 2:
+            raise ValueError(f"qs[{index}] has shape {list(part.shape)}; it must hold matrices")
+        for name in ("format", "scale_layout", "nibble_order", "device"):
+            own, first = getattr(part, name), getattr(parts[0], name)
+            if own != first:
+                raise ValueError(f"qs[{index}] has {name} {own}, but qs[0] has {first}")
+        rows = part.shape[-2] if same_rows else parts[0].shape[-2]
+        if (*part.shape[:-2], rows, part.shape[-1]) != parts[0].shape:
+            raise ValueError(
+                f"qs[{index}] has shape {list(part.shape)}, but qs[0] has {list(parts[0].shape)}; "
+                + ("they must be equal" if same_rows else "only their rows may differ")
+            )
+    return parts
+
+
+def _stacked_scales(scales: Sequence[Tensor]) -> Tensor:
+    """Scales that rows or blocks share are repeated only if another part has more."""
+    return torch.stack(torch.broadcast_tensors(*scales))
+
+
+def _joined_scales(scales: Sequence[Tensor], parts: Sequence[Quantized]) -> Tensor:
+    """For scales that a row or a matrix may share. One for each matrix stays so if all agree."""
+    first = scales[0]
+    per_matrix = all(own.shape[-2:] == (1, 1) for own in scales)
+    can_compare = not (first.is_meta or torch.compiler.is_compiling())
+    if per_matrix and can_compare and all(own.equal(first) for own in scales[1:]):
+        return first.clone()
+    width = torch.broadcast_shapes(*(own.shape[-1:] for own in scales))
+    each = zip(scales, parts, strict=True)
+    return torch.cat([own.expand(*part.shape[:-1], *width) for own, part in each], -2)
+
+
+def _as_global_scale(column: Tensor) -> Tensor:
+    return column[..., 0, 0] if column.shape[-2] == 1 else column
+
+
+def _swap_swizzle(scales: Tensor, first_axis: int, second_axis: int) -> Tensor:
+    """The two layouts differ only in the order of two axes within each band of 128 rows."""
+    bands = scales.shape[-2] // SWIZZLE_ROWS
+    axes = (bands, first_axis, SWIZZLE_ROWS // _ROW_RUNS, second_axis, SWIZZLE_COLUMNS)
+    return scales.reshape(*scales.shape[:-2], *axes).transpose(-4, -2).reshape(scales.shape)
+
+
+def row_major_scales(q: Quantized) -> Tensor:
+    if q.scale_layout == "row_major":
+        return q.scales
+    *_, rows, columns = FORMATS[q.format].scale_shape(q.shape, swizzled=False)
+    tiles = q.scales.shape[-1] // SWIZZLE_COLUMNS
+    scales = _swap_swizzle(as_movable(q.scales), tiles, _ROW_RUNS)
+    return scales[..., :rows, :columns].view(q.scales.dtype)
+
+
+def _swizzled(scales: Tensor) -> Tensor:
+    rows, columns = scales.shape[-2:]
+    padded = pad(scales, (0, -columns % SWIZZLE_COLUMNS, 0, -rows % SWIZZLE_ROWS))
+    return _swap_swizzle(padded, _ROW_RUNS, padded.shape[-1] // SWIZZLE_COLUMNS)
+
+
+def stack(qs: Iterable[Quantized]) -> Quantized:
+    """Stacks tensors of one format and shape along a new first dimension."""
+    parts = _checked_parts(qs, same_rows=True)
+    data = torch.stack([as_movable(part.data) for part in parts])
+    scales = _stacked_scales([as_movable(part.scales) for part in parts])
+    global_scale = None
+    if parts[0].global_scale is not None:
+        global_scale = _as_global_scale(_stacked_scales([global_scale_column(q) for q in parts]))
+    return parts[0]._with_parts(with_aligned_rows(data), scales, global_scale)
+
+
+def cat(qs: Iterable[Quantized]) -> Quantized:
+    """Joins matrices, or stacks of them, along their rows.
+
+    Parts whose per-tensor scales or global scales differ give a result with one for each row.
+    Raises `ValueError` unless the result can decode to exactly the parts' values.
+    """
+    parts = _checked_parts(qs, same_rows=False)
+    block_rows = FORMATS[parts[0].format].block_rows
+    for index, part in enumerate(parts[:-1]):
+        if part.shape[-2] % block_rows:
+            raise ValueError(
+                f"qs[{index}] has {part.shape[-2]} rows, which is not a multiple of {block_rows}, "
+                f"so a block of {part.format} would span two parts; {_REQUANTIZE}"
+            )
+    data = torch.cat([as_movable(part.data) for part in parts], -2)
+    if parts[0].format == FP8_1X128:
+        scales = _joined_scales([part.scales for part in parts], parts)
+    else:
+        scales = torch.cat([as_movable(row_major_scales(part)) for part in parts], -2)
+    if parts[0].scale_layout == "swizzled":
+        scales = _swizzled(scales)
+    global_scale = None
+    if parts[0].global_scale is not None:
+        columns = [global_scale_column(part) for part in parts]
+        global_scale = _as_global_scale(_joined_scales(columns, parts))
+    return parts[0]._with_parts(with_aligned_rows(data), scales, global_scale)

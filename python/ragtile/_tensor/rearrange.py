@@ -1,0 +1,158 @@
+"""Moves a quantized weight's codes and scales about, without changing any value."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ragtile._tensor.formats import FORMATS, FP8_1X128
+from ragtile._tensor.join import row_major_scales
+from ragtile._tensor.quantized import Quantized, as_movable, global_scale_column, is_per_tensor
+
+
+def empty(
+    shape: Sequence[int], format: str, device: torch.device | str, **layout: str
+) -> Quantized:
+    spec, swizzled = FORMATS[format], layout.get("scale_layout") == "swizzled"
+    global_scale = torch.empty(shape[:-2], dtype=torch.float32, device=device)
+    return Quantized(
+        torch.empty(spec.data_shape(shape), dtype=spec.data_dtype, device=device),
+        torch.empty(spec.scale_shape(shape, swizzled), dtype=spec.scale_dtype, device=device),
+        format,
+        global_scale=global_scale if spec.has_global_scale else None,
+        shape=tuple(shape),
+        **layout,
+    )
+
+
+def in_default_layout(q: Quantized) -> Quantized:
+    data = q.data if q.nibble_order == "low_first" else q.data << 4 | q.data >> 4
+    return Quantized(
+        data, row_major_scales(q), q.format, global_scale=q.global_scale, shape=q.shape
+    )
+
+
+def can_transpose(q: Quantized) -> bool:
+    return FORMATS[q.format].block_rows == FORMATS[q.format].block_columns or is_per_tensor(q)
+
+
+def transposed(q: Quantized) -> Quantized:
+    assert can_transpose(q)
+    return Quantized(q.data.mT, q.scales.mT, q.format)
+
+
+def row_count(shape: Sequence[int]) -> int:
+    return math.prod(shape[:-1])
+
+
+def _rows_in(scales: Tensor, q: Quantized, rows: Tensor) -> Tensor:
+    """The row of `scales` that each row of `q` uses. Both count through the whole stack."""
+    height, scale_height = q.shape[-2], scales.shape[-2]
+    block = height if scale_height == 1 else FORMATS[q.format].block_rows
+    return rows // height * scale_height + rows % height // block
+
+
+def _as_rows(part: Tensor) -> Tensor:
+    return as_movable(part).flatten(0, -2)
+
+
+class RowSource:
+    """Weights of one format and K, whose rows are numbered through all of them in turn.
+
+    Args:
+        headers: the weights, which may be on the meta device.
+        read: gives the weight at an index. Only one is in memory at a time.
+    """
+
+    def __init__(self, headers: Sequence[Quantized], read: Callable[[int], Quantized]) -> None:
+        self._headers, self._read = headers, read
+        self._starts = [0, *itertools.accumulate(row_count(q.shape) for q in headers)]
+
+    def _for_each_row(self, value: Callable[[int, Quantized, Tensor], Tensor]) -> Tensor:
+        numbered = enumerate(self._headers)
+        return torch.cat([value(i, q, torch.arange(row_count(q.shape))) for i, q in numbered])
+
+    def _keeps_matrices_apart(self, rows: Tensor) -> bool:
+        matrices = self._for_each_row(lambda i, q, own: self._starts[i] + own // q.shape[-2])
+        return _are_uniform(matrices[rows])
+
+    def _share_global_scales(self, rows: Tensor, global_scale: Callable[[int], Tensor]) -> bool:
+        if any(global_scale_column(q).shape[-2] != 1 for q in self._headers):
+            return False
+
+        def of_rows(index: int, q: Quantized, own: Tensor) -> Tensor:
+            each = global_scale(index).flatten().expand(math.prod(q.shape[:-2]))
+            return each[own // q.shape[-2]]
+
+        return self._keeps_matrices_apart(rows) or _are_uniform(self._for_each_row(of_rows)[rows])
+
+    def header_for(self, rows: Tensor, global_scale: Callable[[int], Tensor]) -> Quantized | None:
+        """A weight on the meta device that can hold `rows`, `[..., N]`, exactly.
+
+        None if rows with different scales would share a block.
+        """
+        first = self._headers[0]
+        spec = FORMATS[first.format]
+        if spec.block_rows > 1:
+            blocks = self._for_each_row(
+                lambda i, q, own: self._starts[i] + _rows_in(q.scales, q, own)
+            )
+            if not all(map(_are_uniform, blocks[rows].split(spec.block_rows, -1))):
+                return None
+        header = empty((*rows.shape, first.shape[-1]), first.format, "meta")
+        scales, each = header.scales, header.global_scale
+        if all(map(is_per_tensor, self._headers)) and self._keeps_matrices_apart(rows):
+            scales = scales[..., :1, :1]
+        elif first.format == FP8_1X128 and all(q.scales.shape[-1] == 1 for q in self._headers):
+            scales = scales[..., :1]
+        if each is not None and not self._share_global_scales(rows, global_scale):
+            each = each.new_empty(*rows.shape, 1)
+        return header._with_parts(header.data, scales, each)
+
+    def take(self, rows: Tensor, header: Quantized) -> Quantized:
+        """`rows` as a weight on the CPU, with the shapes of a `header` that can hold them."""
+        first = self._headers[0]
+        if _shapes(header) == _shapes(first) and rows.flatten().equal(torch.arange(rows.numel())):
+            return in_default_layout(self._read(0).to("cpu"))
+
+        result = _empty_like(header)
+        wanted, places = rows.flatten().sort()
+        bounds = torch.searchsorted(wanted, torch.tensor(self._starts)).tolist()
+        for index, (low, high) in enumerate(itertools.pairwise(bounds)):
+            if low < high:
+                source = in_default_layout(self._read(index).to("cpu"))
+                _copy_rows(result, places[low:high], source, wanted[low:high] - self._starts[index])
+        return result
+
+
+def _are_uniform(values: Tensor) -> bool:
+    return bool((values == values[..., :1]).all())
+
+
+def _shapes(q: Quantized) -> list[torch.Size]:
+    parts = (q.data, q.scales, q._global_scales())
+    return [part.shape for part in parts if part is not None]
+
+
+def _empty_like(header: Quantized) -> Quantized:
+    def on_cpu(part: Tensor) -> Tensor:
+        return torch.empty(part.shape, dtype=part.dtype, device="cpu")
+
+    each = header._global_scales()
+    global_scale = None if each is None else on_cpu(each)
+    return header._with_parts(on_cpu(header.data), on_cpu(header.scales), global_scale)
+
+
+def _copy_rows(result: Quantized, places: Tensor, source: Quantized, rows: Tensor) -> None:
+    def copy_scales(to: Tensor, of: Tensor) -> None:
+        """One side may have a single scale for a row, which the other then repeats."""
+        width = to.shape[-1]
+        scales = _as_rows(of).index_select(0, _rows_in(of, source, rows))[:, :width]
+        _as_rows(to).index_copy_(0, _rows_in(to, result, places), scales.expand(-1, width))
+
+    _as_rows(result.data).index_copy_(0, places, _as_rows(source.data).index_select(0, rows))
+    copy_scales(result.scales, source.scales)
+    if result.global_scale is not None:
+        copy_scales(global_scale_column(result), global_scale_column(source))

@@ -1,0 +1,1 @@
+"""Quantizes a weight once for each optimizer step, also under FSDP2."""
