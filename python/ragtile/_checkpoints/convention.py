@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from ragtile._checkpoints import patterns
+from ragtile._checkpoints import markers, patterns
 from ragtile._checkpoints.contents import Weight
 from ragtile._checkpoints.files import Json
+from ragtile._checkpoints.misreadings import by_transformers
 from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.source import Headers
 from ragtile._checkpoints.writers import comfyui, compressed_tensors, deepseek, gpt_oss
@@ -18,6 +19,17 @@ from ragtile._tensor.rearrange import transposed
 
 if TYPE_CHECKING:
     from ragtile._checkpoints.architecture import Architecture
+
+# transformers takes this entry of config.json for a file's name, and quotes it as it raises.
+REFUSAL_KEY = "transformers_weights"
+
+
+def refusal_entry(reason: str) -> Json:
+    return {
+        REFUSAL_KEY: f"[This is no file name.] transformers' own loader would misread this model, "
+        f"because of {reason}. Install ragtile, and load it with "
+        "ragtile.integrations.transformers.from_pretrained(name)."
+    }
 
 
 def writer_for(format: str, target: str) -> Writer:
@@ -42,9 +54,17 @@ def _rows_of(matrix: Weight, rows: slice) -> Weight:
 class Convention:
     """For a model with these weights, of which at least one is quantized."""
 
+    _cache_scheme: Json | None = None  # Release 0.2's pickles have none.
+
     def __init__(
-        self, headers: Headers, model: "Architecture | None", config: Json, target: str
+        self,
+        headers: Headers,
+        model: "Architecture | None",
+        config: Json,
+        target: str,
+        cache_scheme: Json | None = None,
     ) -> None:
+        self._cache_scheme = cache_scheme
         self._headers, self._model = headers, model
         self._recipes = model.recipe_of if model else {}
         quantized = [header for header in headers.values() if isinstance(header, Quantized)]
@@ -97,7 +117,17 @@ class Convention:
         return tensors
 
     def marker(self) -> Json | None:
-        return self.writer.marker(self._layers())
+        marker = self.writer.marker(self._layers())
+        if marker and self._cache_scheme:
+            marker["kv_cache_scheme"] = self._cache_scheme
+        return marker
+
+    def config_entries(self) -> Json:
+        """What config.json gains."""
+        marker = self.marker()
+        entries = {markers.KEY: marker} if marker else {}
+        found = next(by_transformers(self._headers, self._model, self.writer), None)
+        return entries | refusal_entry(found.what) if marker and found else entries
 
     def _layers(self) -> Layers:
         """Servers know a layer by its stored name, and transformers by its name in the model."""

@@ -1,11 +1,14 @@
 """The model that is to be quantized, as plain tensors."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from ragtile._checkpoints import markers
 from ragtile._checkpoints.contents import Contents, Weight
+from ragtile._checkpoints.files import Checkpoint, Json
 from ragtile._functional.quantize import dequantize
 from ragtile._tensor.formats import FORMATS
 from ragtile._tensor.quantized import Quantized
@@ -14,13 +17,36 @@ Headers = Mapping[str, Weight]
 
 _ACTIVATION_SCALES = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".output_scale"),
-    *("activation_scale", ".q_scale", ".k_scale", ".v_scale"),
+    "activation_scale",
 )
+_CACHE_SCALE = re.compile(r"\.(([qkv]|kv|prob)_scale|[qkv]_proj\.output_scale|prob_output_scale)$")
+# compressed-tensors' description of an FP8 cache. Servers need every one of these keys.
+_FP8_CACHE = {
+    "type": "float",
+    "num_bits": 8,
+    "strategy": "tensor",
+    "symmetric": True,
+    "dynamic": False,
+}
+
+
+def is_cache_scale(name: str) -> bool:
+    """These were calibrated for an FP8 KV cache. Without them, servers take 1."""
+    return bool(_CACHE_SCALE.search(name))
 
 
 def is_activation_scale(name: str) -> bool:
     """Calibration leaves these in a checkpoint. ragtile finds activations' scales as it runs."""
-    return name.endswith(_ACTIVATION_SCALES)
+    return name.endswith(_ACTIVATION_SCALES) and not is_cache_scale(name)
+
+
+def cache_scheme(checkpoint: Checkpoint) -> Json | None:
+    """How the checkpoint's KV cache is to be quantized, in compressed-tensors' words."""
+    marker = markers.quantization_config(checkpoint) or {}
+    if isinstance(scheme := marker.get("kv_cache_scheme"), dict):
+        return _FP8_CACHE | scheme
+    has_scales = bool(marker) and any(map(is_cache_scale, checkpoint.tensors))
+    return dict(_FP8_CACHE) if has_scales or marker.get("kv_cache_quant_algo") == "FP8" else None
 
 
 def _format_of(header: Weight) -> str | None:
