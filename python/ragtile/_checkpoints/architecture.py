@@ -3,7 +3,7 @@
 import copy
 import inspect
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,11 @@ import torch
 import transformers
 from torch import nn
 from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from ragtile._checkpoints.files import Json
+from ragtile._checkpoints.naming import Naming, separate_experts
 from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.recipe import ModelFacts, Recipe
 from ragtile._checkpoints.source import Headers
@@ -53,12 +53,20 @@ def _with_infinities(found: Json) -> Json | float:
     return float(found["__float__"]) if found.keys() == {"__float__"} else found
 
 
+def stock_type(settings: Json) -> str | None:
+    """A config.json's type or, if transformers lacks that, the type of a class that it names."""
+    if settings.get("model_type") in transformers.CONFIG_MAPPING:
+        return str(settings["model_type"])
+    classes = (getattr(transformers, name, None) for name in settings.get("architectures") or ())
+    return next((str(kind.config_class.model_type) for kind in classes if kind), None)
+
+
 def empty_model(settings: Json) -> nn.Module:
     """The model of a config.json, on the meta device. No code from the checkpoint runs."""
-    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+    if (kind := stock_type(settings)) is None:
         raise ValueError(f"it does not know the type {settings['model_type']!r}")
-    settings = json.loads(json.dumps(settings), object_hook=_with_infinities)
-    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    settings = json.loads(json.dumps(settings | {"model_type": kind}), object_hook=_with_infinities)
+    config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
     with torch.device("meta"):
         model: nn.Module = model_class(config)._from_config(config, attn_implementation="eager")
     return model
@@ -86,18 +94,19 @@ def holds_transposed(experts: nn.Module) -> bool:
     return bool(getattr(experts, "is_transposed", has_dense_input(experts)))
 
 
-def _separate_experts(modules: Iterable[nn.Module]) -> list[Any]:
-    """llm-compressor stores each expert as three layers, even where the original has stacks."""
-    experts = next(filter(expert_stacks, modules), None)
-    if experts is None or not getattr(experts, "is_concatenated", True):
-        return []
-    merge, turn = loading.MergeModulelist(0), [loading.Transpose(1, 2)] * holds_transposed(experts)
-    halves = ["experts.*.gate_proj.weight", "experts.*.up_proj.weight"]
-    join = [merge, loading.Concatenate(1), *turn]
-    return [
-        loading.WeightConverter(halves, "experts.gate_up_proj", join),
-        loading.WeightConverter("experts.*.down_proj.weight", "experts.down_proj", [merge, *turn]),
-    ]
+def _naming(model: Any, parameters: Mapping[str, torch.Tensor]) -> Naming:
+    experts = {name: module for name, module in model.named_modules() if expert_stacks(module)}
+    first, joins = next(iter(experts.values()), None), []
+    if first is not None and getattr(first, "is_concatenated", True):
+        joins = separate_experts(is_transposed=holds_transposed(first))
+    return Naming(model, parameters, experts, joins)
+
+
+def used_by(model: Any, names: Collection[str]) -> list[str]:
+    """Those of these stored weights that the model has a place for."""
+    parameters = model.state_dict()
+    matches = _naming(model, parameters).match(names)
+    return [name for name in names if matches[name][0] in parameters]
 
 
 class Architecture:
@@ -120,12 +129,11 @@ class Architecture:
 
         self._tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         self._head = model.get_output_embeddings()
-        self._conversions = get_model_conversion_mapping(model)
-        self._for_experts = _separate_experts(self.modules.values())
-        by_target = self._match(headers)
+        naming = _naming(model, self.facts.parameters)
+        by_target = self._match(naming, headers)
         self.recipes = list(by_target.values())
-        self.conversions = [c for c in self._conversions if c.was_used()]
-        self.joins = [c for c in self._for_experts if c.was_used()]
+        self.conversions = [c for c in naming.conversions if c.was_used()]
+        self.joins = [c for c in naming.joins if c.was_used()]
         for recipe in self.recipes:
             if self.is_stack(recipe.targets[0]):
                 self._orient(recipe, by_target, headers)
@@ -184,30 +192,15 @@ class Architecture:
             pass
         return None
 
-    def _match(self, headers: Headers) -> dict[str, Recipe]:
-        """In transformers' order, which decides how experts are stacked."""
-        renamings = [c for c in self._conversions if isinstance(c, loading.WeightRenaming)]
-        converters = [c for c in self._conversions if isinstance(c, loading.WeightConverter)]
-        converter_of = {p: c for c in self._for_experts + converters for p in c.source_patterns}
-        prefix, parameters = self.model.base_model_prefix, self.facts.parameters
-
-        def renamed(name: str) -> tuple[str, str | None]:
-            usual = loading.rename_source_key(name, renamings, converters, prefix, parameters)
-            if usual[0] in parameters:
-                return usual  # type: ignore[no-any-return]
-            if name in parameters:
-                return name, None
-            other = loading.rename_source_key(usual[0], [], self._for_experts, prefix, parameters)
-            return other if other[0] in parameters else usual  # type: ignore[no-any-return]
-
+    def _match(self, naming: Naming, headers: Headers) -> dict[str, Recipe]:
         by_target: dict[str, Recipe] = {}
-        for name in sorted(headers, key=loading.dot_natural_key):
-            target, pattern = renamed(name)
-            if target not in parameters:
+        for name, (target, pattern) in naming.match(headers).items():
+            if target not in self.facts.parameters:
                 self.unused[name] = target
             elif target not in by_target or pattern:  # Of two tensors for one name, the first wins.
                 if target not in by_target:
-                    by_target[target] = Recipe(self.facts, [target], converter_of.get(pattern))
+                    converter = naming.converter_of.get(pattern)
+                    by_target[target] = Recipe(self.facts, [target], converter)
                 recipe = self.recipe_of[name] = by_target[target]
                 recipe.patterns[name], recipe.shapes[name] = pattern, headers[name].shape
         return by_target

@@ -32,6 +32,15 @@ DTYPES = FLOAT_DTYPES | {
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+# By their first bytes.
+_OTHER_FILES = {
+    b"GGUF": "a GGUF file, and ragtile reads only safetensors",
+    **dict.fromkeys(
+        (b"PK\x03\x04", b"\x80\x02"),
+        "not a safetensors file but a pickle, which is never loaded",
+    ),
+    b"version https://git-lfs": "a Git LFS pointer and not the weights; run `git lfs pull`",
+}
 
 
 def _entry_point(folder: Path) -> Path:
@@ -89,6 +98,11 @@ class Checkpoint:
                 raise ValueError(f"{entry} lists {name} in {shard_name}, but no shard has it")
         self.config = read_optional_object(self.folder / CONFIG)
 
+    def setting(self, key: str) -> Any:
+        """From the configuration of the language model, or else of the whole."""
+        text = self.config.get("text_config")
+        return (text.get(key) if isinstance(text, dict) else None) or self.config.get(key)
+
     def _add(self, shard: Path) -> None:
         with shard.open("rb") as file:
             try:
@@ -96,9 +110,9 @@ class Checkpoint:
                 with safe_open(shard, "pt", backend="pread"):
                     header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             except SafetensorError as error:
-                raise ValueError(
-                    f"{shard} is truncated, or is not a safetensors file ({error})"
-                ) from None
+                kinds = (kind for key, kind in _OTHER_FILES.items() if file.peek().startswith(key))
+                kind = next(kinds, f"truncated, or is not a safetensors file ({error})")
+                raise ValueError(f"{shard} is {kind}") from None
             start = file.tell()
             self._versions[shard] = _version(file.fileno())
         self.metadata[shard] = header.pop("__metadata__", None) or {}
@@ -147,6 +161,7 @@ def open_checkpoint(
     *,
     subfolder: str | None = None,
     other_models: bool = False,
+    allow_adapter: bool = False,
     **hub_options: Any,
 ) -> Iterator[Checkpoint]:
     """Opens a file, a folder or, if there is no such path, a model on the Hugging Face Hub.
@@ -157,7 +172,15 @@ def open_checkpoint(
         hub_options: those of `hub.download`. A local source does not use them.
     """
     if _exists(Path(source)):
-        yield Checkpoint(Path(source, subfolder or ""))
+        checkpoint = Checkpoint(Path(source, subfolder or ""))
     else:
         name = os.fspath(source)
-        yield Checkpoint(*hub.download(name, subfolder or "", other_models, **hub_options))
+        checkpoint = Checkpoint(*hub.download(name, subfolder or "", other_models, **hub_options))
+    if not allow_adapter and checkpoint.shards[0].name.startswith("adapter_model"):
+        settings = read_optional_object(checkpoint.folder / layout.ADAPTER_CONFIG)
+        base = settings.get("base_model_name_or_path")
+        raise ValueError(
+            f"{source} is a PEFT adapter and not a model; use its base model"
+            f"{f', {base},' if base else ''} and add the adapter with PeftModel.from_pretrained"
+        )
+    yield checkpoint

@@ -2,11 +2,14 @@
 
 import glob
 import re
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path, PurePath
+from typing import TypeVar
 
 from ragtile._checkpoints import layout
 
@@ -15,7 +18,12 @@ _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # These folders hold the model again: for another runtime, or at an earlier step of training.
 _COPIES = re.compile(r"original|onnx|openvino|coreml|metal|checkpoint-\d+")
 _MEDIA = {".gif", ".jpeg", ".jpg", ".mp4", ".pdf", ".png", ".webp"}
+_SETTINGS = (layout.CONFIG, layout.MODELOPT_CONFIG)
+_BUSY = (429, 500, 502, 503, 504)
+_WAITS, _LONGEST_WAIT = (1, 3), 15  # seconds
+_OFFLINE = "downloads are off"
 
+_T = TypeVar("_T")
 # Downloads some files, given by their paths in the model's folder.
 _Fetch = Callable[[Iterable[PurePath]], None]
 
@@ -79,9 +87,7 @@ def _plain_errors(name: str, revision: str | None, offline: bool) -> Iterator[No
         raise _download_failed(name, error.__cause__) from error
     except errors.LocalEntryNotFoundError as error:
         model = "a model" if revision is None else f"a model with revision {revision!r}"
-        why = (
-            "downloads are off" if offline else f"asking the hub failed ({_gist(error.__cause__)})"
-        )
+        why = _OFFLINE if offline else _unanswered(error.__cause__)
         raise FileNotFoundError(f"{neither} {model} in the hub's cache, and {why}") from error
     except httpx.HTTPError as error:
         raise _download_failed(name, error) from error
@@ -89,6 +95,45 @@ def _plain_errors(name: str, revision: str | None, offline: bool) -> Iterator[No
 
 def _gist(error: BaseException | None) -> str:
     return " ".join(str(error).split())
+
+
+def _unanswered(cause: BaseException | None) -> str:
+    return f"asking the hub failed ({_gist(cause)})"
+
+
+def _retried(call: Callable[[], _T], waits: Iterable[int]) -> _T:
+    """The library retries a file's download, but not its questions about the model."""
+    for wait in waits:
+        try:
+            return call()
+        except OSError as error:
+            response = getattr(error.__cause__, "response", getattr(error, "response", None))
+            if response is None or response.status_code not in _BUSY:
+                raise
+            asked = response.headers.get("Retry-After", "")
+            time.sleep(min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else wait)
+    return call()
+
+
+def _check_cached(name: str, root: Path, files: Collection[PurePath], why: str) -> None:
+    """The cache's owner chose what is in it, so any whole set of weights will do."""
+    main = root / layout.denoiser(root)
+    entries = layout.entry_points([path.name for path in main.glob("*")])
+    needed = [
+        root / file for file in files if file.name in _SETTINGS and root / file.parent == main
+    ]
+    if len(entries) == 1 and layout.is_index(entries[0]):
+        needed += [main / shard for shard in layout.weight_map(main / entries[0]).values()]
+    missing = next((path.name for path in needed if not path.exists()), None)
+    if any(map(layout.is_numbered_shard, entries)):
+        missing = "the index of its shards"
+    elif not (entries or any(main.rglob("*.safetensors"))):
+        is_listed = not files or any(layout.is_safetensors(file.name) for file in files)
+        missing = "its weights" if is_listed else None
+    if missing:
+        raise FileNotFoundError(
+            f"the hub's cache has an incomplete copy of {name}, which lacks {missing}, and {why}"
+        )
 
 
 def _download_failed(name: str, cause: BaseException | None) -> ConnectionError:
@@ -117,12 +162,20 @@ def download(
             f"{name} is not a local file or folder; if it is a hub name, install ragtile[hub]"
         )
     import huggingface_hub as hf
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     offline = local_files_only or hf.is_offline_mode()
+    why_cached = _OFFLINE if offline else None
+    if not offline:
+        try:  # At the first refusal, `snapshot_download` would take what is in the cache.
+            _retried(partial(hf.model_info, name, revision=revision, token=token), _WAITS)
+        except (httpx.HTTPError, hf.errors.HFValidationError) as error:
+            why_cached = _unanswered(error)
 
     def snapshot(revision: str | None, files: Iterable[PurePath]) -> Path:
-        folder = hf.snapshot_download(
+        call = partial(
+            hf.snapshot_download,
             name,
             revision=revision,
             token=token,
@@ -131,19 +184,28 @@ def download(
             force_download=force_download,
             allow_patterns=[glob.escape((subfolder / file).as_posix()) for file in files],
         )
-        return Path(folder)
+        return Path(_retried(call, () if why_cached else _WAITS))
+
+    def listing(commit: str) -> list[str]:
+        try:
+            tree = hf.get_cached_repo_tree(name, revision=commit, cache_dir=cache_dir)
+        except hf.errors.CachedRepoTreeNotFoundError:  # the library gave what is in the cache
+            ask = partial(hf.list_repo_files, name, revision=commit, token=token)
+            return [] if why_cached else _retried(ask, _WAITS)
+        return [file.path for file in tree]
 
     # This also finds the revision's commit and its list of files. With no match, it would warn.
     first = () if offline else (layout.CONFIG, layout.PIPELINE_INDEX, "README.md")
     with _plain_errors(name, revision, offline), disable_progress_bars():
         folder = snapshot(revision, map(PurePath, first))
+        paths = [PurePath(path) for path in listing(folder.name)]
     root, commit = folder / subfolder, folder.name
-    if offline:
-        return root, []  # read as any folder is, because its owner chose what is in it
-    try:
-        tree = hf.get_cached_repo_tree(name, revision=commit, cache_dir=cache_dir)
-    except hf.errors.CachedRepoTreeNotFoundError:
-        return root, []  # the hub did not answer, and the library gave what is in the cache
+    files = [path.relative_to(subfolder) for path in paths if path.is_relative_to(subfolder)]
+    if paths and not files:
+        raise FileNotFoundError(f"{name} has no folder {subfolder}")
+    if why_cached and (offline or not paths):
+        _check_cached(name, root, files, why_cached)
+        return root, []
 
     def fetch(files: Iterable[PurePath]) -> None:
         if missing := [file for file in files if force_download or not (root / file).exists()]:
@@ -153,9 +215,5 @@ def download(
                 except hf.errors.LocalEntryNotFoundError as error:
                     raise _download_failed(name, error.__cause__) from error
 
-    paths = [PurePath(file.path) for file in tree]
-    files = [path.relative_to(subfolder) for path in paths if path.is_relative_to(subfolder)]
-    if subfolder and not files:
-        raise FileNotFoundError(f"{name} has no folder {subfolder}")
     needed = _fetch_needed(PurePath(name, subfolder), root, files, other_models, fetch)
     return root, sorted(set(files) - needed)

@@ -8,6 +8,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 PIPELINE_INDEX = "model_index.json"
@@ -97,11 +99,17 @@ def entry_point(folder: object, names: Collection[str], nested: Iterable[PurePat
         raise ValueError(f"{folder} has several sets of weights, so name one file of {listing}")
     if found:
         return found[0]
+    nested = list(nested)
     if below := sorted({str(path.parent) for path in nested if is_safetensors(path.name)}):
         raise FileNotFoundError(
             f"{folder} has safetensors files only in sub-folders, so name one of {', '.join(below)}"
         )
-    raise FileNotFoundError(f"{folder} has no safetensors file; pickles are never loaded")
+    cause = "pickles are never loaded"
+    if any(str(name).lower().endswith(".gguf") for name in (*names, *nested)):
+        cause = "its weights are GGUF, which ragtile does not read"
+    elif ADAPTER_CONFIG in names:
+        cause = f"it is a PEFT adapter, and {cause}"
+    raise FileNotFoundError(f"{folder} has no safetensors file; {cause}")
 
 
 def weight_map(index: Path) -> dict[str, str]:

@@ -16,8 +16,8 @@ def load(
     """Reads a safetensors file or a model's folder, sharded or not.
 
     Each quantized weight is one `Quantized` with its scales, under the name that the weight has
-    in the unquantized model. Every other tensor is returned as it is stored. The convention is
-    read from the checkpoint's marker; quantized tensors that have none are an error.
+    in the unquantized model. Every other tensor is returned as it is stored. A weight's own
+    tensors tell its format, but quantized tensors in a checkpoint with no marker are an error.
 
     Args:
         path: the file or folder. If there is none, it is taken as a Hugging Face Hub name.
@@ -26,7 +26,7 @@ def load(
     if not isinstance(device, torch.device | str | int):
         raise TypeError(f"device is {device!r}; it must be a torch.device, or its name or index")
     target = torch.device(device)
-    with open_checkpoint(path) as checkpoint:
+    with open_checkpoint(path, allow_adapter=True) as checkpoint:
         contents = Contents(checkpoint)
         if target.type == "meta":
             return contents.headers

@@ -1,4 +1,9 @@
-"""Finds the marker that says how a checkpoint is quantized."""
+"""Finds a checkpoint's marker, which says what its tensors cannot."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from ragtile._checkpoints.files import (
     Checkpoint,
@@ -8,22 +13,21 @@ from ragtile._checkpoints.files import (
     read_optional_object,
 )
 from ragtile._checkpoints.readers import (
+    assembly,
     comfyui,
     compressed_tensors,
     deepseek,
-    gpt_oss,
     modelopt,
     refusals,
 )
-from ragtile._checkpoints.readers.common import Readers
+from ragtile._checkpoints.readers.common import Reader, Scheme, holds_codes, layer_of
+from ragtile._checkpoints.readers.parts import Parts
 
 KEY = "quantization_config"
-_METHODS = {
-    "fp8": deepseek.readers,
-    "mxfp8": deepseek.readers,
-    compressed_tensors.NAME: compressed_tensors.readers,
-    modelopt.NAME: modelopt.readers,
-    "mxfp4": gpt_oss.readers,
+_METHODS: dict[str, Callable[[Json], Iterable[Scheme]]] = {
+    **dict.fromkeys(("fp8", "mxfp8", "mxfp4"), deepseek.schemes),
+    compressed_tensors.NAME: compressed_tensors.schemes,
+    modelopt.NAME: modelopt.schemes,
 }
 
 
@@ -56,26 +60,60 @@ def quantization_config(checkpoint: Checkpoint) -> Json | None:
     return marker
 
 
-def readers(checkpoint: Checkpoint) -> Readers:
-    """Markers inside the files come first: a config.json beside them may be another model's."""
-    header = _in_header(checkpoint) or {}
-    # ModelOpt can add ComfyUI's marker to its own, but does not then use ComfyUI's nibble order.
-    if header.get("quant_method") == modelopt.NAME and "producer" in header:
-        modelopt.check_scale_order(checkpoint)
-    elif marked_layers := comfyui.readers(checkpoint):
-        return marked_layers
-    marker = quantization_config(checkpoint)
-    if marker is None:
-        return {}
-    method = marker.get("quant_method")
-    if not isinstance(method, str) or method not in _METHODS:
-        raise refusals.unknown_method(checkpoint, marker)
-    found = _METHODS[method](marker, checkpoint)
-    # Only with no marker can FP8 be a plain cast, which needs no scale.
-    fp8 = (
-        name
-        for name, stored in checkpoint.tensors.items()
-        if stored.dtype.startswith("F8") and name.endswith(("weight", "_proj"))
-    )
-    refusals.check_scaled(checkpoint, fp8, found)
-    return found
+class Marker:
+    """Raises `ValueError` if it rules out the whole checkpoint, and not only some weights."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._method = checkpoint, ""
+        header, schemes = _in_header(checkpoint) or {}, []
+        # ModelOpt can add ComfyUI's marker to its own, but does not use ComfyUI's nibble order.
+        if header.get("quant_method") == modelopt.NAME and "producer" in header:
+            self._comfyui, schemes = {}, modelopt.unknown_orders(checkpoint)
+        else:
+            self._comfyui = comfyui.marked_layers(checkpoint)
+        # Markers inside the files come first: a config.json beside them may be another model's.
+        schemes += [comfyui.scheme(*item) for item in self._comfyui.items()]
+        if not self._comfyui and (marker := quantization_config(checkpoint)) is not None:
+            # Engines know ModelOpt by names such as `modelopt_fp4` too.
+            self._method = re.sub("(?<=^modelopt)_.*", "", str(marker.get("quant_method")))
+            if self._method not in _METHODS:
+                raise ValueError(f"{checkpoint.path} {refusals.unknown_method(checkpoint, marker)}")
+            if refusal := compressed_tensors.whole_refusal(marker):
+                raise ValueError(f"{checkpoint.path} {refusal}")
+            schemes += _METHODS[self._method](marker)
+        self._schemes = defaultdict(list)
+        for scheme in schemes:
+            self._schemes[scheme.target].append(scheme)
+        self._patterns = [target for target in self._schemes if target.startswith("re:")]
+
+    def _schemes_of(self, name: str) -> list[Scheme]:
+        """A layer's own entry comes first, then a pattern, and then the modules around it."""
+        layer = layer_of(name)
+        targets = [layer, *(own for own in self._patterns if re.match(own[3:], layer))]
+        while layer:
+            targets.append(layer := layer_of(layer))
+        return next((self._schemes[own] for own in targets if own in self._schemes), [])
+
+    def covers(self, name: str) -> bool:
+        """Without a marker, nothing says that scales multiply, or in which order they are."""
+        return bool(self._method) or layer_of(name) in self._comfyui
+
+    def refusal(self, name: str) -> str | None:
+        return next((own.refusal for own in self._schemes_of(name) if own.refusal), None)
+
+    def reader(self, name: str, parts: Parts) -> Reader:
+        if self._comfyui:
+            return partial(comfyui.read, self._comfyui[layer_of(name)], parts)
+        blocks = [scheme.block for scheme in self._schemes_of(name) if scheme.block]
+        return partial(assembly.read, self._checkpoint, name, parts, blocks)
+
+    def needs_scale(self, name: str) -> bool:
+        """FP8 that no marker covers is a plain cast, and most bytes are not packed FP4."""
+        if not (name.endswith(("weight", "_proj")) and holds_codes(self._checkpoint, name)):
+            return False
+        dtype = self._checkpoint.tensors[name].dtype
+        is_packed = ".experts." in name or (self._method, dtype) == (modelopt.NAME, "U8")
+        return self.covers(name) and (dtype.startswith("F") or is_packed or bool(self._comfyui))
+
+    def is_part(self, name: str) -> bool:
+        return bool(self._comfyui) and comfyui.is_marker(name)

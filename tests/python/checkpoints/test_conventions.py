@@ -8,6 +8,7 @@ import torch
 from checkpoints import assert_same_bytes, weight, write_json, write_model
 from published import (
     FP8,
+    GPT_OSS,
     MODELOPT,
     PER_ROW,
     PER_TENSOR,
@@ -22,6 +23,7 @@ from safetensors.torch import save_file
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 COMPRESSED_FP8 = compressed("float-quantized", type="float", num_bits=8)
+MODELOPT_FP4 = MODELOPT | {"quant_method": "modelopt_fp4"}
 SHAPE = (200, 288)
 
 
@@ -198,25 +200,105 @@ def test_the_fp8_marker_with_one_scale_for_each_matrix(tmp_path, suffix):
     assert_decodes_to(loaded, "fp8_1x128", w.values)
 
 
+@pytest.mark.parametrize("marker", [FP8, MODELOPT, COMPRESSED_FP8, GPT_OSS, MODELOPT_FP4])
+def test_any_marker_serves_every_writers_names(tmp_path, marker):
+    blocks = sample(SHAPE, 8, (128, 128), torch.float32)
+    mxfp8, mxfp4 = (sample(SHAPE, bits, (1, 32), torch.uint8) for bits in (8, 4))
+    nvfp4, quarter = sample(SHAPE, 4, (1, 16), E4M3, 0.25), torch.tensor(0.25)
+    weights = [
+        ("fp8_128x128", blocks, {"weight": blocks.data, "weight_scale_inv": blocks.scales}),
+        ("fp8_128x128", blocks, {"weight": blocks.data, "scale": blocks.scales}),
+        ("mxfp8", mxfp8, {"weight": mxfp8.data, "weight_scale_inv": mxfp8.scales}),
+        ("mxfp4", mxfp4, {"weight": mxfp4.data.view(torch.int8), "scale": mxfp4.scales}),
+        ("mxfp4", mxfp4, {"weight_packed": mxfp4.data, "weight_scale": mxfp4.scales}),
+        ("nvfp4", nvfp4, {"weight": nvfp4.data, "weight_scale_2": quarter}),
+        ("nvfp4", nvfp4, {"weight_packed": nvfp4.data, "weight_global_scale": 1 / quarter}),
+    ]
+    tensors = {f"l{n}.weight_scale": nvfp4.scales.clone() for n in (5, 6)}
+    for n, (*_, parts) in enumerate(weights):
+        tensors |= {f"l{n}.{part}": tensor.clone() for part, tensor in parts.items()}
+    loaded = ragtile.load(marked(tmp_path, marker, tensors))
+    for actual, (format, w, _) in zip(loaded.values(), weights, strict=True):
+        assert_decodes_to(actual, format, w.values)
+
+
+@pytest.mark.parametrize("block", [PER_TENSOR, "shard", PER_ROW])
+def test_a_table_in_shards_has_its_scales_under_its_own_name(tmp_path, block):
+    count = 11  # shard_10 sorts before shard_2
+    w = sample((count * 6, 64), 8, (6, 64) if block == "shard" else block, torch.bfloat16)
+    tensors = {f"table.shard_{n}.weight": own.clone() for n, own in enumerate(w.data.chunk(count))}
+    loaded = ragtile.load(marked(tmp_path, FP8, tensors | {"table.weight_scale": w.scales[:, 0]}))
+    assert loaded.keys() == tensors.keys()
+    for name, expected in zip(tensors, w.values.chunk(count), strict=True):
+        assert_decodes_to(loaded[name], "fp8_1x128", expected)
+
+
+def fused(folder, layer, heights, block, **settings):
+    """Returns what `load` gives, and the right values."""
+    pieces = [sample((rows, 256), 8, block, torch.float32) for rows in heights]
+    data, scales, expected = map(torch.cat, zip(*pieces, strict=True))
+    scales = scales.flatten() if block == PER_TENSOR else scales
+    tensors = {f"{layer}.weight": data, f"{layer}.weight_scale_inv": scales}
+    config = {"quantization_config": FP8, "text_config": settings}
+    (loaded,) = ragtile.load(write_model(folder / "model", tensors, config=config)).values()
+    return loaded, expected
+
+
+def heads(count, groups, size, **others):
+    return {"num_attention_heads": count, "num_key_value_heads": groups, "head_dim": size} | others
+
+
 @pytest.mark.parametrize(
-    ("data", "global_scale", "stored"), [("", "_scale_2", 0.25), ("_packed", "_global_scale", 4.0)]
+    ("layer", "heights", "block", "settings"),
+    [
+        ("qkv_proj", [704] * 2, (128, 128), heads(4, 2, 192, v_head_dim=128)),
+        ("qkv_proj", [240] * 2, (128, 128), heads(2, 2, 80, model_type="mimo_v2")),
+        ("qkv_proj", [480], (128, 128), heads(2, 2, 80)),
+        ("qkv_proj", [192, 64, 64], (128, 128), heads(3, 1, 64)),
+        ("qkv_proj", [192, 64, 64], PER_TENSOR, heads(3, 1, 64)),
+        ("gate_up_proj", [192] * 2, (128, 128), {}),
+        ("gate_up_proj", [192] * 2, PER_TENSOR, {}),
+        ("gate_up_proj", [192], (128, 128), {}),
+    ],
 )
-def test_nvfp4_experts_under_the_marker_of_the_other_layers(tmp_path, data, global_scale, stored):
-    dense, expert = sample(SHAPE, 8, (1, 32), torch.uint8), sample(SHAPE, 4, (1, 16), E4M3, 0.25)
-    tensors = {"a.weight": dense.data, "a.weight_scale_inv": dense.scales}
-    tensors |= {f"b.weight{data}": expert.data, "b.weight_scale": expert.scales}
-    tensors[f"b.weight{global_scale}"] = torch.tensor(stored)
-    marker = {"quant_method": "mxfp8", "weight_block_size": [1, 32], "moe_quant_algo": "NVFP4"}
-    a, b = ragtile.load(marked(tmp_path, marker, tensors)).values()
-    assert_decodes_to(a, "mxfp8", dense.values)
-    assert_decodes_to(b, "nvfp4", expert.values)
+def test_a_fused_layer_whose_pieces_were_quantized_alone(tmp_path, layer, heights, block, settings):
+    loaded, expected = fused(tmp_path, layer, heights, block, **settings)
+    assert_decodes_to(loaded, "fp8_1x128" if len(heights) > 1 else "fp8_128x128", expected)
 
 
+def test_pieces_are_not_guessed(tmp_path):
+    with pytest.raises(ValueError, match=r"fit pieces of \[144, 144\] or \[192, 48, 48\] rows"):
+        fused(tmp_path, "qkv_proj", [144] * 2, (128, 128), **heads(8, 2, 24))
+
+
+@pytest.mark.parametrize(
+    ("format", "bits", "block", "dtype"),
+    [
+        ("nvfp4", 4, (1, 16), E4M3),
+        ("mxfp4", 4, (1, 32), torch.uint8),
+        ("fp8_1x128", 8, PER_TENSOR, torch.float32),
+        ("fp8_128x128", 8, (128, 128), torch.float32),
+    ],
+)
+def test_modelopt_stores_other_models_stacks_as_they_are(tmp_path, format, bits, block, dtype):
+    tensors, expected = {}, {}
+    for stack, shape in {"gate_up": (3, 256, 256), "down": (3, 256, 128)}.items():
+        name, global_scale = f"experts.{stack}_proj", 2.0 ** -torch.arange(3.0)
+        w = sample(shape, bits, block, dtype, global_scale[:, None, None] if dtype == E4M3 else 1)
+        tensors |= {name: w.data, f"{name}_weight_scale": w.scales}
+        tensors |= {f"{name}_weight_scale_2": global_scale} if dtype == E4M3 else {}
+        expected[name] = w.values
+    loaded = ragtile.load(marked(tmp_path, MODELOPT, tensors))
+    for name, decoded in expected.items():
+        assert_decodes_to(loaded[name], format, decoded)
+
+
+@pytest.mark.parametrize("listed", ["", "model.diffusion_model.", "diffusion_model."])
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model.", "net."])
-def test_comfyuis_header_may_name_layers_without_their_prefix(tmp_path, prefix):
+def test_comfyuis_header_and_tensors_may_differ_in_their_prefix(tmp_path, prefix, listed):
     w, path = sample(SHAPE, 8, PER_TENSOR, torch.float32), tmp_path / "model.safetensors"
     tensors = {f"{prefix}a.weight": w.data, f"{prefix}a.weight_scale": w.scales[0, 0]}
-    layers = {"a": {"format": "float8_e4m3fn"}}
+    layers = {f"{listed}a": {"format": "float8_e4m3fn"}, "absent": {"format": "int8_tensorwise"}}
     save_file(tensors, path, {"_quantization_metadata": json.dumps({"layers": layers})})
     loaded = ragtile.load(path)
     assert loaded.keys() == {f"{prefix}a.weight"}

@@ -134,6 +134,43 @@ def test_a_cache_that_another_library_filled_serves_offline(hub, published):
     assert_opens_as(published, local_files_only=True)
 
 
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("is_begun", [False, True])
+def test_any_one_refusal_is_retried(hub, tmp_path, monkeypatch, status, is_begun):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    folder = write_model(hub.root / "model/main", {"a.weight": weight(4, 32)})
+    read_all()
+    for number in range(1, hub.requests + 1):
+        cache, hub.refusals = tmp_path / f"cache{number}", {}
+        if is_begun:
+            huggingface_hub.hf_hub_download(NAME, "config.json", cache_dir=cache)
+        hub.refusals = {hub.requests + number: status}
+        assert_opens_as(folder, cache_dir=cache)
+
+
+def test_a_hub_that_keeps_refusing_is_named(hub, published):
+    huggingface_hub.hf_hub_download(NAME, "config.json")
+    hub.refusals = dict.fromkeys(range(100), 503)
+    with pytest.raises(FileNotFoundError, match=r"lacks its weights, and asking .* failed .*503"):
+        read_all()
+
+
+@pytest.mark.parametrize(
+    ("cached", "missing"),
+    [
+        (["config.json"], "its weights"),
+        (["config.json", INDEX, min(SHARDS)], max(SHARDS)),
+        (["config.json", *SHARDS], "the index of its shards"),
+        ([INDEX, *SHARDS], "config.json"),
+    ],
+)
+def test_an_incomplete_cache_is_named(published, cached, missing):
+    huggingface_hub.snapshot_download(NAME, allow_patterns=cached)
+    message = f"incomplete copy of {NAME}, which lacks {missing}, and downloads are off"
+    with pytest.raises(FileNotFoundError, match=message):
+        read_all(local_files_only=True)
+
+
 def test_a_local_folder_wins_over_a_hub_name(hub, published, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_model(tmp_path / NAME, {"local.weight": weight(4, 32)})

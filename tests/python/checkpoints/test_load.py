@@ -4,11 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import ragtile
 import torch
-from checkpoints import assert_same_bytes, convert, values, weight, write_json, write_model
-from published import FP8, GPT_OSS, MODELOPT, as_tensor, compressed, marked
+from checkpoints import assert_same_bytes, convert, run, values, weight, write_json, write_model
+from published import FP8, GPT_OSS, MODELOPT, as_tensor, marked
 from ragtile._checkpoints.contents import Contents
 from ragtile._checkpoints.files import open_checkpoint
 from safetensors.torch import save_file
+from sources import add_files
 
 
 def nvfp4_parts(q):
@@ -74,14 +75,10 @@ def test_an_unquantized_model_is_returned_as_stored(tmp_path):
         assert_same_bytes(loaded[name], tensor)
 
 
-NVFP4 = compressed("nvfp4-pack-quantized", type="float", num_bits=4, group_size=16)
-
-
 @pytest.mark.parametrize(
     ("marker", "changes", "message"),
     [
-        (NVFP4, {}, "lacks 'a.weight_packed'"),
-        (FP8, {}, "a.weight in .* its data is torch.uint8"),
+        (FP8, {"a.weight_global_scale": torch.ones(1)}, "a.weight_global_scale in .* no use for"),
         (MODELOPT, {"a.weight_scale": None}, "lacks 'a.weight_scale'"),
         (MODELOPT, {"a.weight_scale_2": None}, "lacks 'a.weight_scale_2'"),
         (MODELOPT, {"a.weight_scale": None, "a.weight_scale_2": None}, "lacks a scale of"),
@@ -97,6 +94,36 @@ def test_a_broken_weight_is_named(tmp_path, marker, changes, message):
     folder = marked(tmp_path, marker, {k: v for k, v in tensors.items() if v is not None})
     with pytest.raises(ValueError, match=message):
         ragtile.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"),
+    [
+        (b"GGUF\x03\0\0\0", "is a GGUF file"),
+        (b"PK\x03\x04", "but a pickle"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+    ],
+)
+def test_another_kind_of_file_is_named(tmp_path, start, cause):
+    (path := tmp_path / "model.safetensors").write_bytes(start + bytes(64))
+    with pytest.raises(ValueError, match=cause):
+        ragtile.load(path)
+
+
+@pytest.mark.parametrize("name", ["model.Q4_K.gguf", "Q8_0/model-00001-of-00002.gguf"])
+def test_a_folder_of_gguf_is_named(tmp_path, name):
+    add_files(tmp_path, name, "README.md")
+    with pytest.raises(FileNotFoundError, match="its weights are GGUF"):
+        ragtile.load(tmp_path)
+
+
+def test_an_adapter_has_tensors_but_is_not_a_model(tmp_path):
+    (folder := tmp_path / "adapter").mkdir()
+    save_file({"a.lora_A.weight": weight(4, 32)}, folder / "adapter_model.safetensors")
+    write_json(folder / "adapter_config.json", {"base_model_name_or_path": "owner/base"})
+    assert ragtile.load(folder).keys() == {"a.lora_A.weight"}
+    error = run(folder, tmp_path / "out", "nvfp4").stderr
+    assert "is a PEFT adapter and not a model; use its base model, owner/base," in error
 
 
 def assert_all_on(loaded, device):

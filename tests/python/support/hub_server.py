@@ -17,6 +17,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.downloads = []
         self.token = None  # if set, every model is gated
+        self.requests = 0
+        self.refusals = {}  # for a request's number, the status that it gets
 
     def close(self):
         self.shutdown()
@@ -36,6 +38,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def do_GET(self):
+        self.server.requests += 1
+        if status := self.server.refusals.get(self.server.requests):
+            return self.reply(status, Retry_After=0)
         path = unquote(urlsplit(self.path).path).removeprefix("/api/models")
         _, _, model, action, revision, *file = [*path.split("/", 5), "", "", ""]
         branch = {commit: name for name, commit in COMMITS.items()}.get(

@@ -1,1 +1,5 @@
-"""How each family of checkpoints names, lays out and marks its quantized weights."""
+"""Reads quantized weights. Their tensors tell their formats, and a marker only what those cannot.
+
+`parts` groups a file's tensors into weights, `assembly` makes each a `Quantized`, and `refusals`
+names what is left. The modules that are named after writers interpret their markers.
+"""

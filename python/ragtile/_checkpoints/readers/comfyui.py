@@ -1,24 +1,21 @@
 """ComfyUI's convention: padded data, swizzled scales, and a marker for each layer."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
 
 import torch
-from torch import Tensor
 
 from ragtile._checkpoints.files import Checkpoint, Json, as_object, parse_object
-from ragtile._checkpoints.readers.common import Readers, Take, layer_of, stems
-from ragtile._checkpoints.readers.refusals import unreadable
-from ragtile._checkpoints.readers.scales import fp8
+from ragtile._checkpoints.readers.common import Scheme, Take, stems, unreadable
+from ragtile._checkpoints.readers.parts import Parts
+from ragtile._checkpoints.readers.scales import Pieces, fp8
 from ragtile._tensor.checks import check_tensor
 from ragtile._tensor.formats import FORMATS, FP8_128X128, round_up
 from ragtile._tensor.quantized import Quantized, is_per_tensor
 
 MARKER = ".comfy_quant"
 HEADER_MARKER = "_quantization_metadata"
-_OLD_MARKER, _OLD_SCALE = "scaled_fp8", ".scale_weight"
-_PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.")
+_OLD_MARKER = "scaled_fp8"
+_PREFIXES = ("", "model.diffusion_model.", "model.model.", "net.", "model.")
 _FORMATS = ("mxfp8", "nvfp4", "float8_e4m3fn")
 _UNREADABLE = {
     "float8_e5m2": "FP8 weights in E5M2",
@@ -37,23 +34,17 @@ def layout(format: str) -> dict[str, str]:
     return {"scale_layout": "swizzled", "nibble_order": order}
 
 
-def _fp8(data: Tensor, scales: Tensor) -> Quantized:
-    """Release 0.1 promises `fp8_128x128` for ComfyUI's FP8 with one scale."""
-    q = fp8(data, scales)
-    if not is_per_tensor(q):
-        return q
-    blocks = FORMATS[FP8_128X128].scale_shape(q.shape, swizzled=False)
-    return Quantized(data, q.scales.expand(blocks).contiguous(), FP8_128X128)
-
-
-def _read(layer: Json, take: Take, name: str) -> Quantized:
-    with suppress(KeyError):  # it may be in the header
-        take(layer_of(name) + MARKER)
-    format, data, scales = layer["format"], take(name), take(f"{name}_scale")
+def read(layer: Json, parts: Parts, take: Take) -> Quantized:
+    format, data, scales = layer["format"], take(parts.data), take(parts.scale)
     if format != "nvfp4" and data.dtype == torch.uint8:  # older files store FP8 as bytes
         data = data.view(torch.float8_e4m3fn)
     if format == "float8_e4m3fn":
-        return _fp8(data, scales)
+        q = fp8(data, scales, (), Pieces())
+        if not is_per_tensor(q):
+            return q
+        # Release 0.1 promises this format for ComfyUI's FP8 with one scale.
+        blocks = FORMATS[FP8_128X128].scale_shape(q.shape, swizzled=False)
+        return Quantized(data, q.scales.expand(blocks).contiguous(), FP8_128X128)
 
     spec = FORMATS[format]
     check_tensor("its scale", scales, (torch.uint8, spec.scale_dtype))
@@ -67,39 +58,29 @@ def _read(layer: Json, take: Take, name: str) -> Quantized:
         data,
         scales.view(spec.scale_dtype),
         format,
-        global_scale=take(f"{name}_scale_2") if format == "nvfp4" else None,
+        global_scale=take(parts.global_scale) if format == "nvfp4" else None,
         shape=shape,
         **layout(format),
     )
 
 
-def _read_scaled_fp8(marker: str | None, take: Take, name: str) -> Quantized:
-    if marker:
-        take(marker)
-    return _fp8(take(name), take(layer_of(name) + _OLD_SCALE))
-
-
-def _scaled_fp8_readers(checkpoint: Checkpoint) -> Readers:
-    """The older convention: one tensor marks all the layers that share its prefix."""
-    found = {}
-    layers = stems(checkpoint.tensors, _OLD_SCALE)
-    for prefix in stems(checkpoint.tensors, _OLD_MARKER):
-        for number, layer in enumerate(layer for layer in layers if layer.startswith(prefix)):
-            # The first layer takes the marker, so that it is not left among the plain tensors.
-            marker = None if number else prefix + _OLD_MARKER
-            found[f"{layer}.weight"] = partial(_read_scaled_fp8, marker)
-    return found
+def is_marker(name: str) -> bool:
+    return name.endswith((MARKER, _OLD_MARKER))
 
 
 def _stored_layer(checkpoint: Checkpoint, layer: str) -> str:
-    """ComfyUI also applies the header's markers after it strips the model's prefix."""
-    stored = (prefix + layer for prefix in ("", *_PREFIXES))
-    return next((name for name in stored if f"{name}.weight_scale" in checkpoint.tensors), layer)
+    """Tools add or strip the model's prefix, and leave the header as it was."""
+    words = layer.split(".")
+    names = (prefix + ".".join(words[n:]) for n in range(len(words)) for prefix in _PREFIXES)
+    return next((name for name in names if f"{name}.weight_scale" in checkpoint.tensors), layer)
 
 
-def _marked_layers(checkpoint: Checkpoint) -> dict[str, Json]:
+def marked_layers(checkpoint: Checkpoint) -> dict[str, Json]:
     """The header's markers win, as they do in ComfyUI."""
-    layers = {}
+    # In the older convention, one tensor marks all the layers that share its prefix.
+    prefixes = tuple(stems(checkpoint.tensors, _OLD_MARKER))
+    scaled = stems(checkpoint.tensors, ".scale_weight")
+    layers = {layer: {"format": "float8_e4m3fn"} for layer in scaled if layer.startswith(prefixes)}
     for layer in stems(checkpoint.tensors, MARKER):
         text = checkpoint.read(layer + MARKER)
         check_tensor(layer + MARKER, text, (torch.uint8,))
@@ -107,18 +88,16 @@ def _marked_layers(checkpoint: Checkpoint) -> dict[str, Json]:
     for metadata in checkpoint.metadata.values():
         if HEADER_MARKER in metadata:
             header = parse_object(metadata[HEADER_MARKER], HEADER_MARKER)
-            for layer, entry in as_object(header.get("layers"), f"{HEADER_MARKER}.layers").items():
+            listed = as_object(header.get("layers"), f"{HEADER_MARKER}.layers")
+            for layer, entry in listed.items():
+                stored = _stored_layer(checkpoint, layer)
                 marker = as_object(entry, f"{layer} in {HEADER_MARKER}")
-                layers[_stored_layer(checkpoint, layer)] = marker
+                layers[layer if stored in listed else stored] = marker
     return layers
 
 
-def readers(checkpoint: Checkpoint) -> Readers:
-    """Empty unless the checkpoint has ComfyUI's markers."""
-    found = dict(_scaled_fp8_readers(checkpoint))
-    for layer, entry in _marked_layers(checkpoint).items():
-        if (format := entry.get("format")) not in _FORMATS:
-            kind = _UNREADABLE.get(str(format), "weights in an unknown format")
-            raise unreadable(checkpoint, kind, f"ComfyUI's format is {format!r} for {layer}")
-        found[f"{layer}.weight"] = partial(_read, entry)
-    return found
+def scheme(layer: str, marker: Json) -> Scheme:
+    if (format := marker.get("format")) in _FORMATS:
+        return Scheme(layer)
+    kind = _UNREADABLE.get(str(format), "weights in an unknown format")
+    return Scheme(layer, refusal=unreadable(kind, f"ComfyUI's format is {format!r} for {layer}"))

@@ -1,6 +1,7 @@
 """What the readers share."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,8 +10,28 @@ from ragtile._tensor.quantized import Quantized
 
 # Gives the stored tensor of a name, which may be on the meta device, or raises KeyError.
 Take = Callable[[str], Tensor]
-# For each quantized weight, a function that takes its parts.
-Readers = Mapping[str, Callable[[Take, str], Quantized]]
+# Takes one weight's parts.
+Reader = Callable[[Take], Quantized]
+# The rows and columns that share a scale.
+Block = tuple[int, int]
+
+
+class Scheme(NamedTuple):
+    """What a marker says about some weights.
+
+    Attributes:
+        target: a module that holds them, or `re:` and a pattern for it, or "" for all others.
+        refusal: why they cannot be read, from `unreadable`.
+    """
+
+    target: str
+    block: Block | None = None
+    refusal: str | None = None
+
+
+def unreadable(kind: str, evidence: str) -> str:
+    """It follows the file's name in an error."""
+    return f"has {kind}, which ragtile cannot read ({evidence})"
 
 
 def layer_of(name: str) -> str:
@@ -35,14 +56,3 @@ def holds_codes(checkpoint: Checkpoint, name: str) -> bool:
     stored = checkpoint.tensors.get(name)
     code_dtypes = ("F8_", "F6_", "F4", "U8", "I8", "I16", "U16", "I32", "U32")
     return stored is not None and len(stored.shape) > 1 and stored.dtype.startswith(code_dtypes)
-
-
-def scaled_weights(checkpoint: Checkpoint, suffix: str) -> list[str]:
-    """The weights that have a part with this suffix. `logit_scale` is no part of `logit`."""
-    return [
-        name
-        for name in stems(checkpoint.tensors, suffix)
-        if is_layer_weight(name)
-        or holds_codes(checkpoint, name)
-        or holds_codes(checkpoint, f"{name}_packed")
-    ]

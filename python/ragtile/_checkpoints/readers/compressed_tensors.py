@@ -1,18 +1,13 @@
-"""compressed-tensors' convention, for weights only. Its global scale is the reciprocal of ours.
+"""compressed-tensors' marker, and the names that its writer shares."""
 
-A group's `targets` may name classes of modules, which a file does not record. So every group is
-checked to be readable, and then each weight's own tensors tell its format.
-"""
+from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
-from ragtile._checkpoints.files import Checkpoint, Json, as_object
+from ragtile._checkpoints.files import Json, as_object
 from ragtile._checkpoints.readers import scales
-from ragtile._checkpoints.readers.common import Readers, Take, dtype_of, scaled_weights
-from ragtile._checkpoints.readers.refusals import unreadable
-from ragtile._tensor.formats import FORMATS, ceil_div
-from ragtile._tensor.quantized import Quantized
+from ragtile._checkpoints.readers.common import Scheme, unreadable
+from ragtile._tensor.formats import FORMATS
 
 NAME = "compressed-tensors"
 STORAGE = {
@@ -24,7 +19,9 @@ STORAGE = {
 # FP8 weights are "naive-quantized" where the activations are not quantized.
 _READABLE_STORAGE = (*STORAGE.values(), "naive-quantized", "mixed-precision")
 _GROUP_SIZES = {8: (None, -1, 32, 128), 4: (16, 32)}
-_BLOCKS = (scales.MX_BLOCK, scales.GROUP_BLOCK, scales.SQUARE_BLOCK)
+_BLOCKS = {"128x128": scales.SQUARE_BLOCK} | {
+    str(list(block)): block for block in (scales.MX_BLOCK, scales.GROUP_BLOCK, scales.SQUARE_BLOCK)
+}
 
 
 def data_name(name: str, format: str) -> str:
@@ -41,39 +38,6 @@ def has_joined_halves(name: str, data: Tensor) -> bool:
     return name.endswith("gate_up_proj.weight") and data.dim() == 3 and data.shape[1] % 2 == 0
 
 
-def _row_scales_of_halves(data: Tensor, stored: Tensor) -> Tensor:
-    """Gives each row its own scales, if the halves' scales do not fit the joined matrix."""
-    experts, half = len(data), data.shape[1] // 2
-    if stored.shape == (experts, 2):
-        return stored.repeat_interleave(half, 1)
-    height, width = scales.SQUARE_BLOCK
-    grid = (experts, 2 * ceil_div(half, height), ceil_div(data.shape[2], width))
-    if half % height and stored.shape == grid:
-        rows = stored.reshape(experts, 2, -1, grid[2]).repeat_interleave(height, 2)
-        return rows[:, :, :half].flatten(1, 2).contiguous()
-    return stored
-
-
-def _read_fp8(take: Take, name: str) -> Quantized:
-    data, stored = take(name), take(f"{name}_scale")
-    if has_joined_halves(name, data):
-        stored = _row_scales_of_halves(data, stored)
-    return scales.fp8(data, stored, _BLOCKS)
-
-
-def read_fp4(take: Take, name: str) -> Quantized:
-    data, stored = take(f"{name}_packed"), take(f"{name}_scale")
-    if stored.dtype != torch.float8_e4m3fn:
-        return Quantized(data, scales.as_exponents(stored), "mxfp4")
-    inverse = take(f"{name}_global_scale").float()
-    # Arithmetic on the meta device would import PyTorch's compiler, which takes seconds.
-    global_scale = inverse if inverse.is_meta else inverse.reciprocal()
-    if has_joined_halves(name, data) and inverse.shape == (len(data), 2):
-        per_row = global_scale[..., None].expand(-1, -1, data.shape[1] // 2)
-        return Quantized(data, stored, "nvfp4", global_scale=per_row.reshape(*data.shape[:2], 1))
-    return Quantized(data, stored, "nvfp4", global_scale=global_scale.squeeze())
-
-
 def _unreadable_kind(weights: Json, storage: object) -> str | None:
     bits, size, block = (weights.get(key) for key in ("num_bits", "group_size", "block_structure"))
     if weights.get("type") == "int":
@@ -84,7 +48,7 @@ def _unreadable_kind(weights: Json, storage: object) -> str | None:
         return f"FP{bits} weights"
     if size not in _GROUP_SIZES[bits]:
         return f"FP{bits} weights in groups of {size}"
-    if block not in (None, "128x128", *map(list, _BLOCKS)):
+    if block is not None and str(block) not in _BLOCKS:
         return f"FP{bits} weights in blocks of {block}"
     if weights.get("symmetric") is False:
         return f"FP{bits} weights with zero points"
@@ -93,23 +57,25 @@ def _unreadable_kind(weights: Json, storage: object) -> str | None:
     return None if storage in _READABLE_STORAGE else "weights in an unknown packing"
 
 
-def _check_marker(marker: Json, checkpoint: Checkpoint) -> None:
+def whole_refusal(marker: Json) -> str | None:
+    """These change weights that have no scale too."""
     if marker.get("transform_config"):
-        raise unreadable(checkpoint, "rotated weights", "transform_config is set")
+        return unreadable("rotated weights", "transform_config is set")
     sparsity = as_object(marker.get("sparsity_config") or {}, "sparsity_config")
     if (storage := sparsity.get("format", "dense")) != "dense":
-        raise unreadable(checkpoint, "sparse weights", f"{NAME}' format {storage!r}")
+        return unreadable("sparse weights", f"{NAME}' format {storage!r}")
+    return None
+
+
+def schemes(marker: Json) -> Iterator[Scheme]:
     for name, group in as_object(marker.get("config_groups") or {}, "config_groups").items():
         if as_object(group, name).get("weights") is None:  # it quantizes activations or a cache
             continue
+        weights = as_object(group["weights"], f"weights in {name}")
         storage = group.get("format") or marker.get("format")
-        if kind := _unreadable_kind(as_object(group["weights"], f"weights in {name}"), storage):
-            raise unreadable(checkpoint, kind, f"{NAME}' format {storage!r} in {name}")
-
-
-def readers(marker: Json, checkpoint: Checkpoint) -> Readers:
-    _check_marker(marker, checkpoint)
-    return {
-        name: read_fp4 if dtype_of(checkpoint, name) in (None, "U8") else _read_fp8
-        for name in scaled_weights(checkpoint, "_scale")
-    }
+        kind = _unreadable_kind(weights, storage)
+        refusal = kind and unreadable(kind, f"{NAME}' format {storage!r} in {name}")
+        block = _BLOCKS.get(str(weights.get("block_structure") or [1, weights.get("group_size")]))
+        for target in map(str, group.get("targets") or [""]):
+            is_class = target[:1].isupper() and "." not in target  # A file records no classes.
+            yield Scheme("" if is_class else target, block, refusal)

@@ -1,9 +1,10 @@
 """Names the quantized weights that cannot be read, so that none is returned as a plain tensor."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from ragtile._checkpoints.files import Checkpoint, Json
-from ragtile._checkpoints.readers.common import dtype_of, holds_codes, is_layer_weight
+from ragtile._checkpoints.readers import parts
+from ragtile._checkpoints.readers.common import dtype_of, holds_codes, is_layer_weight, unreadable
 
 SMOOTHED = "smoothed weights"
 _INTEGER_METHODS = {"gptq": "GPTQ", "awq": "AWQ", "auto-round": "AutoRound"}
@@ -25,17 +26,12 @@ _FOREIGN_DATA = {
     "W_q": "integer weights from HQQ",
     **dict.fromkeys(("q_weight", "trellis"), "weights from ExLlama"),
 }
-# What follows a weight's name in the names of its parts and of its data, or its layer's name.
-_WEIGHT_SUFFIXES = (
-    *("_scale", "_scale_2", "_scale_inv", "_global_scale", "_weight_scale", "_weight_scale_2"),
-    *("_scales", "_packed", "_zero_point", ".scales", ".scale", ".blocks", "._scale"),
+# What follows a weight's name in the names of its parts and of its data.
+_PART_SUFFIXES = (
+    *(*parts.SCALES, *parts.GLOBAL_SCALES, "_packed", "_zero_point"),
+    *(".scales", ".scale", ".blocks", "._scale"),
 )
 _DATA_SUFFIXES = ("", "_packed", "_blocks", ".blocks")
-_LAYER_PARTS = ("scale", "scales", "scale_weight")
-
-
-def unreadable(checkpoint: Checkpoint, kind: str, evidence: str) -> ValueError:
-    return ValueError(f"{checkpoint.path} has {kind}, which ragtile cannot read ({evidence})")
 
 
 def _foreign_kind(checkpoint: Checkpoint, name: str) -> str | None:
@@ -55,42 +51,42 @@ def _foreign_kind(checkpoint: Checkpoint, name: str) -> str | None:
     return _FOREIGN_DATA.get(last) if holds_codes(checkpoint, name) else None
 
 
-def _check_foreign(checkpoint: Checkpoint, names: Collection[str]) -> None:
-    """The names that only one family uses come first, because they give the more exact answer."""
-    for name in names:
-        if kind := _FOREIGN_PARTS.get(name.rpartition(".")[2]):
-            raise unreadable(checkpoint, kind, f"it has {name}")
-    for name in names:
-        if kind := _foreign_kind(checkpoint, name):
-            raise unreadable(checkpoint, kind, f"it has {name}")
+def foreign(checkpoint: Checkpoint, names: Collection[str]) -> dict[str, str]:
+    """The weights that have parts of a writer whom ragtile does not read, each with its refusal."""
+    # The names that only one family uses come first, because they give the more exact answer.
+    kinds = [(name, _FOREIGN_PARTS.get(name.rpartition(".")[2])) for name in names]
+    kinds += [(name, _foreign_kind(checkpoint, name)) for name in names]
+    found: dict[str, str] = {}
+    for name, kind in kinds:
+        if kind:
+            found.setdefault(weight_beside(checkpoint, name), unreadable(kind, f"it has {name}"))
+    return found
 
 
-def unknown_method(checkpoint: Checkpoint, marker: Json) -> ValueError:
-    """The error for a marker that no reader knows, with the best name that can be found."""
+def weight_beside(checkpoint: Checkpoint, name: str) -> str:
+    """The weight that a tensor is nested under, or else that of its layer."""
+    owner, _, last = name.replace(".quant_state.", ".").rpartition(".")
+    is_nested = is_layer_weight(owner) or holds_codes(checkpoint, owner)
+    return owner if is_nested else name.removesuffix(last) + "weight"
+
+
+def unknown_method(checkpoint: Checkpoint, marker: Json) -> str:
+    """The refusal of a marker that no reader knows, with the best name that can be found."""
     method = marker.get("quant_method")
     evidence = f"quant_method is {method!r}"
     if isinstance(method, str) and method in _INTEGER_METHODS:
         bits = marker.get("bits", marker.get("w_bit", 4))
-        return unreadable(
-            checkpoint, f"INT{bits} weights from {_INTEGER_METHODS[method]}", evidence
-        )
-    _check_foreign(checkpoint, checkpoint.tensors)
+        return unreadable(f"INT{bits} weights from {_INTEGER_METHODS[method]}", evidence)
+    if found := foreign(checkpoint, checkpoint.tensors):
+        return next(iter(found.values()))
     if method is None:
         evidence = "it has quantization_config, but no quant_method"
-        return unreadable(checkpoint, "weights quantized by an unknown method", evidence)
-    return unreadable(checkpoint, f"weights quantized by {method}", evidence)
+    return unreadable(f"weights quantized by {method or 'an unknown method'}", evidence)
 
 
-def check_scaled(checkpoint: Checkpoint, names: Iterable[str], found: Collection[str]) -> None:
-    """Each matrix or stack among `names` is quantized, so it must be among the weights found."""
-    for name in names:
-        if name not in found and holds_codes(checkpoint, name):
-            raise ValueError(f"{checkpoint.path} lacks a scale of the quantized {name}")
-
-
-def _owner(checkpoint: Checkpoint, name: str, quantized: Collection[str]) -> str | None:
+def owner_of(checkpoint: Checkpoint, name: str, quantized: Collection[str]) -> str | None:
     """The quantized weight that `name` is a part of, in any convention."""
-    for suffix in _WEIGHT_SUFFIXES:
+    for suffix in _PART_SUFFIXES:
         if (weight := name.removesuffix(suffix)) == name:
             continue
         if is_layer_weight(weight):
@@ -102,21 +98,8 @@ def _owner(checkpoint: Checkpoint, name: str, quantized: Collection[str]) -> str
             return weight
     last = name.rpartition(".")[2]
     weight = name.removesuffix(last) + "weight"
-    if last in _LAYER_PARTS and weight not in quantized and holds_codes(checkpoint, weight):
-        return weight
+    if last in (*parts.LAYER_SCALES, "scales") and weight not in quantized:
+        return weight if holds_codes(checkpoint, weight) else None
     if name.endswith("proj_blocks") and holds_codes(checkpoint, name):
         return name.removesuffix("_blocks")
     return None
-
-
-def check_plain(checkpoint: Checkpoint, names: Collection[str], quantized: Collection[str]) -> None:
-    """Refuses any part of a quantized weight among `names`, the tensors that no reader took."""
-    _check_foreign(checkpoint, names)
-    for name in names:
-        if weight := _owner(checkpoint, name, quantized):
-            is_integer = dtype_of(checkpoint, weight) == "I8"
-            raise ValueError(
-                f"{name} in {checkpoint.path} is a part of the quantized {weight}"
-                f"{', which is stored as INT8' if is_integer else ''}, "
-                "but no marker says how to read it"
-            )
