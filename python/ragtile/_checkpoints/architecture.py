@@ -31,14 +31,14 @@ _AUTO_CLASSES = (
 )
 
 
-def model_class(config: Any, trusted_folder: Path | None = None) -> Any:
+def model_class(config: Any, trusted_folder: Path | None = None, **hub_options: Any) -> Any:
     """`trusted_folder` is where the model's own code is, if that may run."""
     if trusted_folder is not None:
         own = getattr(config, "auto_map", {})
         classes = (r for r in own.values() if isinstance(r, str))  # A tokenizer's entry is a list.
         named = [r for r in classes if r.rpartition(".")[2] in (config.architectures or ())]
         if reference := next(filter(None, (*named, *map(own.get, _AUTO_CLASSES))), None):
-            return get_class_from_dynamic_module(reference, trusted_folder)
+            return get_class_from_dynamic_module(reference, trusted_folder, **hub_options)
     for name in config.architectures or ():
         if hasattr(transformers, name):
             return getattr(transformers, name)

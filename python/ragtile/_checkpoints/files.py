@@ -44,14 +44,9 @@ _OTHER_FILES = {
 
 
 def _entry_point(folder: Path) -> Path:
-    names = [path.name for path in folder.iterdir()]
+    names = [path.name for path in folder.iterdir() if layout.is_present(path)]
     nested = chain(folder.glob("[!.]*/*"), folder.glob("[!.]*/*/*"))
     return folder / layout.entry_point(folder, names, (path.relative_to(folder) for path in nested))
-
-
-def _exists(path: Path) -> bool:
-    """Unlike `os.path.lexists`, this raises if the path may not be looked at."""
-    return path.exists() or path.is_symlink()
 
 
 def _version(descriptor: int) -> tuple[int, int]:
@@ -171,7 +166,7 @@ def open_checkpoint(
         other_models: also download the models in sub-folders, such as a pipeline's text encoder.
         hub_options: those of `hub.download`. A local source does not use them.
     """
-    if _exists(Path(source)):
+    if layout.is_present(Path(source)):
         checkpoint = Checkpoint(Path(source, subfolder or ""))
     else:
         name = os.fspath(source)

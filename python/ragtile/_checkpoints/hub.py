@@ -166,10 +166,11 @@ def download(
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     offline = local_files_only or hf.is_offline_mode()
+    api = hf.HfApi()
     why_cached = _OFFLINE if offline else None
     if not offline:
         try:  # At the first refusal, `snapshot_download` would take what is in the cache.
-            _retried(partial(hf.model_info, name, revision=revision, token=token), _WAITS)
+            _retried(partial(api.model_info, name, revision=revision, token=token), _WAITS)
         except (httpx.HTTPError, hf.errors.HFValidationError) as error:
             why_cached = _unanswered(error)
 
@@ -190,7 +191,7 @@ def download(
         try:
             tree = hf.get_cached_repo_tree(name, revision=commit, cache_dir=cache_dir)
         except hf.errors.CachedRepoTreeNotFoundError:  # the library gave what is in the cache
-            ask = partial(hf.list_repo_files, name, revision=commit, token=token)
+            ask = partial(api.list_repo_files, name, revision=commit, token=token)
             return [] if why_cached else _retried(ask, _WAITS)
         return [file.path for file in tree]
 

@@ -1,7 +1,6 @@
 """Tells from a folder's file names and JSON files which of them hold the model."""
 
 import json
-import os
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePath
@@ -49,8 +48,14 @@ def parse_object(text: str | bytes, origin: object) -> Json:
     return as_object(value, origin)
 
 
+def is_present(path: Path) -> bool:
+    """A broken link counts, so that it is an error, unless a save that was killed left it."""
+    is_link = path.is_symlink()
+    return path.exists() or (is_link and not str(path.readlink()).startswith(".partial-"))
+
+
 def read_optional_object(path: Path) -> Json:
-    return parse_object(path.read_bytes(), path) if os.path.lexists(path) else {}
+    return parse_object(path.read_bytes(), path) if is_present(path) else {}
 
 
 def is_index(name: str) -> bool:

@@ -43,7 +43,7 @@ def _own_share(checkpoint: Checkpoint, parts: Parts, take: Take, part: str) -> T
     heights = [checkpoint.tensors[shard].shape[0] for shard in parts.shards]
     index, rows = parts.shards.index(parts.data), sum(heights)
     if len(stored) == rows:
-        return stored.split(heights)[index].clone()
+        return stored.narrow(0, sum(heights[:index]), heights[index]).clone()
     may_be_blocks = stored.dim() > 1 and len(stored) == ceil_div(rows, scales.SQUARE_BLOCK[0])
     if stored.numel() == len(heights) and not may_be_blocks:
         return stored.flatten()[index].clone()

@@ -50,10 +50,10 @@ class Pieces:
 
     def fitting(self, rows: int, count: int, block: int) -> tuple[int, ...] | None:
         """The heights that give `count` blocks of `block` rows."""
-        whole = (rows,)
-        ways = [*self.choices[:1] * self.is_usual, whole, *self.choices]
+        preferred = [self.choices[0], (rows,)] if self.is_usual else [(rows,)]
+        ways = [*preferred, *self.choices]
         fits = [way for way in ways if sum(ceil_div(height, block) for height in way) == count]
-        if len(set(fits)) > 1 and fits[0] not in ways[: 1 + self.is_usual]:
+        if len(set(fits)) > 1 and fits[0] not in preferred:
             raise ValueError(f"its scales fit pieces of {list(fits[0])} or {list(fits[-1])} rows")
         return next(iter(fits), None)
 
