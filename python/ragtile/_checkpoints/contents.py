@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from torch import Tensor
 
+from ragtile._checkpoints import stacks
 from ragtile._checkpoints.files import Checkpoint
 from ragtile._checkpoints.markers import Marker
 from ragtile._checkpoints.readers import refusals
@@ -74,11 +75,12 @@ class Contents:
         others = [name for name in checkpoint.tensors if name not in scales]
         for name, refusal in refusals.foreign(checkpoint, others).items():
             self._refuse(name, f"{path} {refusal}")
-        for name, parts in weights.items():
+        readers = {name: marker.reader(name, parts) for name, parts in weights.items()}
+        for name, reader in stacks.rejoined(readers, marker.settings).items():
             if name in self._errors:
                 continue
             try:
-                headers[name] = self._add(name, marker.reader(name, parts))
+                headers[name] = self._add(name, reader)
             except KeyError as missing:
                 self._refuse(name, f"{path} lacks {missing}, a part of the quantized {name}")
             except (TypeError, ValueError) as error:

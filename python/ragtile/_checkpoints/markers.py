@@ -65,6 +65,7 @@ class Marker:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._method = checkpoint, ""
+        self.settings: Json = {}
         header, schemes = _in_header(checkpoint) or {}, []
         # ModelOpt can add ComfyUI's marker to its own, but does not use ComfyUI's nibble order.
         if header.get("quant_method") == modelopt.NAME and "producer" in header:
@@ -74,6 +75,7 @@ class Marker:
         # Markers inside the files come first: a config.json beside them may be another model's.
         schemes += [comfyui.scheme(*item) for item in self._comfyui.items()]
         if not self._comfyui and (marker := quantization_config(checkpoint)) is not None:
+            self.settings = marker
             # Engines know ModelOpt by names such as `modelopt_fp4` too.
             self._method = re.sub("(?<=^modelopt)_.*", "", str(marker.get("quant_method")))
             if self._method not in _METHODS:

@@ -10,7 +10,7 @@ from functools import partial
 from torch import Tensor
 
 from ragtile._checkpoints.layout import Json, as_object
-from ragtile._checkpoints.readers.common import Readers, Take
+from ragtile._checkpoints.readers.common import Reader, Take
 from ragtile._tensor.formats import FORMATS, is_per_row
 from ragtile._tensor.quantized import Quantized, is_per_tensor
 
@@ -55,11 +55,11 @@ def split(usual: str, stack: Tensor | Quantized) -> dict[str, Tensor | Quantized
     }
 
 
-def _joined(readers: Readers, layers: list[list[str]], take: Take, _: str) -> Quantized:
+def _joined(readers: dict[str, Reader], layers: list[list[str]], take: Take) -> Quantized:
     stack = None
     for expert, names in enumerate(layers):
         for number, name in enumerate(names):
-            layer = readers[name](take, name)
+            layer = readers[name](take)
             if stack is None:
                 first, stack = layer, _empty_stack(layer, len(layers), len(names))
             if (layer.shape, layer.format) != (first.shape, first.format):
@@ -86,10 +86,10 @@ def _empty_stack(layer: Quantized, experts: int, layers: int) -> Quantized:
     return layer._with_parts(data, scales, global_scale)
 
 
-def rejoined(readers: Readers, marker: Json | None) -> Readers:
+def rejoined(readers: dict[str, Reader], marker: Json) -> dict[str, Reader]:
     """The same readers, but with one for each split stack in place of those of its layers."""
     found = dict(readers)
-    for name, usual in as_object((marker or {}).get(KEY, {}), KEY).items():
+    for name, usual in as_object(marker.get(KEY, {}), KEY).items():
         if not isinstance(usual, str) or usual_name(name) != usual:
             raise ValueError(f"{KEY} gives {name} the name {usual!r}, which is not its own")
         layers: list[list[str]] = []
