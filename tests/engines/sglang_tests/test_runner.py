@@ -2,10 +2,12 @@ from unittest import mock
 
 import pytest
 import ragtile
+import torch
 from model_runner import STEPS, generate, run
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
+from torch.nn.functional import pad
 
 
 @pytest.mark.parametrize(
@@ -43,6 +45,26 @@ def test_on_a_gpu_the_router_applies_the_routed_scaling_factor(checkpoints):
         (tokens, logprobs, calls), _ = run(checkpoint, _generate_as_on_a_gpu)
     checkpoint.assert_matches(tokens, logprobs)
     assert calls == 2 * (STEPS + 1)
+
+
+def _generate_from_fp8_rows(runner):
+    """As under prefill context parallelism, which gathers only the quantized rows."""
+    forward = FusedMoE.forward
+
+    def gathered(layer, hidden, routing):
+        q = ragtile.quantize(pad(hidden, (0, 0, 0, -len(hidden) % 4)), "fp8_1x128")
+        rows = q.data, q.scales.mT.contiguous().mT
+        return forward(layer, torch.full_like(hidden, torch.nan), routing, pre_quant_input=rows)
+
+    with mock.patch.object(FusedMoE, "forward", gathered):
+        return generate(runner)
+
+
+@pytest.mark.parametrize(("kind", "format"), [("qwen3_moe", "fp8_128x128"), ("gpt_oss", "mxfp4")])
+def test_rows_that_sglang_has_quantized_are_used(checkpoints, kind, format):
+    checkpoint = checkpoints(kind, format)
+    (tokens, logprobs, _), _ = run(checkpoint, _generate_from_fp8_rows)
+    checkpoint.assert_matches(tokens, logprobs)
 
 
 _DECLINED = {

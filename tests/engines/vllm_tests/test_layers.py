@@ -19,20 +19,24 @@ from expert_layers import (
     random_weights,
     reference,
 )
+from ragtile.integrations.vllm import _plan
 from ragtile.integrations.vllm._method import RagtileMethod, check_interfaces
-from torch.nn.functional import gelu, relu, silu
+from torch.nn.functional import gelu, pad, relu, silu
 from vllm import distributed, envs
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
 )
 from vllm.model_executor.model_loader.reload import layerwise
+from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts as GptOssExperts
 from vllm.plugins import load_general_plugins
 from vllm.ray.ray_env import get_env_vars_to_copy
+from vllm.v1.worker import ubatching
 
 FP8 = "fp8_128x128"
 
@@ -46,6 +50,13 @@ def _one_rank(tmp_path_factory):
         distributed.initialize_model_parallel()
     yield
     distributed.cleanup_dist_env_and_memory()
+
+
+def _dirty(layer):
+    """As vLLM 0.26 leaves a layer that it is about to reload."""
+    for parameter in layer.parameters():
+        parameter.data.view(-1).view(torch.uint8).fill_(0xFF)  # NaN in every float type
+    return layer
 
 
 def _clamped(gate, up, limit, alpha=1.0, beta=0.0):
@@ -85,7 +96,7 @@ def test_activations(options, activation):
 def test_tensor_parallel_shards_of_192_and_96_add_up(format, ranks):
     weights, call = random_weights(format, 768), random_call()
     layers = [build(quant_config(format), 768, rank=rank, ranks=ranks) for rank in range(ranks)]
-    total = sum(load(layer, weights).forward_modular(*call).double() for layer in layers)
+    total = sum(load(_dirty(layer), weights).forward_modular(*call).double() for layer in layers)
     assert_close(total, reference(weights, *call), format)
 
 
@@ -110,20 +121,71 @@ def test_routing_weights_on_the_input():
 
 
 @pytest.mark.parametrize("format", [FP8, "nvfp4"])
-def test_a_dispatchers_padding_of_the_hidden_size_holds_zeros(format):
-    empty = torch.empty
-
-    def stale_memory(*args, **kwargs):
-        tensor = empty(*args, **kwargs)
-        tensor.view(-1).view(torch.uint8).fill_(0xFF)  # NaN in every float type
-        return tensor
-
+def test_a_dispatchers_padding_of_the_hidden_size_is_zeroed_by_each_load(format):
     round_up = "ragtile.integrations.vllm._method.maybe_roundup_layer_hidden_size"
-    with mock.patch(round_up, return_value=HIDDEN + 128), mock.patch("torch.empty", stale_memory):
+    with mock.patch(round_up, return_value=HIDDEN + 128):
         layer = build(quant_config(format))
-    weights, (x, *routing) = random_weights(format), random_call()
-    result = load(layer, weights).forward_modular(torch.nn.functional.pad(x, (0, 128)), *routing)
-    assert_close(result[:, :HIDDEN], reference(weights, x, *routing), format)
+    for _ in range(2):
+        weights, (x, *routing) = random_weights(format), random_call()
+        result = load(_dirty(layer), weights).forward_modular(pad(x, (0, 128)), *routing)
+        assert_close(result[:, :HIDDEN], reference(weights, x, *routing), format)
+        assert not result[:, HIDDEN:].any()
+
+
+def _gpt_oss(intermediate=128, **options):
+    options |= {"activation": "swigluoai", "has_bias": True}
+    return build(GptOssMxfp4Config(), intermediate, routed_experts_cls=GptOssExperts, **options)
+
+
+@pytest.mark.parametrize("intermediate", [2880, 160])  # 160 leaves the last rank nothing
+def test_gpt_osss_padded_shards_add_up_in_dirty_memory(intermediate):
+    shapes = {"w13": (2 * intermediate, HIDDEN), "w2": (HIDDEN, intermediate)}
+    stacks = {
+        k: ragtile.quantize(torch.randn(EXPERTS, *s) / 16, "mxfp4") for k, s in shapes.items()
+    }
+    total, call = 0, random_call()
+    for rank in range(4):
+        layer = _dirty(_gpt_oss(intermediate, rank=rank, ranks=4))
+        for name, q in stacks.items():
+            parts = {"weight": q.data, "weight_scale": q.scales.view(torch.uint8)}
+            for part, tensor in (parts | {"bias": torch.zeros(q.shape[:2])}).items():
+                key = f"{name}_{part}"
+                for e in range(EXPERTS):
+                    layer.weight_loader(getattr(layer, key), tensor[e], key, f"gpt_oss_{name}", e)
+        layer.quant_method.process_weights_after_loading(layer)
+        total += layer.forward_modular(*call).double()
+
+    def activation(both):
+        return _clamped(both[..., ::2], both[..., 1::2], 7.0, 1.702, 1.0)
+
+    weights = {"gate": stacks["w13"], "down": stacks["w2"]}
+    assert_close(total, reference(weights, *call, activation), "nvfp4")
+
+
+@pytest.mark.usefixtures("any_vllm_kernel")
+def test_eplb_with_gpt_oss_is_refused_as_by_stock_vllm():
+    with pytest.raises(NotImplementedError, match="EPLB is not supported GptOssMxfp4MoEMethod"):
+        _gpt_oss(ranks=2, parallel={"enable_expert_parallel": True, "enable_eplb": True})
+
+
+@pytest.mark.parametrize(
+    ("overlaps", "dispatchers_sms", "max_sms"),
+    [(False, None, None), (True, None, 132 - 24), (True, 8, 132 - 8), (True, 0, None)],
+)
+def test_dual_batch_overlap_keeps_its_sms(monkeypatch, overlaps, dispatchers_sms, max_sms):
+    layer = build(quant_config(FP8), ranks=2, parallel={"enable_expert_parallel": True})
+    load(layer, random_weights(FP8))
+    manager = SimpleNamespace(max_sms_used=lambda: dispatchers_sms)
+    communicator = SimpleNamespace(all2all_manager=manager)
+    monkeypatch.setenv("VLLM_DBO_COMM_SMS", "24")
+    monkeypatch.setattr(_plan, "num_compute_units", lambda _: 132)
+    monkeypatch.setattr(_plan, "get_ep_group", lambda: mock.Mock(device_communicator=communicator))
+    with (
+        mock.patch.dict(ubatching._THREAD_ID_TO_CONTEXT, {0: 0} if overlaps else {}),
+        mock.patch("ragtile.moe", wraps=ragtile.moe) as moe,
+    ):
+        layer.forward_modular(*random_call())
+    assert moe.call_args.kwargs.get("max_sms") == max_sms
 
 
 class _Fp8Dispatcher(BatchedPrepareAndFinalize):

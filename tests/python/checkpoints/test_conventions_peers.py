@@ -53,6 +53,47 @@ def test_deepseek_v4_has_the_values_that_transformers_reads(tmp_path):
         assert torch.equal(theirs.get_parameter(name), parameter), name
 
 
+def tiny_moe(folder):
+    """Its tensors, with a layer for each expert, and its settings."""
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 1}
+    sizes |= {"vocab_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        "qwen3_moe", **sizes, num_experts=3, num_experts_per_tok=2
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tensors = stored(folder)
+    for name in [name for name in tensors if ".experts." in name]:
+        w = sample(tensors[name].shape, 8, (1, 32), torch.uint8)
+        tensors |= {name: w.data, f"{name}_scale": w.scales}
+    return tensors, config.to_dict() | {"quantization_config": FP8}
+
+
+def moved(tensors, place):
+    return {name.replace("mlp.experts", place): own.clone() for name, own in tensors.items()}
+
+
+def logits(folder, tensors, settings):
+    from ragtile.integrations.transformers import from_pretrained
+
+    model = from_pretrained(write_model(folder, tensors, config=settings))
+    return model(torch.arange(8)[None]).logits
+
+
+@pytest.mark.parametrize("place", ["experts", "moe.experts", "mlp.moe.experts"])
+def test_experts_are_found_anywhere_in_their_block(tmp_path, place):
+    tensors, settings = tiny_moe(tmp_path / "plain")
+    expected = logits(tmp_path / "usual", tensors, settings)
+    assert torch.equal(logits(tmp_path / "moved", moved(tensors, place), settings), expected)
+
+
+def test_of_two_sets_of_experts_neither_is_guessed(tmp_path):
+    tensors, settings = tiny_moe(tmp_path / "plain")
+    with pytest.raises(ValueError, match=r"either .*a\.experts.* or .*b\.experts.* could belong"):
+        logits(
+            tmp_path / "two", moved(tensors, "a.experts") | moved(tensors, "b.experts"), settings
+        )
+
+
 @pytest.mark.parametrize("block", [(128, 128), PER_ROW, PER_TENSOR])
 def test_experts_that_compressed_tensors_packed_into_stacks(tmp_path, block):
     tensors, expected = {}, {"gate": [], "up": []}

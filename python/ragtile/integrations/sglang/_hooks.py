@@ -40,8 +40,16 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
             }
         gate_up, down = self._read_stack(layer, "w13"), self._read_stack(layer, "w2")
         # The dispatcher has made the ids local, with -1 for other ranks' experts.
-        hidden, ids, weights = dispatch_output.hidden_states, routing.topk_ids, routing.topk_weights
-        return StandardCombineInput(ragtile.moe(hidden, gate_up, down, ids, weights, **options))
+        ids, weights = routing.topk_ids, routing.topk_weights
+        rows = hidden = dispatch_output.hidden_states
+        if (quantized := dispatch_output.hidden_states_pre_quant) is not None:
+            # `hidden` may then be uninitialized. SGLang pads these rows to a multiple of 4.
+            data, scales = (part[: len(hidden)] for part in quantized)
+            rows = ragtile.Quantized(data, scales, "fp8_1x128")
+            options = options | {"out": torch.empty_like(hidden)}
+            if options["activation_format"] is None:
+                rows = ragtile.dequantize(rows, hidden.dtype)
+        return StandardCombineInput(ragtile.moe(rows, gate_up, down, ids, weights, **options))
 
 
 @functools.cache

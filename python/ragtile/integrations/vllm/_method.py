@@ -22,7 +22,7 @@ import ragtile
 from ragtile.integrations._engines import Log
 from ragtile.integrations.vllm._experts import RagtileBatchedExperts, RagtileExperts
 from ragtile.integrations.vllm._plan import DEEPEP, Plan
-from ragtile.integrations.vllm._weights import keep, spread_matrix_scales, zero_weights
+from ragtile.integrations.vllm._weights import keep, spread_matrix_scales, zero_padding
 
 LOG = Log("vLLM")
 
@@ -51,21 +51,6 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
         hidden_size = maybe_roundup_layer_hidden_size(hidden_size, act_dtype, moe_parallel_config)
         return hidden_size, self.plan.intermediate
 
-    def create_weights(
-        self,
-        layer: Any,
-        num_experts: int,
-        hidden_size: int,
-        intermediate_size_per_partition: int,
-        params_dtype: torch.dtype,
-        **extra_weight_attrs: Any,
-    ) -> None:
-        sizes = num_experts, hidden_size, intermediate_size_per_partition
-        super().create_weights(layer, *sizes, params_dtype, **extra_weight_attrs)
-        if hidden_size != self.moe.hidden_dim_unpadded:
-            # DeepEP pads H. The loader leaves the padding as it finds it, which may be NaN.
-            zero_weights(layer, self.plan.layout)
-
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """What the dispatcher does to the tokens. ragtile quantizes any that arrive plain."""
         parallel = self.moe.moe_parallel_config
@@ -80,6 +65,7 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
         return FusedMoEQuantConfig.make()
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        zero_padding(layer, self.plan.layout, self.plan.filled)
         spread_matrix_scales(layer, self.plan.layout)
         if layer.apply_router_weight_on_input:
             keep(layer, "ragtile_one", torch.ones((), dtype=torch.float32, device=self.moe.device))

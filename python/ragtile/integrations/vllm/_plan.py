@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_ep_group
+from vllm.utils.platform_utils import num_compute_units
+from vllm.v1.worker.ubatching import dbo_enabled
 
 from ragtile import Quantized
 from ragtile.integrations._engines import CannotServeError, activation_format, check_alignment
@@ -12,7 +17,18 @@ from ragtile.integrations.vllm._weights import Layout, layout_of, read_stack
 DEEPEP = ("deepep_high_throughput", "deepep_low_latency")
 _DISPATCHERS = ("allgather_reducescatter", *DEEPEP)
 _PLAIN_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
+_GPT_OSS = "GptOssMxfp4MoEMethod"
 _BY_ALPHA = {1.0: "silu", 1.702: "quick_gelu"}  # x * sigmoid(alpha * x)
+
+
+def _compute_sms(config: Any) -> int | None:
+    """While microbatches overlap, vLLM keeps some SMs for the dispatcher, by this rule."""
+    kept: int = envs.VLLM_DBO_COMM_SMS
+    communicator = get_ep_group().device_communicator if config.use_ep else None
+    manager = communicator and communicator.all2all_manager
+    if manager and (used := manager.max_sms_used()) is not None:
+        kept = min(kept, used)
+    return num_compute_units(torch.device(config.device).index or 0) - kept if kept else None
 
 
 @dataclass(frozen=True)
@@ -20,6 +36,7 @@ class Plan:
     layout: Layout
     options: dict[str, Any]  # for `moe` and `masked_moe`
     intermediate: int  # on this rank, with any padding
+    filled: int | None  # the part of that which is not padding, if the loader zeroes none
     has_bias: bool
 
     def operands(self, layer: Any) -> tuple[Quantized, Quantized, dict[str, Any]]:
@@ -28,6 +45,8 @@ class Plan:
         if self.has_bias:
             biases = {"gate_up_bias": layer.w13_bias.data, "down_bias": layer.w2_bias.data}
             options = options | biases
+        if dbo_enabled():
+            options = options | {"max_sms": _compute_sms(layer.moe_config)}
         return read_stack(layer, self.layout, "w13"), read_stack(layer, self.layout, "w2"), options
 
 
@@ -69,7 +88,7 @@ def _gating(layer: Any) -> dict[str, Any]:
 def _intermediate(config: Any, method: Any, layout: Layout) -> int:
     """The size of a rank's shard. Some loaders can deal out whole blocks, and pad with zeros."""
     size: int = config.intermediate_size_per_partition
-    if type(method).__name__ == "GptOssMxfp4MoEMethod":
+    if type(method).__name__ == _GPT_OSS:
         return size + -size % 32
     if layout.format != "fp8_128x128" or size % 128 == 0:
         return size
@@ -92,8 +111,16 @@ def make_plan(layer: Any, method: Any) -> Plan:
         raise CannotServeError(f"it has biases, which {type(method).__name__} does not load")
     if layout.matrix_scales and options.get("interleaved"):
         raise CannotServeError(f"its gate and up rows alternate, in {layout.label}")
-    if layout.matrix_scales and config.moe_parallel_config.enable_eplb:
-        raise CannotServeError(f"EPLB would move {layout.label} experts without ragtile's scales")
-    intermediate = _intermediate(config, method, layout)
+    is_gpt_oss = type(method).__name__ == _GPT_OSS
+    if config.moe_parallel_config.enable_eplb:
+        if layout.matrix_scales:
+            raise CannotServeError(
+                f"EPLB would move {layout.label} experts without ragtile's scales"
+            )
+        if is_gpt_oss or options.get("interleaved"):  # in whichever convention
+            raise CannotServeError("EPLB is enabled, and vLLM's gpt-oss does not balance experts")
+    intermediate, filled = _intermediate(config, method, layout), None
     check_alignment(layout.format, config.hidden_dim, intermediate)
-    return Plan(layout, options, intermediate, config.has_bias)
+    if is_gpt_oss:
+        filled = min(max(config.intermediate_size - config.tp_rank * intermediate, 0), intermediate)
+    return Plan(layout, options, intermediate, filled, config.has_bias)

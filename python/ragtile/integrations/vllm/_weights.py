@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ragtile import Quantized
+from ragtile._tensor.formats import FORMATS, ceil_div
 from ragtile.integrations._engines import CannotServeError
 
 
@@ -79,10 +80,23 @@ def keep(layer: Any, name: str, value: Tensor) -> None:
     layer.register_buffer(name, kept.setdefault(name, value), persistent=False)
 
 
-def zero_weights(layer: Any, layout: Layout) -> None:
-    for stack in ("w13", "w2"):
-        for part in filter(None, (layout.data, layout.scales)):
-            getattr(layer, f"{stack}_{part}").data.zero_()
+def zero_padding(layer: Any, layout: Layout, intermediate: int | None) -> None:
+    """A loader leaves the padding as it finds it, which may be NaN, also when it reloads.
+
+    DeepEP pads H. `intermediate` is the part of I that gpt-oss's loader fills, if it pads I.
+    """
+    spec, hidden = FORMATS[layout.format], layer.moe_config.hidden_dim_unpadded
+    gate_up_rows = None if intermediate is None else 2 * intermediate  # gate and up alternate
+    for stack, rows, columns in (("w13", gate_up_rows, hidden), ("w2", hidden, intermediate)):
+        scale_block = spec.block_rows, spec.block_columns
+        units = {layout.data: (1, spec.per_byte), layout.scales: scale_block, "bias": (1, 1)}
+        for part, (height, width) in units.items():
+            if (parameter := getattr(layer, f"{stack}_{part}", None)) is None:
+                continue
+            if rows is not None:
+                parameter.data[:, ceil_div(rows, height) :].zero_()
+            if columns is not None and parameter.dim() == 3:
+                parameter.data[..., ceil_div(columns, width) :].zero_()
 
 
 def spread_matrix_scales(layer: Any, layout: Layout) -> None:
