@@ -105,7 +105,8 @@ class Contents:
         if name in self._readers:
             self._refuse(name, f"{path} has {name} both quantized and not")
         elif marker.needs_scale(name):
-            self._refuse(name, f"{path} lacks a scale of the quantized {name}")
+            refusal = marker.refusal(name) or f"lacks a scale of the quantized {name}"
+            self._refuse(name, f"{path} {refusal}")
         elif weight := refusals.owner_of(self.checkpoint, name, self._readers):
             kind = ", which is stored as INT8" * (dtype_of(self.checkpoint, weight) == "I8")
             cause = "no marker says how to read it"

@@ -86,12 +86,15 @@ class Marker:
         self._schemes = defaultdict(list)
         for scheme in schemes:
             self._schemes[scheme.target].append(scheme)
-        self._patterns = [target for target in self._schemes if target.startswith("re:")]
+        try:
+            self._patterns = {t: re.compile(t[3:]) for t in self._schemes if t.startswith("re:")}
+        except re.error as error:
+            raise ValueError(f"{KEY} has the invalid target {error.pattern!r}: {error}") from None
 
     def _schemes_of(self, name: str) -> list[Scheme]:
         """A layer's own entry comes first, then a pattern, and then the modules around it."""
         layer = layer_of(name)
-        targets = [layer, *(own for own in self._patterns if re.match(own[3:], layer))]
+        targets = [layer, *(own for own, rule in self._patterns.items() if rule.match(layer))]
         while layer:
             targets.append(layer := layer_of(layer))
         return next((self._schemes[own] for own in targets if own in self._schemes), [])
@@ -111,11 +114,13 @@ class Marker:
 
     def needs_scale(self, name: str) -> bool:
         """FP8 that no marker covers is a plain cast, and most bytes are not packed FP4."""
-        if not (name.endswith(("weight", "_proj")) and holds_codes(self._checkpoint, name)):
+        if not (name.endswith(("weight", "_proj")) and self.covers(name)):
             return False
-        dtype = self._checkpoint.tensors[name].dtype
+        dtype, has_codes = self._checkpoint.tensors[name].dtype, holds_codes(self._checkpoint, name)
+        if self._comfyui:
+            return has_codes or bool(self.refusal(name))
         is_packed = ".experts." in name or (self._method, dtype) == (modelopt.NAME, "U8")
-        return self.covers(name) and (dtype.startswith("F") or is_packed or bool(self._comfyui))
+        return has_codes and (dtype.startswith("F") or is_packed)
 
     def is_part(self, name: str) -> bool:
         return bool(self._comfyui) and comfyui.is_marker(name)

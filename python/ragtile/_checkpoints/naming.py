@@ -21,6 +21,9 @@ def separate_experts(*, is_transposed: bool) -> list[Any]:
     halves = ["experts.*.gate_proj.weight", "experts.*.up_proj.weight"]
     join = [merge, loading.Concatenate(1), *turn]
     return [
+        loading.WeightConverter(
+            "experts.*.gate_up_proj.weight", "experts.gate_up_proj", [merge, *turn]
+        ),
         loading.WeightConverter(halves, "experts.gate_up_proj", join),
         loading.WeightConverter("experts.*.down_proj.weight", "experts.down_proj", [merge, *turn]),
     ]

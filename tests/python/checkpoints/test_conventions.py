@@ -222,15 +222,17 @@ def test_any_marker_serves_every_writers_names(tmp_path, marker):
         assert_decodes_to(actual, format, w.values)
 
 
-@pytest.mark.parametrize("block", [PER_TENSOR, "shard", PER_ROW])
+@pytest.mark.parametrize("block", [PER_TENSOR, (256, 256), (128, 128), PER_ROW])
 def test_a_table_in_shards_has_its_scales_under_its_own_name(tmp_path, block):
     count = 11  # shard_10 sorts before shard_2
-    w = sample((count * 6, 64), 8, (6, 64) if block == "shard" else block, torch.bfloat16)
+    w = sample((count * 256, 256), 8, block, torch.bfloat16)
     tensors = {f"table.shard_{n}.weight": own.clone() for n, own in enumerate(w.data.chunk(count))}
-    loaded = ragtile.load(marked(tmp_path, FP8, tensors | {"table.weight_scale": w.scales[:, 0]}))
+    scale = {"table.weight_scale": w.scales.squeeze(1)}
+    loaded = ragtile.load(marked(tmp_path, FP8, tensors | scale))
+    format = "fp8_128x128" if block == (128, 128) else "fp8_1x128"
     assert loaded.keys() == tensors.keys()
     for name, expected in zip(tensors, w.values.chunk(count), strict=True):
-        assert_decodes_to(loaded[name], "fp8_1x128", expected)
+        assert_decodes_to(loaded[name], format, expected)
 
 
 def fused(folder, layer, heights, block, **settings):

@@ -86,6 +86,15 @@ def test_experts_are_found_anywhere_in_their_block(tmp_path, place):
     assert torch.equal(logits(tmp_path / "moved", moved(tensors, place), settings), expected)
 
 
+def test_each_expert_may_have_gate_and_up_in_one_layer(tmp_path):
+    tensors, settings = tiny_moe(tmp_path / "plain")
+    expected = logits(tmp_path / "usual", tensors, settings)
+    for gate in [name for name in tensors if ".gate_proj" in name]:
+        halves = [tensors.pop(name) for name in (gate, gate.replace("gate_", "up_"))]
+        tensors[gate.replace("gate_", "gate_up_")] = torch.cat(halves)
+    assert torch.equal(logits(tmp_path / "fused", tensors, settings), expected)
+
+
 def test_of_two_sets_of_experts_neither_is_guessed(tmp_path):
     tensors, settings = tiny_moe(tmp_path / "plain")
     with pytest.raises(ValueError, match=r"either .*a\.experts.* or .*b\.experts.* could belong"):

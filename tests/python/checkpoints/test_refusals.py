@@ -92,6 +92,7 @@ def test_a_marker_names_what_is_refused(tmp_path, marker, message):
         (comfyui("convrot_w4a4"), "rotated INT4"),
         (comfyui("float8_e5m2"), "E5M2"),
         (comfyui("int3"), "format is 'int3'"),
+        ({"a.weight": FLOAT, "a.comfy_quant": as_tensor({"format": "turned"})}, "is 'turned'"),
     ],
 )
 def test_tensors_name_what_is_refused(tmp_path, tensors, message):

@@ -27,7 +27,8 @@ def _pieces(checkpoint: Checkpoint, name: str, data: Tensor) -> scales.Pieces:
         return scales.Pieces([(rows // 2,) * 2], has_joined_halves(name, data))
     heads = checkpoint.setting("num_attention_heads")
     groups = checkpoint.setting("num_key_value_heads") or heads
-    if not (re.search("qkv|query_key_value|W_pack", layer) and heads and rows % groups == 0):
+    is_qkv = re.search("qkv|query_key_value|W_pack", layer)
+    if not (is_qkv and type(heads) is type(groups) is int and heads and rows % groups == 0):
         return scales.Pieces()
     size = checkpoint.setting("head_dim") or data.shape[-1] // heads
     by_role = (heads * size, groups * size, groups * (checkpoint.setting("v_head_dim") or size))
@@ -36,20 +37,22 @@ def _pieces(checkpoint: Checkpoint, name: str, data: Tensor) -> scales.Pieces:
 
 
 def _own_share(checkpoint: Checkpoint, parts: Parts, take: Take, part: str) -> Tensor:
-    """A table's scale is one value for all its shards, or one for each shard or row."""
+    """A table's scale is one value for all its shards, or one for each shard, row or block."""
     stored = take(part)
     if not parts.shards or layer_of(part) == layer_of(parts.data) or stored.numel() == 1:
         return stored
     heights = [checkpoint.tensors[shard].shape[0] for shard in parts.shards]
     index, rows = parts.shards.index(parts.data), sum(heights)
-    if len(stored) == rows:
-        return stored.narrow(0, sum(heights[:index]), heights[index]).clone()
-    may_be_blocks = stored.dim() > 1 and len(stored) == ceil_div(rows, scales.SQUARE_BLOCK[0])
+    tall = scales.SQUARE_BLOCK[0]
+    for block in (1, tall):
+        if len(stored) * block == rows and not any(height % block for height in heights):
+            return stored.narrow(0, sum(heights[:index]) // block, heights[index] // block).clone()
+    may_be_blocks = stored.dim() > 1 and len(stored) == ceil_div(rows, tall)
     if stored.numel() == len(heights) and not may_be_blocks:
         return stored.flatten()[index].clone()
     raise ValueError(
         f"{part} has shape {list(stored.shape)}; a table of {rows} rows in {len(heights)} shards "
-        "needs one scale, or one for each shard or row"
+        "needs one scale, or one for each shard, row, or block that lies in one shard"
     )
 
 
