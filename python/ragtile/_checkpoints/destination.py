@@ -3,9 +3,6 @@
 import json
 import os
 import shutil
-import signal
-import tempfile
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,55 +10,30 @@ from pathlib import Path
 from ragtile._checkpoints import companions
 from ragtile._checkpoints.files import Checkpoint
 from ragtile._checkpoints.layout import CONFIG, WEIGHTS, Json, is_safetensors
+from ragtile._checkpoints.scratch import NEW, remove_abandoned, scratch_in, sync
 
-# The second is what early versions of compressed-tensors wrote.
-_MARKER_KEYS = ("quantization_config", "compression_config")
+# The second is what early versions of compressed-tensors wrote. The third is about the old files.
+_MARKER_KEYS = ("quantization_config", "compression_config", "transformers_weights")
 
 # Writes the tensors of some shards to a file, with a marker inside. Returns each one's size.
 WriteFile = Callable[[Path, Sequence[Path], Json], dict[str, int]]
 
 
-@contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """By default these signals end the process at once, and nothing is cleaned up."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGTERM, signal.SIGHUP) if in_main_thread else ()
-    # One that is ignored, as under nohup, or that the caller handles, stays so.
-    fatal = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
-
-    def handle_with(handler: signal.Handlers | Callable[[int, object], None]) -> None:
-        for number in fatal:
-            signal.signal(number, handler)
-
-    def stop(number: int, frame: object) -> None:
-        handle_with(signal.SIG_IGN)  # a second signal would interrupt the clean-up
-        raise SystemExit(128 + number)
-
-    handle_with(stop)
-    try:
-        yield
-    finally:
-        handle_with(signal.SIG_DFL)
+def _scratch_prefix(destination: Path) -> str:
+    return f"{destination.name}.partial-"
 
 
 @contextmanager
 def _staged(destination: Path) -> Iterator[Path]:
     """A path to write, which is renamed to `destination` if the block raises nothing."""
-    parent = destination.parent
-    parent.mkdir(parents=True, exist_ok=True)
-    prefix = f"{destination.name}.partial-"
-    with _exiting_on_signals(), tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as scratch:
-        result = Path(scratch, "unfinished")
+    with scratch_in(destination.parent, _scratch_prefix(destination)) as scratch:
         try:
-            yield result
+            yield scratch / NEW
+            sync(*scratch.rglob("*"))
         except OSError as error:
             raise OSError(f"could not write {destination}: {error}") from error
-        for path in Path(scratch).rglob("*"):
-            if path.is_file():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
         check_free(destination)
-        result.rename(destination)
+        (scratch / NEW).rename(destination)
 
 
 def _write_json(path: Path, content: Json) -> None:
@@ -100,6 +72,8 @@ def is_one_file(path: Path) -> bool:
 
 
 def check_free(path: Path) -> None:
+    """Also removes what killed conversions left, even one that had just made `path`."""
+    remove_abandoned(path.parent, _scratch_prefix(path))
     if os.path.lexists(path):
         raise FileExistsError(f"{path} already exists")
 

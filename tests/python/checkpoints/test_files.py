@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -114,6 +115,22 @@ def test_sigterm_removes_the_partial_folder(source, tmp_path):
         process.terminate()
         assert process.wait(60) == 128 + signal.SIGTERM
     assert contents(tmp_path) == before
+
+
+def test_only_a_killed_conversions_folder_is_removed(source, tmp_path):
+    (tmp_path / "out.partial-mine").mkdir()
+    (tmp_path / "out.partial-mine/notes.txt").touch()
+    command = [sys.executable, "-c", WAIT_WHILE_WRITING, source, tmp_path / "out"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"writing\n"
+        live = contents(tmp_path)
+        convert(source, tmp_path / "out", "mxfp8")
+        shutil.rmtree(tmp_path / "out")
+        after = contents(tmp_path)
+        process.kill()
+    assert after == live
+    convert(source, tmp_path / "out", "mxfp8")
+    assert {path.name for path in tmp_path.iterdir()} == {"in", "out", "out.partial-mine"}
 
 
 def test_signals_are_left_as_they_were(source, tmp_path, monkeypatch):
