@@ -4,10 +4,12 @@ import copy
 import json
 import pickle
 
+import peft
 import pytest
 import ragtile
 import torch
 from checkpoints import assert_same_bytes, convert, marker, stored, write_json
+from lora import lora_config
 from ragtile.integrations.transformers import from_pretrained
 from safetensors.torch import save_file
 from sweep import FORMATS, assert_runs_as, decoded_model
@@ -171,6 +173,33 @@ def test_a_missing_bias_is_refused(converted, lost):
         from_pretrained(converted)
 
 
+@pytest.mark.parametrize(
+    ("source", "lost"),
+    [
+        ("qwen3_moe", "model.layers.1.self_attn.q_proj"),
+        ("qwen3_moe", "model.layers.0.mlp.experts"),
+        ("qwen3_moe", "model.layers.1."),
+        ("qwen3_moe", "model.norm"),
+        ("qwen3_moe", "lm_head"),
+        ("gemma2", "model.embed_tokens"),
+        ("deepseek_v3", "model.layers.1.mlp.gate.e_score_correction_bias"),
+    ],
+    indirect=["source"],
+)
+def test_no_layer_is_made_up(source, converted, lost):
+    for folder, format in ((converted, None), (source, "mxfp8")):
+        tensors = {name: part for name, part in stored(folder).items() if lost not in name}
+        save_file(tensors, folder / "model.safetensors")
+        with pytest.raises(ValueError, match=f"nothing for {lost}"):
+            from_pretrained(folder, format=format)
+
+
+def test_an_adapters_folder_is_named_as_one(converted, tmp_path):
+    peft.get_peft_model(from_pretrained(converted), lora_config()).save_pretrained(tmp_path / "a")
+    with pytest.raises(ValueError, match=f"is a PEFT adapter .*{converted}"):
+        from_pretrained(tmp_path / "a")
+
+
 @pytest.mark.parametrize("source", ["bart"], indirect=True)
 def test_an_older_folder_gives_its_generation_settings_and_its_dtype(source):
     (source / "generation_config.json").unlink()
@@ -193,17 +222,6 @@ def test_tied_weights_can_be_offloaded(converted, tmp_path):
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
-@pytest.mark.parametrize(
-    ("source", "problem"),
-    [("qwen3_moe", "experts in nvfp4"), ("t5", "4-bit layers that the model's class initializes")],
-    indirect=["source"],
-)
-def test_saving_warns_as_converting_does(converted, tmp_path, problem):
-    with pytest.warns(UserWarning, match=f"transformers can fail on or silently misread {problem}"):
-        from_pretrained(converted).save_pretrained(tmp_path / "saved")
-
-
-@pytest.mark.filterwarnings("error:transformers can fail")
 @pytest.mark.parametrize("source", ["llama4_text"], indirect=True)
 def test_llama_4s_separate_experts_are_saved_as_they_came(converted, tmp_path):
     from_pretrained(converted).save_pretrained(tmp_path / "saved")
@@ -251,3 +269,20 @@ def test_a_models_own_code_may_use_its_weights_directly(source, tmp_path, monkey
         model = from_pretrained(tmp_path / "out", trust_remote_code=True)
     assert type(model).__name__ == "Mine"
     assert_runs_as(model, decoded_model(type(model), source, tmp_path / "out"), "mxfp8")
+
+
+@pytest.mark.parametrize("source", ["llama"], indirect=True)
+def test_code_in_another_repository_comes_from_the_given_cache(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "cache/models--someone--code", "a" * 40
+    code = OWN_CODE + "class Settings(transformers.LlamaConfig): pass"
+    for name, text in {"refs/main": commit, f"snapshots/{commit}/far.py": code}.items():
+        (repository / name).parent.mkdir(parents=True)
+        (repository / name).write_text(text)
+    classes = {"AutoConfig": "Settings", "AutoModelForCausalLM": "Generator"}
+    own = {"auto_map": {auto: f"someone/code--far.{name}" for auto, name in classes.items()}}
+    write_json(source / "config.json", json.loads((source / "config.json").read_text()) | own)
+    access = {"cache_dir": tmp_path / "cache", "local_files_only": True}
+    model = from_pretrained(source, format="mxfp8", trust_remote_code=True, **access)
+    assert (type(model).__name__, type(model.config).__name__) == ("Generator", "Settings")

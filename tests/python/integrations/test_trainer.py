@@ -1,10 +1,14 @@
 """transformers' real Trainer."""
 
 import copy
+import functools
 
+import peft
 import pytest
 import torch
 import transformers
+from checkpoints import stored
+from lora import lora_config
 from manual import run_recipe
 from ragtile.integrations import transformers as integration
 from ranks import on_ranks, weight_quantizations
@@ -74,9 +78,45 @@ def test_a_cache_changes_no_loss_with_activation_checkpointing(tmp_path):
 
 def test_a_cache_follows_the_checkpoints_that_are_loaded(tmp_path):
     options = arguments(tmp_path, load_best_model_at_end=True, gradient_accumulation_steps=2)
-    expected = train(small_lm(kind="gpt_oss"), options)
-    for checkpoint in (None, str(tmp_path / "checkpoint-4")):
-        assert train(cached(small_lm(kind="gpt_oss")), options, checkpoint) == expected
+    expected = train(small_lm(), options)
+    assert train(cached(small_lm()), options, str(tmp_path / "checkpoint-4")) == expected
+
+
+def with_adapters(folder):
+    small_lm().save_pretrained(folder)
+    return peft.get_peft_model(
+        integration.from_pretrained(folder, format="nvfp4"), lora_config(task_type="CAUSAL_LM")
+    )
+
+
+def in_shards(model):
+    """A real model's are 50 GB. These end in the middle of a layer's experts."""
+    model.save_pretrained = functools.partial(model.save_pretrained, max_shard_size="300KB")
+    return model
+
+
+MODELS = {
+    "qwen3_moe": lambda _: small_lm(),
+    "mixtral in shards": lambda _: in_shards(small_lm(kind="mixtral")),
+    "granitemoe": lambda _: small_lm(kind="granitemoe"),
+    "nvfp4 with adapters": with_adapters,
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_resuming_and_the_best_model_have_the_checkpoints_weights(tmp_path, name):
+    steps = {"max_steps": 2, "eval_steps": 1, "save_steps": 1, "gradient_accumulation_steps": 1}
+    first, resumed, best = (MODELS[name](tmp_path / "base") for _ in range(3))
+    train(first, arguments(tmp_path / "a", **steps))
+    train(resumed, arguments(tmp_path / "b", **steps), str(tmp_path / "a/checkpoint-1"))
+    torch.testing.assert_close(resumed.state_dict(), first.state_dict(), rtol=0, atol=0)
+
+    # The greatest loss is that of the first step.
+    worst = {"load_best_model_at_end": True, "greater_is_better": True}
+    train(best, arguments(tmp_path / "c", **steps, **worst))
+    best.save_pretrained(tmp_path / "best")
+    expected = stored(tmp_path / "a/checkpoint-1")
+    torch.testing.assert_close(stored(tmp_path / "best"), expected, rtol=0, atol=0)
 
 
 def train_a_replica(folder):

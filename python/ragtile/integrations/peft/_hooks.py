@@ -1,13 +1,17 @@
 """Wraps the few methods of PEFT that assume a plain weight. It has no registry for them."""
 
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from peft import LoraModel, PeftType
+from peft import LoraModel, PeftModel, PeftType
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import nn
 
+from ragtile._checkpoints.replacement import replacing
 from ragtile._training.weight_cache import cache_of, set_cache
 from ragtile.integrations.peft._layers import (
     is_quantized,
@@ -17,15 +21,19 @@ from ragtile.integrations.peft._layers import (
     stand_in,
 )
 from ragtile.integrations.peft._refusals import check_mergeable, check_modules_to_save, check_target
-from ragtile.integrations.transformers._implementation import cache_lora_base, is_on_ragtile
+from ragtile.integrations.transformers._implementation import (
+    cache_lora_base,
+    is_on_ragtile,
+    uses_ragtile,
+)
 from ragtile.integrations.transformers._low_rank import LowRank, adapted
+from ragtile.integrations.transformers._modules import uncounted_weights
+from ragtile.integrations.transformers._wrapping import Method, wrap
 from ragtile.nn import QuantizedLinear
-
-_Method = Callable[..., Any]
 
 
 def _inject_adapter(
-    original: _Method, tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
+    original: Method, tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
 ) -> None:
     config = tuner.peft_config[adapter_name]
     if config.peft_type != PeftType.LORA:  # AdaLoRA inherits this method.
@@ -40,25 +48,25 @@ def _inject_adapter(
 
 
 def _create_and_replace(
-    original: _Method, tuner: Any, config: Any, name: str, target: Any, *args: Any, **kwargs: Any
+    original: Method, tuner: Any, config: Any, name: str, target: Any, *args: Any, **kwargs: Any
 ) -> None:
     layer = target.get_base_layer() if isinstance(target, LoraLayer) else target
     check_target(config, kwargs.get("current_key", args[0]), layer, kwargs.get("parameter_name"))
     original(tuner, config, name, target, *args, **kwargs)
 
 
-def _check_merge_allowed(original: _Method, tuner: Any) -> None:
+def _check_merge_allowed(original: Method, tuner: Any) -> None:
     check_mergeable(tuner.model)
     original(tuner)
 
 
-def _device_and_dtype(original: _Method, adapter: Any, layer: nn.Module) -> Any:
+def _device_and_dtype(original: Method, adapter: Any, layer: nn.Module) -> Any:
     if isinstance(layer, QuantizedLinear):
         return layer.weight.device, getattr(layer.weight, "dtype", None)
     return original(adapter, layer)
 
 
-def _get_param(original: _Method, wrapper: Any) -> Any:
+def _get_param(original: Method, wrapper: Any) -> Any:
     layer, name = wrapper.get_base_layer(), wrapper.parameter_name
     is_codes = is_stack(layer, name) and is_quantized(layer)
     return stand_in(layer, name) if is_codes else original(wrapper)
@@ -74,7 +82,7 @@ def _factors(wrapper: Any, adapter: str) -> LowRank:
     return LowRank(a, b, wrapper.scaling[adapter])
 
 
-def _activate_lora(original: _Method, wrapper: Any, active: Sequence[str]) -> Any:
+def _activate_lora(original: Method, wrapper: Any, active: Sequence[str]) -> Any:
     """PEFT would add the adapters to the stack, which would then be quantized again."""
     layer, name = wrapper.get_base_layer(), wrapper.parameter_name
     if not is_stack(layer, name):
@@ -83,7 +91,7 @@ def _activate_lora(original: _Method, wrapper: Any, active: Sequence[str]) -> An
     return adapted(layer, name, factors)
 
 
-def _write_weight(original: _Method, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+def _write_weight(original: Method, wrapper: Any, *args: Any, **kwargs: Any) -> None:
     """PEFT merges through `.data`, which a cache cannot see."""
     original(wrapper, *args, **kwargs)
     layer, name = wrapper.get_base_layer(), wrapper.parameter_name
@@ -91,17 +99,27 @@ def _write_weight(original: _Method, wrapper: Any, *args: Any, **kwargs: Any) ->
         set_cache(layer, name, True, transposed=is_transposed(layer))
 
 
-def _wrap(owner: type, name: str, hook: _Method) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    setattr(owner, name, method)
+def _count_parameters(original: Method, model: Any) -> tuple[int, int]:
+    trainable, total = original(model)
+    return trainable, total + uncounted_weights(model)
 
 
-_HOOKS: tuple[tuple[type, str, _Method], ...] = (
+def _save_pretrained(original: Method, model: Any, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(original).bind(model, *args, **kwargs)
+    if not (uses_ragtile(model) and call.arguments.get("is_main_process", True)):
+        original(model, *args, **kwargs)
+        return
+    card = Path(call.arguments["save_directory"], "README.md")
+    with replacing(card.parent) as staged:
+        if card.exists():  # PEFT adds to it.
+            shutil.copyfile(card, staged / card.name)
+        call.arguments["save_directory"] = str(staged)
+        original(*call.args, **call.kwargs)
+
+
+_HOOKS: tuple[tuple[type, str, Method], ...] = (
+    (PeftModel, "save_pretrained", _save_pretrained),
+    (PeftModel, "get_nb_trainable_parameters", _count_parameters),
     (LoraModel, "inject_adapter", _inject_adapter),
     (LoraModel, "_create_and_replace", _create_and_replace),
     (LoraModel, "_check_merge_allowed", _check_merge_allowed),
@@ -119,4 +137,4 @@ def install() -> None:
         if not hasattr(owner, name):
             raise ImportError(f"this PEFT has no {owner.__name__}.{name}, which ragtile extends")
     for hook in _HOOKS:
-        _wrap(*hook)
+        wrap(*hook)

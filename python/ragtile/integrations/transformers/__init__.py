@@ -32,5 +32,9 @@ def from_pretrained(
         options: those of transformers' `from_pretrained`, such as `device_map` and `dtype`.
     """
     from ragtile.integrations.transformers._loading import load_model
+    from ragtile.integrations.transformers._options import RagtileConfig
 
-    return load_model(name, format, method, include, exclude, activation_format, options)
+    choices = RagtileConfig(
+        format, method=method, include=include, exclude=exclude, activation_format=activation_format
+    )
+    return load_model(name, choices, options)

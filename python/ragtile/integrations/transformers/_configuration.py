@@ -5,12 +5,15 @@ import os
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig
+from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 
-from ragtile._checkpoints.architecture import model_class
+from ragtile._checkpoints.architecture import model_class, stock_type
+from ragtile._checkpoints.convention import REFUSAL_KEY
 from ragtile._checkpoints.files import CONFIG, Checkpoint
 from ragtile._checkpoints.markers import KEY
 from ragtile._tensor.checks import FLOATS
+
+_CODE_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
@@ -29,25 +32,45 @@ def _generation_config(checkpoint: Checkpoint) -> Any:
     return GenerationConfig.from_pretrained(checkpoint.folder, CONFIG, _from_model_config=True)
 
 
-def configured(checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _read_config(
+    place: Any, trust: bool | None, access: dict[str, Any], options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Also gives the options that are not the configuration's."""
+    settings, _ = PreTrainedConfig.get_config_dict(place, **access)
+    kind = stock_type(settings)
+    has_trusted_code = trust and "AutoConfig" in settings.get("auto_map", {})
+    if kind in (None, settings.get("model_type")) or has_trusted_code:
+        config, options = AutoConfig.from_pretrained(
+            place, return_unused_kwargs=True, trust_remote_code=trust, **access, **options
+        )
+    else:  # Its type is its publisher's own, but it names one of transformers' classes.
+        settings.pop("auto_map", None)  # That code is not used, so it will not be saved.
+        config, options = CONFIG_MAPPING[kind].from_dict(
+            settings | {"model_type": kind}, return_unused_kwargs=True, **options
+        )
+    return config, {key: value for key, value in options.items() if key not in access}
+
+
+def configured(
+    checkpoint: Checkpoint, options: dict[str, Any], hub_options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     """The model's class, and the options for its `from_pretrained`."""
     config, trust = options.pop("config", None), options.pop("trust_remote_code", False)
+    # The model's code may be in another repository.
+    access = {key: hub_options[key] for key in _CODE_OPTIONS if key in hub_options}
+    access["code_revision"] = options.pop("code_revision", None)
     if config is None and "model_type" not in checkpoint.config:
         raise ValueError(f"{checkpoint.folder} has no config.json with a model_type")
     dtype = options.pop("dtype", options.pop("torch_dtype", None))
     if config is None or isinstance(config, str | os.PathLike):
-        config, options = AutoConfig.from_pretrained(
-            config or checkpoint.folder,
-            return_unused_kwargs=True,
-            trust_remote_code=trust,
-            **options,
-        )
+        config, options = _read_config(config or checkpoint.folder, trust, access, options)
     config = copy.deepcopy(config)
+    vars(config).pop(REFUSAL_KEY, None)
     for part in (config, config.get_text_config(decoder=True)):
         vars(part).pop(KEY, None)
     if dtype in (None, "auto"):
         dtype = config.dtype if config.dtype in FLOATS else _stored_dtype(checkpoint)
-    kind = model_class(config, checkpoint.folder if trust else None)
+    kind = model_class(config, checkpoint.folder if trust else None, **access)
     if "generation_config" not in options and kind.can_generate():
         options["generation_config"] = _generation_config(checkpoint)
     return kind, options | {"config": config, "dtype": dtype}

@@ -10,6 +10,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 import ragtile
 from ragtile._tensor.checks import check_flag
+from ragtile._tensor.holder import QuantizedModule
 from ragtile._training.automatic import cache_automatically
 from ragtile._training.weight_cache import WeightCache, cached_or_plain, set_cache
 from ragtile.integrations import peft
@@ -24,6 +25,9 @@ def register() -> None:
     from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+    from ragtile.integrations.transformers import _methods
+
+    _methods.install()
     ALL_EXPERTS_FUNCTIONS.register("ragtile", _forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register("ragtile", _forward)
     register_with_peft()
@@ -76,14 +80,21 @@ def _report_no_experts(model: torch.nn.Module) -> None:
         f"found no experts in {type(model).__name__} that use transformers' experts interface, "
         "so there is nothing to cache; from_pretrained also runs Llama 4's experts"
     )
-    if getattr(getattr(model, "config", None), "_experts_implementation", None) == "ragtile":
+    if _chooses_ragtile(model):
         raise ValueError(f"experts_implementation is 'ragtile', but ragtile {problem}")
     warnings.warn(f"ragtile {problem}", stacklevel=3)
 
 
+def _chooses_ragtile(module: Any) -> bool:
+    return getattr(getattr(module, "config", None), "_experts_implementation", None) == "ragtile"
+
+
 def is_on_ragtile(layer: Any) -> bool:
-    implementation = getattr(getattr(layer, "config", None), "_experts_implementation", None)
-    return hasattr(layer, "_apply_gate") and implementation == "ragtile"
+    return hasattr(layer, "_apply_gate") and _chooses_ragtile(layer)
+
+
+def uses_ragtile(model: torch.nn.Module) -> bool:
+    return any(isinstance(m, QuantizedModule) or _chooses_ragtile(m) for m in model.modules())
 
 
 def is_fp8(experts: Any) -> bool:

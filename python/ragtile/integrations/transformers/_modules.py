@@ -1,13 +1,11 @@
 """The modules that take the place of a model's linear layers and experts."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 import ragtile
 from ragtile._checkpoints.architecture import expert_stacks, holds_transposed
@@ -16,46 +14,27 @@ from ragtile._tensor.holder import QuantizedModule
 from ragtile.integrations.transformers._gating import gating_of
 from ragtile.integrations.transformers._low_rank import adapters_of
 from ragtile.integrations.transformers._unfused import Projection, unfused_moe
+from ragtile.integrations.transformers._weight import VisibleWeight
+
+_WeightInModel = ragtile.Quantized  # Release 0.2 pickled a layer's weight under this name.
 
 
-def _on_values(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *others: function(self.values(), *others)
+def uncounted_weights(model: torch.nn.Module) -> int:
+    """How many more weights its quantized layers have than stored codes and scales."""
+    count = 0
+    for layer in (module for module in model.modules() if isinstance(module, QuantizedModule)):
+        for name, (*_, columns) in layer._encodings.items():
+            parts = [
+                getattr(layer, f"{name}_{part}") for part in ("data", "scales", "global_scale")
+            ]
+            count += parts[0].shape[:-1].numel() * columns
+            count -= sum(part.numel() for part in parts if part is not None)
+    return count
 
 
-class _WeightInModel(ragtile.Quantized):
-    """Some models use a layer's weight without calling the layer. They get its decoded values."""
-
-    _is_hf_initialized = True
-
-    def __init__(self, weight: ragtile.Quantized, dtype: torch.dtype) -> None:
-        parts = weight.data, weight.scales, weight.format
-        super().__init__(*parts, global_scale=weight.global_scale, shape=weight.shape)
-        self.dtype = dtype
-
-    def values(self) -> Tensor:
-        return ragtile.dequantize(self, self.dtype)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(cls, cls.values, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        if name.endswith("_"):
-            raise TypeError(f"the model changes a quantized weight in place, with {name}")
-        return getattr(self.values(), name)
-
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        has_dtype = any(isinstance(arg, torch.dtype | Tensor) for arg in (*args, *kwargs.values()))
-        return self.values().to(*args, **kwargs) if has_dtype else super().to(*args, **kwargs)
-
-    __getitem__ = _on_values(operator.getitem)
-    __matmul__ = _on_values(operator.matmul)
-    __add__ = __radd__ = _on_values(operator.add)
-    __truediv__ = _on_values(operator.truediv)
-    __mul__ = __rmul__ = _on_values(operator.mul)
+def _decoded(*parts: ragtile.Quantized, dtype: torch.dtype) -> torch.nn.Parameter:
+    values = torch.cat([ragtile.dequantize(part, dtype) for part in parts], -2)
+    return torch.nn.Parameter(values, requires_grad=False)
 
 
 class QuantizedLinear(ragtile.nn.QuantizedLinear):
@@ -69,11 +48,28 @@ class QuantizedLinear(ragtile.nn.QuantizedLinear):
         self.register_buffer("_dtype_of_model", layer.weight.new_empty(0), persistent=False)
 
     @property
-    def weight(self) -> ragtile.Quantized:
-        return _WeightInModel(self._held("weight"), self._dtype_of_model.dtype)
+    def weight(self) -> Any:
+        """Some models, and fused losses, use a layer's weight without calling the layer."""
+        weight, dtype = self._held("weight"), self._dtype_of_model.dtype
+        if torch.compiler.is_compiling():  # The compiler drops the values if nothing reads them.
+            return ragtile.dequantize(weight, dtype)
+        return VisibleWeight(weight, dtype)
+
+    def dequantized(self, dtype: torch.dtype) -> torch.nn.Linear:
+        plain = torch.nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
+        plain.weight = _decoded(self._held("weight"), dtype=dtype)
+        plain.register_parameter("bias", self.bias)
+        return plain.train(self.training)
 
     def forward(self, x: Tensor) -> Tensor:
         return linear_with(x, self._held("weight"), self.bias, self._activation_format)
+
+
+# What `QuantizedExperts` adds, and then what accelerate does.
+_NOT_OF_PLAIN_EXPERTS = (
+    *("plain_shapes", "was_transposed", "_encodings", "_first", "_first_name", "_kind", "_gating"),
+    *("_activation_format", "forward", "_old_forward", "_hf_hook"),
+)
 
 
 def _stack(name: str) -> property:
@@ -150,6 +146,20 @@ class QuantizedExperts(QuantizedModule):
             **self._gating,
         ).to(hidden_states.dtype)
 
+    def _plain_class(self) -> Any:
+        return self._kind
+
+    def dequantized(self, dtype: torch.dtype) -> torch.nn.Module:
+        plain: torch.nn.Module = object.__new__(self._plain_class())
+        vars(plain).update({k: v for k, v in vars(self).items() if k not in _NOT_OF_PLAIN_EXPERTS})
+        parameters = dict(self._parameters)
+        for name, parts in ((self._first_name, self._first), ("down_proj", ["down_proj"])):
+            stack = parameters[name] = _decoded(*map(self._held, parts), dtype=dtype)
+            if self.was_transposed:
+                stack.data = stack.mT.contiguous()
+        plain._parameters = {name: parameters[name] for name in self.plain_shapes}
+        return plain
+
     def extra_repr(self) -> str:
         stacks = {name: self._held(name) for name in self._encodings}
         return ", ".join(f"{name}={q.format}{list(q.shape)}" for name, q in stacks.items())
@@ -167,6 +177,11 @@ class QuantizedDenseExperts(QuantizedExperts):
     """Llama 4 passes every token to every expert, times its routing weight. Most rows are zero."""
 
     num_experts: int
+
+    def _plain_class(self) -> Any:
+        from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
+
+        return Llama4TextExperts
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
         rows = hidden_states.view(self.num_experts, -1, hidden_states.shape[-1])

@@ -1,50 +1,42 @@
 """ragtile in transformers' interface for quantizers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from accelerate.hooks import add_hook_to_module
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.quantizers import HfQuantizer, register_quantizer
 
-from ragtile._checkpoints.files import Json
+from ragtile.integrations.transformers import _methods
 from ragtile.integrations.transformers._implementation import register_with_peft
-from ragtile.integrations.transformers._saving import Storage
+from ragtile.integrations.transformers._modules import QuantizedExperts, QuantizedLinear
+from ragtile.integrations.transformers._options import METHOD
+from ragtile.integrations.transformers._options import RagtileConfig as RagtileConfig  # for pickles
 
-_METHOD = "ragtile"
-
-
-@register_quantization_config(_METHOD)
-class RagtileConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    """It is saved as the marker of a published convention, so other libraries read the result.
-
-    `prepare` replaces the layers of a model that is still on the meta device.
-    """
-
-    def __init__(self, prepare: Callable[[Any], Storage]) -> None:
-        self.quant_method = _METHOD
-        self.marker: Json = {}
-        # transformers makes deep copies of this object, and those leave a plain function alone.
-        self.prepare = lambda model: prepare(model)
-
-    def to_dict(self) -> Json:
-        return dict(self.marker)
+_methods.install()  # Here, because a model may also come from a pickle.
 
 
 def _refuse_to_save_a_part(*_: Any, **__: Any) -> None:
     raise ValueError("a part of a quantized model cannot be saved alone; save the whole model")
 
 
-@register_quantizer(_METHOD)
+def _parts_of(model: Any) -> list[Any]:
+    return [m for m in model.modules() if m is not model and isinstance(m, PreTrainedModel)]
+
+
+def _in_type_of_input(_: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return output.to(inputs[0].dtype)
+
+
+@register_quantizer(METHOD)
 class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = True  # with adapters
     is_compileable = True
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         with torch.device("cpu"):  # transformers calls this with the meta device as the default.
-            self._storage = self.quantization_config.prepare(model)
+            self._storage = self.quantization_config.prepare(model, self.quantization_config)
 
     def update_weight_conversions(self, *_: Any) -> list[Any]:
         """The tensors arrive in the model's own names and shapes."""
@@ -52,19 +44,47 @@ class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         del self.quantization_config.prepare  # It holds the checkpoint's files.
-        self.quantization_config.marker = self._storage.marker
-        if not self._storage.marker:
-            del model.config.quantization_config
         model.requires_grad_(False)
+        # Of the flags that make `prepare_model_for_kbit_training` turn on checkpointing, this one
+        # alone means nothing else to PEFT, transformers or accelerate.
+        model.hqq_quantized = True
         register_with_peft()
-        for part in model.modules() if self._storage.marker else ():
-            if part is not model and isinstance(part, PreTrainedModel):
-                part.save_pretrained = _refuse_to_save_a_part
+        for module in model.modules():
+            # In transformers 5.17 it returns the FP32 of its weight, which the next layer refuses.
+            if type(module).__name__ == "DeepseekV4RMSNorm":
+                module.register_forward_hook(_in_type_of_input)
+        if not self.quantization_config.marker:
+            del model.config.quantization_config
+            return
+        for part in _parts_of(model):
+            part.save_pretrained = _refuse_to_save_a_part
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        kinds = QuantizedLinear | QuantizedExperts
+        names = [name for name, module in model.named_modules() if isinstance(module, kinds)]
+        for name in names:
+            if next(model.get_submodule(name).parameters()).is_meta:
+                raise ValueError(f"{name} is offloaded; to dequantize, load the model on the CPU")
+        for name in names:
+            layer = model.get_submodule(name)
+            model.set_submodule(name, plain := layer.dequantized(dtype))
+            if hasattr(layer, "_hf_hook"):
+                add_hook_to_module(plain, layer._hf_hook)
+        for part in _parts_of(model):
+            vars(part).pop("save_pretrained", None)
+        vars(model).pop("hqq_quantized", None)
+        if not hasattr(model, "peft_config"):
+            for parameter in model.parameters():
+                parameter.requires_grad_(parameter.is_floating_point())
+        model._storage = self._storage
+        return model
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """The configuration's type, which transformers would take, does not follow a cast."""
+        if dtype not in (None, model.dtype):
+            model.to(dtype)
+            model.config.dtype = dtype
+        return super().dequantize(model, model.dtype)
 
     def is_serializable(self) -> bool:
         return True
-
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, Json]:
-        if model._hf_peft_config_loaded:  # transformers then saves only the adapter.
-            return None, {}
-        return self._storage.tensors(model), {}
