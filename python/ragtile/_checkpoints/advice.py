@@ -2,20 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ragtile._checkpoints.misreadings import by_servers, by_transformers
+from ragtile._checkpoints import patterns
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Headers
-from ragtile._checkpoints.writers.common import Writer
-
-if TYPE_CHECKING:
-    from ragtile._checkpoints.architecture import Architecture
+from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
+from ragtile._tensor.quantized import Quantized
 
 _LARGE_SHARE = 1 / 3
 _REASONS_SHOWN = 3
+_REFUSED_BY = {FP8_1X128: "vLLM and SGLang", "mxfp8": "SGLang"}
 _FROM_PRETRAINED = "ragtile.integrations.transformers.from_pretrained"
 
 
@@ -30,21 +27,23 @@ def large_share_kept(headers: Headers, selection: Selection) -> Iterator[str]:
         yield f"{counts.total() / total:.1%} of the weights were kept unquantized ({reasons})"
 
 
-def misread(headers: Headers, model: "Architecture | None", writer: Writer) -> Iterator[str]:
-    """One sentence for each kind of misreading."""
-    examples: dict[tuple[str, str], str] = {}
-    for reader, what, example in chain(
-        by_transformers(headers, model, writer), by_servers(headers)
-    ):
-        examples.setdefault((reader, what), example)
-    for (reader, what), example in examples.items():
-        yield (
-            f"{reader} can fail on or silently misread {what}, such as {example}; "
-            f"{_FROM_PRETRAINED} and ragtile.load read them correctly"
-        )
+def refused_by_servers(headers: Headers) -> Iterator[str]:
+    """They raise on these as they build the model."""
+    for name, weight in headers.items():
+        if not isinstance(weight, Quantized):
+            continue
+        is_partial = weight.shape[-2] % FORMATS[weight.format].block_rows
+        if servers := _REFUSED_BY.get(weight.format):
+            yield f"{servers} will refuse weights in {weight.format}"
+            return
+        if weight.format == FP8_128X128 and is_partial and name in patterns.fused_with(name)[:-1]:
+            yield f"vLLM and SGLang will refuse partial FP8 blocks in {name}"
+            return
 
 
-def loading(path: Path, *, is_model: bool) -> str:
-    if is_model:
-        return f"Load it with {_FROM_PRETRAINED}({str(path)!r})."
-    return f"Load its tensors with ragtile.load({str(path)!r})."
+def loading_model(path: Path, why_no_model: str, fault: str | None) -> Iterator[str]:
+    if why_no_model:
+        yield f"Layers were chosen by their names alone, because {why_no_model}."
+    if fault:
+        yield f"transformers' own loader will refuse the result, because it could misread {fault}."
+    yield f"Load it with {_FROM_PRETRAINED}({str(path)!r})."

@@ -44,7 +44,7 @@ def find(source: Checkpoint) -> Companions:
     components = layout.components(root) if is_folder else []
 
     def visit(folder: Path) -> None:
-        for path in sorted(set(folder.iterdir()) - rewritten):
+        for path in sorted(set(filter(layout.is_present, folder.iterdir())) - rewritten):
             if not path.is_dir():
                 copy = path not in markers and not _is_other_copy(path, source, root, components)
             elif folder == root and path.name in components:

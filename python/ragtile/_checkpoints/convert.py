@@ -19,7 +19,7 @@ from ragtile._checkpoints.readers.comfyui import HEADER_MARKER
 from ragtile._checkpoints.report import Report, Row
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.shard import Entry, ShardWriter
-from ragtile._checkpoints.source import Source
+from ragtile._checkpoints.source import Source, cache_scheme
 from ragtile._checkpoints.weights import WeightQuantizer
 from ragtile._checkpoints.writers import comfyui
 from ragtile._checkpoints.writers.common import Writer
@@ -29,32 +29,25 @@ if TYPE_CHECKING:
     from ragtile._checkpoints.architecture import Architecture
 
 
-def _architecture(
-    source: Source, writer: Writer, warn: Callable[[str], None]
-) -> "Architecture | str":
+def _architecture(source: Source, writer: Writer) -> "Architecture | str":
     """Or the reason why there is none."""
     config = source.checkpoint.config
     if writer is comfyui:
         return "--target is comfyui"
     if "model_type" not in config:
         return f"{source.checkpoint.folder} has no {CONFIG} with a model_type"
-    cause = "it is not installed"
-    if find_spec("transformers"):
-        try:
-            from ragtile._checkpoints.architecture import Architecture, empty_model
+    if not find_spec("transformers"):
+        return "transformers is not installed"
+    try:
+        from ragtile._checkpoints.architecture import Architecture, empty_model
 
-            model = Architecture(empty_model(config), source.headers)
-            if model.recipes:
-                return model
-            cause = f"no tensor has a name that {type(model.model).__name__} knows"
-        except Exception as error:  # Imports and constructors can raise anything.
-            cause = " ".join(str(error).split()) or repr(error)
-    reason = f"it could not describe this model ({cause})"
-    warn(
-        "transformers may misread the result: layers were chosen by their names alone, "
-        f"because {reason}"
-    )
-    return reason
+        model = Architecture(empty_model(config), source.headers)
+        if model.recipes:
+            return model
+        cause = f"no tensor has a name that {type(model.model).__name__} knows"
+    except Exception as error:  # Imports and constructors can raise anything.
+        cause = " ".join(str(error).split()) or repr(error)
+    return f"transformers could not describe this model ({cause})"
 
 
 class Conversion:
@@ -78,8 +71,9 @@ class Conversion:
         writer = writer_for(format, target)
         check_method("--method", method, format)
         self._source = source = Source(Contents(checkpoint), format)
-        warnings: list[str] = []
-        found = _architecture(source, writer, warnings.append)
+        if writer is comfyui:
+            comfyui.check({name: header.shape for name, header in source.headers.items()})
+        found = _architecture(source, writer)
         self._model = None if isinstance(found, str) else found
         self._why_no_model = found if isinstance(found, str) else ""
         selection = Selection(source, self._model, format, writer, include, exclude)
@@ -87,12 +81,10 @@ class Conversion:
         layout = writer.layout(format)
         self._quantize = WeightQuantizer(source, selection, format, method, layout, device)
         headers = self._quantize.headers
-        self._convention = Convention(headers, self._model, checkpoint.config, target)
-        marker = self._convention.marker()
-        self._marker: Json = {markers.KEY: marker} if marker else {}
-        self._report = Report(
-            format, method, self._convention.writer.NAME, device.type, warnings=warnings
+        self._convention = Convention(
+            headers, self._model, checkpoint.config, target, cache_scheme(checkpoint)
         )
+        self._report = Report(format, method, self._convention.writer.NAME, device.type)
         self._names_in = defaultdict(list)
         for name in source.headers:
             self._names_in[checkpoint.tensors[source.contents.parts[name][0]].shard].append(name)
@@ -134,7 +126,8 @@ class Conversion:
             metadata |= self._source.checkpoint.metadata[shard]
         for source_marker in (markers.KEY, HEADER_MARKER):
             metadata.pop(source_marker, None)
-        metadata |= {key: json.dumps(value) for key, value in marker.items()}
+        if markers.KEY in marker:
+            metadata[markers.KEY] = json.dumps(marker[markers.KEY])
         with path.open("wb") as file:
             writer = ShardWriter(file, entries, metadata)
             for name in names:
@@ -143,22 +136,21 @@ class Conversion:
 
     def write(self, path: Path) -> Report:
         checkpoint = self._source.checkpoint
-        self._report.left_out = destination.write(path, checkpoint, self._marker, self._write_file)
+        entries = self._convention.config_entries(self._selection.even)
+        self._report.left_out = destination.write(path, checkpoint, entries, self._write_file)
         self._report.warnings += file_warnings(checkpoint, path)
         self._advise(path)
         return self._report
 
     def _advise(self, path: Path) -> None:
         report, headers, selection = self._report, self._quantize.headers, self._selection
-        writer = self._convention.writer
-        if writer is comfyui:
-            shapes = {name: header.shape for name, header in headers.items()}
-            report.warnings += comfyui.warnings(shapes, report.format)
-            report.loading = comfyui.LOADING
+        is_model = "model_type" in self._source.checkpoint.config and (path / CONFIG).exists()
+        if self._convention.writer is comfyui:
+            report.loading = [comfyui.LOADING]
+        elif is_model:
+            report.warnings += advice.refused_by_servers(headers)
+            fault = self._convention.fault(selection.even)
+            report.loading = list(advice.loading_model(path, self._why_no_model, fault))
         else:
-            config = self._source.checkpoint.config
-            is_model = "model_type" in config and (path / CONFIG).exists()
-            if is_model:
-                report.warnings += advice.misread(headers, self._model, writer)
-            report.loading = advice.loading(path, is_model=is_model)
+            report.loading = [f"Load its tensors with ragtile.load({str(path)!r})."]
         report.warnings += advice.large_share_kept(headers, selection)

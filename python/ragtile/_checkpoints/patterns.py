@@ -1,5 +1,6 @@
 """What names and shapes tell about a tensor, where the model's class does not."""
 
+import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
@@ -12,9 +13,22 @@ _SENSITIVE = {
     "embedding": ("*emb*", "wte", "wpe", "shared.weight", "relative_attention_bias"),
     "output head": ("lm_head", "head", "output.weight", "score", "classifier", "final_layer"),
     "router": ("gate", "*router*", "shared_expert_gate"),
-    "servers build it unquantized": ("eh_proj", "indexer.weights_proj"),
+    "servers build it unquantized": ("eh_proj", "pre_projection", "indexer.weights_proj"),
+    "transformers would not find its scales": ("*weight.weight",),
     "RWKV rescales it in place": ("feed_forward.value",),
 }
+# In a draft (multi-token prediction) layer, what is outside these joins the two inputs.
+_DRAFT = ("*mtp*", "*nextn*")
+_SUBLAYERS = (
+    "*attn*",
+    "*attention*",
+    "*mlp*",
+    "*ffn*",
+    "*moe*",
+    "*expert*",
+    "feed_forward",
+    "mixer",
+)
 # These models' layers are transformers' Conv1D, which holds its weight transposed.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 # Servers multiply by each of these sets as one matrix.
@@ -40,7 +54,13 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 def sensitive_kind(name: str, *, is_linear: bool = False) -> str | None:
     """`is_linear` is what the model's class says. Such a layer is no norm, whatever its name."""
     kinds = (kind for kind, patterns in _SENSITIVE.items() if matches(name, patterns))
-    return next((kind for kind in kinds if not (is_linear and kind == "norm")), None)
+    is_draft_entry = matches(name, _DRAFT) and not matches(name, _SUBLAYERS)
+    other = "servers build it unquantized" if is_draft_entry else None
+    return next((kind for kind in kinds if not (is_linear and kind == "norm")), other)
+
+
+def is_one_expert(name: str) -> bool:
+    return bool(re.search(r"\.experts\.\d+\.\w+\.weight$", name))
 
 
 def is_layer(name: str, shape: Sequence[int]) -> bool:

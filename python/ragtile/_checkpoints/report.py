@@ -43,7 +43,7 @@ class Report:
     left_out: list[Path] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     calibration: str = ""
-    loading: str = ""
+    loading: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -75,4 +75,4 @@ class Report:
         counts = {row.name: math.prod(row.shape) for row in self.rows}
         share = sum(map(counts.__getitem__, errors)) / sum(counts.values())
         yield f"{share:.1%} of the weights are quantized."
-        yield printable(self.loading)
+        yield from map(printable, self.loading)

@@ -9,7 +9,7 @@ from ragtile._checkpoints.files import FLOAT_DTYPES
 from ragtile._checkpoints.patterns import matches
 from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.source import Source
-from ragtile._checkpoints.writers import gpt_oss
+from ragtile._checkpoints.writers import deepseek, gpt_oss
 from ragtile._checkpoints.writers.common import Writer
 from ragtile._tensor.formats import FP8_128X128
 
@@ -56,6 +56,7 @@ class Selection:
         kept: for each tensor that stays as it is, the reason.
         chosen: the others.
         transposed: the chosen stacks that are stored as `[E, K, N]` and become `[E, N, K]`.
+        even: for some of the chosen, the dimensions along which all blocks share their scale.
     """
 
     def __init__(
@@ -85,6 +86,9 @@ class Selection:
 
         self.chosen = [name for name in source.headers if name not in self.kept]
         self.transposed = turned - self.kept.keys()
+        matrices = (n for n in self.chosen if n in self._recipes and len(shapes[n]) == 2)
+        divided = {n: deepseek.evenly_divided(shapes[n]) for n in matrices if writer is deepseek}
+        self.even = {name: dims for name, dims in divided.items() if dims}
         if not self.chosen:
             counts = Counter(self.kept.values()).most_common()
             summary = "; ".join(f"{reason}: {count}" for reason, count in counts)
@@ -101,11 +105,25 @@ class Selection:
     def _check_patterns(self) -> None:
         for option, given in (("--include", self._include), ("--exclude", self._exclude)):
             for pattern in given:
-                if not any(self._matches(name, [pattern]) for name in self._source.headers):
-                    raise ValueError(
-                        f"{option} {pattern!r} matches no tensor; a pattern covers whole parts of "
-                        "a name, between dots, and may use *"
-                    )
+                if any(self._matches(name, [pattern]) for name in self._source.headers):
+                    continue
+                for tied, original in self._tied_weights().items():
+                    if matches(tied, [pattern]):
+                        raise ValueError(
+                            f"{option} {pattern!r} names {tied}, which is tied to {original} and "
+                            "has no tensor of its own; tied weights stay unquantized"
+                        )
+                raise ValueError(
+                    f"{option} {pattern!r} matches no tensor; a pattern covers whole parts of "
+                    "a name, between dots, and may use *"
+                )
+
+    def _tied_weights(self) -> dict[str, str]:
+        """For each weight that shares another's values, that other."""
+        if self._model:
+            return dict(self._model.model.all_tied_weights_keys)
+        is_tied = self._source.checkpoint.config.get("tie_word_embeddings")
+        return {"lm_head.weight": "the embedding"} if is_tied else {}
 
     def _matches(self, name: str, given: Sequence[str]) -> bool:
         """Users know a tensor by its stored name, or by its name in the model."""

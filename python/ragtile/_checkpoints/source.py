@@ -45,8 +45,8 @@ def cache_scheme(checkpoint: Checkpoint) -> Json | None:
     marker = markers.quantization_config(checkpoint) or {}
     if isinstance(scheme := marker.get("kv_cache_scheme"), dict):
         return _FP8_CACHE | scheme
-    has_scales = bool(marker) and any(map(is_cache_scale, checkpoint.tensors))
-    return dict(_FP8_CACHE) if has_scales or marker.get("kv_cache_quant_algo") == "FP8" else None
+    is_fp8 = scheme in ("static", "FP8") or marker.get("kv_cache_quant_algo") == "FP8"
+    return dict(_FP8_CACHE) if is_fp8 else None
 
 
 def _format_of(header: Weight) -> str | None:

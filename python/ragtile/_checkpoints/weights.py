@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import max_pool2d
 
 from ragtile._checkpoints.contents import Weight
 from ragtile._checkpoints.selection import Selection
@@ -14,12 +15,13 @@ from ragtile._checkpoints.source import Source
 from ragtile._checkpoints.writers.common import FP8_PER_TENSOR
 from ragtile._functional.quantize import dequantize, quantize
 from ragtile._tensor.checks import FLOATS
-from ragtile._tensor.formats import FP8_128X128, round_up
+from ragtile._tensor.formats import FORMATS, FP8_128X128, ceil_div, round_up
 from ragtile._tensor.quantized import Quantized
 from ragtile._tensor.rearrange import empty
 
 _PIECE_ELEMENTS = 1 << 19
 _FP8_MAX = 448
+_BLOCK = FORMATS[FP8_128X128].block_rows
 # As in `quantize`, but weights that readers fuse must share their global scale.
 _NVFP4_MAX = {"nearest": 6 * _FP8_MAX, "search": 6 * 256}
 
@@ -38,10 +40,11 @@ def _scale_for(amax: Tensor, limit: int) -> Tensor:
     return (amax / limit).clamp(min=torch.finfo(torch.float32).tiny).where(amax > 0, 1)
 
 
-def _with_one_scale(piece: Tensor, scale: Tensor) -> Quantized:
+def _with_scales(piece: Tensor, scales: Tensor) -> Quantized:
     q = empty(piece.shape, FP8_128X128, piece.device)
-    q.data.copy_((piece.float() / scale).clamp(-_FP8_MAX, _FP8_MAX))
-    q.scales.fill_(scale)
+    q.scales.copy_(scales)
+    steps = q.scales.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)
+    q.data.copy_((piece / steps[: len(piece), : piece.shape[1]]).clamp(-_FP8_MAX, _FP8_MAX))
     return q
 
 
@@ -91,7 +94,7 @@ class WeightQuantizer:
         shape = self.headers[name].shape
         length = max(_PIECE_ELEMENTS // math.prod(shape[1:]), 1)
         if len(shape) == 2:
-            length = round_up(length, 128)
+            length = round_up(length, _BLOCK)
         for number, piece in enumerate(self._source.pieces(name, length)):
             on_device = piece.to(self._device)
             _check_finite(name, on_device)
@@ -103,6 +106,19 @@ class WeightQuantizer:
         for start, piece in self._pieces(name):
             row_amax[start : start + len(piece)] = piece.abs().amax(-1)
         return row_amax.amax(-1)
+
+    def _shared_scales(self, name: str) -> Tensor | None:
+        """For an FP8 matrix whose blocks share their scale along some dimensions, each block's."""
+        dims = [-2, -1] if self._format == FP8_PER_TENSOR else self._selection.even.get(name)
+        if not dims:
+            return None
+        amax = torch.empty(
+            [ceil_div(size, _BLOCK) for size in self.headers[name].shape], dtype=torch.float32
+        )
+        for start, piece in self._pieces(name):
+            blocks = max_pool2d(piece.abs().float()[None], _BLOCK, ceil_mode=True)[0]
+            amax[start // _BLOCK :][: len(blocks)] = blocks
+        return _scale_for(amax.amax(dims, keepdim=True), _FP8_MAX).expand_as(amax)
 
     def global_scale(self, name: str) -> Tensor:
         if name not in self._global_scales:
@@ -126,13 +142,12 @@ class WeightQuantizer:
         """Fills `weight`, and gives each piece with what it became."""
         if weight.global_scale is not None:
             weight.global_scale.copy_(self.global_scale(name))
-        is_per_tensor = self._format == FP8_PER_TENSOR
-        one_scale = _scale_for(self._amax(name), _FP8_MAX) if is_per_tensor else None
+        shared = self._shared_scales(name)
         scale_rows = 0
         for start, piece in self._pieces(name):
             rows = slice(start, start + len(piece))
-            if one_scale is not None:
-                q = _with_one_scale(piece, one_scale.to(self._device))
+            if shared is not None:
+                q = _with_scales(piece, shared[scale_rows : ceil_div(rows.stop, _BLOCK)])
             else:
                 q = self._quantize_piece(name, piece, rows, weight.global_scale)
             weight.data[rows] = q.data

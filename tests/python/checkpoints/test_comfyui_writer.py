@@ -1,11 +1,11 @@
-"""What the converter keeps, writes and warns of for ComfyUI. These tests need no ComfyUI."""
+"""What the converter keeps, writes and refuses for ComfyUI. These tests need no ComfyUI."""
 
 import json
 
 import pytest
 import ragtile
 import torch
-from checkpoints import assert_same_bytes, convert, quantized_names, weight
+from checkpoints import assert_same_bytes, convert, quantized_names, run, weight
 from ragtile._checkpoints.writers import comfyui as writer
 from safetensors.torch import save_file
 
@@ -99,7 +99,7 @@ def test_only_a_checkpoints_diffusion_model_is_quantized(prefix, other, format):
     name = f"{other}.encoder.layers.0.mlp.fc1.weight"
     shapes = {f"{prefix}blocks.0.mlp.fc.weight": WHOLE, name: WHOLE}
     assert writer.obstacles(shapes, format) == {name: OTHER_PART}
-    assert writer.warnings(shapes, format) == []
+    writer.check(shapes)
 
 
 def test_the_report_gives_the_reason_and_include_does_not_override_it(tmp_path):
@@ -132,6 +132,9 @@ def test_fp8_is_stored_unpadded_with_one_scale(place):
     ("layer", "words"),
     [
         ("single_transformer_blocks.0.attn.to_q", "diffusers' tensor names"),
+        ("single_transformer_blocks.3.attn.to_qkv_mlp_proj", "diffusers' tensor names"),
+        ("transformer_blocks.0.norm1_context.linear", "diffusers' tensor names"),
+        ("encoder.layers.0.mlp.fc1", "a CLIP model"),
         ("down_blocks.0.resnets.0.time_emb_proj", "diffusers' tensor names"),
         ("text_model.encoder.layers.0.mlp.fc1", "a CLIP model"),
         ("vision_model.encoder.layers.0.mlp.fc1", "an image encoder"),
@@ -141,9 +144,13 @@ def test_fp8_is_stored_unpadded_with_one_scale(place):
         ("decoder.conv_in", "a VAE"),
     ],
 )
-def test_files_that_comfyui_misreads_are_warned_of(layer, words):
-    (sentence,) = writer.warnings({f"{layer}.weight": WHOLE}, "nvfp4")
-    assert words in sentence
+def test_what_comfyui_would_misread_is_refused(tmp_path, layer, words):
+    source = tmp_path / "in.safetensors"
+    save_file({f"{layer}.weight": weight(*WHOLE), "blocks.0.fc.weight": weight(*WHOLE)}, source)
+    result = run(source, tmp_path / "out.safetensors", "mxfp8 --target comfyui")
+    assert result.exit_code == 1
+    assert words in result.stderr
+    assert list(tmp_path.iterdir()) == [source]
 
 
 @pytest.mark.parametrize(
@@ -153,5 +160,8 @@ def test_files_that_comfyui_misreads_are_warned_of(layer, words):
         ["vision_model.encoder.layers.0.mlp.fc1", "model.layers.0.mlp.up_proj"],
     ],
 )
-def test_large_text_encoders_get_no_warning(layers):
-    assert writer.warnings({f"{layer}.weight": (4096, 4096) for layer in layers}, "nvfp4") == []
+def test_large_text_encoders_are_converted(tmp_path, layers):
+    source, result = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    save_file({f"{layer}.weight": weight(4096, 32) for layer in layers}, source)
+    convert(source, result, "fp8 --target comfyui")
+    assert f"{layers[-1]}.weight" in quantized_names(ragtile.load(result))

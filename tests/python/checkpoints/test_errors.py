@@ -165,5 +165,5 @@ def test_an_interrupted_run_never_looks_finished(source, tmp_path, monkeypatch):
     assert run(source, tmp_path / "out", "nvfp4").exit_code == 130
     assert contents(tmp_path) == before
     left_by_a_kill = at_interruption.keys() - before.keys()
-    assert len(left_by_a_kill) == 3
+    assert len(left_by_a_kill) == 4
     assert all(path.startswith("out.partial-") and ".json" not in path for path in left_by_a_kill)

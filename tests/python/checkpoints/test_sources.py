@@ -39,7 +39,7 @@ def sharded(tmp_path):
 def warnings_of(source, out):
     result = run(source, out, "nvfp4")
     assert result.exit_code == 0, result.stderr
-    return "\n".join(re.findall(r"(?m)^warning: (?!transformers may).*", result.stdout))
+    return "\n".join(re.findall(r"(?m)^warning: .*", result.stdout))
 
 
 def error_of(source, out):

@@ -32,20 +32,28 @@ def test_a_large_share_that_was_kept_is_explained(tmp_path):
 
 
 def test_a_model_that_transformers_does_not_know_is_said_to_be_converted_by_name(tmp_path):
-    warning, _, loading = summary(
+    _, by_name, refusal, loading = summary(
         tmp_path, {"a.weight": weight(4, 32)}, "mxfp4", {"model_type": "x"}
     )
-    assert warning.startswith("warning: transformers may misread the result: layers were chosen by")
-    assert "does not know the type 'x'" in warning
+    assert by_name.startswith("Layers were chosen by their names alone")
+    assert "'x'" in by_name
+    assert refusal.startswith("transformers' own loader will refuse the result")
     assert loading.endswith(f"transformers.from_pretrained('{tmp_path}/out').")
 
 
 @pytest.mark.parametrize(("format", "rows"), [("fp8_1x128", 128), ("fp8_128x128", 64)])
-def test_what_servers_misread_is_warned_of(tmp_path, format, rows):
+def test_it_says_what_servers_will_refuse(tmp_path, format, rows):
     lines = summary(tmp_path, {"q_proj.weight": weight(rows, 128)}, format, {"model_type": "x"})
-    assert lines[1].startswith("warning: vLLM and SGLang can fail on or silently misread")
+    assert lines[0].startswith("warning: vLLM and SGLang will refuse")
 
 
-def test_a_prediction_layers_projection_is_kept(tmp_path):
-    tensors = {"layers.61.eh_proj.weight": weight(1, 128), "a.weight": weight(3, 128)}
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *("model.layers.61.eh_proj", "mtp.fc", "mtp.fc_hidden", "mtp.0.e_proj", "mtp.0.h_proj"),
+        *("model.mtp_layers.0.input_proj", "model.mtp_linear_proj.0"),
+    ],
+)
+def test_a_draft_layer_is_quantized_except_for_its_entry_projection(tmp_path, layer):
+    tensors = {f"{layer}.weight": weight(1, 128), "mtp.0.self_attn.q_proj.weight": weight(3, 128)}
     assert summary(tmp_path, tensors, "fp8_128x128")[0].startswith("75.0%")

@@ -3,6 +3,7 @@
 import pytest
 import ragtile
 import torch
+import transformers
 from checkpoints import convert, quantized_names
 from ragtile.integrations.transformers import from_pretrained
 from sweep import FORMATS, assert_runs_as, check, decoded_model
@@ -50,14 +51,36 @@ def is_stack(name):
         ("llava", {}, "nvfp4 --exclude vision_tower"),
         ("qwen2_5_vl", {}, "nvfp4"),
         *((kind, {}, "mxfp4") for kind in ("whisper", "bert", "biogpt", "llama4_text", "gpt_oss")),
+        ("gpt_oss", {}, "mxfp4 --exclude layers.0"),
         ("deepseek_v32", {"kv_lora_rank": 96, "v_head_dim": 32}, "fp8_128x128"),
+        ("llama", {"intermediate_size": 192}, "fp8_128x128"),
+        ("llama", {}, "fp8_1x128"),
+        ("llama", {}, "fp8_128x128 --include embed_tokens --include lm_head"),
+        ("llama", {}, "nvfp4 --include embed_tokens --include lm_head"),
         ("qwen3_moe", {}, "fp8_128x128"),
+        ("qwen3_moe", {"moe_intermediate_size": 192}, "fp8_128x128"),
+        ("qwen3_moe", {}, "fp8_128x128 --exclude layers.0"),
+        ("qwen3_moe", {}, "nvfp4 --exclude experts"),
+        ("granitemoe", {}, "mxfp4 --exclude block_sparse_moe"),
+        ("longt5", {}, "fp8_128x128"),
         ("falcon", {}, "mxfp8"),
     ],
 )
-def test_stock_transformers_reads_the_result(tmp_path, monkeypatch, kind, changes, options):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # Its GPU kernels are downloads.
-    assert check(*saved(kind, tmp_path, **changes), options) == "right"
+def test_stock_transformers_reads_the_result(tmp_path, kind, changes, options):
+    assert check(*saved(kind, tmp_path, **changes), options).partition(":")[0] == "right"
+
+
+@pytest.mark.skipif(transformers.__version__.startswith("5.17"), reason="it raises by itself")
+@pytest.mark.parametrize(("kind", "format"), [("t5", "mxfp4"), ("gemma3", "nvfp4")])
+def test_stock_transformers_reads_layers_that_are_initialized_by_name(tmp_path, kind, format):
+    assert check(*saved(kind, tmp_path), format) == "right"
+
+
+@pytest.mark.parametrize("format", ["fp8_128x128", "mxfp4"])
+def test_stock_transformers_reads_experts_whose_source_has_stacks(tmp_path, format):
+    model = tiny_model("qwen3_moe")
+    model.save_pretrained(tmp_path / "in", save_original_format=False)
+    assert check(type(model), tmp_path / "in", tmp_path / "out", format) == "right"
 
 
 @pytest.mark.parametrize(
@@ -65,18 +88,17 @@ def test_stock_transformers_reads_the_result(tmp_path, monkeypatch, kind, change
     [
         ("qwen3_moe", {}, "nvfp4"),
         ("qwen3_moe", {}, "mxfp8"),
-        ("qwen3_moe", {}, "mxfp4 --exclude experts"),
-        ("granitemoe", {}, "fp8_128x128"),
-        ("granitemoe", {}, "mxfp4"),
+        ("qwen3_moe", {"hidden_size": 256}, "fp8_1x128"),
+        ("qwen3_moe", {}, "mxfp4 --exclude layers.0"),
+        *(("granitemoe", {}, format) for format in ("fp8_128x128", "fp8_1x128", "nvfp4")),
         ("qwen3_vl_moe", {}, "nvfp4"),
-        ("llama", {"intermediate_size": 192}, "fp8_128x128"),
-        ("nemotron_h", {}, "nvfp4"),
-        ("t5", {}, "mxfp4"),
-        ("olmo_hybrid", {}, "mxfp4"),
+        ("llama", {"intermediate_size": 320}, "fp8_128x128"),
+        ("nomic_bert", {}, "mxfp8"),
+        ("hrm_text", {}, "fp8_128x128"),
     ],
 )
-def test_what_stock_transformers_misreads_is_warned_of(tmp_path, kind, changes, options):
-    assert check(*saved(kind, tmp_path, **changes), options).partition(":")[0].endswith("warned")
+def test_stock_transformers_refuses_what_it_would_misread(tmp_path, kind, changes, options):
+    assert check(*saved(kind, tmp_path, **changes), options).startswith("refused")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy
 import pytest
 import ragtile
-from checkpoints import convert, quantized_names, values
+from checkpoints import convert, quantized_names, run, values
 from comfyui_architectures import ARCHITECTURES, FLUX, unet
 from comfyui_process import running_comfyui
 from ragtile._checkpoints.readers.comfyui import padded_data_shape
@@ -116,7 +116,7 @@ def test_the_node_says_that_it_is_active_and_decodes(comfyui, original, tmp_path
     assert distance(samples, expected) < 1e-5
 
 
-def test_diffusers_names_work_only_unquantized_and_are_warned_of(comfyui, original, tmp_path):
+def test_diffusers_names_work_only_unquantized_and_are_refused(comfyui, original, tmp_path):
     (source, unquantized), tiny = original("Flux"), TINY["Flux"]
     tensors, renamed = load_file(source), {}
     for theirs, (ours, rows) in comfyui("flux_names_in_diffusers", tiny.options).items():
@@ -126,14 +126,9 @@ def test_diffusers_names_work_only_unquantized_and_are_warned_of(comfyui, origin
         renamed[key] = renamed[key].roll(len(renamed[key]) // 2, 0)
     source, result = tmp_path / "source.safetensors", tmp_path / "result.safetensors"
     save_file(renamed, source)
-    convert(source, result, "mxfp8 --target comfyui")
 
     assert distance(comfyui("sample", source, *tiny.inputs())[0], unquantized) < 1e-5
-    samples, _, formats = comfyui("sample", result, *tiny.inputs())
-    assert formats == {}
-    assert distance(samples, unquantized) > 0.5
-    shapes = {key: tensor.shape for key, tensor in renamed.items()}
-    assert "diffusers' tensor names" in writer.warnings(shapes, "mxfp8")[0]
+    assert "diffusers' tensor names" in run(source, result, "mxfp8 --target comfyui").stderr
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -141,7 +136,7 @@ def test_every_architecture_is_detected_as_before(comfyui, name):
     shapes, linear = comfyui("describe", name, ARCHITECTURES[name])
     detected = comfyui("detect", shapes)
     assert detected is not None
-    assert writer.warnings(shapes, "nvfp4") == []
+    writer.check(shapes)
 
     for format in FORMATS:
         quantized = shapes.keys() - writer.obstacles(shapes, format).keys()

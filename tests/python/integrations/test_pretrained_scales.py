@@ -73,7 +73,7 @@ def test_stock_transformers_reads_what_is_saved(tmp_path, monkeypatch, strategy)
     requantize(out, lambda _: strategy)
     from_pretrained(out).save_pretrained(tmp_path / "saved")
     assert strategies(tmp_path / "saved") == {strategy}
-    assert misreading(decoded_model(model_class, source, out), tmp_path / "saved", "mxfp8") is None
+    assert misreading(decoded_model(model_class, source, out), tmp_path / "saved") is None
 
 
 def test_experts_of_every_granularity_share_one_stack(tmp_path):

@@ -3,29 +3,38 @@
 As a script, it covers every architecture that can be built tiny, or else those that are named.
 """
 
+import argparse
 import contextlib
+import gc
+import json
 import logging
+import multiprocessing
 import shutil
 import sys
 import tempfile
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import pytest
 import ragtile
 import torch
 import transformers
-from checkpoints import run, stored, values
+from checkpoints import marker, run, stored, values, write_json
+from fp8_kernels import decoded, fp8_path
 from ragtile.integrations.transformers import from_pretrained
 from safetensors.torch import save_file
 from tiny_models import CLASSES, logits, tiny_model, typical_error
 
 FORMATS = ("fp8_128x128", "mxfp8", "mxfp4", "nvfp4")
+ADVICE = "ragtile.integrations.transformers.from_pretrained"
 
 
 def tolerance(format):
-    """Block FP8 also rounds the activations to FP8, and the other formats round them to BF16."""
-    return 0.15 if format == "fp8_128x128" else 0.03
+    """The fp8 formats also round the activations to FP8, and the others round them to BF16."""
+    return 0.15 if format.startswith("fp8") else 0.03
 
 
 def _restacked(weights, name):
@@ -63,6 +72,8 @@ def held_weight(model, name):
     if own == "gate_up_proj" and hasattr(module, "gate_proj_data"):
         return torch.cat([values(module.gate_proj), values(module.up_proj)], 1)
     weight = getattr(module, own)
+    if hasattr(module, f"{own}_scale_inv"):
+        return decoded(weight, getattr(module, f"{own}_scale_inv"))
     return values(weight) if isinstance(weight, ragtile.Quantized) else weight
 
 
@@ -81,18 +92,70 @@ def assert_runs_as(model, expected, format, rtol=0):
     assert_same_weights(model, expected, rtol)
 
 
-def misreading(expected, folder, format):
-    """How stock transformers fails on the folder, if it does."""
-    try:
+def _first_line(error):
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
+
+
+def _check_decoding(expected, folder):
+    with fp8_path(keeps_fp8=False):
         model = type(expected).from_pretrained(folder, dtype=torch.bfloat16)
+    if any(name.endswith("weight_scale") for name in model.state_dict()):
         with contextlib.suppress(RuntimeError):  # Some models run only in FP32.
             logits(model)  # The first call decodes compressed-tensors' weights, to BF16.
-        for buffer in model.buffers():  # compressed-tensors hides these from a cast.
-            buffer.data = buffer.data.float() if buffer.is_floating_point() else buffer.data
-        assert_runs_as(torch.nn.Module.float(model), expected, format, rtol=2**-6)
-    except Exception as error:
-        return f"{type(error).__name__}: {error}".splitlines()[0]
-    return None
+    for buffer in model.buffers():  # compressed-tensors hides these from a cast.
+        buffer.data = buffer.data.float() if buffer.is_floating_point() else buffer.data
+    assert_runs_as(torch.nn.Module.float(model), expected, "bfloat16", rtol=2**-6)
+
+
+def _check_gpu_path(expected, folder):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with fp8_path(keeps_fp8=True):
+        model = type(expected).from_pretrained(folder, dtype=torch.float32, device_map=device)
+        assert_runs_as(model, expected, "bfloat16", rtol=2**-6)
+
+
+def _is_fp8(folder):
+    return marker(folder)["quant_method"] == "fp8"
+
+
+def _problems(expected, folder):
+    """For each way in which stock transformers loads the folder, how it fails, if it does."""
+    checks = {"when decoded": _check_decoding}
+    if _is_fp8(folder):
+        checks["on the GPU path"] = _check_gpu_path
+    problems = dict.fromkeys(checks)
+    for path, check_path in checks.items():
+        try:
+            check_path(expected, folder)
+        except Exception as error:
+            problems[path] = f"{path}, {_first_line(error)}"
+    return problems
+
+
+def misreading(expected, folder):
+    return next(filter(None, _problems(expected, folder).values()), None)
+
+
+def stock_outcome(expected, folder):
+    """Stock transformers must be right, or must raise with advice."""
+    config = json.loads((folder / "config.json").read_text())
+    if "transformers_weights" not in config:
+        problem = misreading(expected, folder)
+        assert not problem, f"transformers is wrong, and gives no advice: {problem}"
+        is_decoded = _is_fp8(folder) and "dequantize" in marker(folder)
+        return "right: decoded on a GPU too" if is_decoded else "right"
+    with pytest.raises(ValueError, match=ADVICE):
+        type(expected).from_pretrained(folder)
+    with tempfile.TemporaryDirectory() as unmarked:
+        shutil.copytree(folder, unmarked, dirs_exist_ok=True)
+        reason = config.pop("transformers_weights").partition("misread ")[2]
+        config["quantization_config"]["dequantize"] = not _is_fp8(folder)
+        write_json(Path(unmarked, "config.json"), config)
+        problems = _problems(expected, Path(unmarked))
+    wrong = {path: problem for path, problem in problems.items() if problem}
+    if len(wrong) == len(problems):
+        return f"refused: {reason} {wrong}"
+    return f"refused, though right {' and '.join(sorted(problems.keys() - wrong))}: {reason}"
 
 
 def _rounded_to_fp8(_, inputs):
@@ -101,26 +164,24 @@ def _rounded_to_fp8(_, inputs):
     return values(ragtile.quantize(x.reshape(-1, x.shape[-1]), "fp8_1x128")).view(x.shape)
 
 
-def check(model_class, source, converted, options):
-    """Returns how stock transformers fared. It may be wrong only if the report says so."""
+def check(model_class, source, converted, options, *, only_stock=False):
+    """Returns how stock transformers fared."""
     format, result = options.split()[0], run(source, converted, options)
-    if "has nothing to quantize" in result.stderr:
+    if "has nothing to quantize" in result.stderr or "matches no tensor" in result.stderr:
         return "nothing to quantize"
     assert result.exit_code == 0, result.stderr
-    assert "by their names alone" not in result.stdout
+    assert "Layers were chosen by their names" not in result.stdout
     expected = decoded_model(model_class, source, converted)
+    outcome = stock_outcome(expected, converted)
+    if only_stock:
+        return outcome
     ours = from_pretrained(converted)
     assert type(ours) is model_class
-    problem = misreading(expected, converted, format)
-    for name, layer in ours.named_modules() if format == "fp8_128x128" else ():
+    for name, layer in ours.named_modules() if format.startswith("fp8") else ():
         if isinstance(layer, ragtile.nn.QuantizedLinear):
             expected.get_submodule(name).register_forward_pre_hook(_rounded_to_fp8)
     assert_runs_as(ours, expected, format)
-    is_warned = "\nwarning: transformers " in result.stdout
-    assert is_warned or not problem, f"transformers is wrong with no warning: {problem}"
-    if problem:
-        return f"wrong, and warned: {problem}"
-    return "right, but warned" if is_warned else "right"
+    return outcome
 
 
 def _saved_tiny(kind, folder):
@@ -134,26 +195,47 @@ def _saved_tiny(kind, folder):
     return type(model) if error < 1e-4 else None
 
 
-def main(kinds):
+def _outcomes(arguments, kind):
+    """For each of the formats, or none if the architecture cannot be built."""
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
+    gc.collect()
+    gc.freeze()  # transformers collects after each load, which takes longer than the load.
+    torch.manual_seed(0)
+    outcomes = {}
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "in")
+        model_class = _saved_tiny(kind, source)
+        for number, options in enumerate((arguments.format or FORMATS) if model_class else ()):
+            paths = source, Path(folder, str(number))
+            try:
+                outcomes[options] = check(
+                    model_class, *paths, options, only_stock=arguments.only_stock
+                )
+            except Exception as error:
+                outcomes[options] = f"FAILED: {_first_line(error)}"
+    return outcomes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", default=sorted(CLASSES))
+    parser.add_argument("--format", action="append", help="with any options after it; repeatable")
+    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--only-stock", action="store_true", help="skip ragtile's own loader")
+    arguments = parser.parse_args()
     counts = Counter()
-    for kind in kinds or sorted(CLASSES):
-        torch.manual_seed(0)
-        with tempfile.TemporaryDirectory() as folder:
-            model_class = _saved_tiny(kind, Path(folder, "in"))
-            counts["architectures" if model_class else "architectures not built"] += 1
-            for format in FORMATS if model_class else ():
-                try:
-                    outcome = check(model_class, Path(folder, "in"), Path(folder, format), format)
-                except Exception as error:
-                    outcome = f"FAILED: {type(error).__name__}: {error}".splitlines()[0]
-                print(kind, format, outcome, flush=True)
+    with ProcessPoolExecutor(arguments.processes, multiprocessing.get_context("spawn")) as pool:
+        results = pool.map(partial(_outcomes, arguments), arguments.kinds)
+        for kind, outcomes in zip(arguments.kinds, results, strict=True):
+            counts["architectures" if outcomes else "architectures not built"] += 1
+            for options, outcome in outcomes.items():
+                print(kind, options, outcome, flush=True)
                 counts[outcome.partition(":")[0]] += 1
     print(f"transformers {transformers.__version__}:", dict(counts))
     return bool(counts["FAILED"])
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

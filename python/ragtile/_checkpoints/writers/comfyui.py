@@ -9,7 +9,7 @@ from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.readers import comfyui
 from ragtile._checkpoints.readers.comfyui import MARKER, padded_data_shape
 from ragtile._checkpoints.readers.common import layer_of
-from ragtile._checkpoints.writers import comfyui_layers, comfyui_warnings
+from ragtile._checkpoints.writers import comfyui_layers, comfyui_refusals
 from ragtile._checkpoints.writers.common import FP8_PER_TENSOR, Layers, Shapes, Tensors
 from ragtile._tensor.quantized import Quantized
 
@@ -21,7 +21,7 @@ LOADING = (
     "models/text_encoders for Load CLIP."
 )
 
-warnings = comfyui_warnings.warnings
+check = comfyui_refusals.check
 
 
 def layout(format: str) -> dict[str, str]:

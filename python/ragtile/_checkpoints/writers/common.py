@@ -15,6 +15,7 @@ Shapes = Mapping[str, Sequence[int]]
 FP8_PER_TENSOR = "fp8"
 # The cases of fp8_1x128 that a marker tells apart, under compressed-tensors' names.
 PER_CHANNEL, PER_TENSOR = "channel", "tensor"
+UNQUANTIZED = "unquantized"
 
 
 def scheme_of(weight: Quantized) -> str:
@@ -31,6 +32,7 @@ class Layers(NamedTuple):
     quantized: Mapping[str, str]  # with each one's `scheme_of`
     kept: Sequence[str]
     quantized_embeddings: Sequence[str]
+    converted_scheme: str | None  # that of the layers which transformers joins or splits
 
 
 class Writer(Protocol):

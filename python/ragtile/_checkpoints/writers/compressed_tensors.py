@@ -12,11 +12,21 @@ from ragtile._checkpoints.readers.compressed_tensors import (
     has_joined_halves,
 )
 from ragtile._checkpoints.readers.deepseek import BLOCK
-from ragtile._checkpoints.writers.common import PER_CHANNEL, PER_TENSOR, Layers, Shapes, Tensors
+from ragtile._checkpoints.source import is_four_bit
+from ragtile._checkpoints.writers.common import (
+    PER_CHANNEL,
+    PER_TENSOR,
+    UNQUANTIZED,
+    Layers,
+    Shapes,
+    Tensors,
+)
 from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
 from ragtile._tensor.quantized import Quantized, global_scale_column, is_per_tensor
 
 NAME = compressed_tensors.NAME
+# transformers reads what it joins by the first group whose pattern has the word "experts".
+_NO_LAYER = "re:^no layer: this group lets transformers load unquantized experts$"
 
 
 def layout(format: str) -> dict[str, str]:
@@ -67,7 +77,9 @@ def _group(format: str, targets: list[str]) -> Json:
 
 
 def marker(layers: Layers) -> Json:
-    formats = sorted(set(layers.quantized.values()))
+    # Without such a pattern, it reads what it joins by the first group.
+    schemes = set(layers.quantized.values())
+    formats = sorted(schemes, key=lambda own: (own != layers.converted_scheme, own))
     if len(formats) == 1:
         groups = [_group(formats[0], ["Linear", *layers.quantized_embeddings])]
     else:
@@ -75,9 +87,11 @@ def marker(layers: Layers) -> Json:
             _group(own, [layer for layer, found in layers.quantized.items() if found == own])
             for own in formats
         ]
+    if layers.converted_scheme == UNQUANTIZED and is_four_bit(formats[0]):
+        groups.append(_group(PER_CHANNEL, [_NO_LAYER]))  # In 4 bits it would drop plain tensors.
     return {
         "quant_method": NAME,
-        "format": groups[0]["format"] if len(groups) == 1 else "mixed-precision",
+        "format": groups[0]["format"] if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": list(layers.kept),

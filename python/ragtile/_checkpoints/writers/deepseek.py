@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.readers.deepseek import BLOCK
 from ragtile._checkpoints.writers.common import Layers, Shapes, Tensors
+from ragtile._tensor.formats import ceil_div
 from ragtile._tensor.quantized import Quantized
 
 NAME = "DeepSeek"
@@ -18,6 +19,15 @@ def layout(format: str) -> dict[str, str]:
 
 def obstacles(shapes: Shapes, format: str) -> dict[str, str]:
     return {}
+
+
+def evenly_divided(shape: Sequence[int]) -> list[int]:
+    """The dimensions that end in a partial block, and that transformers cuts into equal ones.
+
+    It infers a block's size from the number of scales, so it is right only if those are equal.
+    """
+    sizes = {dim: (shape[dim], ceil_div(shape[dim], BLOCK[dim])) for dim in (-2, -1)}
+    return [d for d, (size, n) in sizes.items() if n > 1 and size % BLOCK[d] and not size % n]
 
 
 def pack(name: str, weight: Quantized) -> Tensors:

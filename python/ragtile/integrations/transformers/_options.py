@@ -1,6 +1,6 @@
 """`RagtileConfig`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from transformers.quantizers import register_quantization_config
@@ -52,8 +52,8 @@ class RagtileConfig(QuantizationConfigMixin):  # type: ignore[misc]
         )
         self.marker: Json = {}
 
-    def mark(self, convention: Convention) -> None:
-        entries = convention.config_entries()
+    def mark(self, convention: Convention, even: Container[str] = ()) -> None:
+        entries = convention.config_entries(even)
         self.marker, self.refusal = entries[KEY], entries.get(REFUSAL_KEY)
 
     def to_dict(self) -> Json:

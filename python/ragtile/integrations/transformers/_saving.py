@@ -16,6 +16,7 @@ from transformers.utils.hub import create_and_tag_model_card
 from ragtile._checkpoints.architecture import Architecture
 from ragtile._checkpoints.convention import REFUSAL_KEY
 from ragtile._checkpoints.markers import KEY
+from ragtile._checkpoints.misreadings import evenly_scaled
 from ragtile._checkpoints.replacement import replacing
 from ragtile.integrations.transformers._implementation import uses_ragtile
 from ragtile.integrations.transformers._options import RagtileConfig
@@ -61,7 +62,7 @@ def _packed(
     for name, weight in weights.items():
         tensors |= convention.pack(name, weight)
     marked = copy.copy(getattr(model.config, KEY, None) or RagtileConfig())
-    marked.mark(convention)
+    marked.mark(convention, evenly_scaled(weights))
     return _apart(tensors), marked
 
 

@@ -1,0 +1,90 @@
+"""What `ragtile quantize` writes by default, each with a twin that holds its values in BF16.
+
+An engine loads both, and stops before its kernels repack the weights. They must then be equal.
+"""
+
+import json
+from types import SimpleNamespace
+
+import ragtile
+import torch
+import transformers
+from ragtile._cli import app
+from safetensors.torch import save_file
+from typer.testing import CliRunner
+
+_COMMON = {
+    "vocab_size": 128,
+    "hidden_size": 256,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "num_experts_per_tok": 2,
+}
+_MODELS = {
+    "llama": {},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 128},
+    "granitemoe": {"num_local_experts": 4},
+}
+
+
+class Loaded(BaseException):
+    """Stops an engine, and carries its weights."""
+
+
+@torch.no_grad()
+def convert(kind, options, root, **sizes):
+    """The converted folder, and its twin."""
+    config = transformers.AutoConfig.for_model(kind, **_COMMON | _MODELS[kind] | sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for parameter in model.parameters():  # Uneven rows, so that a misplaced scale shows.
+        if parameter.dim() > 1:
+            size = 0.08 if parameter.dim() == 3 else 0.04
+            parameter.normal_(0, size).mul_(torch.rand(*parameter.shape[:-1], 1) + 0.4)
+    model.get_input_embeddings().weight.normal_()
+    model.save_pretrained(root / "twin")
+    arguments = ["quantize", str(root / "twin"), str(root / "out"), "--format", *options.split()]
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code == 0, result.output
+    values = {
+        name: ragtile.dequantize(weight) if isinstance(weight, ragtile.Quantized) else weight
+        for name, weight in ragtile.load(root / "out").items()
+    }
+    save_file(values, root / "twin/model.safetensors")
+    return SimpleNamespace(folder=root / "out"), SimpleNamespace(folder=root / "twin")
+
+
+def has_refusal(checkpoint):
+    return "transformers_weights" in json.loads((checkpoint.folder / "config.json").read_text())
+
+
+def _decoded(parts, name):
+    data = parts.pop(name) if name in parts else parts.pop(f"{name}_packed")
+    if f"{name}_scale_inv" in parts:
+        q = ragtile.Quantized(data, parts.pop(f"{name}_scale_inv"), "fp8_128x128")
+    elif f"{name}_global_scale" in parts:
+        inverse = parts.pop(f"{name}_global_scale").view(*data.shape[:-2], -1)
+        assert (inverse == inverse[..., :1]).all()  # Engines take one for all that they fuse.
+        scales = parts.pop(f"{name}_scale")
+        q = ragtile.Quantized(data, scales, "nvfp4", global_scale=1 / inverse[..., 0])
+    else:
+        scales = parts.pop(f"{name}_scale").view(torch.float8_e8m0fnu)
+        q = ragtile.Quantized(data, scales, "mxfp4" if data.dtype == torch.uint8 else "mxfp8")
+    return ragtile.dequantize(q)
+
+
+def weights_of(model):
+    """An engine's matrices, decoded."""
+    parts = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    for name in [name for name in parts if name.endswith(("weight_scale", "weight_scale_inv"))]:
+        weight = name.rpartition("_scale")[0]
+        parts[weight] = _decoded(parts, weight)
+    return {name: part for name, part in parts.items() if name.endswith("weight")}
+
+
+def assert_same(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, wanted in expected.items():
+        torch.testing.assert_close(actual[name], wanted, rtol=2**-7, atol=0, msg=name)

@@ -1,0 +1,87 @@
+"""vLLM's own loader on what the converter writes."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import ragtile
+import torch
+import transformers
+from converted_models import Loaded, assert_same, convert, has_refusal, weights_of
+from tiny_checkpoints import Checkpoint
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.quantization.online import requantization
+from vllm.plugins import load_general_plugins
+from whole_engine import engine, generate
+
+FORMATS = ["fp8_128x128", "mxfp8", "mxfp4", "nvfp4"]
+
+
+def _stop(model, *_):
+    raise Loaded(weights_of(model))
+
+
+@contextlib.contextmanager
+def _without_the_plug_in():
+    load_general_plugins()
+    stock = RoutedExperts._get_quant_method.__wrapped__
+    with mock.patch.object(RoutedExperts, "_get_quant_method", stock):
+        yield
+
+
+def loaded(checkpoint):
+    """vLLM chooses no kernel here, because most of them need a GPU."""
+    repack = "vllm.model_executor.model_loader.base_loader.process_weights_after_loading"
+    try:
+        with (
+            mock.patch(repack, _stop),
+            requantization.skip_checkpoint_backend_selection(),
+            pytest.raises(Loaded) as stopped,
+            engine(checkpoint),
+        ):
+            pass
+    finally:
+        with mock.patch("gc.collect"):
+            cleanup_dist_env_and_memory()
+    return stopped.value.args[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, format) for kind in ("llama", "qwen3_moe", "granitemoe") for format in FORMATS),
+        ("qwen3_moe", "nvfp4 --exclude experts"),
+        ("granitemoe", "mxfp8 --exclude layers.0"),
+        ("granitemoe", "fp8_128x128 --exclude layers.0"),
+    ],
+)
+def test_vllm_loads_every_weight(tmp_path, kind, options):
+    converted, twin = convert(kind, options, tmp_path)
+    with _without_the_plug_in():
+        expected = loaded(twin)
+        assert_same(loaded(converted), expected)
+    assert_same(loaded(converted), expected)
+
+
+@pytest.mark.parametrize("format", ["fp8_128x128", "nvfp4"])
+def test_granite_runs_though_transformers_refuses_it(tmp_path, format):
+    converted, twin = convert("granitemoe", f"{format} --exclude self_attn", tmp_path)
+    assert has_refusal(converted)
+    model = transformers.AutoModelForCausalLM.from_pretrained(twin.folder, dtype=torch.float32)
+    with engine(converted) as llm, mock.patch("ragtile.moe", wraps=ragtile.moe) as moe:
+        Checkpoint(converted.folder, model).assert_matches(*generate(llm))
+    assert moe.called
+
+
+@pytest.mark.parametrize(
+    ("format", "sizes", "words"),
+    [
+        ("fp8_1x128", {}, "num_bits"),
+        ("fp8_128x128", {"intermediate_size": 192}, "exceeds dimension"),
+    ],
+)
+def test_vllm_refuses_what_the_report_says(tmp_path, format, sizes, words):
+    converted, _ = convert("llama", format, tmp_path, **sizes)
+    with pytest.raises((AttributeError, RuntimeError), match=words):
+        loaded(converted)
