@@ -10,6 +10,8 @@ from ragtile._checkpoints import markers, misreadings, patterns, stacks
 from ragtile._checkpoints.contents import Weight
 from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.readers.common import layer_of
+from ragtile._checkpoints.refusal import REFUSAL_KEY as REFUSAL_KEY
+from ragtile._checkpoints.refusal import refusal
 from ragtile._checkpoints.source import Headers
 from ragtile._checkpoints.writers import comfyui, compressed_tensors, deepseek, gpt_oss
 from ragtile._checkpoints.writers.common import Layers, Tensors, Writer, scheme_of
@@ -20,17 +22,6 @@ from ragtile._tensor.rearrange import transposed
 
 if TYPE_CHECKING:
     from ragtile._checkpoints.architecture import Architecture
-
-# transformers takes this entry of config.json for a file's name, and quotes it as it raises.
-REFUSAL_KEY = "transformers_weights"
-
-
-def _refusal(reason: str) -> Json:
-    return {
-        REFUSAL_KEY: "[This is no file name.] Install ragtile, and load this model with "
-        "ragtile.integrations.transformers.from_pretrained(name). transformers' own loader is "
-        f"stopped, because it could misread {reason}."
-    }
 
 
 def writer_for(format: str, target: str) -> Writer:
@@ -187,7 +178,7 @@ class Convention:
     def config_entries(self, even: Container[str] = ()) -> Json:
         """What config.json gains."""
         marker, fault = self.marker(), self.fault(even)
-        return ({markers.KEY: marker} if marker else {}) | (_refusal(fault) if fault else {})
+        return ({markers.KEY: marker} if marker else {}) | (refusal(fault) if fault else {})
 
     def _layers(self) -> Layers:
         """Servers know a layer by its stored name, and transformers by its name in the model."""

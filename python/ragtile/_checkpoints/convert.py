@@ -13,9 +13,10 @@ from rich.progress import Progress
 from ragtile._checkpoints import advice, destination, markers
 from ragtile._checkpoints.contents import Contents
 from ragtile._checkpoints.convention import Convention, writer_for
-from ragtile._checkpoints.file_warnings import file_warnings
+from ragtile._checkpoints.file_warnings import file_warnings, is_one_of_several
 from ragtile._checkpoints.files import CONFIG, Checkpoint, Json
 from ragtile._checkpoints.readers.comfyui import HEADER_MARKER
+from ragtile._checkpoints.refusal import refusal
 from ragtile._checkpoints.report import Report, Row
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.shard import Entry, ShardWriter
@@ -137,6 +138,8 @@ class Conversion:
     def write(self, path: Path) -> Report:
         checkpoint = self._source.checkpoint
         entries = self._convention.config_entries(self._selection.even)
+        if "model_type" in checkpoint.config and is_one_of_several(checkpoint):
+            entries |= refusal("one shard as the whole model")
         self._report.left_out = destination.write(path, checkpoint, entries, self._write_file)
         self._report.warnings += file_warnings(checkpoint, path)
         self._advise(path)

@@ -11,7 +11,10 @@ from ragtile._checkpoints.files import Checkpoint
 _NEAR_MISSES = (".safetensor", ".sft")
 
 
-def _is_one_of_several(shard: Path) -> bool:
+def is_one_of_several(source: Checkpoint) -> bool:
+    """Whether a lone shard was opened in place of its model."""
+    if source.shards != [shard := source.path]:
+        return False
     if layout.is_numbered_shard(shard.name):
         return True
     for index in shard.parent.glob("*.safetensors*.json"):
@@ -25,7 +28,7 @@ def _is_one_of_several(shard: Path) -> bool:
 
 def file_warnings(source: Checkpoint, result: Path) -> Iterator[str]:
     """To be called once `result` is written."""
-    if source.shards == [source.path] and _is_one_of_several(source.path):
+    if is_one_of_several(source):
         yield (
             f"{source.path.name} is one shard of several, so {result} is only part of a model; "
             f"to convert all of it, give its folder, {source.folder}"

@@ -58,6 +58,14 @@ def _decodes(converter: Any) -> bool:
     return all(pattern.endswith(".weight") for pattern in converter._original_source_patterns)
 
 
+def _finds_scales(name: str, model: "Architecture") -> bool:
+    """It renames a scale apart from its weight, and then looks for the first word `weight`."""
+    scale = f"{name}_scale"
+    for renaming in (each for each in model.conversions if not hasattr(each, "operations")):
+        name, scale = (renaming.rename_source_key(each)[0] for each in (name, scale))
+    return name.endswith(".weight") and "weight." not in name and scale == f"{name}_scale"
+
+
 def _converts_rightly(weight: Weight, scheme: str | None) -> bool:
     """It broadcasts FP8's scales, drops NVFP4's global scale, and in MXFP4 drops plain tensors."""
     if not isinstance(weight, Quantized):
@@ -90,8 +98,6 @@ class StockLoader:
         for name, weight in self._quantized.items():
             if len(weight.shape) == 3:
                 yield "quantized stacks of experts", name
-            elif "weight." in name:  # It takes the first such word for the tensor's own name.
-                yield "quantized weights whose scales it does not look for", name
             elif self._model is None and (kind := patterns.sensitive_kind(name)):
                 yield f"a quantized layer that is usually kept ({kind})", name
         for names in self._sets:
@@ -109,7 +115,7 @@ class StockLoader:
             elif name in self._converted:
                 if len(recipe.targets) > 1:
                     yield "layers that it splits as a quantized model loads", name
-            elif name in self._quantized and (converter or not target.endswith(".weight")):
+            elif name in self._quantized and (converter or not _finds_scales(name, model)):
                 yield "quantized weights whose scales it does not look for", name
 
     def in_deepseek(self) -> Faults:

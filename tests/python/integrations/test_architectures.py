@@ -95,6 +95,7 @@ def test_stock_transformers_reads_experts_whose_source_has_stacks(tmp_path, form
         ("llama", {"intermediate_size": 320}, "fp8_128x128"),
         ("nomic_bert", {}, "mxfp8"),
         ("hrm_text", {}, "fp8_128x128"),
+        ("inkling2_text", {}, "nvfp4 --exclude experts"),
     ],
 )
 def test_stock_transformers_refuses_what_it_would_misread(tmp_path, kind, changes, options):

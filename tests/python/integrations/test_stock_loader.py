@@ -149,3 +149,11 @@ def test_including_a_tied_head_names_the_cause(tmp_path):
     assert "tied to model.embed_tokens" in run(source, out, "nvfp4 --include lm_head").stderr
     with pytest.raises(ValueError, match="tied to"):
         from_pretrained(source, format="nvfp4", include=["lm_head"])
+
+
+def test_one_shard_of_a_model_is_not_taken_for_all_of_it(tmp_path):
+    model = tiny_model("llama")
+    model.save_pretrained(tmp_path / "in", max_shard_size="500KB")
+    convert(min((tmp_path / "in").glob("*.safetensors")), tmp_path / "out", "nvfp4")
+    with pytest.raises(ValueError, match="one shard"):
+        type(model).from_pretrained(tmp_path / "out")
