@@ -56,5 +56,5 @@ def check_mergeable(model: nn.Module) -> None:
         if isinstance(module, LoraLayer) and is_quantized(module.get_base_layer()):
             raise ValueError(
                 f"{name} is quantized, and rounding would lose an adapter that was merged into it; "
-                "keep the adapter apart, or merge it into the unquantized model and quantize that"
+                "keep the adapter apart, or call the model's dequantize() first"
             )

@@ -4,10 +4,15 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from ragtile.integrations.transformers import _methods
 from ragtile.integrations.transformers._implementation import cache_weights, register
+from ragtile.integrations.transformers._loading import load_model
+from ragtile.integrations.transformers._options import RagtileConfig
 from ragtile.integrations.transformers._precision import keep_in_bf16
 
-__all__ = ["cache_weights", "from_pretrained", "keep_in_bf16", "register"]
+__all__ = ["RagtileConfig", "cache_weights", "from_pretrained", "keep_in_bf16", "register"]
+
+_methods.install()
 
 
 def from_pretrained(
@@ -31,9 +36,6 @@ def from_pretrained(
         activation_format: `fp8_1x128` multiplies every MXFP4 weight by FP8 activations.
         options: those of transformers' `from_pretrained`, such as `device_map` and `dtype`.
     """
-    from ragtile.integrations.transformers._loading import load_model
-    from ragtile.integrations.transformers._options import RagtileConfig
-
     choices = RagtileConfig(
         format, method=method, include=include, exclude=exclude, activation_format=activation_format
     )

@@ -33,13 +33,17 @@ def _generation_config(checkpoint: Checkpoint) -> Any:
 
 
 def _read_config(
-    place: Any, trust: bool | None, access: dict[str, Any], options: dict[str, Any]
+    place: Any, model: Any, trust: bool | None, access: dict[str, Any], options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """Also gives the options that are not the configuration's."""
     settings, _ = PreTrainedConfig.get_config_dict(place, **access)
     kind = stock_type(settings)
     has_trusted_code = trust and "AutoConfig" in settings.get("auto_map", {})
-    if kind in (None, settings.get("model_type")) or has_trusted_code:
+    if model is not None:
+        config, options = model.config_class.from_pretrained(
+            place, return_unused_kwargs=True, **access, **options
+        )
+    elif kind in (None, settings.get("model_type")) or has_trusted_code:
         config, options = AutoConfig.from_pretrained(
             place, return_unused_kwargs=True, trust_remote_code=trust, **access, **options
         )
@@ -52,9 +56,9 @@ def _read_config(
 
 
 def configured(
-    checkpoint: Checkpoint, options: dict[str, Any], hub_options: dict[str, Any]
+    checkpoint: Checkpoint, options: dict[str, Any], hub_options: dict[str, Any], kind: Any
 ) -> tuple[Any, dict[str, Any]]:
-    """The model's class, and the options for its `from_pretrained`."""
+    """The model's class, unless `kind` is one, and the options for its `from_pretrained`."""
     config, trust = options.pop("config", None), options.pop("trust_remote_code", False)
     # The model's code may be in another repository.
     access = {key: hub_options[key] for key in _CODE_OPTIONS if key in hub_options}
@@ -63,14 +67,14 @@ def configured(
         raise ValueError(f"{checkpoint.folder} has no config.json with a model_type")
     dtype = options.pop("dtype", options.pop("torch_dtype", None))
     if config is None or isinstance(config, str | os.PathLike):
-        config, options = _read_config(config or checkpoint.folder, trust, access, options)
+        config, options = _read_config(config or checkpoint.folder, kind, trust, access, options)
     config = copy.deepcopy(config)
     vars(config).pop(REFUSAL_KEY, None)
     for part in (config, config.get_text_config(decoder=True)):
         vars(part).pop(KEY, None)
     if dtype in (None, "auto"):
         dtype = config.dtype if config.dtype in FLOATS else _stored_dtype(checkpoint)
-    kind = model_class(config, checkpoint.folder if trust else None, **access)
+    kind = kind or model_class(config, checkpoint.folder if trust else None, **access)
     if "generation_config" not in options and kind.can_generate():
         options["generation_config"] = _generation_config(checkpoint)
     return kind, options | {"config": config, "dtype": dtype}

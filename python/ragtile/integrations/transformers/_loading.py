@@ -3,7 +3,6 @@
 import copy
 import ctypes
 import os
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from ragtile._checkpoints.architecture import Architecture, has_dense_input, used_by
 from ragtile._checkpoints.contents import Contents
-from ragtile._checkpoints.convention import writer_for
+from ragtile._checkpoints.convention import REFUSAL_KEY, writer_for
 from ragtile._checkpoints.files import open_checkpoint
 from ragtile._checkpoints.markers import KEY
 from ragtile._checkpoints.readers.common import layer_of
@@ -28,12 +27,13 @@ from ragtile._tensor.checks import check_takes_activations
 from ragtile._tensor.holder import held_parts
 from ragtile._tensor.quantized import Quantized
 from ragtile.integrations.transformers import _modules, _quantizer  # noqa: F401
+from ragtile.integrations.transformers._completeness import check_complete
 from ragtile.integrations.transformers._configuration import configured
 from ragtile.integrations.transformers._options import RagtileConfig
 from ragtile.integrations.transformers._placement import Route, Weights, place
 from ragtile.integrations.transformers._storage import Storage, any_quantized, decoded
+from ragtile.integrations.transformers._wrapping import Method
 
-_NAMES_SHOWN = 12
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 _REFUSED_OPTIONS = (
     *(KEY, "state_dict", "key_mapping", "variant", "ignore_mismatched_sizes"),
@@ -62,7 +62,8 @@ class _Loader:
     tensors: the state dict for transformers, under the model's own names. `prepare` fills it.
     """
 
-    def __init__(self, contents: Contents, *, uses_disk: bool) -> None:
+    def __init__(self, contents: Contents, *, uses_disk: bool, for_new_task: bool) -> None:
+        self._for_new_task = for_new_task
         self._contents, self._uses_disk = contents, uses_disk
         self._parts: dict[str, Tensor | None] = {}
         self.tensors: dict[str, _Deferred] = {}
@@ -71,7 +72,7 @@ class _Loader:
         self._weights = weights = _weights_for(model, self._contents, choices)
         architecture = Architecture(model, weights.headers)
         routes, reasons = place(architecture, weights)
-        _check_complete(architecture, weights, routes)
+        check_complete(architecture, weights, routes, for_new_task=self._for_new_task)
         _warn_of_decoding(reasons)
         storage = Storage(architecture, weights, routes, self._contents)
         if routes:
@@ -112,28 +113,6 @@ class _Loader:
         part = self._parts.pop(key)
         assert part is not None
         return part
-
-
-def _check_complete(architecture: Architecture, weights: Weights, routes: Sequence[Route]) -> None:
-    """transformers would make up what is missing, and only log it."""
-    model = architecture.model
-    ties = model.all_tied_weights_keys
-    filled = {ties.get(name, name) for name in architecture.filled}
-    replaced = {layer_of(name) for route in routes for name in route.held}
-    optional = [*model._keys_to_ignore_on_load_missing, *model._keys_to_ignore_on_save]
-
-    def is_optional(name: str) -> bool:
-        is_needed = architecture.is_output_head(name) or layer_of(name) in replaced
-        return not is_needed and any(re.search(pattern, name) for pattern in optional)
-
-    names = (name for name in architecture.facts.parameters if ties.get(name, name) not in filled)
-    if missing := [name for name in names if not is_optional(name)]:
-        problem = f"the checkpoint has nothing for {', '.join(missing[:_NAMES_SHOWN])}"
-        if len(missing) > _NAMES_SHOWN:
-            problem += f" and {len(missing) - _NAMES_SHOWN} more"
-        if strays := [n for n in architecture.unused if isinstance(weights.headers[n], Quantized)]:
-            problem += f", and {type(model).__name__} has no place for its quantized {strays[0]}"
-        raise ValueError(problem)
 
 
 def _warn_of_decoding(reasons: dict[str, str]) -> None:
@@ -189,20 +168,43 @@ def _weights_for(model: Any, contents: Contents, choices: RagtileConfig) -> Weig
 
 
 def load_model(
-    name: str | os.PathLike[str], choices: RagtileConfig, options: dict[str, Any]
+    name: str | os.PathLike[str],
+    choices: RagtileConfig,
+    options: dict[str, Any],
+    kind: Any = None,
+    *model_args: Any,
 ) -> Any:
     for option in _REFUSED_OPTIONS:
-        if option in options:
+        if options.pop(option, None) not in (None, False):
             raise TypeError(f"ragtile's from_pretrained does not take {option}")
+    adapter = dict(options.pop("adapter_kwargs", None) or {})  # An Auto class has found its base.
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     with open_checkpoint(name, **hub_options) as checkpoint:
-        kind, options = configured(checkpoint, options, hub_options)
+        own_classes = checkpoint.config.get("architectures")
+        for_new_task = bool(kind and own_classes and kind.__name__ not in own_classes)
+        kind, options = configured(checkpoint, options, hub_options, kind)
         uses_disk = options.get("offload_folder") is not None
-        loader = _Loader(Contents(checkpoint, strict=False), uses_disk=uses_disk)
+        loader = _Loader(
+            Contents(checkpoint, strict=False), uses_disk=uses_disk, for_new_task=for_new_task
+        )
         options[KEY] = copy.copy(choices)
         # transformers makes deep copies of the configuration, which leave a plain function alone.
         options[KEY].prepare = lambda model, marked: loader.prepare(model, marked)
-        result = kind.from_pretrained(None, state_dict=loader.tensors, **options)
+        result = kind.from_pretrained(None, *model_args, state_dict=loader.tensors, **options)
     model = result[0] if isinstance(result, tuple) else result  # with output_loading_info
     model.name_or_path = model.config.name_or_path = os.fspath(name)
+    if path := adapter.pop("_adapter_model_path", None):
+        model.load_adapter(os.fspath(path), adapter_kwargs=adapter)
     return result
+
+
+def load_if_ours(
+    original: Method, kind: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any
+) -> Any:
+    """No quantizer can do this: transformers picks one by the marker, and reads files itself."""
+    name = pretrained_model_name_or_path
+    is_asked = isinstance(options.get(KEY), RagtileConfig)
+    is_refused = "ragtile" in str(getattr(options.get("config"), REFUSAL_KEY, ""))
+    if name is None or not (is_asked or (is_refused and options.get("_from_auto"))):
+        return original(kind, name, *args, **options)
+    return load_model(name, options.pop(KEY) if is_asked else RagtileConfig(), options, kind, *args)

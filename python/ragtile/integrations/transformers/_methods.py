@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import MtpModel
 
 from ragtile.integrations.transformers._draft import load_draft
+from ragtile.integrations.transformers._loading import load_if_ours
 from ragtile.integrations.transformers._modules import QuantizedLinear, uncounted_weights
 from ragtile.integrations.transformers._resuming import load_state_dict
 from ragtile.integrations.transformers._saving import save_pretrained, write_config
@@ -37,6 +38,7 @@ def _resize_head(
 
 @functools.cache
 def install() -> None:
+    wrap(PreTrainedModel, "from_pretrained", load_if_ours)
     wrap(PreTrainedModel, "save_pretrained", save_pretrained)
     wrap(PreTrainedModel, "load_state_dict", load_state_dict)
     wrap(PreTrainedModel, "num_parameters", _num_parameters)

@@ -8,13 +8,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from ragtile.integrations.transformers import _methods
 from ragtile.integrations.transformers._implementation import register_with_peft
 from ragtile.integrations.transformers._modules import QuantizedExperts, QuantizedLinear
 from ragtile.integrations.transformers._options import METHOD
 from ragtile.integrations.transformers._options import RagtileConfig as RagtileConfig  # for pickles
-
-_methods.install()  # Here, because a model may also come from a pickle.
 
 
 def _refuse_to_save_a_part(*_: Any, **__: Any) -> None:

@@ -48,6 +48,8 @@ def sources_of(recipe: Recipe, state: Mapping[str, Tensor]) -> dict[str, Tensor]
         turns = recipe.source_is_transposed != recipe.target_is_transposed
         return {recipe.sources[0]: tensor.mT if turns else tensor}
     made, by_pattern = _reverted(targets, recipe.model, [recipe.converter]), defaultdict(list)
+    if len(made) == len(recipe.sources) == 1:
+        return dict(zip(recipe.sources, made.values(), strict=True))
     for name in sorted(made, key=dot_natural_key, reverse=True):
         by_pattern[recipe.converter.rename_source_key(name)[1]].append(made[name])
     return {name: by_pattern[pattern].pop() for name, pattern in recipe.patterns.items()}

@@ -1,0 +1,73 @@
+"""transformers' own loaders, once the integration is imported."""
+
+import peft
+import pytest
+import ragtile
+import torch
+import transformers
+from checkpoints import convert, stored
+from lora import lora_config, randomize
+from manual import run_recipe
+from ragtile.integrations.transformers import RagtileConfig, from_pretrained
+from safetensors.torch import save_file
+from tiny_models import logits, tiny_model
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+
+
+@pytest.fixture
+def source(tmp_path, request):
+    tiny_model(getattr(request, "param", "qwen3_moe")).save_pretrained(tmp_path / "in")
+    return tmp_path / "in"
+
+
+def test_the_recipe_quantizes_as_from_pretrained_does(source, tmp_path):
+    model = run_recipe("transformers.md", "RagtileConfig(", name=source)["model"]
+    expected = logits(from_pretrained(source, format="nvfp4", exclude=["layers.0"]))
+    assert torch.equal(logits(model), expected)
+    model.save_pretrained(tmp_path / "saved")
+    for loader in (AutoModelForCausalLM, type(model)):
+        again = loader.from_pretrained(tmp_path / "saved", quantization_config=RagtileConfig())
+        assert torch.equal(logits(again), expected)
+
+
+def test_one_configuration_serves_several_loads(source, device):
+    config = RagtileConfig("mxfp4", activation_format="fp8_1x128")
+    options = {"dtype": torch.bfloat16, "device_map": device}
+    expected = from_pretrained(source, format="mxfp4", activation_format="fp8_1x128", **options)
+    for _ in range(2):
+        model = AutoModelForCausalLM.from_pretrained(source, quantization_config=config, **options)
+        assert torch.equal(logits(model), logits(expected))
+
+
+@pytest.mark.parametrize("source", ["nomic_bert"], indirect=True)
+def test_a_file_that_transformers_would_misread_loads_on_ragtile(source, tmp_path):
+    from_pretrained(source, format="nvfp4").save_pretrained(tmp_path / "out")
+    model = AutoModelForMaskedLM.from_pretrained(tmp_path / "out")
+    assert torch.equal(logits(model), logits(from_pretrained(tmp_path / "out")))
+
+
+def test_an_adapters_folder_loads_with_its_base(source, tmp_path):
+    convert(source, tmp_path / "out", "nvfp4")
+    model = randomize(peft.get_peft_model(from_pretrained(tmp_path / "out"), lora_config()))
+    model.save_pretrained(tmp_path / "adapter")
+    again = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "adapter", quantization_config=RagtileConfig()
+    )
+    assert torch.equal(logits(again), logits(model))
+
+
+def test_another_task_gets_a_new_head_and_nothing_else_that_is_new(source):
+    options = {"quantization_config": RagtileConfig("mxfp8"), "num_labels": 3}
+    classifier = transformers.AutoModelForSequenceClassification
+    model = classifier.from_pretrained(source, **options)
+    assert isinstance(model.model.layers[0].self_attn.q_proj, ragtile.nn.QuantizedLinear)
+    assert logits(model).shape == (2, 3)
+    assert logits(model).isfinite().all()
+    tensors = {name: part for name, part in stored(source).items() if name != "model.norm.weight"}
+    save_file(tensors, source / "model.safetensors")
+    with pytest.raises(ValueError, match=r"nothing for model\.norm\.weight"):
+        classifier.from_pretrained(source, **options)
+
+
+def test_other_loads_are_left_to_transformers(source):
+    assert not hasattr(AutoModelForCausalLM.from_pretrained(source), "hf_quantizer")
