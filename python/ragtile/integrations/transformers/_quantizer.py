@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from accelerate.hooks import add_hook_to_module
+from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
@@ -79,7 +79,9 @@ class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         """The configuration's type, which transformers would take, does not follow a cast."""
         if dtype not in (None, model.dtype):
-            model.to(dtype)
+            # Not `to`, which would also round the rotary frequencies and what is kept in FP32.
+            for parameter in [p for p in model.parameters() if p.dtype == model.dtype]:
+                parameter.data = parameter.data.to(dtype)
             model.config.dtype = dtype
         return super().dequantize(model, model.dtype)
 

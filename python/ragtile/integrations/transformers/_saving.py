@@ -58,7 +58,7 @@ def _packed(
         plain = kind(config)
     headers = {name: weight.to("meta") for name, weight in weights.items()}
     convention = storage.convention(Architecture(plain, headers), headers)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, weight in weights.items():
         tensors |= convention.pack(name, weight)
     marked = copy.copy(getattr(model.config, KEY, None) or RagtileConfig())

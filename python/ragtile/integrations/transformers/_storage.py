@@ -118,11 +118,11 @@ class Storage:
 
     def plain_sources(self, model: Any, patterns: Sequence[str]) -> dict[str, Weight]:
         """The model's unquantized tensors whose stored names match one of the expressions."""
-        state, found = model.state_dict(), {}
+        state, found = model.state_dict(), dict[str, Weight]()
         for recipe in self._recipes if patterns else ():
             if re.search("|".join(patterns), recipe.sources[0]):
                 found |= sources_of(recipe, state)
-        return dict(found)
+        return found
 
     def weights(self, model: Any, given: Mapping[str, Tensor] | None) -> dict[str, Weight]:
         """The checkpoint's weights, with the values of the given state dict or the model's own."""
@@ -137,7 +137,7 @@ class Storage:
                 state[name] = load_offloaded_parameter(model, name)
 
         stored: dict[str, Weight] = {}
-        gone = []
+        gone: list[str] = []
         for route in self._routes:
             if any(f"{name}_data" in state for name in route.held):
                 stored |= route.store([_pop(state, *item) for item in route.held.items()])

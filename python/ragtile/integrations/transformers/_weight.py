@@ -21,7 +21,7 @@ class VisibleWeight(Tensor, ragtile.Quantized):  # type: ignore[misc]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     _is_hf_initialized = True
     data: Any = None  # This hides the tensor's own, so that each instance can give its codes.
-    nbytes = ragtile.Quantized.nbytes  # type: ignore[assignment]
+    nbytes = ragtile.Quantized.nbytes
     _weight: ragtile.Quantized
 
     @staticmethod
@@ -59,5 +59,5 @@ class VisibleWeight(Tensor, ragtile.Quantized):  # type: ignore[misc]
     def __deepcopy__(self, memo: Any) -> "VisibleWeight":
         return VisibleWeight(copy.deepcopy(self._weight, memo), self.dtype)
 
-    def __repr__(self, **_: object) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._weight)
