@@ -204,7 +204,8 @@ def load_if_ours(
     """No quantizer can do this: transformers picks one by the marker, and reads files itself."""
     name = pretrained_model_name_or_path
     is_asked = isinstance(options.get(KEY), RagtileConfig)
+    # An Auto class has read the configuration by now.
     is_refused = "ragtile" in str(getattr(options.get("config"), REFUSAL_KEY, ""))
-    if name is None or not (is_asked or (is_refused and options.get("_from_auto"))):
+    if name is None or not (is_asked or is_refused):
         return original(kind, name, *args, **options)
     return load_model(name, options.pop(KEY) if is_asked else RagtileConfig(), options, kind, *args)
