@@ -10,10 +10,11 @@ from pathlib import Path
 from ragtile._checkpoints import companions
 from ragtile._checkpoints.files import Checkpoint
 from ragtile._checkpoints.layout import CONFIG, WEIGHTS, Json, is_safetensors
+from ragtile._checkpoints.refusal import REFUSAL_KEY, with_entries
 from ragtile._checkpoints.scratch import NEW, remove_abandoned, scratch_in, sync
 
 # The second is what early versions of compressed-tensors wrote. The third is about the old files.
-_MARKER_KEYS = ("quantization_config", "compression_config", "transformers_weights")
+_MARKER_KEYS = ("quantization_config", "compression_config", REFUSAL_KEY)
 
 # Writes the tensors of some shards to a file, with a marker inside. Returns each one's size.
 WriteFile = Callable[[Path, Sequence[Path], Json], dict[str, int]]
@@ -63,7 +64,7 @@ def _write_model(folder: Path, source: Checkpoint, marker: Json, write_file: Wri
     if source.index:
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         _write_json(folder / source.index.name, index)
-    if config := _without_markers(source.config) | marker:
+    if config := with_entries(_without_markers(source.config), marker):
         _write_json(folder / CONFIG, config)
 
 

@@ -46,6 +46,17 @@ def test_a_file_that_transformers_would_misread_loads_on_ragtile(source, tmp_pat
     assert torch.equal(logits(model), logits(from_pretrained(tmp_path / "out")))
 
 
+@pytest.mark.parametrize("source", ["qwen3_5_moe"], indirect=True)
+def test_a_multimodal_models_text_loads_alone_and_is_saved_whole(source, tmp_path):
+    convert(source, out := tmp_path / "out", "nvfp4")
+    model = AutoModelForCausalLM.from_pretrained(out, quantization_config=RagtileConfig())
+    assert not hasattr(model.model, "visual")
+    assert torch.equal(logits(model), logits(from_pretrained(out)))
+    model.save_pretrained(tmp_path / "saved")
+    assert ragtile.load(tmp_path / "saved").keys() == ragtile.load(out).keys()
+    assert torch.equal(logits(from_pretrained(tmp_path / "saved")), logits(model))
+
+
 def test_an_adapters_folder_loads_with_its_base(source, tmp_path):
     convert(source, tmp_path / "out", "nvfp4")
     model = randomize(peft.get_peft_model(from_pretrained(tmp_path / "out"), lora_config()))

@@ -8,9 +8,9 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 
 from ragtile._checkpoints.architecture import model_class, stock_type
-from ragtile._checkpoints.convention import REFUSAL_KEY
 from ragtile._checkpoints.files import CONFIG, Checkpoint
 from ragtile._checkpoints.markers import KEY
+from ragtile._checkpoints.refusal import REFUSAL_KEY
 from ragtile._tensor.checks import FLOATS
 
 _CODE_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
@@ -69,9 +69,13 @@ def configured(
     if config is None or isinstance(config, str | os.PathLike):
         config, options = _read_config(config or checkpoint.folder, kind, trust, access, options)
     config = copy.deepcopy(config)
-    vars(config).pop(REFUSAL_KEY, None)
-    for part in (config, config.get_text_config(decoder=True)):
+    for part in (
+        config,
+        config.get_text_config(decoder=True),
+        getattr(config, "text_config", None) or config,
+    ):
         vars(part).pop(KEY, None)
+        vars(part).pop(REFUSAL_KEY, None)
     if dtype in (None, "auto"):
         dtype = config.dtype if config.dtype in FLOATS else _stored_dtype(checkpoint)
     kind = kind or model_class(config, checkpoint.folder if trust else None, **access)

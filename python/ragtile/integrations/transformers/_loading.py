@@ -14,11 +14,12 @@ from torch import Tensor
 
 from ragtile._checkpoints.architecture import Architecture, has_dense_input, used_by
 from ragtile._checkpoints.contents import Contents
-from ragtile._checkpoints.convention import REFUSAL_KEY, writer_for
+from ragtile._checkpoints.convention import writer_for
 from ragtile._checkpoints.files import open_checkpoint
 from ragtile._checkpoints.markers import KEY
 from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.recipe import Recipe
+from ragtile._checkpoints.refusal import REFUSAL_KEY
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Source, is_activation_scale, is_cache_scale
 from ragtile._checkpoints.weights import WeightQuantizer

@@ -6,9 +6,10 @@ from typing import Any
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ragtile._checkpoints.convention import REFUSAL_KEY, Convention
+from ragtile._checkpoints.convention import Convention
 from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.markers import KEY
+from ragtile._checkpoints.refusal import REFUSAL_KEY
 from ragtile._tensor.checks import check_activation_format, check_choice, check_method
 from ragtile._tensor.formats import FORMATS
 

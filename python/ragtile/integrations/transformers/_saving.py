@@ -14,9 +14,9 @@ from torch import Tensor
 from transformers.utils.hub import create_and_tag_model_card
 
 from ragtile._checkpoints.architecture import Architecture
-from ragtile._checkpoints.convention import REFUSAL_KEY
 from ragtile._checkpoints.markers import KEY
 from ragtile._checkpoints.misreadings import evenly_scaled
+from ragtile._checkpoints.refusal import REFUSAL_KEY, with_entries
 from ragtile._checkpoints.replacement import replacing
 from ragtile.integrations.transformers._implementation import uses_ragtile
 from ragtile.integrations.transformers._options import RagtileConfig
@@ -124,5 +124,5 @@ def write_config(
     marked = getattr(config, KEY, None)
     if isinstance(marked, RagtileConfig) and marked.refusal:
         path = Path(json_file_path)
-        settings = json.loads(path.read_text()) | {REFUSAL_KEY: marked.refusal}
+        settings = with_entries(json.loads(path.read_text()), {REFUSAL_KEY: marked.refusal})
         path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
