@@ -1,8 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
-project(ragtile VERSION 0.2.0 LANGUAGES CXX)
+project(ragtile VERSION 0.3.0 LANGUAGES CXX)
 
 set(RAGTILE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO (if nvcc is found)")
-set(RAGTILE_CUDA_ARCHITECTURES "80-real;86-real;89-real;90-real;100-real;120" CACHE STRING
+set(RAGTILE_CUDA_ARCHITECTURES "80-real;86-real;89-real;90-real;100;120" CACHE STRING
     "The GPUs to build for, as in CMAKE_CUDA_ARCHITECTURES, or native for those of this machine")
 option(RAGTILE_TESTS "Build the C++ tests" OFF)
 option(RAGTILE_STRICT "Fail on warnings, register spills and serialized wgmma" OFF)
@@ -11,12 +11,12 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 include(cmake/toolchain.cmake)
+include(cmake/formats.cmake)
 include(GNUInstallDirs)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # Everything behind the C interface. The shared library, the Python module and the tests link it.
 add_library(ragtile_core STATIC
-  src/api/abi.cpp
   src/api/api.cpp
   src/api/internal.cpp
   src/api/moe.cpp
@@ -30,7 +30,7 @@ add_library(ragtile_core STATIC
   src/cpu/row_ops.cpp
   src/ops/arguments.cpp
   src/ops/gemm.cpp
-  src/ops/gemm_families.cpp
+  src/ops/gemm_pairs.cpp
   src/ops/limits.cpp
   src/ops/moe/backward.cpp
   src/ops/moe/backward_plan.cpp
@@ -43,26 +43,12 @@ add_library(ragtile_core STATIC
   src/ops/moe/streaming_plan.cpp
   src/ops/quantize.cpp
   src/ops/training.cpp)
-target_include_directories(ragtile_core PUBLIC include src)
+set(ragtile_includes include src ${PROJECT_BINARY_DIR}/generated)
+target_include_directories(ragtile_core PUBLIC ${ragtile_includes})
 target_link_libraries(ragtile_core PUBLIC OpenMP::OpenMP_CXX)
 
 if(RAGTILE_HAS_CUDA)
-  # Adds the set of GEMM kernels in src/cuda/gemm/<folder>, unless it has no architectures.
-  function(add_gemm_kernels name folder architectures)
-    list(LENGTH architectures count)
-    set_property(SOURCE src/cuda/gemm/dispatch.cpp src/cuda/runtime/device.cpp APPEND PROPERTY
-      COMPILE_DEFINITIONS RAGTILE_${name}_ARCHITECTURES=${count})
-    if(architectures)
-      file(GLOB instances CONFIGURE_DEPENDS src/cuda/gemm/${folder}/instances/*.cu)
-      file(GLOB host_code CONFIGURE_DEPENDS src/cuda/gemm/${folder}/*.cpp)
-      add_library(ragtile_${folder} OBJECT ${instances})
-      target_include_directories(ragtile_${folder} PRIVATE include src)
-      set_target_properties(ragtile_${folder} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
-      target_sources(ragtile_core PRIVATE $<TARGET_OBJECTS:ragtile_${folder}> ${host_code})
-    endif()
-  endfunction()
-  add_gemm_kernels(HOPPER sm90 "${hopper_architectures}")
-  add_gemm_kernels(PORTABLE sm80 "${portable_architectures}")
+  include(cmake/gemm_kernels.cmake)
   target_sources(ragtile_core PRIVATE
     src/cuda/gemm/dispatch.cpp
     src/cuda/moe/row_ops.cu
@@ -78,7 +64,7 @@ if(RAGTILE_HAS_CUDA)
     src/cuda/training/activation_gradient.cu
     src/cuda/training/bias_gradient.cu
     src/cuda/training/both_ways.cu
-    src/cuda/training/staleness_check.cu
+    src/cuda/training/refresh.cu
     src/cuda/training/transpose.cu)
   target_compile_definitions(ragtile_core PUBLIC RAGTILE_HAS_CUDA)
   target_include_directories(ragtile_core SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

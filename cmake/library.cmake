@@ -9,8 +9,10 @@ target_link_options(ragtile PRIVATE LINKER:--no-undefined)
 target_include_directories(ragtile INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-# Programs ask the loader for the SONAME that they were linked against, so it stays release 0.1's.
-set_target_properties(ragtile PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0.1)
+target_compile_features(ragtile INTERFACE cxx_std_20)  # for ragtile.hpp
+# Structs may grow in each release, so a program loads only the one that it was built for.
+set_target_properties(ragtile PROPERTIES VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 include(CMakePackageConfigHelpers)
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)

@@ -7,7 +7,6 @@ add_executable(quantize quantize.c)
 target_link_libraries(quantize PRIVATE ragtile::ragtile)
 
 add_executable(grouped_gemm grouped_gemm.cpp)
-target_compile_features(grouped_gemm PRIVATE cxx_std_20)
 target_link_libraries(grouped_gemm PRIVATE ragtile::ragtile)
 
 # ragtile needs no CUDA toolkit from its callers. This example uses it only to allocate.

@@ -1,9 +1,8 @@
 /* The C interface of ragtile. docs/c-interface.md is the guide; docs/formats.md defines the
  * formats.
  *
- * Zero-initialize every struct: zero is each field's default. The structs below never change, so a
- * program that was built against any release runs with all later ones. New options go in new
- * structs, whose first field is their size in bytes.
+ * Zero-initialize every struct: zero is each field's default. A release may append fields, so
+ * compile against the header of the library that you link.
  *
  * A call runs on the device of its tensors. On a GPU it is queued on `stream`, a cudaStream_t; on
  * the CPU it ignores `stream` and returns when done. Calls are thread-safe. */
@@ -74,6 +73,7 @@ typedef enum ragtile_format {
   RAGTILE_FORMAT_MXFP4 = 4,
   RAGTILE_FORMAT_NVFP4 = 5,
   RAGTILE_FORMAT_BFLOAT16 = 6, /* plain `data` and no scales; only for a GEMM's `a` */
+  RAGTILE_FORMAT_INT4_G32 = 7, /* multiplied and decoded, but not made by ragtile_quantize */
 } ragtile_format;
 
 typedef enum ragtile_scale_layout {
@@ -97,25 +97,23 @@ typedef struct ragtile_quantized {
   int64_t columns; /* K, needed when FP4 data ends in half a byte; 0 means all that `data` holds */
 } ragtile_quantized;
 
-typedef struct ragtile_quantize_options {
-  bool pow2_scales;       /* block FP8: round each scale up to a power of two */
-  bool find_global_scale; /* NVFP4: write `global_scale`, one per matrix, instead of reading it */
-  bool zero_extend;       /* allow more rows and columns than `x` has, as if zeros followed it */
-} ragtile_quantize_options;
-
 typedef enum ragtile_quantize_method {
   RAGTILE_QUANTIZE_NEAREST = 0, /* each block's scale follows from its amax */
   RAGTILE_QUANTIZE_SEARCH = 1,  /* MXFP4, NVFP4: the nearby scale with the least squared error */
 } ragtile_quantize_method;
 
-typedef struct ragtile_quantize_ex_options {
-  size_t size; /* sizeof(ragtile_quantize_ex_options) */
-  ragtile_quantize_options base;
+typedef struct ragtile_quantize_options {
+  bool pow2_scales; /* block FP8: round each scale up to a power of two */
+  /* NVFP4: find and write each matrix's global scale. Otherwise only those that are 0 are found. */
+  bool find_global_scale;
+  bool zero_extend; /* allow more rows and columns than `x` has, as if zeros followed it */
   ragtile_quantize_method method;
   /* Optional, for a search: FLOAT32 [K] or [G, K], the weight of each column's squared error.
    * The values must be finite and not negative. Only a call on the CPU checks that. */
   ragtile_tensor importance;
-} ragtile_quantize_ex_options;
+  /* NVFP4: only read `global_scale`, which saves a GPU one launch. A 0 then gives NaN. */
+  bool keep_global_scale;
+} ragtile_quantize_options;
 
 typedef struct ragtile_gemm_options {
   ragtile_tensor bias; /* optional, [G, N] */
@@ -151,11 +149,6 @@ typedef struct ragtile_moe_options {
   ragtile_tensor gate_up_bias; /* optional, [E, 2 I] */
   ragtile_tensor down_bias;    /* optional, [E, H] */
   int32_t max_sms;             /* for each GEMM, as in ragtile_gemm_options */
-} ragtile_moe_options;
-
-typedef struct ragtile_moe_ex_options {
-  size_t size; /* sizeof(ragtile_moe_ex_options) */
-  ragtile_moe_options base;
   /* FP8_1X128 suits MXFP4 weights too. 0 lets the weights choose. */
   ragtile_format activation_format;
   /* The experts have no up rows: gate_up is [E, I, H], and the gating is its activation alone. */
@@ -167,16 +160,15 @@ typedef struct ragtile_moe_ex_options {
    * outside the map adds nothing, and nor does an entry outside [0, E). */
   ragtile_tensor expert_map;
   bool keep_tail; /* only for ragtile_masked_moe: do not write zeros to the rows past a count */
-  /* Optional, not for ragtile_masked_moe: what ragtile_moe_ex saves for ragtile_moe_backward. Both
+  /* Optional, not for ragtile_masked_moe: what ragtile_moe saves for ragtile_moe_backward. Both
    * are contiguous, and must reach it unchanged. Slots with no expert leave parts unwritten. */
   ragtile_tensor routing;        /* INT32 [E + 2 T k] */
   ragtile_tensor preactivations; /* BFLOAT16 [T k, rows of gate_up], 16-byte aligned */
   bool is_sorted; /* `routing` is as an earlier call left it, so the ids are not read */
-} ragtile_moe_ex_options;
+} ragtile_moe_options;
 
 /* Each has the shape of its tensor. An absent one is not computed. */
 typedef struct ragtile_moe_gradients {
-  size_t size; /* sizeof(ragtile_moe_gradients) */
   ragtile_tensor hidden;
   ragtile_tensor topk_weights;
   ragtile_tensor gate_up; /* these two are contiguous */
@@ -194,20 +186,15 @@ typedef struct ragtile_moe_gradients {
 RAGTILE_API ragtile_status ragtile_quantize(const ragtile_tensor* x, const ragtile_quantized* out,
                                             const ragtile_quantize_options* options, void* stream);
 
-/* The call above, with more options. */
-RAGTILE_API ragtile_status ragtile_quantize_ex(const ragtile_tensor* x,
-                                               const ragtile_quantized* out,
-                                               const ragtile_quantize_ex_options* options,
-                                               void* stream);
-
 RAGTILE_API ragtile_status ragtile_dequantize(const ragtile_quantized* q, const ragtile_tensor* out,
                                               void* stream);
 
 /* out[offs[g-1]:offs[g]] = a[offs[g-1]:offs[g]] * b[g]^T.
  * a: [M, K]; b: [G, N, K]; offs: INT32 [G]; out: contiguous [M, N].
  * Either a is FP8_1X128, and b is FP8_128X128, FP8_1X128 or MXFP4; or a is BFLOAT16, and b is
- * MXFP8, MXFP4 or NVFP4. Scales for each channel or tensor are FP8_1X128 scales with strides of 0.
- * Each row of `a.data` and `b.data` must be contiguous and start on a multiple of 16 bytes. */
+ * MXFP8, MXFP4, NVFP4 or INT4_G32. Scales for each channel or tensor are FP8_1X128 scales with
+ * strides of 0. Each row of `a.data` and `b.data` must be contiguous and start on a multiple of 16
+ * bytes. */
 RAGTILE_API ragtile_status ragtile_grouped_gemm(const ragtile_quantized* a,
                                                 const ragtile_quantized* b,
                                                 const ragtile_tensor* offs,
@@ -267,17 +254,7 @@ RAGTILE_API ragtile_status ragtile_moe_workspace_size(
     const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
     const ragtile_tensor* topk_ids, const ragtile_moe_options* options, size_t* bytes);
 
-/* The two calls above, with more options. */
-RAGTILE_API ragtile_status ragtile_moe_ex(
-    const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
-    const ragtile_tensor* topk_ids, const ragtile_tensor* topk_weights, const ragtile_tensor* out,
-    void* workspace, size_t workspace_bytes, const ragtile_moe_ex_options* options, void* stream);
-
-RAGTILE_API ragtile_status ragtile_moe_ex_workspace_size(
-    const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
-    const ragtile_tensor* topk_ids, const ragtile_moe_ex_options* options, size_t* bytes);
-
-/* The backward pass of ragtile_moe_ex, in block FP8, with that call's options. dy: [T, H].
+/* The backward pass of ragtile_moe, in block FP8, with that call's options. dy: [T, H].
  * The weights are transposed, in FP8_128X128: [E, H, 2 I] and [E, I, H].
  * Only the gradient of gate_up needs `hidden`, only that of hidden needs `gate_up_transposed`, and
  * those of down and down_bias do not need `down_transposed`. What is not needed may be NULL.
@@ -286,13 +263,13 @@ RAGTILE_API ragtile_status ragtile_moe_backward(
     const ragtile_tensor* dy, const ragtile_tensor* hidden,
     const ragtile_quantized* gate_up_transposed, const ragtile_quantized* down_transposed,
     const ragtile_tensor* topk_weights, const ragtile_moe_gradients* gradients, void* workspace,
-    size_t workspace_bytes, const ragtile_moe_ex_options* options, void* stream);
+    size_t workspace_bytes, const ragtile_moe_options* options, void* stream);
 
 RAGTILE_API ragtile_status ragtile_moe_backward_workspace_size(
     const ragtile_tensor* dy, const ragtile_tensor* hidden,
     const ragtile_quantized* gate_up_transposed, const ragtile_quantized* down_transposed,
     const ragtile_tensor* topk_weights, const ragtile_moe_gradients* gradients,
-    const ragtile_moe_ex_options* options, size_t* bytes);
+    const ragtile_moe_options* options, size_t* bytes);
 
 /* out[e, :counts[e]] is expert e's result for hidden[e, :counts[e]]. counts: INT32 [E]; hidden and
  * the contiguous out: [E, capacity, H]. All rows of `hidden` must be evenly spaced, and so must
@@ -300,12 +277,12 @@ RAGTILE_API ragtile_status ragtile_moe_backward_workspace_size(
 RAGTILE_API ragtile_status ragtile_masked_moe(
     const ragtile_tensor* hidden, const ragtile_quantized* gate_up, const ragtile_quantized* down,
     const ragtile_tensor* counts, const ragtile_tensor* out, void* workspace,
-    size_t workspace_bytes, const ragtile_moe_ex_options* options, void* stream);
+    size_t workspace_bytes, const ragtile_moe_options* options, void* stream);
 
 RAGTILE_API ragtile_status ragtile_masked_moe_workspace_size(const ragtile_tensor* hidden,
                                                              const ragtile_quantized* gate_up,
                                                              const ragtile_quantized* down,
-                                                             const ragtile_moe_ex_options* options,
+                                                             const ragtile_moe_options* options,
                                                              size_t* bytes);
 
 /* Whether this build can multiply rows in format `a` by weights in format `b` on `device`. If it

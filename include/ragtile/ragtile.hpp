@@ -13,11 +13,9 @@ using Device = ragtile_device;
 using Tensor = ragtile_tensor;
 using Quantized = ragtile_quantized;
 using QuantizeOptions = ragtile_quantize_options;
-using QuantizeExOptions = ragtile_quantize_ex_options;
 using GemmOptions = ragtile_gemm_options;
 using WeightGradientOptions = ragtile_weight_gradient_options;
 using MoeOptions = ragtile_moe_options;
-using MoeExOptions = ragtile_moe_ex_options;
 using MoeGradients = ragtile_moe_gradients;
 
 class Error : public std::runtime_error {
@@ -61,11 +59,6 @@ inline bool supports(Device device, ragtile_format a, ragtile_format b) {
 inline void quantize(const Tensor& x, const Quantized& out, const QuantizeOptions& options = {},
                      void* stream = nullptr) {
   detail::check(ragtile_quantize(&x, &out, &options, stream));
-}
-
-inline void quantize_ex(const Tensor& x, const Quantized& out, const QuantizeExOptions& options,
-                        void* stream = nullptr) {
-  detail::check(ragtile_quantize_ex(&x, &out, &options, stream));
 }
 
 inline void dequantize(const Quantized& q, const Tensor& out, void* stream = nullptr) {
@@ -128,29 +121,12 @@ inline void moe(const Tensor& hidden, const Quantized& gate_up, const Quantized&
                             workspace_bytes, &options, stream));
 }
 
-inline std::size_t moe_ex_workspace_size(const Tensor& hidden, const Quantized& gate_up,
-                                         const Quantized& down, const Tensor& topk_ids,
-                                         const MoeExOptions& options) {
-  std::size_t bytes = 0;
-  detail::check(
-      ragtile_moe_ex_workspace_size(&hidden, &gate_up, &down, &topk_ids, &options, &bytes));
-  return bytes;
-}
-
-inline void moe_ex(const Tensor& hidden, const Quantized& gate_up, const Quantized& down,
-                   const Tensor& topk_ids, const Tensor& topk_weights, const Tensor& out,
-                   void* workspace, std::size_t workspace_bytes, const MoeExOptions& options,
-                   void* stream = nullptr) {
-  detail::check(ragtile_moe_ex(&hidden, &gate_up, &down, &topk_ids, &topk_weights, &out, workspace,
-                               workspace_bytes, &options, stream));
-}
-
 inline std::size_t moe_backward_workspace_size(const Tensor& dy, const Tensor* hidden,
                                                const Quantized* gate_up_transposed,
                                                const Quantized* down_transposed,
                                                const Tensor& topk_weights,
                                                const MoeGradients& gradients,
-                                               const MoeExOptions& options) {
+                                               const MoeOptions& options) {
   std::size_t bytes = 0;
   detail::check(ragtile_moe_backward_workspace_size(&dy, hidden, gate_up_transposed,
                                                     down_transposed, &topk_weights, &gradients,
@@ -161,7 +137,7 @@ inline std::size_t moe_backward_workspace_size(const Tensor& dy, const Tensor* h
 inline void moe_backward(const Tensor& dy, const Tensor* hidden,
                          const Quantized* gate_up_transposed, const Quantized* down_transposed,
                          const Tensor& topk_weights, const MoeGradients& gradients, void* workspace,
-                         std::size_t workspace_bytes, const MoeExOptions& options,
+                         std::size_t workspace_bytes, const MoeOptions& options,
                          void* stream = nullptr) {
   detail::check(ragtile_moe_backward(&dy, hidden, gate_up_transposed, down_transposed,
                                      &topk_weights, &gradients, workspace, workspace_bytes,
@@ -169,7 +145,7 @@ inline void moe_backward(const Tensor& dy, const Tensor* hidden,
 }
 
 inline std::size_t masked_moe_workspace_size(const Tensor& hidden, const Quantized& gate_up,
-                                             const Quantized& down, const MoeExOptions& options) {
+                                             const Quantized& down, const MoeOptions& options) {
   std::size_t bytes = 0;
   detail::check(ragtile_masked_moe_workspace_size(&hidden, &gate_up, &down, &options, &bytes));
   return bytes;
@@ -177,7 +153,7 @@ inline std::size_t masked_moe_workspace_size(const Tensor& hidden, const Quantiz
 
 inline void masked_moe(const Tensor& hidden, const Quantized& gate_up, const Quantized& down,
                        const Tensor& counts, const Tensor& out, void* workspace,
-                       std::size_t workspace_bytes, const MoeExOptions& options,
+                       std::size_t workspace_bytes, const MoeOptions& options,
                        void* stream = nullptr) {
   detail::check(ragtile_masked_moe(&hidden, &gate_up, &down, &counts, &out, workspace,
                                    workspace_bytes, &options, stream));

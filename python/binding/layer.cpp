@@ -17,30 +17,26 @@ namespace {
 using Buffers = std::pair<TorchTensor, TorchTensor>;
 using Allocate = nb::typed<nb::callable, Buffers(size_t)>;
 
-ragtile_gating to_gating(int activation, float clamp, float up_offset, bool interleaved) {
-  return {static_cast<ragtile_activation>(activation), clamp, up_offset, interleaved};
-}
-
 // Both biases, the fields of ragtile_gating, `gated`, `max_sms` and `activation_format`.
 using Options =
     std::tuple<OptionalTensor, OptionalTensor, int, float, float, bool, bool, int32_t, int>;
 
-MoeExOptions to_options(const Options& options, const Quantized& hidden) {
+MoeOptions to_options(const Options& options, const Quantized& hidden) {
   const auto& [gate_up_bias, down_bias, activation, clamp, up_offset, interleaved, gated, max_sms,
                activation_format] = options;
-  return {
-      .size = sizeof(MoeExOptions),
-      .base = {to_gating(activation, clamp, up_offset, interleaved),
-               to_tensor(gate_up_bias, "gate_up_bias"), to_tensor(down_bias, "down_bias"), max_sms},
-      .activation_format = static_cast<ragtile_format>(activation_format),
-      .ungated = !gated,
-      .hidden_scales = hidden.scales};
+  return {.gating = {static_cast<ragtile_activation>(activation), clamp, up_offset, interleaved},
+          .gate_up_bias = to_tensor(gate_up_bias, "gate_up_bias"),
+          .down_bias = to_tensor(down_bias, "down_bias"),
+          .max_sms = max_sms,
+          .activation_format = static_cast<ragtile_format>(activation_format),
+          .ungated = !gated,
+          .hidden_scales = hidden.scales};
 }
 
 // The routing and the preactivations.
 using Saved = std::pair<TorchTensor, OptionalTensor>;
 
-void add_saved(const Saved& saved, MoeExOptions& options) {
+void add_saved(const Saved& saved, MoeOptions& options) {
   options.routing = to_tensor(saved.first, "routing");
   options.preactivations = to_tensor(saved.second, "preactivations");
 }
@@ -54,13 +50,13 @@ TorchTensor run_moe(const Allocate& allocate, const Operand& hidden, const Opera
   const Tensor weights = to_tensor(topk_weights, "topk_weights");
   const Quantized first = to_quantized(gate_up, "gate_up");
   const Quantized second = to_quantized(down, "down");
-  MoeExOptions options = to_options(common, tokens);
+  MoeOptions options = to_options(common, tokens);
   options.expert_map = to_tensor(expert_map, "expert_map");
   if (saved) add_saved(*saved, options);
   options.is_sorted = is_sorted;
-  const size_t bytes = moe_ex_workspace_size(tokens.data, first, second, ids, options);
+  const size_t bytes = moe_workspace_size(tokens.data, first, second, ids, options);
   const auto [out, workspace] = nb::cast<Buffers>(allocate(bytes));
-  call(moe_ex, tokens.data, first, second, ids, weights, to_tensor(out, "out"),
+  call(moe, tokens.data, first, second, ids, weights, to_tensor(out, "out"),
        to_tensor(workspace, "workspace").data, bytes, options);
   return out;
 }
@@ -79,7 +75,7 @@ MoeGradients to_gradients(const Gradients& gradients) {
             return to_tensor(field, "a gradient");
           }
         };
-        return MoeGradients{sizeof(MoeGradients), convert(fields)...};
+        return MoeGradients{convert(fields)...};
       },
       gradients);
 }
@@ -98,7 +94,7 @@ void run_moe_backward(const nb::typed<nb::callable, TorchTensor(size_t)>& alloca
   const Quantized first = convert(gate_up, "gate_up");
   const Quantized second = convert(down, "down");
   const MoeGradients gradients = to_gradients(wanted);
-  MoeExOptions options = to_options(common, tokens);
+  MoeOptions options = to_options(common, tokens);
   add_saved(saved, options);
   const size_t bytes =
       moe_backward_workspace_size(dy, &tokens.data, &first, &second, weights, gradients, options);
@@ -113,7 +109,7 @@ TorchTensor run_masked_moe(const Allocate& allocate, const Operand& hidden, cons
   const Quantized rows = to_quantized(hidden, "rows");
   const Quantized first = to_quantized(gate_up, "gate_up");
   const Quantized second = to_quantized(down, "down");
-  MoeExOptions options = to_options(common, rows);
+  MoeOptions options = to_options(common, rows);
   options.keep_tail = !zero_tail;
   const size_t bytes = masked_moe_workspace_size(rows.data, first, second, options);
   const auto [out, workspace] = nb::cast<Buffers>(allocate(bytes));

@@ -77,6 +77,12 @@ std::vector<int64_t> checked_gemm_shape(const TorchTensor& a, const TorchTensor&
   return {out.sizes.begin(), out.sizes.begin() + out.rank};
 }
 
+void check_linear_sizes(int64_t m, int64_t n, int64_t k) {
+  check_limits("x", Shape{2, {m, k}});
+  check_limits("weight", Shape{2, {n, k}});
+  check_gemm_sizes({2, {m, n}}, 1);
+}
+
 void check_weight_sizes(const std::vector<int64_t>& sizes) {
   const Shape weight = checked_matrices("weight", sizes);
   require_group_limit("weight", groups_of(weight), "groups");
@@ -118,6 +124,7 @@ void define_limits(nb::module_& module) {
       [](std::string_view name, const std::vector<int64_t>& shape) { check_limits(name, shape); },
       "name"_a, "shape"_a);
   module.def("checked_gemm_shape", checked_gemm_shape, "a"_a, "b"_a);
+  module.def("check_linear_sizes", check_linear_sizes, "m"_a, "n"_a, "k"_a);
   module.def("check_weight_sizes", check_weight_sizes, "shape"_a);
   module.def("check_grouped_rows", check_grouped_rows, "rows"_a, "columns"_a, "groups"_a);
   module.def("check_training_sizes", check_training_sizes, "m"_a, "groups"_a, "n"_a, "k"_a);

@@ -58,7 +58,7 @@ Quantized to_quantized(const Operand& operand, const char* name) {
 }
 
 ragtile_format format_named(std::string_view name) {
-  if (name == formats::kPlainRows.name) return formats::kPlainRows.id;
+  if (name == formats::BFloat16::kName) return formats::BFloat16::kId;
   for (const formats::FormatInfo& format : formats::kFormatTable) {
     if (name == format.name) return format.id;
   }

@@ -16,11 +16,13 @@ namespace {
 void quantize_into(const Operand& out, const TorchTensor& x, bool pow2_scales,
                    bool find_global_scale, bool zero_extend, bool search,
                    const OptionalTensor& importance) {
-  call(quantize_ex, to_tensor(x, "x"), to_quantized(out, "out"),
-       QuantizeExOptions{.size = sizeof(QuantizeExOptions),
-                         .base = {pow2_scales, find_global_scale, zero_extend},
-                         .method = search ? RAGTILE_QUANTIZE_SEARCH : RAGTILE_QUANTIZE_NEAREST,
-                         .importance = to_tensor(importance, "importance")});
+  call(quantize, to_tensor(x, "x"), to_quantized(out, "out"),
+       QuantizeOptions{.pow2_scales = pow2_scales,
+                       .find_global_scale = find_global_scale,
+                       .zero_extend = zero_extend,
+                       .method = search ? RAGTILE_QUANTIZE_SEARCH : RAGTILE_QUANTIZE_NEAREST,
+                       .importance = to_tensor(importance, "importance"),
+                       .keep_global_scale = !find_global_scale});
 }
 
 void check_importance_on_host(const TorchTensor& importance) {

@@ -110,6 +110,14 @@ TorchDtype to_torch_dtype(ragtile_dtype dtype) {
   return nb::cast<TorchDtype>(nb::module_::import_("torch").attr(name));
 }
 
+ragtile_dtype to_dtype(const TorchDtype& dtype) {
+  const std::string name = text_of(dtype);
+  for (const Dtype& known : kDtypes) {
+    if (name == std::string("torch.") + known.torch_name) return known.id;
+  }
+  fail(RAGTILE_INVALID_DTYPE, "no ragtile function takes ", name);
+}
+
 void* prepare_device(Device device) {
   void* stream = nullptr;
   if (device.type == RAGTILE_DEVICE_CPU) {

@@ -34,6 +34,7 @@ inline Tensor to_tensor(const OptionalTensor& tensor, const char* name, const ch
 }
 
 TorchDtype to_torch_dtype(ragtile_dtype dtype);
+ragtile_dtype to_dtype(const TorchDtype& dtype);
 
 // Returns PyTorch's current stream for a GPU. For the CPU it applies PyTorch's thread count.
 void* prepare_device(Device device);

@@ -34,10 +34,13 @@ void bias_gradient_into(const TorchTensor& out, const TorchTensor& dy, const Tor
   call(bias_gradient, to_tensor(dy, "dy"), to_tensor(offs, "offs"), to_tensor(out, "out"));
 }
 
-void check_staleness_into(const TorchTensor& out, const TorchTensor& numbers,
-                          const TorchTensor& sample_now, const TorchTensor& sample_then) {
-  call(internal::check_staleness, to_tensor(sample_now, "weight"), to_tensor(sample_then, "sample"),
-       to_tensor(numbers, "offs"), to_tensor(out, "out"));
+void refresh(const Operand& out, const std::optional<Operand>& transposed,
+             const TorchTensor& fingerprints, const Tensor& weight, const TorchDtype& rounding,
+             bool reads_all, bool only_records) {
+  const Quantized second = transposed ? to_quantized_as_is(*transposed, "transposed") : Quantized{};
+  call(internal::refresh, weight, to_quantized(out, "out"), transposed ? &second : nullptr,
+       to_tensor(fingerprints, "fingerprints"),
+       internal::RefreshOptions{to_dtype(rounding), reads_all, only_records});
 }
 
 }  // namespace
@@ -49,8 +52,15 @@ void define_training(nb::module_& module) {
   module.def("weight_gradient", weight_gradient_into, "out"_a, "dy"_a, "x"_a, "offs"_a,
              "accumulate"_a, "max_sms"_a);
   module.def("bias_gradient", bias_gradient_into, "out"_a, "dy"_a, "offs"_a);
-  module.def("check_staleness", check_staleness_into, "out"_a, "numbers"_a, "sample_now"_a,
-             "sample_then"_a);
+  // Reading a tensor looks like a write to PyTorch, so a cache keeps what it read. It owns no
+  // memory.
+  nb::class_<Tensor>(module, "WeightView")
+      .def(
+          "__init__",
+          [](Tensor* view, const TorchTensor& weight) { *view = to_tensor(weight, "weight"); },
+          "weight"_a);
+  module.def("refresh", refresh, "out"_a, "transposed"_a.none(), "fingerprints"_a, "weight"_a,
+             "rounding"_a, "reads_all"_a, "only_records"_a);
 }
 
 }  // namespace ragtile::binding

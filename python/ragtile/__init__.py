@@ -24,7 +24,7 @@ from ragtile._tensor.quantized import Quantized
 from ragtile._training.weight_cache import WeightCache
 
 _register_flop_formulas()
-_stored.install()
+_stored.open_moved_classes()
 
 __version__ = _native.version()
 __all__ = [

@@ -1,27 +1,34 @@
 """Modules over `linear`, `grouped_linear` and `moe`."""
 
-import warnings
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from ragtile import _stored
 from ragtile._functional.experts import Experts, check_experts, experts_of
 from ragtile._functional.gating import checked_gating
 from ragtile._functional.grouped_linear import grouped_linear
 from ragtile._functional.linear import check_layer, linear
 from ragtile._parallel.expert_parallel import parallel_moe
 from ragtile._parallel.mean_gradient import with_mean_gradient
+from ragtile._parallel.mesh import checked_mesh
 from ragtile._parallel.shard import Shard
-from ragtile._parallel.shard_guards import USE_A_MESH, is_trained
 from ragtile._tensor.holder import QuantizedModule, frozen
 from ragtile._tensor.quantized import Quantized
-from ragtile._training.automatic import cache_parameter, gather_in_fp8
-from ragtile._training.weight_cache import WeightCache, cached_or_plain
+from ragtile._training.module_cache import cache_weights, cached, gather_in_fp8
+from ragtile._training.weight_cache import WeightCache
 
-__all__ = ["ExpertParallel", "GroupedLinear", "QuantizedLinear", "gather_in_fp8"]
+__all__ = [
+    "ExpertParallel",
+    "GroupedLinear",
+    "QuantizedLinear",
+    "cache_weights",
+    "cached",
+    "gather_in_fp8",
+]
 
 
 class QuantizedLinear(QuantizedModule):
@@ -82,14 +89,14 @@ class GroupedLinear(torch.nn.Module):
             torch.nn.init.uniform_(parameter, -bound, bound)
 
     def cache_weights(self, enabled: bool = True, *, automatic: bool = False) -> None:
-        """Quantizes the weight for all calls until it changes. Call again after each step.
+        """From now on, the weight is quantized only when it changes, and FSDP2 gathers it in FP8.
 
-        With `automatic`, one call is enough, and FSDP2 gathers the weight in FP8.
+        Every cache is automatic, whatever that argument says.
         """
-        cache_parameter(self, "weight", enabled, automatic)
+        cache_weights(self, "weight", enabled=enabled)
 
     def forward(self, x: Tensor, offs: Tensor, *, accumulate_into: Tensor | None = None) -> Tensor:
-        weight = cached_or_plain(self, "weight")
+        weight = cached(self, "weight")
         return grouped_linear(x, weight, offs, bias=self.bias, accumulate_into=accumulate_into)
 
     def extra_repr(self) -> str:
@@ -100,14 +107,12 @@ class GroupedLinear(torch.nn.Module):
 
 
 class ExpertParallel(torch.nn.Module):
-    """`ragtile.moe` with its experts split over a process group, in equal ranges by rank.
+    """`ragtile.moe` with its experts split over ranks, in equal ranges.
 
-    Every rank passes all the experts and keeps a copy of its own; with `sharded=True` it passes
-    only its own. Plain tensors become parameters, and `Quantized` weights become buffers.
-
-    To train, pass a one-dimensional `mesh` in place of `group`. The tensors are then DTensor shards
-    with the same names on all ranks, and their gradient is the mean of the ranks', not the sum.
-    The other arguments are as in `moe`.
+    The ranks are those of a one-dimensional `mesh`, or of `group`, or else all of them. Every rank
+    passes all the experts and keeps a copy of its own; with `sharded=True` it passes only its own.
+    Plain tensors become parameters, and `Quantized` weights become buffers. All are DTensors, and
+    their gradient is the mean of the ranks'. The other arguments are as in `moe`.
     """
 
     def __init__(
@@ -140,71 +145,43 @@ class ExpertParallel(torch.nn.Module):
                 "gate_up or down is a WeightCache; pass its weight, and call cache_weights"
             )
         check_experts(experts)
-        count = down.shape[0]
-        members = group if mesh is None else _group_of(mesh, group)
-        ranks, rank = dist.get_world_size(members), dist.get_rank(members)
-        if rank < 0:
-            raise ValueError("this process is not in group; only its ranks may make the module")
+        mesh = checked_mesh(mesh, group, down.device)
+        count, ranks, rank = down.shape[0], mesh.size(), mesh.get_local_rank()
         if not sharded and count % ranks:
             raise ValueError(
                 f"gate_up has {count} experts, which {ranks} ranks cannot share evenly"
             )
-        each = count if sharded else count // ranks
-        first = rank * each
-        own = slice(None) if sharded else slice(first, first + each)
-        # Under one name, a distributed checkpoint would take plain tensors for replicas.
-        self._shard_name = f"experts_{first}_to_{first + each - 1}"
-        shard = Shard(own, gate_up, down, gate_up_bias, down_bias, group, mesh)
-        self._modules[self._shard_name if mesh is None else "experts"] = shard
-
-    @property
-    def experts(self) -> Shard:
-        """This rank's `gate_up`, `down`, `gate_up_bias` and `down_bias`."""
-        shard = self._modules.get("experts") or self._modules[self._shard_name]
-        return cast(Shard, shard)
+        own = slice(None) if sharded else slice(count * rank // ranks, count * (rank + 1) // ranks)
+        biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
+        self.experts = Shard(own, mesh, gate_up=gate_up, down=down, **biases)
+        _stored.open_plain_checkpoints()
 
     def cache_weights(self, enabled: bool = True, *, automatic: bool = False) -> None:
-        """Quantizes plain weights for all calls until they change. Call again after each step.
+        """As for `GroupedLinear`. It leaves `Quantized` weights alone."""
+        self.experts.cache_weights(enabled)
 
-        With `automatic` or a mesh, one call is enough, and FSDP2 gathers the weights in FP8.
-        """
-        self.experts.cache_weights(enabled, automatic)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _stored.distribute_plain_shard(self)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        self.experts.adopt(state, prefix, self._shard_name + ".")
+        _stored.distribute_plain_state(self.experts, state, prefix)
         super()._load_from_state_dict(state, prefix, *arguments)
 
     def forward(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """All ranks call this together, each with its own tokens, of which there may be none."""
+        _stored.distribute_plain_shard(self)  # if it was unpickled before there was a process group
         shard = self.experts
         if hasattr(shard, "reshard"):  # FSDP2 would free the weights as soon as it returns them.
             raise ValueError("fully_shard was applied to layer.experts; apply it to the layer")
         gate_up, down, gate_up_bias, down_bias = shard()
         experts = Experts(gate_up, down, gate_up_bias, down_bias, *self._options)
-        group = shard.process_group() if shard.is_distributed else self.group
+        group = shard.process_group()
 
         def run(tokens: Tensor, weights: Tensor) -> Tensor:
             return parallel_moe(experts, tokens, topk_ids, weights, group)
 
-        if torch.is_grad_enabled() and (ranks := dist.get_world_size(group)) > 1:
-            if shard.is_distributed and is_trained(shard):
-                return with_mean_gradient(run, hidden, topk_weights, ranks)
-            if is_trained(shard):
-                warnings.warn(
-                    "each rank's experts are plain parameters, so clip_grad_norm_ would give each "
-                    f"rank a different norm; to train, {USE_A_MESH}",
-                    stacklevel=1,
-                )
+        trains = torch.is_grad_enabled() and any(each.requires_grad for each in shard.parameters())
+        if trains and group.size() > 1:
+            return with_mean_gradient(run, hidden, topk_weights, group.size())
         return run(hidden, topk_weights)
-
-
-def _group_of(mesh: DeviceMesh, group: "dist.ProcessGroup | None") -> "dist.ProcessGroup":
-    if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"mesh is of type {type(mesh).__name__}; it must be a DeviceMesh")
-    if group is not None:
-        raise ValueError("both group and mesh are given; pass only one")
-    if mesh.ndim != 1:
-        raise ValueError(
-            f"mesh has {mesh.ndim} dimensions; pass the one that splits the experts, as mesh['ep']"
-        )
-    return mesh.get_group()

@@ -36,15 +36,9 @@ using namespace ragtile::api;
 
 ragtile_status ragtile_quantize(const ragtile_tensor* x, const ragtile_quantized* out,
                                 const ragtile_quantize_options* options, void* stream) {
-  const ragtile_quantize_ex_options all{.size = sizeof all, .base = or_defaults(options)};
-  return ragtile_quantize_ex(x, out, &all, stream);
-}
-
-ragtile_status ragtile_quantize_ex(const ragtile_tensor* x, const ragtile_quantized* out,
-                                   const ragtile_quantize_ex_options* options, void* stream) {
   return guarded([&] {
-    const auto problem = check_quantize(required(x, "x"), required(out, "out"),
-                                        sized_or_defaults(options, "ragtile_quantize_ex_options"));
+    const auto problem =
+        check_quantize(required(x, "x"), required(out, "out"), or_defaults(options));
     if (is_cpu(x->device)) check_importance_values(problem.importance);
     run_on(x->device, stream, problem);
   });

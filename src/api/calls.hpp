@@ -38,16 +38,6 @@ Options or_defaults(const Options* options) {
   return options != nullptr ? *options : Options{};
 }
 
-// For a struct that starts with its size.
-template <class Options>
-Options sized_or_defaults(const Options* options, const char* type, const char* name = "options") {
-  if (options != nullptr) {
-    require(options->size == sizeof *options, name, ".size is ", options->size,
-            "; it must be sizeof(", type, "), which is ", sizeof *options, " in this release");
-  }
-  return or_defaults(options);
-}
-
 inline bool is_cpu(ragtile_device device) { return device.type == RAGTILE_DEVICE_CPU; }
 
 // Calls `call(queue)`. Give it an `auto` parameter, so that a build without CUDA never instantiates

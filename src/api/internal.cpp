@@ -65,11 +65,12 @@ void combine(const Tensor& rows, const SlotRouting& routing, const Tensor& out, 
   run(out, stream, [&] { return Combine{view_of(out), view_of(rows), routing_of(routing)}; });
 }
 
-void check_staleness(const Tensor& sample_now, const Tensor& sample_then, const Tensor& numbers,
-                     const Tensor& out, void* stream) {
-  run(out, stream, [&] {
-    return StalenessCheck{view_of(sample_now), view_of(sample_then), view_of(numbers),
-                          view_of(out)};
+void refresh(const Tensor& weight, const Quantized& out, const Quantized* transposed,
+             const Tensor& fingerprints, RefreshOptions options, void* stream) {
+  run(weight, stream, [&] {
+    return Refresh{check_both_ways(weight, {}, &out, transposed, {}),
+                   static_cast<uint32_t*>(fingerprints.data), options.rounding, options.reads_all,
+                   options.only_records};
   });
 }
 

@@ -1,6 +1,6 @@
 // What the Python binding needs beyond the C interface. Nothing here is public or exported.
 //
-// The tables are formats::kFormatTable, formats::kPlainRows and kGemmPairs. The layout rules are
+// The tables are formats::kFormatTable and kGemmPairs. The layout rules are
 // kRowAlignment, formats::Swizzle, and kGroupAlignment with transposed_columns and
 // transposed_k_blocks.
 #pragma once
@@ -9,7 +9,7 @@
 
 #include <string_view>
 
-#include "ops/gemm_families.hpp"
+#include "ops/gemm_pairs.hpp"
 #include "ops/limits.hpp"
 #include "ops/transposed.hpp"
 
@@ -43,8 +43,16 @@ void scatter(const Tensor& tokens, const SlotRouting& routing, const Tensor& out
 
 void combine(const Tensor& rows, const SlotRouting& routing, const Tensor& out, void* stream);
 
-// Only for a GPU; see StalenessCheck.
-void check_staleness(const Tensor& sample_now, const Tensor& sample_then, const Tensor& numbers,
-                     const Tensor& out, void* stream);
+// The fields of Refresh.
+struct RefreshOptions {
+  ragtile_dtype rounding;
+  bool reads_all;
+  bool only_records;
+};
+
+// As quantize_both_ways, for the matrices whose fingerprints have changed. Those are contiguous
+// INT32 [G].
+void refresh(const Tensor& weight, const Quantized& out, const Quantized* transposed,
+             const Tensor& fingerprints, RefreshOptions options, void* stream);
 
 }  // namespace ragtile::internal

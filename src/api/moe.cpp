@@ -5,23 +5,18 @@
 namespace ragtile::api {
 namespace {
 
-ragtile_moe_ex_options checked_options(const ragtile_moe_ex_options* options) {
-  return sized_or_defaults(options, "ragtile_moe_ex_options");
-}
-
 Layer checked_layer(const ragtile_tensor* hidden, const ragtile_quantized* gate_up,
                     const ragtile_quantized* down, const ragtile_tensor* topk_ids,
-                    const ragtile_moe_ex_options* options) {
+                    const ragtile_moe_options* options) {
   return check_layer(required(hidden, "hidden"), required(gate_up, "gate_up"),
-                     required(down, "down"), required(topk_ids, "topk_ids"),
-                     checked_options(options));
+                     required(down, "down"), required(topk_ids, "topk_ids"), or_defaults(options));
 }
 
 MaskedLayer checked_masked_layer(const ragtile_tensor* hidden, const ragtile_quantized* gate_up,
                                  const ragtile_quantized* down,
-                                 const ragtile_moe_ex_options* options) {
+                                 const ragtile_moe_options* options) {
   return check_masked_layer(required(hidden, "hidden"), required(gate_up, "gate_up"),
-                            required(down, "down"), checked_options(options));
+                            required(down, "down"), or_defaults(options));
 }
 
 BackwardPass checked_backward(const ragtile_tensor* dy, const ragtile_tensor* hidden,
@@ -29,12 +24,10 @@ BackwardPass checked_backward(const ragtile_tensor* dy, const ragtile_tensor* hi
                               const ragtile_quantized* down_transposed,
                               const ragtile_tensor* topk_weights,
                               const ragtile_moe_gradients* gradients,
-                              const ragtile_moe_ex_options* options) {
-  return check_backward(
-      {required(dy, "dy"), or_defaults(hidden), gate_up_transposed, down_transposed,
-       required(topk_weights, "topk_weights"),
-       sized_or_defaults(&required(gradients, "gradients"), "ragtile_moe_gradients", "gradients"),
-       checked_options(options)});
+                              const ragtile_moe_options* options) {
+  return check_backward({required(dy, "dy"), or_defaults(hidden), gate_up_transposed,
+                         down_transposed, required(topk_weights, "topk_weights"),
+                         required(gradients, "gradients"), or_defaults(options)});
 }
 
 bool has_work(const Layer& layer) { return !layer.out.empty() || layer.has_own_routing(); }
@@ -52,10 +45,6 @@ void run_layer(const AnyLayer& layer, ragtile_device device, void* workspace, si
   }
 }
 
-ragtile_moe_ex_options extended(const ragtile_moe_options* options) {
-  return {.size = sizeof(ragtile_moe_ex_options), .base = or_defaults(options)};
-}
-
 }  // namespace
 }  // namespace ragtile::api
 
@@ -67,15 +56,6 @@ ragtile_status ragtile_moe_workspace_size(const ragtile_tensor* hidden,
                                           const ragtile_quantized* down,
                                           const ragtile_tensor* topk_ids,
                                           const ragtile_moe_options* options, size_t* bytes) {
-  const ragtile_moe_ex_options all = extended(options);
-  return ragtile_moe_ex_workspace_size(hidden, gate_up, down, topk_ids, &all, bytes);
-}
-
-ragtile_status ragtile_moe_ex_workspace_size(const ragtile_tensor* hidden,
-                                             const ragtile_quantized* gate_up,
-                                             const ragtile_quantized* down,
-                                             const ragtile_tensor* topk_ids,
-                                             const ragtile_moe_ex_options* options, size_t* bytes) {
   return guarded([&] {
     required(bytes, "bytes");
     const Layer layer = checked_layer(hidden, gate_up, down, topk_ids, options);
@@ -88,16 +68,6 @@ ragtile_status ragtile_moe(const ragtile_tensor* hidden, const ragtile_quantized
                            const ragtile_tensor* topk_weights, const ragtile_tensor* out,
                            void* workspace, size_t workspace_bytes,
                            const ragtile_moe_options* options, void* stream) {
-  const ragtile_moe_ex_options all = extended(options);
-  return ragtile_moe_ex(hidden, gate_up, down, topk_ids, topk_weights, out, workspace,
-                        workspace_bytes, &all, stream);
-}
-
-ragtile_status ragtile_moe_ex(const ragtile_tensor* hidden, const ragtile_quantized* gate_up,
-                              const ragtile_quantized* down, const ragtile_tensor* topk_ids,
-                              const ragtile_tensor* topk_weights, const ragtile_tensor* out,
-                              void* workspace, size_t workspace_bytes,
-                              const ragtile_moe_ex_options* options, void* stream) {
   return guarded([&] {
     Layer layer = checked_layer(hidden, gate_up, down, topk_ids, options);
     check_combination(*hidden, required(topk_weights, "topk_weights"), required(out, "out"), layer);
@@ -109,7 +79,7 @@ ragtile_status ragtile_moe_backward_workspace_size(
     const ragtile_tensor* dy, const ragtile_tensor* hidden,
     const ragtile_quantized* gate_up_transposed, const ragtile_quantized* down_transposed,
     const ragtile_tensor* topk_weights, const ragtile_moe_gradients* gradients,
-    const ragtile_moe_ex_options* options, size_t* bytes) {
+    const ragtile_moe_options* options, size_t* bytes) {
   return guarded([&] {
     required(bytes, "bytes");
     const BackwardPass pass = checked_backward(dy, hidden, gate_up_transposed, down_transposed,
@@ -123,7 +93,7 @@ ragtile_status ragtile_moe_backward(const ragtile_tensor* dy, const ragtile_tens
                                     const ragtile_quantized* down_transposed,
                                     const ragtile_tensor* topk_weights,
                                     const ragtile_moe_gradients* gradients, void* workspace,
-                                    size_t workspace_bytes, const ragtile_moe_ex_options* options,
+                                    size_t workspace_bytes, const ragtile_moe_options* options,
                                     void* stream) {
   return guarded([&] {
     const BackwardPass pass = checked_backward(dy, hidden, gate_up_transposed, down_transposed,
@@ -135,7 +105,7 @@ ragtile_status ragtile_moe_backward(const ragtile_tensor* dy, const ragtile_tens
 ragtile_status ragtile_masked_moe_workspace_size(const ragtile_tensor* hidden,
                                                  const ragtile_quantized* gate_up,
                                                  const ragtile_quantized* down,
-                                                 const ragtile_moe_ex_options* options,
+                                                 const ragtile_moe_options* options,
                                                  size_t* bytes) {
   return guarded([&] {
     required(bytes, "bytes");
@@ -147,7 +117,7 @@ ragtile_status ragtile_masked_moe_workspace_size(const ragtile_tensor* hidden,
 ragtile_status ragtile_masked_moe(const ragtile_tensor* hidden, const ragtile_quantized* gate_up,
                                   const ragtile_quantized* down, const ragtile_tensor* counts,
                                   const ragtile_tensor* out, void* workspace,
-                                  size_t workspace_bytes, const ragtile_moe_ex_options* options,
+                                  size_t workspace_bytes, const ragtile_moe_options* options,
                                   void* stream) {
   return guarded([&] {
     MaskedLayer layer = checked_masked_layer(hidden, gate_up, down, options);

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #define RAGTILE_HOST_DEVICE __host__ __device__ __forceinline__
@@ -45,6 +46,21 @@ RAGTILE_HOST_DEVICE int floor_log2(int positive) {
 #else
   return 31 - __builtin_clz(positive);
 #endif
+}
+
+// With kEarly, for a kernel that has not yet waited for the one before it. Only that wait would
+// clear the L1 of older values, so this reads past it.
+template <bool kEarly, class Value>
+RAGTILE_HOST_DEVICE Value load(const Value* address) {
+#ifdef __CUDA_ARCH__
+  if constexpr (kEarly && std::is_class_v<Value>) {
+    using Bits = std::conditional_t<sizeof(Value) == 2, uint16_t, uint32_t>;
+    return __builtin_bit_cast(Value, __ldcg(reinterpret_cast<const Bits*>(address)));
+  } else if constexpr (kEarly) {
+    return __ldcg(address);
+  } else
+#endif
+    return *address;
 }
 
 constexpr int kFloatMantissaBits = 23;

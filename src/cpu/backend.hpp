@@ -18,6 +18,7 @@ void run(const KGroupedGemm& problem, InstructionSet set = best_instruction_set(
 void run(const BothWaysProblem& problem, InstructionSet set = best_instruction_set());
 void run(const PlainTranspose& problem, InstructionSet set = best_instruction_set());
 void run(const Requantize& problem, InstructionSet set = best_instruction_set());
+void run(const Refresh& problem, InstructionSet set = best_instruction_set());
 void run(const BiasGradientProblem& problem, InstructionSet set = best_instruction_set());
 
 void run(const Sort& op, InstructionSet set = best_instruction_set());

@@ -1,4 +1,6 @@
 // Each patch of 128 by 128 is read into cache once, and quantized from there in both directions.
+#include <vector>
+
 #include "cpu/chunk_quantizer.hpp"
 #include "cpu/decode.hpp"
 #include "cpu/parallel.hpp"
@@ -73,6 +75,29 @@ void quantize_rows(const Transpose<Input>& rows, const Fp8Copies& copies, Instru
   });
 }
 
+template <class Input>
+uint32_t fingerprint_of(const Refresh& problem, int32_t matrix) {
+  const View& x = problem.quantize.x;
+  uint32_t sum = 0;
+  const auto add = [&](Refresh::Piece start, int count) {
+    const Input* values = x.at<Input>(matrix, start.row, start.column);
+    const auto add_terms = [&](int64_t stride) {
+      for (int i = 0; i < count; ++i)
+        sum += Refresh::term(bits_of(values[i * stride].value()), start.row, start.column + i);
+    };
+    x.column_stride == 1 ? add_terms(1) : add_terms(x.column_stride);
+  };
+  if (problem.reads_all) {
+    for (int32_t row = 0; row < x.rows; ++row) add({static_cast<uint32_t>(row), 0}, x.columns);
+    return sum;
+  }
+  for (uint32_t index = 0; index < problem.sampled_pieces(); ++index) {
+    const Refresh::Piece piece = problem.sampled_piece(index);
+    add(piece, min<int>(x.columns - static_cast<int>(piece.column), Refresh::kPieceLength));
+  }
+  return sum;
+}
+
 void differentiate_row(const ActivationGradient& op, int32_t row, int32_t column,
                        float (&activations)[kSide], float (&gate)[kSide], float (&up)[kSide]) {
   GateAndUp pairs[kSide];
@@ -105,6 +130,28 @@ void run(const PlainTranspose& problem, InstructionSet set) {
 
 void run(const Requantize& problem, InstructionSet set) {
   quantize_rows(problem, {.transposed = problem.out}, set);
+}
+
+void run(const Refresh& problem, InstructionSet set) {
+  const View& x = problem.quantize.x;
+  std::vector<uint32_t> now(x.matrices);
+  visit_float(x.dtype, [&]<class Input>(Input) {
+    parallel_for(set, x.matrices, 1, [&](auto, int64_t matrix) {
+      now[matrix] = fingerprint_of<Input>(problem, static_cast<int32_t>(matrix));
+    });
+  });
+  if (std::equal(now.begin(), now.end(), problem.fingerprints)) return;
+  if (!problem.only_records) {
+    for_each_patch(problem.quantize.patches, set, [&](const Patch& patch) {
+      PatchValues values;
+      for (int32_t row = 0; row < patch.band.rows; ++row) {
+        read_row(x, {patch.matrix, patch.band.row + row, patch.column}, values[row]);
+        for (float& value : values[row]) value = problem.rounded(value);
+      }
+      values.quantize(problem.quantize.copies, patch);
+    });
+  }
+  std::ranges::copy(now, problem.fingerprints);
 }
 
 void run(const ActivationGradient& op, InstructionSet set) {

@@ -36,7 +36,7 @@ void decode_floats(const QuantizedView q, Coordinate start, float* const values)
   const auto context = q.context<Format>(start.matrix, start.row);
   std::array<float, kCount / kWidth> effective_scales;
   for (int block = 0; block < blocks; ++block)
-    effective_scales[block] = Format::effective_scale(scales[block], context);
+    effective_scales[block] = formats::decoding_scale<Format>(scales[block], context);
   for (int block = 0; block < blocks; ++block) {
 #pragma omp simd
     for (int i = 0; i < kWidth; ++i) values[block * kWidth + i] *= effective_scales[block];

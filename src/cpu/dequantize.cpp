@@ -11,7 +11,9 @@ template <class Format, class Output>
 void dequantize_chunk(const DequantizeProblem& problem, Coordinate start) {
   alignas(64) std::array<float, kChunkColumns> values;
   decode_floats<Format, kChunkColumns>(problem.q, start, values.data());
-  write_floats<Output>(problem.out, start, kChunkColumns, values.data());
+  visit_row<Output>(problem.out, start, kChunkColumns, [&](int i, Output& number) {
+    number = Output::from(formats::saturated<Output>(values[i]));
+  });
 }
 
 }  // namespace

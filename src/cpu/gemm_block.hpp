@@ -47,13 +47,12 @@ class BlockMultiplier {
     for (int row = 0; row < block_.rows; ++row)
       std::fill_n(scratch_.accumulator[row], kBlockColumns, 0.0F);
     for (int k_block = 0; k_block < ceil_div(problem_.a.columns, kBlockK); ++k_block) {
-      visit_operand_formats(problem_.formats(), [&]<class Operands>(Operands) {
-        decode_rows(typename Operands::A{}, k_block);
-      });
+      visit_pair(problem_.formats(), [&](auto rows, auto) { decode_rows(rows, k_block); });
       for (int column = 0; column < block_.columns; column += kStripColumns) {
         Strip<kStripColumns> strip(problem_.weights, block_.group, block_.column + column, k_block,
                                    scratch_.strip);
-        visit_operand_formats(problem_.formats(), [&](auto formats) { strip.decode(formats); });
+        visit_pair(problem_.formats(),
+                   [&](auto rows, auto weights) { strip.decode(rows, weights); });
         for (int row = 0; row < block_.rows; row += kPatchRows) {
           add_patch<kPatchRows>(row, column, strip.scales);
         }

@@ -9,11 +9,8 @@ namespace ragtile::cpu {
 namespace {
 
 template <class Input>
-void find_global_scale(const QuantizeProblem& problem, InstructionSet set) {
-  const View& x = problem.x;
-  const View& scales = problem.out.global_scale;
-  for (int32_t matrix = 0; matrix < x.matrices; ++matrix) *scales.at<float>(0, 0, matrix) = 0;
-
+float finite_amax(const View& x, InstructionSet set) {
+  std::atomic<uint32_t> amax = 0;
   const Chunks chunks{x.matrices, x.rows, ceil_div(x.columns, kChunkColumns)};
   parallel_for(set, chunks.count(), kChunksPerTurn, [&](auto, int64_t index) {
     const Coordinate start = chunks[index];
@@ -22,28 +19,32 @@ void find_global_scale(const QuantizeProblem& problem, InstructionSet set) {
     read_floats<Input>(x, start, count, values.data());
     uint32_t bits = 0;
     for (int i = 0; i < count; ++i) bits = max(bits, formats::finite_magnitude_bits(values[i]));
-
-    const std::atomic_ref amax(*scales.at<float>(0, 0, start.matrix));
-    float seen = amax.load(std::memory_order_relaxed);
-    while (bits_of(seen) < bits && !amax.compare_exchange_weak(seen, float_of(bits))) {
+    uint32_t seen = amax.load(std::memory_order_relaxed);
+    while (seen < bits && !amax.compare_exchange_weak(seen, bits)) {
     }
   });
+  return float_of(amax);
+}
 
+template <class Input>
+void find_global_scales(const QuantizeProblem& problem, InstructionSet set) {
   const DefaultFloatMode mode;
-  for (int32_t matrix = 0; matrix < x.matrices; ++matrix) {
-    float& scale = *scales.at<float>(0, 0, matrix);
-    scale = formats::Nvfp4::default_global_scale(scale, problem.search);
+  for (int32_t index = 0; index < problem.global_scales(); ++index) {
+    float& scale = *problem.out.global_scale.at<float>(0, 0, index);
+    if (problem.find == Find::kZeros && scale != 0) continue;
+    scale = formats::Nvfp4::default_global_scale(finite_amax<Input>(problem.served_by(index), set),
+                                                 problem.search);
   }
 }
 
 }  // namespace
 
 void run(const QuantizeProblem& problem, InstructionSet set) {
-  if (problem.find_global_scale) {
+  if (problem.find != Find::kNone) {
     visit_float(problem.x.dtype,
-                [&]<class Input>(Input) { find_global_scale<Input>(problem, set); });
+                [&]<class Input>(Input) { find_global_scales<Input>(problem, set); });
   }
-  visit_format_and_float(
+  visit_encodable_and_float(
       problem.out.format, problem.x.dtype, [&]<class Format, class Input>(Format, Input) {
         // The padding of swizzled scales is blocks of zeros like any other, with no codes to write.
         const View& scales = problem.out.scales;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 #include "cpu/rows.hpp"
 #include "formats/folded_mxfp4.hpp"
@@ -71,39 +72,40 @@ class Strip {
         k_block_(k_block),
         values_(values) {}
 
-  template <class A, class B, class Family>
-  void decode(OperandFormats<A, B, Family>) {
-    decode_codes<typename B::Element, kColumns>(weights_, matrix_, first_row_, k_block_, values_);
-    apply_scales(B{}, Family{});
+  template <class Rows, class Format>
+  void decode(Rows rows, Format format) {
+    decode_codes<typename Format::Element, kColumns>(weights_, matrix_, first_row_, k_block_,
+                                                     values_);
+    apply_scales(rows, format);
   }
 
   alignas(64) float scales[kColumns] = {};
 
  private:
-  void apply_scales(formats::Fp8_128x128 format, BlockFp8Family) {
+  void apply_scales(formats::Fp8_1x128, formats::Fp8_128x128 format) {
     const int block_row = first_row_ / format.kBlockRows;
     std::fill_n(scales, kColumns, *weights_.scales.at<float>(matrix_, block_row, k_block_));
   }
 
-  void apply_scales(formats::Fp8_1x128, RowScaledFp8Family) {
+  void apply_scales(formats::Fp8_1x128, formats::Fp8_1x128) {
     for (int i = 0; i < rows_; ++i)
       scales[i] = *weights_.scales.at<float>(matrix_, first_row_ + i, k_block_);
   }
 
   template <class Format>
-  void apply_scales(Format, Bf16RowsFamily) {
+  void apply_scales(formats::BFloat16, Format) {
     for (int block = 0; block < blocks<Format>(); ++block) {
       typename Format::Scale codes[kColumns] = {};
       read_scales<Format>(block, codes);
       float factors[kColumns];
-      for (int i = 0; i < kColumns; ++i) factors[i] = codes[i].value();
+      for (int i = 0; i < kColumns; ++i) factors[i] = Format::effective_scale(codes[i], {});
       multiply_block<kColumns, Format::kBlockColumns>(values_, block, factors);
     }
     for (int i = 0; i < rows_; ++i)
       scales[i] = weights_.context<Format>(matrix_, first_row_ + i).global_scale;
   }
 
-  void apply_scales(formats::Mxfp4, RowScaledFp8Family) {
+  void apply_scales(formats::Fp8_1x128, formats::Mxfp4) {
     using formats::E4M3;
     using formats::FoldedMxfp4;
     using formats::Mxfp4;
@@ -114,6 +116,7 @@ class Strip {
       for (int i = 0; i < kColumns; ++i)
         greatest[i].code = std::max(greatest[i].code, exponents[block][i].code);
     }
+    leave_out_zero_blocks(exponents, greatest);
     for (int i = 0; i < kColumns; ++i) scales[i] = FoldedMxfp4::scale(greatest[i]);
     for (int block = 0; block < blocks<Mxfp4>(); ++block) {
       float factors[kColumns];
@@ -128,6 +131,28 @@ class Strip {
       constexpr int kValues = Mxfp4::kBlockColumns * kColumns;
       for (int i = block * kValues; i < (block + 1) * kValues; ++i)
         values_[i] = E4M3::decode(E4M3::encode(values_[i]));
+    }
+  }
+
+  void leave_out_zero_blocks(formats::E8M0 (&exponents)[formats::FoldedMxfp4::kBlocks][kColumns],
+                             formats::E8M0 (&greatest)[kColumns]) const {
+    using formats::FoldedMxfp4;
+    bool is_inexact = false;
+    for (const auto& block : exponents) {
+      for (int i = 0; i < kColumns; ++i)
+        is_inexact |=
+            block[i].code != 0 && greatest[i].code - block[i].code > FoldedMxfp4::kMostExact;
+    }
+    for (int i = 0; is_inexact && i < rows_; ++i) {
+      uint32_t word = 0;
+      for (int block = 0; block < FoldedMxfp4::kBlocks; ++block)
+        word |= exponents[block][i].code << 8 * block;
+      word = FoldedMxfp4::without_zero_blocks(word, weights_, matrix_, first_row_ + i, k_block_);
+      greatest[i] = {};
+      for (auto& block : exponents) {
+        block[i].code = static_cast<uint8_t>(std::exchange(word, word >> 8));
+        greatest[i].code = std::max(greatest[i].code, block[i].code);
+      }
     }
   }
 

@@ -24,7 +24,7 @@ void run(const BothWaysProblem& problem, Queue queue);
 void run(const PlainTranspose& problem, Queue queue);
 void run(const Requantize& problem, Queue queue);
 void run(const BiasGradientProblem& problem, Queue queue);
-void run(const StalenessCheck& problem, Queue queue);
+void run(const Refresh& problem, Queue queue);
 
 void run(const Sort& op, Queue queue);
 void run(const ActivationGradient& op, Queue queue);
@@ -38,7 +38,7 @@ void run(const Op& op, Queue queue);
 // Waits for the stream and checks the groups on the host.
 void check_groups(const Groups& groups, Queue queue);
 
-// Each set multiplies every pair of formats in ops/gemm_families.hpp.
+// Each set multiplies every pair of formats in ops/gemm_pairs.hpp.
 enum class GemmKernels : uint8_t { kHopper, kPortable };
 
 // Fails with the reason if the device can run none of this build's kernels. It creates no context.

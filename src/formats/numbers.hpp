@@ -46,6 +46,7 @@ RAGTILE_HOST_DEVICE float with_sign(float magnitude, uint32_t code) {
 
 struct Float32 {
   static constexpr ragtile_dtype kDtype = RAGTILE_DTYPE_FLOAT32;
+  static constexpr float kMax = 0x1.FFFFFEp127F;
 
   float number;
 
@@ -55,6 +56,10 @@ struct Float32 {
 
 struct BFloat16 {
   static constexpr ragtile_dtype kDtype = RAGTILE_DTYPE_BFLOAT16;
+  // As the format of a GEMM's plain rows.
+  static constexpr ragtile_format kId = RAGTILE_FORMAT_BFLOAT16;
+  static constexpr const char* kName = "bfloat16";
+  static constexpr float kMax = 0x1.FEp127F;
 
   uint16_t code;
 
@@ -67,6 +72,7 @@ struct BFloat16 {
 
 struct Float16 {
   using Magnitude = Minifloat<10, 15>;
+  static constexpr float kMax = 65504;
   static constexpr uint32_t kInfinity = 0x7C00;
 
   uint16_t code;
@@ -81,6 +87,17 @@ struct Float16 {
     return with_sign<15>(magnitude >= kInfinity ? special : Magnitude::decode(magnitude), code);
   }
 };
+
+// The nearest value in the finite range of `Number`. A NaN stays.
+template <class Number>
+RAGTILE_HOST_DEVICE float saturated(float x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(Number::kMax));
+  return x;
+#else
+  return fabsf(x) > Number::kMax ? copysignf(Number::kMax, x) : x;
+#endif
+}
 
 struct E4M3 {
   using Magnitude = Minifloat<3, 7>;

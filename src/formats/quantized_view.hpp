@@ -2,7 +2,8 @@
 #pragma once
 
 #include "core/view.hpp"
-#include "formats/formats.hpp"
+#include "formats/fp8_128x128.hpp"
+#include "formats/fp8_1x128.hpp"
 
 namespace ragtile {
 

@@ -4,7 +4,7 @@
 
 #include <concepts>
 
-#include "formats/formats.hpp"
+#include "formats/block.hpp"
 
 namespace ragtile::formats {
 

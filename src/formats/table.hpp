@@ -1,38 +1,12 @@
-// The one table of formats, and the way from run-time tags to types. Python reads the same table.
+// The table of formats as data, and the way from run-time tags to types.
 #pragma once
 
 #include <array>
-#include <tuple>
-#include <utility>
 
 #include "core/error.hpp"
-#include "formats/formats.hpp"
+#include "formats/pairs.hpp"
 
 namespace ragtile::formats {
-
-template <class Format>
-struct Entry {
-  using Type = Format;
-  ragtile_format id;
-  const char* name;
-};
-
-inline constexpr std::tuple kEntries{
-    Entry<Fp8_1x128>{RAGTILE_FORMAT_FP8_1X128, "fp8_1x128"},
-    Entry<Fp8_128x128>{RAGTILE_FORMAT_FP8_128X128, "fp8_128x128"},
-    Entry<Mxfp8>{RAGTILE_FORMAT_MXFP8, "mxfp8"},
-    Entry<Mxfp4>{RAGTILE_FORMAT_MXFP4, "mxfp4"},
-    Entry<Nvfp4>{RAGTILE_FORMAT_NVFP4, "nvfp4"},
-};
-
-// A GEMM's rows may also be plain BF16, which has no blocks.
-inline constexpr Entry<BFloat16> kPlainRows{RAGTILE_FORMAT_BFLOAT16, "bfloat16"};
-
-template <class Format>
-constexpr ragtile_format kIdOf = std::get<Entry<Format>>(kEntries).id;
-
-template <>
-inline constexpr ragtile_format kIdOf<BFloat16> = kPlainRows.id;
 
 struct FormatInfo {
   ragtile_format id;
@@ -43,18 +17,18 @@ struct FormatInfo {
   ragtile_dtype data_dtype;
   ragtile_dtype scale_dtype;
   bool has_global_scale;
+  bool has_encoder;
   bool has_search;
 };
 
-// The entries as plain data.
 inline constexpr auto kFormatTable = std::apply(
-    []<class... Format>(Entry<Format>... entry) {
-      return std::array{FormatInfo{entry.id, entry.name, Format::kBlockRows, Format::kBlockColumns,
-                                   Format::Element::kPerByte, Format::Element::kDtype,
-                                   Format::Scale::kDtype, Format::kHasGlobalScale,
-                                   Searchable<Format>}...};
+    []<class... Format>(Format...) {
+      return std::array{
+          FormatInfo{Format::kId, Format::kName, Format::kBlockRows, Format::kBlockColumns,
+                     Format::Element::kPerByte, Format::Element::kDtype, Format::Scale::kDtype,
+                     Format::kHasGlobalScale, Encodable<Format>, Searchable<Format>}...};
     },
-    kEntries);
+    Formats{});
 
 inline const FormatInfo& info_of(ragtile_format format) {
   for (const FormatInfo& info : kFormatTable) {
@@ -65,7 +39,7 @@ inline const FormatInfo& info_of(ragtile_format format) {
 }
 
 inline const char* name_of(ragtile_format format) {
-  return format == kPlainRows.id ? kPlainRows.name : info_of(format).name;
+  return format == BFloat16::kId ? BFloat16::kName : info_of(format).name;
 }
 
 }  // namespace ragtile::formats
@@ -76,11 +50,8 @@ namespace ragtile {
 template <class Visitor>
 void visit_format(ragtile_format format, Visitor visit) {
   const ragtile_format id = formats::info_of(format).id;
-  std::apply(
-      [&]<class... Format>(formats::Entry<Format>... entry) {
-        ((entry.id == id ? visit(Format{}) : void()), ...);
-      },
-      formats::kEntries);
+  std::apply([&](auto... each) { ((each.kId == id ? visit(each) : void()), ...); },
+             formats::Formats{});
 }
 
 // `dtype` has passed Argument::require_float.
@@ -98,6 +69,14 @@ template <class Visitor>
 void visit_format_and_float(ragtile_format format, ragtile_dtype dtype, Visitor visit) {
   visit_format(format, [&](auto format_tag) {
     visit_float(dtype, [&](auto float_tag) { visit(format_tag, float_tag); });
+  });
+}
+
+// `format` has an encoder.
+template <class Visitor>
+void visit_encodable_and_float(ragtile_format format, ragtile_dtype dtype, Visitor visit) {
+  visit_format_and_float(format, dtype, [&]<class Format>(Format tag, auto float_tag) {
+    if constexpr (formats::Encodable<Format>) visit(tag, float_tag);
   });
 }
 

@@ -96,7 +96,7 @@ MGroupedGemm check_gemm(const ragtile_quantized& a, const ragtile_quantized& b, 
     return check_product(a.format, data, scales, QuantizedArgument(b, "b"), kind, numbers, out,
                          options);
   };
-  if (a.format != formats::kPlainRows.id) {
+  if (a.format != formats::BFloat16::kId) {
     const QuantizedArgument rows(a, "a");
     return check(rows.data, rows.scales);
   }

@@ -4,7 +4,7 @@
 
 #include "core/groups.hpp"
 #include "formats/quantized_view.hpp"
-#include "ops/gemm_families.hpp"
+#include "ops/gemm_pairs.hpp"
 
 namespace ragtile {
 

@@ -47,12 +47,13 @@ View checked_importance(const Argument& importance, const Argument& x, bool sear
 }  // namespace
 
 QuantizeProblem check_quantize(const ragtile_tensor& x_tensor, const ragtile_quantized& out_tensors,
-                               const ragtile_quantize_ex_options& all_options) {
-  const ragtile_quantize_options& options = all_options.base;
+                               const ragtile_quantize_options& options) {
   const Argument x(x_tensor, "x");
   x.require_float();
   const QuantizedArgument out(out_tensors, "out");
   out.data.require_same_device(x);
+  require(formats::info_of(out.view.format).has_encoder, "out has format ",
+          formats::name_of(out.view.format), ", which has no quantizer");
   if (out.view.global_scale.present()) out.global_scale.require_rank(0, 1, "[] or [G]");
 
   const View& data = out.view.data;
@@ -63,8 +64,8 @@ QuantizeProblem check_quantize(const ragtile_tensor& x_tensor, const ragtile_qua
   } else {
     x.require_shape(out.shape(), "the shape of out");
   }
-  const bool search = is_search(all_options.method, out.view.format);
-  const Argument importance(all_options.importance, "importance");
+  const bool search = is_search(options.method, out.view.format);
+  const Argument importance(options.importance, "importance");
   const View weights = checked_importance(importance, x, search);
   out.data.require_writable({&x, &out.global_scale, &importance});
   out.scales.require_writable({&x, &out.global_scale, &importance});
@@ -73,7 +74,11 @@ QuantizeProblem check_quantize(const ragtile_tensor& x_tensor, const ragtile_qua
   const char* format = formats::name_of(out.view.format);
   require(!options.pow2_scales || out.view.scales.dtype == RAGTILE_DTYPE_FLOAT32,
           "pow2_scales is set, but ", format, " has no such option");
+  Find find =
+      out.view.global_scale.present() && !options.keep_global_scale ? Find::kZeros : Find::kNone;
   if (options.find_global_scale) {
+    find = Find::kAll;
+    require(!options.keep_global_scale, "find_global_scale and keep_global_scale are both set");
     require(out.view.global_scale.present(), "find_global_scale is set, but ", format, " has none");
     require(out.view.global_scale.columns == data.matrices, out.global_scale, " has shape ",
             out.global_scale.shape(), "; find_global_scale writes one value for each of the ",
@@ -83,7 +88,7 @@ QuantizeProblem check_quantize(const ragtile_tensor& x_tensor, const ragtile_qua
   QuantizeProblem problem{.x = x.view(),
                           .out = out.view,
                           .pow2_scales = options.pow2_scales,
-                          .find_global_scale = options.find_global_scale,
+                          .find = find,
                           .search = search,
                           .importance = weights};
   if (weights.row_stride == 0) merge_matrices(problem.x, problem.out);

@@ -77,7 +77,9 @@ BothWaysProblem check_both_ways(const ragtile_tensor& x_tensor, const ragtile_te
                                 const ragtile_quantized* out_tensors,
                                 const ragtile_quantized* transposed_tensors,
                                 const ragtile_quantize_options& options) {
-  require(!options.find_global_scale && !options.zero_extend,
+  require(!options.find_global_scale && !options.zero_extend && !options.keep_global_scale &&
+              options.method == RAGTILE_QUANTIZE_NEAREST &&
+              options.importance.dtype == RAGTILE_DTYPE_NONE,
           "an option other than pow2_scales is set; quantizing both ways has no other");
   const Argument x(x_tensor, "x");
   const Argument offs(offs_tensor, "offs");

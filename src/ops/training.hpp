@@ -3,6 +3,7 @@
 
 #include "ops/both_ways.hpp"
 #include "ops/gemm.hpp"
+#include "ops/refresh.hpp"
 
 namespace ragtile {
 
@@ -26,19 +27,6 @@ struct BiasGradientProblem {
   [[nodiscard]] RAGTILE_HOST_DEVICE float weight_of(int32_t row) const {
     return row_weights != nullptr ? row_weights[row] : 1;
   }
-};
-
-// Copies each matrix's offsets or scales. If a sample of the matrix has changed since it was
-// quantized, they are poisoned instead: all their bits are set, which is a bad offset and a NaN.
-struct StalenessCheck {
-  static constexpr bool kGpuOnly = true;  // on the CPU the host compares, and raises
-
-  View sample_now;
-  View sample_then;
-  View numbers;  // a row of 32-bit values for each matrix
-  View out;
-
-  [[nodiscard]] bool has_work() const { return !out.empty(); }
 };
 
 // Either result may be null, and `offs` absent.

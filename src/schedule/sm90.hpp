@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/view.hpp"
-#include "formats/formats.hpp"
+#include "formats/fp8_1x128.hpp"
 #include "schedule/store_plan.hpp"
 #include "schedule/tile_order.hpp"
 

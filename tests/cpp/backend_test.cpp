@@ -57,13 +57,12 @@ auto round_trip(const Backend& backend, ragtile_format format, int64_t rows, int
       .global_scale = nvfp4 ? global_scale.view : Tensor{},
       .scale_layout = kWideScales ? RAGTILE_SCALES_ROW_MAJOR : RAGTILE_SCALES_SWIZZLED,
       .columns = columns};
-  const QuantizeExOptions options{
-      .size = sizeof options,
-      .base = {.find_global_scale = nvfp4},
+  const QuantizeOptions options{
+      .find_global_scale = nvfp4,
       .method = variant.search ? RAGTILE_QUANTIZE_SEARCH : RAGTILE_QUANTIZE_NEAREST,
       .importance = variant.weighted ? importance.view : Tensor{}};
   if (device.type == RAGTILE_DEVICE_CUDA) {
-    quantize_ex(x.view, q, options);
+    quantize(x.view, q, options);
     dequantize(q, decoded.view);
   } else {
     cpu::run(check_quantize(x.view, q, options), backend.set);
@@ -77,7 +76,7 @@ using Quantizers = OnBackend;
 void expect_bytes_of_baseline(const Backend& backend, Variant variant) {
   const Variant contiguous{.search = variant.search, .weighted = variant.weighted};
   for (const formats::FormatInfo& format : formats::kFormatTable) {
-    if (variant.search && !format.has_search) continue;
+    if (!format.has_encoder || (variant.search && !format.has_search)) continue;
     visit_format(format.id, [&]<class Format>(Format) {
       for (const auto& [rows, columns] :
            {std::pair{129, 80}, {3, 1101}, {1, 1}, {128, 256}, {136, 131}}) {
@@ -102,6 +101,31 @@ TEST_P(Quantizers, SearchAsTheBaselineDoes) {
       expect_bytes_of_baseline(GetParam(), {transposed, true, weighted});
     }
   }
+}
+
+TEST_P(Quantizers, FindAGlobalScaleThatIsZero) {
+  const Device device = GetParam().device;
+  Buffer x(device, RAGTILE_DTYPE_FLOAT32, {3, 9, 48});
+  std::vector<float> values(x.size(), 1);
+  values[9 * 48 - 1] = -2688;
+  values.back() = 3 * 2688;
+  x.write(values);
+  const Buffer data(device, RAGTILE_DTYPE_UINT8, {3, 9, 24});
+  const Buffer scales(device, RAGTILE_DTYPE_FLOAT8_E4M3, {3, 9, 3});
+  const Buffer decoded(device, RAGTILE_DTYPE_FLOAT32, {3, 9, 48});
+  const auto found = [&](const std::vector<float>& given, const QuantizeOptions& options = {}) {
+    Buffer global_scale(device, RAGTILE_DTYPE_FLOAT32, {std::ssize(given)});
+    global_scale.write(given);
+    const Quantized q{RAGTILE_FORMAT_NVFP4, data.view, scales.view, global_scale.view};
+    quantize(x.view, q, options);
+    dequantize(q, decoded.view);
+    return global_scale.read<float>();
+  };
+  EXPECT_EQ(found({0, 0.5, 0}), (std::vector<float>{1, 0.5, 3}));
+  EXPECT_EQ(decoded.read<float>().back(), values.back());
+  EXPECT_EQ(found({0}), std::vector<float>{3});
+  EXPECT_EQ(found({0}, {.keep_global_scale = true}), std::vector<float>{0});
+  EXPECT_TRUE(is_nan(decoded.read<float>().back()));
 }
 
 TEST_P(Quantizers, WriteZerosInTheScalesPadding) {
@@ -137,18 +161,26 @@ struct Pair {
   OperandKind weights;
 };
 
-constexpr OperandKind kFp8Rows{"FP8", RAGTILE_FORMAT_FP8_1X128};
-constexpr OperandKind kPlainRows{"BF16", RAGTILE_FORMAT_BFLOAT16};
-constexpr Pair kBlockFp8{kFp8Rows, {"block FP8", RAGTILE_FORMAT_FP8_128X128}};
+constexpr Pair kBlockFp8{{RAGTILE_FORMAT_FP8_1X128}, {RAGTILE_FORMAT_FP8_128X128}};
 
-// The pairs whose weights have scales of their own for each row.
-constexpr std::array kRowScaledPairs{
-    Pair{kFp8Rows, {"MXFP4", RAGTILE_FORMAT_MXFP4}},
-    Pair{kFp8Rows, {"swizzled MXFP4", RAGTILE_FORMAT_MXFP4, Sharing::kBlock, true}},
-    Pair{kFp8Rows, {"FP8 1 x 128", RAGTILE_FORMAT_FP8_1X128}},
-    Pair{kFp8Rows, {"FP8 by row", RAGTILE_FORMAT_FP8_1X128, Sharing::kRow}},
-    Pair{kFp8Rows, {"FP8 by matrix", RAGTILE_FORMAT_FP8_1X128, Sharing::kMatrix}},
-    Pair{kPlainRows, {"NVFP4 by row", RAGTILE_FORMAT_NVFP4}}};
+// The pairs of the table whose weights have scales for each row, in each of their layouts.
+std::vector<Pair> row_scaled_pairs() {
+  std::vector<Pair> pairs;
+  for (const auto [a, b] : kGemmPairs) {
+    const formats::FormatInfo& format = formats::info_of(b);
+    if (format.block_rows > 1) continue;
+    pairs.push_back({{a}, {b}});
+    if (b == RAGTILE_FORMAT_FP8_1X128) {
+      pairs.push_back({{a}, {b, Sharing::kRow}});
+      pairs.push_back({{a}, {b, Sharing::kMatrix}});
+    } else {
+      pairs.push_back(
+          {{a},
+           {b, Sharing::kBlock, size_of(format.scale_dtype) == 1, format.elements_per_byte == 2}});
+    }
+  }
+  return pairs;
+}
 
 void expect_exact_gemm(const Backend& backend, const GemmCase& test, ragtile_dtype dtype,
                        int max_sms, const Pair& pair = kBlockFp8) {
@@ -159,8 +191,9 @@ void expect_exact_gemm(const Backend& backend, const GemmCase& test, ragtile_dty
   const std::vector<int64_t> owners = test.owners();
   const int64_t groups = std::ssize(numbers);
   const int64_t m = std::ssize(owners);
-  SCOPED_TRACE(testing::Message() << pair.rows.name << " times " << pair.weights.name << ", M " << m
-                                  << ", K " << test.k << ", max_sms " << max_sms);
+  SCOPED_TRACE(testing::Message() << formats::name_of(pair.rows.format) << " times "
+                                  << formats::name_of(pair.weights.format) << ", M " << m << ", K "
+                                  << test.k << ", max_sms " << max_sms);
 
   const Device device = backend.device;
   const ExactOperand a(device, pair.rows, masked ? groups : 1, masked ? test.capacity : m, test.k);
@@ -230,7 +263,7 @@ TEST_P(Gemm, IsExactWhenMasked) {
 }
 
 TEST_P(Gemm, IsExactWithScalesForEachWeightRow) {
-  for (const Pair& pair : kRowScaledPairs) {
+  for (const Pair& pair : row_scaled_pairs()) {
     for (const int max_sms : {1, 4, 0}) {
       expect_exact_gemm(GetParam(), {{1, 0, 67, 13, 130}, 9, 264, 672}, RAGTILE_DTYPE_BFLOAT16,
                         max_sms, pair);
@@ -258,12 +291,12 @@ void expect_exact_dense_gemms(const Backend& backend, const Pair& pair) {
 
 TEST_P(Gemm, IsExactWhenDense) {
   expect_exact_dense_gemms(GetParam(), kBlockFp8);
-  for (const Pair& pair : kRowScaledPairs) expect_exact_dense_gemms(GetParam(), pair);
+  for (const Pair& pair : row_scaled_pairs()) expect_exact_dense_gemms(GetParam(), pair);
 }
 
 TEST_P(Quantizers, DecodeWithScalesForEachRow) {
   const Device device = GetParam().device;
-  for (const Pair& pair : kRowScaledPairs) {
+  for (const Pair& pair : row_scaled_pairs()) {
     const ExactOperand q(device, pair.weights, 2, 67, 160);
     const Buffer decoded(device, RAGTILE_DTYPE_FLOAT32, {2, 67, 160});
     if (on_gpu()) {
@@ -271,7 +304,7 @@ TEST_P(Quantizers, DecodeWithScalesForEachRow) {
     } else {
       cpu::run(check_dequantize(q.view, decoded.view), GetParam().set);
     }
-    EXPECT_TRUE(decoded.read<float>() == q.values) << pair.weights.name;
+    EXPECT_TRUE(decoded.read<float>() == q.values) << formats::name_of(pair.weights.format);
   }
 }
 

@@ -38,13 +38,11 @@ TEST_F(Errors, OptionsOfTheSearch) {
   const Buffer nibbles({}, RAGTILE_DTYPE_UINT8, {4, 16});
   const Buffer exponents({}, RAGTILE_DTYPE_FLOAT8_E8M0, {4, 1});
   Buffer importance({}, RAGTILE_DTYPE_FLOAT32, {32});
-  QuantizeExOptions options{.importance = importance.view};
+  QuantizeOptions options{.importance = importance.view};
   const auto expect_refused = [&](const char* message) {
-    expect_failure(ragtile_quantize_ex(&values.view, &a, &options, nullptr), RAGTILE_INVALID_VALUE,
+    expect_failure(ragtile_quantize(&values.view, &a, &options, nullptr), RAGTILE_INVALID_VALUE,
                    message);
   };
-  expect_refused("options.size is 0; it must be sizeof(ragtile_quantize_ex_options)");
-  options.size = sizeof options;
   expect_refused("importance is given, but method is nearest");
   options.method = RAGTILE_QUANTIZE_SEARCH;
   expect_refused("method is search, but fp8_1x128 has no search");
@@ -55,7 +53,7 @@ TEST_F(Errors, OptionsOfTheSearch) {
   expect_refused("importance has shape [4, 32]; it must be [1, 32]");
   options.importance = tensor(nibbles.view.data, RAGTILE_DTYPE_FLOAT32, {32});
   expect_refused("overlaps importance");
-  EXPECT_EQ(ragtile_quantize_ex(&values.view, &a, nullptr, nullptr), RAGTILE_OK);
+  EXPECT_EQ(ragtile_quantize(&values.view, &a, nullptr, nullptr), RAGTILE_OK);
 }
 
 TEST_F(Errors, NullArgument) {

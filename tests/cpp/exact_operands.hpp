@@ -6,7 +6,7 @@
 #include <random>
 
 #include "backends.hpp"
-#include "formats/numbers.hpp"
+#include "formats/table.hpp"
 
 namespace ragtile {
 
@@ -14,10 +14,10 @@ namespace ragtile {
 enum class Sharing { kBlock, kRow, kMatrix };
 
 struct OperandKind {
-  const char* name;
   ragtile_format format;
   Sharing sharing = Sharing::kBlock;
-  bool is_swizzled = false;  // and has its nibbles high first
+  bool is_swizzled = false;
+  bool is_high_first = false;
 };
 
 // A stack [matrices, rows, columns]. NVFP4 gets a global scale for each row.
@@ -32,23 +32,25 @@ class ExactOperand {
         columns_(columns),
         random_(values.size()) {
     view.format = kind.format;
-    switch (kind.format) {
-      case RAGTILE_FORMAT_BFLOAT16: view.data = integers<formats::BFloat16>(); break;
-      case RAGTILE_FORMAT_MXFP4:
-        view.data = nibbles(kind.is_swizzled);
-        view.scales = microscales<formats::E8M0>(32, kind.is_swizzled);
-        break;
-      case RAGTILE_FORMAT_NVFP4:
-        view.data = nibbles(kind.is_swizzled);
-        view.scales = microscales<formats::E4M3>(16, kind.is_swizzled);
-        view.global_scale = float_scales(1, columns);
-        break;
-      default: view.data = integers<formats::E4M3>(); view.scales = fp8_scales(kind);
+    if (kind.format == RAGTILE_FORMAT_BFLOAT16) {
+      view.data = integers<formats::BFloat16>();
+      return;
     }
-    if (kind.is_swizzled) {
-      view.scale_layout = RAGTILE_SCALES_SWIZZLED;
-      view.nibble_order = RAGTILE_NIBBLES_HIGH_FIRST;
-    }
+    visit_format(kind.format, [&]<class Format>(Format) {
+      if constexpr (Format::Element::kPerByte == 1) {
+        view.data = integers<typename Format::Element>();
+      } else {
+        view.data = nibbles(values_of(typename Format::Element{}), kind.is_high_first);
+      }
+      if constexpr (std::same_as<typename Format::Scale, formats::Float32>) {
+        view.scales = fp8_scales(kind);
+      } else {
+        view.scales = microscales<typename Format::Scale>(Format::kBlockColumns, kind.is_swizzled);
+      }
+      if (Format::kHasGlobalScale) view.global_scale = float_scales(1, columns);
+    });
+    if (kind.is_swizzled) view.scale_layout = RAGTILE_SCALES_SWIZZLED;
+    if (kind.is_high_first) view.nibble_order = RAGTILE_NIBBLES_HIGH_FIRST;
   }
 
   // The only matrix of the stack.
@@ -81,12 +83,20 @@ class ExactOperand {
     return store(codes, Element::kDtype, rows_, columns_);
   }
 
-  Tensor nibbles(bool high_first) {
-    constexpr std::array<float, 8> kMagnitudes{0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  using Nibbles = std::array<float, 16>;
+
+  static Nibbles values_of(formats::E2M1) {
+    return {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
+  }
+  static Nibbles values_of(formats::Int4) {
+    return {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+  }
+
+  Tensor nibbles(const Nibbles& of_code, bool high_first) {
     std::vector<uint8_t> bytes(values.size() / 2);
     for (size_t i = 0; i < values.size(); ++i) {
       const uint32_t code = random_() % 16;
-      values[i] = code < 8 ? kMagnitudes[code] : -kMagnitudes[code - 8];
+      values[i] = of_code[code];
       bytes[i / 2] |= code << ((i % 2 == 0) == high_first ? 4 : 0);
     }
     return store(bytes, RAGTILE_DTYPE_UINT8, rows_, columns_ / 2);

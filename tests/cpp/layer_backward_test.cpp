@@ -52,7 +52,7 @@ template <class Format>
 struct Step {
   Step(Device device, const Case& test)
       : inner(test.inner),
-        layer(device, formats::kIdOf<Format>, test.tokens, inner),
+        layer(device, Format::kId, test.tokens, inner),
         gate_up(layer.gate_up.view, 2 * inner, kWidth),
         down(layer.down.view, kWidth, inner),
         down_bias(device, RAGTILE_DTYPE_FLOAT32, {kExperts, kWidth}),
@@ -65,12 +65,12 @@ struct Step {
         d_down(device, RAGTILE_DTYPE_FLOAT32, {kExperts, kWidth, inner}),
         d_gate_up_bias(device, RAGTILE_DTYPE_FLOAT32, {kExperts, 2 * inner}),
         d_down_bias(device, RAGTILE_DTYPE_FLOAT32, {kExperts, kWidth}),
-        options{.size = sizeof options,
-                .base = {.down_bias = down_bias.view, .max_sms = test.max_sms},
+        options{.down_bias = down_bias.view,
+                .max_sms = test.max_sms,
                 .routing = routing.view,
                 .preactivations = preactivations.view},
-        gradients{sizeof gradients, d_hidden.view,       d_weights.view,  d_gate_up.view,
-                  d_down.view,      d_gate_up_bias.view, d_down_bias.view} {
+        gradients{d_hidden.view, d_weights.view,      d_gate_up.view,
+                  d_down.view,   d_gate_up_bias.view, d_down_bias.view} {
     fill_randomly(down_bias, 1);
     fill_randomly(dy, 1);
     const auto input = layer.hidden.read();
@@ -135,7 +135,7 @@ struct Step {
   Transposed gate_up, down;
   Buffer down_bias, routing, preactivations, dy;
   Buffer d_hidden, d_weights, d_gate_up, d_down, d_gate_up_bias, d_down_bias;
-  MoeExOptions options;
+  MoeOptions options;
   MoeGradients gradients;
 };
 
@@ -156,7 +156,7 @@ void expect_parts_close(const Buffer& gradient, const Values& expected, int64_t 
 
 template <class Format>
 void expect_close_gradients(Device device, const Case& test) {
-  SCOPED_TRACE(testing::Message() << formats::name_of(formats::kIdOf<Format>) << ", " << test.tokens
+  SCOPED_TRACE(testing::Message() << formats::name_of(Format::kId) << ", " << test.tokens
                                   << " tokens, I " << test.inner);
   const Step<Format> step(device, test);
   step.run_backward(step.workspace_size());
@@ -194,7 +194,7 @@ TEST_P(MoeBackward, GivesOneGradientAloneWithTheSameBits) {
   for (const auto& [field, buffer] : each) {
     const auto expected = buffer->read();
     buffer->write(std::vector<uint8_t>(expected.size(), 0xFF));
-    step.gradients = {sizeof(MoeGradients)};
+    step.gradients = {};
     step.gradients.*field = buffer->view;
     step.run_backward(step.workspace_size());
     EXPECT_EQ(buffer->read(), expected);
@@ -228,7 +228,6 @@ TEST(MoeBackwardErrors, NameWhatDoesNotFit) {
   expect_refused([](Fp8Step&) {}, "workspace", 1);
   expect_refused([](Fp8Step& step) { step.options.routing = {}; }, "routing");
   expect_refused([](Fp8Step& step) { step.options.preactivations = {}; }, "preactivations");
-  expect_refused([](Fp8Step& step) { step.gradients.size = 0; }, "size");
   expect_refused([](Fp8Step& step) { step.gradients.hidden = step.dy.view; },
                  "gradients.hidden overlaps dy");
   expect_refused([](Fp8Step& step) { step.down.view = step.layer.down.view; },

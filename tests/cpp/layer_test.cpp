@@ -42,7 +42,7 @@ TEST_P(Moe, TakesFp8ActivationsForWeightsWithBlocksInEachRow) {
 
 template <class Format>
 void expect_close_with_row_scales(Device device, const Case& test, double tolerance) {
-  Layer<Format> layer(device, formats::kIdOf<Format>, test.tokens, test.inner);
+  Layer<Format> layer(device, Format::kId, test.tokens, test.inner);
   layer.gate_up.scale_each_row();
   layer.down.scale_each_row();
   layer.run_with({}, test.max_sms);
@@ -136,10 +136,10 @@ TEST(MoeWorkspace, ServesFewerTokensInEveryPlan) {
           tensor(&memory, format.data_dtype, {experts, n, k / format.elements_per_byte}, kGpu),
           scales};
     };
-    return moe_ex_workspace_size(tensor(&memory, RAGTILE_DTYPE_BFLOAT16, {tokens, h}, kGpu),
-                                 weights(2 * inner, h), weights(h, inner),
-                                 tensor(&memory, RAGTILE_DTYPE_INT32, {tokens, 1}, kGpu),
-                                 {sizeof(MoeExOptions), {}, used.activations});
+    return moe_workspace_size(tensor(&memory, RAGTILE_DTYPE_BFLOAT16, {tokens, h}, kGpu),
+                              weights(2 * inner, h), weights(h, inner),
+                              tensor(&memory, RAGTILE_DTYPE_INT32, {tokens, 1}, kGpu),
+                              {.activation_format = used.activations});
   };
   for (const Formats used :
        {Formats{RAGTILE_FORMAT_FP8_128X128}, Formats{RAGTILE_FORMAT_MXFP4},
@@ -158,48 +158,41 @@ TEST(MoeWorkspace, ServesFewerTokensInEveryPlan) {
 
 // Expects both calls to refuse the options, and the layer to leave its output alone.
 template <class Format>
-void expect_refused(const MoeExOptions& options, const char* message) {
-  const Layer<Format> layer({}, formats::kIdOf<Format>, 1, 128);
+void expect_refused(const MoeOptions& options, const char* message) {
+  const Layer<Format> layer({}, Format::kId, 1, 128);
   const Buffer workspace({}, RAGTILE_DTYPE_UINT8, {1 << 16});
   const auto before = layer.hidden.read();
   const auto size = [&] {
-    moe_ex_workspace_size(layer.hidden.view, layer.gate_up.view, layer.down.view, layer.ids.view,
-                          options);
+    moe_workspace_size(layer.hidden.view, layer.gate_up.view, layer.down.view, layer.ids.view,
+                       options);
   };
   const auto run = [&] {
-    moe_ex(layer.hidden.view, layer.gate_up.view, layer.down.view, layer.ids.view,
-           layer.weights.view, layer.hidden.view, workspace.view.data, workspace.size(), options);
+    moe(layer.hidden.view, layer.gate_up.view, layer.down.view, layer.ids.view, layer.weights.view,
+        layer.hidden.view, workspace.view.data, workspace.size(), options);
   };
   EXPECT_THAT(size, testing::ThrowsMessage<Error>(testing::HasSubstr(message)));
   EXPECT_THAT(run, testing::ThrowsMessage<Error>(testing::HasSubstr(message)));
   EXPECT_EQ(layer.hidden.read(), before);
 }
 
-TEST(MoeExOptions, MustStateTheirSize) {
-  expect_refused<formats::Mxfp4>({},
-                                 "options.size is 0; it must be sizeof(ragtile_moe_ex_options)");
-  expect_refused<formats::Mxfp4>({sizeof(MoeOptions)}, "options.size is");
-  expect_refused<formats::Mxfp4>({sizeof(MoeExOptions) + 8}, "options.size is");
-}
-
-TEST(MoeExOptions, MustNameActivationsThatSuitTheWeights) {
-  constexpr size_t kSize = sizeof(MoeExOptions);
+TEST(MoeOptions, MustNameActivationsThatSuitTheWeights) {
   expect_refused<formats::Nvfp4>(
-      {kSize, {}, RAGTILE_FORMAT_FP8_1X128},
+      {.activation_format = RAGTILE_FORMAT_FP8_1X128},
       "activation_format is fp8_1x128; with gate_up in nvfp4 it must be bfloat16");
   expect_refused<formats::Fp8_1x128>(
-      {kSize, {}, RAGTILE_FORMAT_BFLOAT16},
+      {.activation_format = RAGTILE_FORMAT_BFLOAT16},
       "activation_format is bfloat16; with gate_up in fp8_1x128 it must be fp8_1x128");
-  expect_refused<formats::Mxfp4>({kSize, {}, RAGTILE_FORMAT_MXFP8}, "activation_format is mxfp8");
-  expect_refused<formats::Mxfp4>({kSize, {}, std::bit_cast<ragtile_format>(7)},
-                                 "activation_format is 7");
+  expect_refused<formats::Mxfp4>({.activation_format = RAGTILE_FORMAT_MXFP8},
+                                 "activation_format is mxfp8");
+  expect_refused<formats::Mxfp4>({.activation_format = std::bit_cast<ragtile_format>(15)},
+                                 "activation_format is 15");
 }
 
-TEST(MoeExOptions, MayBeNull) {
+TEST(MoeOptions, MayBeNull) {
   const Layer<formats::Mxfp4> layer({}, RAGTILE_FORMAT_MXFP4, 1, 128);
   size_t bytes = 0;
-  EXPECT_EQ(ragtile_moe_ex_workspace_size(&layer.hidden.view, &layer.gate_up.view, &layer.down.view,
-                                          &layer.ids.view, nullptr, &bytes),
+  EXPECT_EQ(ragtile_moe_workspace_size(&layer.hidden.view, &layer.gate_up.view, &layer.down.view,
+                                       &layer.ids.view, nullptr, &bytes),
             RAGTILE_OK);
   EXPECT_EQ(bytes, layer.workspace_size());
 }

@@ -4,6 +4,7 @@
 
 #include <iostream>
 #include <numeric>
+#include <set>
 #include <thread>
 
 #include "api/internal.hpp"
@@ -58,6 +59,27 @@ TEST_F(Runtime, ThreadsForkedIntoOneCaptureGetTheirOwnCounters) {
   cudaEventDestroy(event);
   cudaGetLastError();  // the second thread's stream ended with it
   EXPECT_NE(first, second);
+}
+
+TEST_F(Runtime, AGraphKeepsItsCounterUntilItIsDestroyed) {
+  const auto capture = [](cudaGraphExec_t* instance) {
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeGlobal), "capture");
+    const uint32_t* counter =
+        DeviceScope({0, cudaStreamPerThread}).context().counters.for_launch(cudaStreamPerThread);
+    check(cudaStreamEndCapture(cudaStreamPerThread, &graph), "capture");
+    if (instance != nullptr) check(cudaGraphInstantiate(instance, graph), "instantiate");
+    cudaGraphDestroy(graph);
+    return counter;
+  };
+  cudaGraphExec_t instance = nullptr;
+  const uint32_t* kept = capture(&instance);
+  constexpr size_t kGraphs = 4000;
+  std::set<const uint32_t*> counters;
+  for (size_t i = 0; i < kGraphs; ++i) counters.insert(capture(nullptr));
+  cudaGraphExecDestroy(instance);
+  EXPECT_FALSE(counters.contains(kept));
+  EXPECT_LT(counters.size(), kGraphs / 2);  // CUDA returns them from a thread of its own
 }
 
 #define RAGTILE_CALL_DRIVER(name, version, ...) \

@@ -39,10 +39,7 @@ TEST_P(Serving, GetsTheSameBitsFromQuantizedTokensAndMappedIds) {
     for (int64_t& id : ids) id = kExperts - id;
     served.ids.write(ids);
     const QuantizedRows rows(served.hidden.view);
-    served.run_with({.size = sizeof(MoeExOptions),
-                     .base = {.max_sms = max_sms},
-                     .hidden_scales = rows.scales.view,
-                     .expert_map = map.view},
+    served.run_with({.max_sms = max_sms, .hidden_scales = rows.scales.view, .expert_map = map.view},
                     rows.data.view);
     EXPECT_EQ(served.hidden.read(), plain.hidden.read()) << tokens << " tokens, I " << inner;
   }
@@ -50,11 +47,11 @@ TEST_P(Serving, GetsTheSameBitsFromQuantizedTokensAndMappedIds) {
 
 // Expects the masked layer, in place, to give the bits of `moe` for the rows that it is given.
 template <class Format>
-void expect_masked_like_routed(Device device, int64_t inner, MoeExOptions options, bool quantizes) {
+void expect_masked_like_routed(Device device, int64_t inner, MoeOptions options, bool quantizes) {
   constexpr int64_t kCapacity = 140;
   const std::vector<int32_t> numbers{131, 0, 7};
   const auto make = [&] {
-    Layer<Format> layer(device, formats::kIdOf<Format>, kExperts * kCapacity, inner);
+    Layer<Format> layer(device, Format::kId, kExperts * kCapacity, inner);
     if (options.ungated) layer.drop_up_rows();
     return layer;
   };
@@ -85,14 +82,13 @@ void expect_masked_like_routed(Device device, int64_t inner, MoeExOptions option
 
 TEST_P(Serving, HasAMaskedLayerWithTheBitsOfTheRoutedOne) {
   const Device device = GetParam().device;
-  constexpr size_t kSize = sizeof(MoeExOptions);
-  const MoeExOptions relu2{.size = kSize, .base = {{RAGTILE_ACTIVATION_RELU2}}, .ungated = true};
+  const MoeOptions relu2{.gating = {RAGTILE_ACTIVATION_RELU2}, .ungated = true};
   for (const int64_t inner : {96, 128}) {
-    expect_masked_like_routed<formats::Fp8_128x128>(device, inner, {kSize}, false);
-    expect_masked_like_routed<formats::Fp8_128x128>(device, inner, {kSize}, true);
-    expect_masked_like_routed<formats::Mxfp4>(device, inner, {kSize, {}, RAGTILE_FORMAT_FP8_1X128},
-                                              true);
-    expect_masked_like_routed<formats::Nvfp4>(device, inner, {kSize}, false);
+    expect_masked_like_routed<formats::Fp8_128x128>(device, inner, {}, false);
+    expect_masked_like_routed<formats::Fp8_128x128>(device, inner, {}, true);
+    expect_masked_like_routed<formats::Mxfp4>(
+        device, inner, {.activation_format = RAGTILE_FORMAT_FP8_1X128}, true);
+    expect_masked_like_routed<formats::Nvfp4>(device, inner, {}, false);
     expect_masked_like_routed<formats::Nvfp4>(device, inner, relu2, false);
   }
 }
@@ -102,8 +98,8 @@ TEST_P(Serving, RunsExpertsThatHaveNoUpRows) {
     for (const ragtile_format rows : {RAGTILE_FORMAT_BFLOAT16, RAGTILE_FORMAT_FP8_1X128}) {
       Layer<formats::Mxfp4> layer(GetParam().device, RAGTILE_FORMAT_MXFP4, tokens, inner);
       layer.drop_up_rows();
-      layer.run_with({.size = sizeof(MoeExOptions),
-                      .base = {.gating = {RAGTILE_ACTIVATION_RELU2}, .max_sms = max_sms},
+      layer.run_with({.gating = {RAGTILE_ACTIVATION_RELU2},
+                      .max_sms = max_sms,
                       .activation_format = rows,
                       .ungated = true},
                      layer.hidden.view);
@@ -121,22 +117,20 @@ TEST(ServingOptions, AreRefusedWhereTheyMeanNothing) {
   const auto refuses = [](const char* message) {
     return testing::ThrowsMessage<Error>(testing::HasSubstr(message));
   };
-  constexpr size_t kSize = sizeof(MoeExOptions);
-  const auto routed = [&](const MoeExOptions& options) {
+  const auto routed = [&](const MoeOptions& options) {
     return [&, options] { layer.run_with(options, layer.hidden.view); };
   };
-  EXPECT_THAT(routed({.size = kSize, .keep_tail = true}), refuses("keep_tail is set"));
-  EXPECT_THAT(routed({.size = kSize, .base = {{.clamp = 7}}, .ungated = true}),
-              refuses("not gated"));
-  EXPECT_THAT(routed({.size = kSize, .expert_map = layer.ids.view}), refuses("expert_map"));
+  EXPECT_THAT(routed({.keep_tail = true}), refuses("keep_tail is set"));
+  EXPECT_THAT(routed({.gating = {.clamp = 7}, .ungated = true}), refuses("not gated"));
+  EXPECT_THAT(routed({.expert_map = layer.ids.view}), refuses("expert_map"));
   const QuantizedRows rows(layer.hidden.view);
   const auto quantized = [&] {
-    layer.run_with({.size = kSize, .hidden_scales = rows.scales.view}, rows.data.view);
+    layer.run_with({.hidden_scales = rows.scales.view}, rows.data.view);
   };
   EXPECT_THAT(quantized, refuses("gate_up in nvfp4 takes plain rows"));
   const auto masked = [&] {
     masked_moe_workspace_size(by_expert(layer.hidden.view), layer.gate_up.view, layer.down.view,
-                              {.size = kSize, .expert_map = layer.ids.view});
+                              {.expert_map = layer.ids.view});
   };
   EXPECT_THAT(masked, refuses("expert_map is given"));
 }

@@ -115,16 +115,15 @@ struct Layer {
   }
 
   void run_with(ragtile_format activation_format, int max_sms = 0) const {
-    run_with(MoeExOptions{sizeof(MoeExOptions), {.max_sms = max_sms}, activation_format},
-             hidden.view);
+    run_with(MoeOptions{.max_sms = max_sms, .activation_format = activation_format}, hidden.view);
   }
 
   // The result replaces `hidden`.
-  void run_with(const MoeExOptions& options, const Tensor& input) const {
-    const size_t bytes = moe_ex_workspace_size(input, gate_up.view, down.view, ids.view, options);
+  void run_with(const MoeOptions& options, const Tensor& input) const {
+    const size_t bytes = moe_workspace_size(input, gate_up.view, down.view, ids.view, options);
     const Buffer workspace(hidden.view.device, RAGTILE_DTYPE_UINT8, {static_cast<int64_t>(bytes)});
-    moe_ex(input, gate_up.view, down.view, ids.view, weights.view, hidden.view, workspace.view.data,
-           bytes, options);
+    moe(input, gate_up.view, down.view, ids.view, weights.view, hidden.view, workspace.view.data,
+        bytes, options);
     std::ignore = hidden.read();
   }
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from ragtile import _native
 from ragtile._functional.gating import Gating
 from ragtile._functional.grouped_linear import check_accumulator, check_frozen, result_dtype
-from ragtile._functional.weights import Weights, operands_of
+from ragtile._functional.weights import Weights, operands_of, uncached
 from ragtile._ops.moe import ACTIVATION_FORMATS
 from ragtile._ops.registry import can_skip_dispatcher
+from ragtile._ops.training import check_apart
 from ragtile._tensor.checks import (
     FLOATS,
     are_concrete,
@@ -29,7 +30,6 @@ from ragtile._tensor.checks import (
 )
 from ragtile._tensor.formats import FP8_1X128, ROW_FORMATS
 from ragtile._tensor.quantized import Quantized
-from ragtile._training.weight_cache import uncached
 
 # Where to add the gradient of each of the two weights.
 Accumulators = tuple[Tensor | None, Tensor | None]
@@ -180,8 +180,7 @@ def checked_accumulators(accumulators: object, experts: Experts, **inputs: Tenso
         check_accumulator(name, accumulator, _stack((experts.gate_up, experts.down)[index]))
         # Only real tensors have addresses. Elsewhere the backward pass checks what it reads.
         if can_skip_dispatcher((accumulator.detach(), *others.values())):
-            for other, tensor in others.items():
-                _native.check_no_overlap(name, accumulator, other, tensor)
+            check_apart(name, accumulator, others)
         others[name] = accumulator.detach()
     return accumulators[0], accumulators[1]
 

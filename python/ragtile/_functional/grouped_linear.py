@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._functional.weights import Kept, Weights, gradient_dtype, operands_of
+from ragtile._functional.gradients import gradient_target
+from ragtile._functional.weights import Kept, Weights, check_weight, operands_of, uncached
 from ragtile._ops.gemm import GROUPED
 from ragtile._ops.operand import Operand, from_block_fp8, from_plain
+from ragtile._ops.registry import exported
 from ragtile._ops.training import (
     add_weight_gradient,
     bias_gradient,
@@ -30,7 +32,6 @@ from ragtile._tensor.checks import (
 )
 from ragtile._tensor.formats import BFLOAT16, FP8_1X128, FP8_128X128, row_format
 from ragtile._tensor.quantized import Quantized
-from ragtile._training.weight_cache import check_weight, uncached
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -41,6 +42,7 @@ class _GroupedLinear(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         weight: Tensor | None,
+        bias_target: Tensor | None,
         bias: Tensor | None,
         operands: tuple[Operand, Operand],
         kept_rows: tuple[Tensor | None, Tensor | None],
@@ -54,7 +56,7 @@ class _GroupedLinear(torch.autograd.Function):
         ctx.kept = kept[3:]
         # Saving it would check its version, which other backward passes may change meanwhile.
         ctx.accumulator = accumulator
-        ctx.dtypes = x.dtype, gradient_dtype(weight), gradient_dtype(bias)
+        ctx.dtypes = [None if t is None else t.dtype for t in (x, weight, bias_target)]
         ctx.max_sms = max_sms
         options = (bias, True, False, max_sms)
         return GROUPED.returning(*operands[0], *operands[1], offs, *options, dtype=dtype)
@@ -80,7 +82,7 @@ class _GroupedLinear(torch.autograd.Function):
                 add_weight_gradient(ctx.accumulator, *operands)
         if wants_bias:
             dbias = bias_gradient(dy, offs).to(bias_dtype)
-        return dx, dweight, dbias, *[None] * 7
+        return dx, dweight, dbias, *[None] * 8
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
@@ -161,8 +163,9 @@ def grouped_linear(
         rows, kept_rows = from_block_fp8(FP8_1X128, *copies[:2]), copies[2:]
     y: Tensor = _GroupedLinear.apply(
         x,
-        source,
-        bias,
+        gradient_target(source),
+        gradient_target(bias),
+        None if bias is None else bias.detach(),
         (rows, straight),
         kept_rows,
         kept,
@@ -171,4 +174,4 @@ def grouped_linear(
         result_dtype(x),
         sms,
     )
-    return y
+    return exported(y, x, source, bias)

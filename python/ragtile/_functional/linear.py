@@ -1,18 +1,23 @@
 """`linear`: a dense layer on quantized weights."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ragtile import _native
 from ragtile._functional.gemm import gemm
+from ragtile._functional.gradients import gradient_target
 from ragtile._functional.grouped_linear import check_frozen, result_dtype
 from ragtile._functional.quantize import quantize
-from ragtile._functional.weights import Kept, gradient_dtype, operands_of
+from ragtile._functional.weights import Kept, operands_of
 from ragtile._ops.gemm import SINGLE
 from ragtile._ops.operand import from_quantized
+from ragtile._ops.registry import exported
 from ragtile._tensor.checks import (
     FLOATS,
+    are_concrete,
     check_device,
     check_first_derivative,
     check_like,
@@ -43,6 +48,7 @@ class _FrozenLinear(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
+        bias_target: Tensor | None,
         bias: Tensor | None,
         weight: Quantized,
         activation_format: str | None,
@@ -50,7 +56,10 @@ class _FrozenLinear(torch.autograd.Function):
     ) -> Tensor:
         kept = operands_of(weight, x.requires_grad).kept
         ctx.save_for_backward(*kept[:3])
-        ctx.kept, ctx.dtypes = kept[3:], (x.dtype, gradient_dtype(bias))
+        ctx.kept, ctx.dtypes = (
+            kept[3:],
+            (x.dtype, None if bias_target is None else bias_target.dtype),
+        )
         return gemm(rows_for(x, weight, activation_format), weight, bias=bias, out_dtype=dtype)
 
     @staticmethod
@@ -63,7 +72,7 @@ class _FrozenLinear(torch.autograd.Function):
             dx = SINGLE.returning(*rows, *transposed, None, dtype=ctx.dtypes[0])
         if ctx.needs_input_grad[1]:
             dbias = dy.sum(0, dtype=torch.float32).to(ctx.dtypes[1])
-        return dx, dbias, None, None, None
+        return dx, dbias, None, None, None, None
 
 
 def check_layer(weight: Quantized, bias: Tensor | None) -> None:
@@ -98,14 +107,22 @@ def linear_with(
     if bias is not None:
         bias = _at_most_float32(bias)
 
+    if are_concrete(*x.shape, n):
+        _native.check_linear_sizes(math.prod(x.shape[:-1]), n, k)
     matrix = x.flatten(0, -2) if x.dim() > 1 else x[None]
     dtype = torch.float64 if x.dtype == torch.float64 else result_dtype(x)
     out_dtype = dtype if dtype in FLOATS else torch.float32
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         check_frozen("weight", weight)
         options = activation_format, out_dtype
-        result: Tensor = _FrozenLinear.apply(_at_most_float32(matrix), bias, weight, *options)
+        result: Tensor = _FrozenLinear.apply(
+            _at_most_float32(matrix),
+            gradient_target(bias),
+            None if bias is None else bias.detach(),
+            weight,
+            *options,
+        )
     else:
         rows = rows_for(matrix, weight, activation_format)
         result = gemm(rows, weight, bias=bias, out_dtype=out_dtype)
-    return result.to(dtype).view(*x.shape[:-1], n)
+    return exported(result.to(dtype).view(*x.shape[:-1], n), x, bias)

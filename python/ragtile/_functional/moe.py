@@ -16,7 +16,7 @@ from ragtile._functional.moe_autograd import differentiable_moe
 from ragtile._functional.weights import Weights
 from ragtile._ops.moe import ROUTED
 from ragtile._ops.operand import from_block_fp8, from_plain, from_quantized
-from ragtile._ops.registry import can_skip_dispatcher
+from ragtile._ops.registry import can_skip_dispatcher, exported
 from ragtile._tensor.checks import FLOATS
 from ragtile._tensor.formats import FP8_1X128
 from ragtile._tensor.quantized import Quantized
@@ -123,14 +123,14 @@ def moe(
         accumulators = checked_accumulators(
             accumulate_into, experts, hidden=rows, topk_weights=weights
         )
-    dtype = dtype_for(hidden)
+    dtype, inputs = dtype_for(hidden), (rows, weights, *experts.named_tensors().values())
     if wants_gradients(experts, rows, weights):
         tokens = differentiable_moe(experts, rows, ids, weights, expert_map, dtype, accumulators)
-        return tokens.view(hidden.shape)
+        return exported(tokens.view(hidden.shape), *inputs)
     operand = from_plain(rows)
     if isinstance(hidden, Quantized):
         scales = hidden.scales.expand(*hidden.shape[:-1], -1).flatten(0, -2)
         operand = from_block_fp8(FP8_1X128, rows, scales)
     result = dtype if out is None else out.flatten(0, -2)
     tokens = ROUTED(result, *operand, *experts.arguments(), ids, weights, expert_map)
-    return tokens.view(hidden.shape) if out is None else out
+    return exported(tokens.view(hidden.shape), *inputs) if out is None else out

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ragtile import _native
 from ragtile._functional.experts import Accumulators, Experts
-from ragtile._functional.weights import Kept, gradient_dtype, operands_of
+from ragtile._functional.gradients import gradient_target
+from ragtile._functional.weights import Kept, operands_of
 from ragtile._ops.moe import moe_forward
 from ragtile._ops.moe_backward import ABSENT, moe_backward
 from ragtile._ops.operand import Operand, from_plain
@@ -36,8 +37,9 @@ class Training(NamedTuple):
         down = operands_of(
             experts.down, any(t is not None and t.requires_grad for t in before_down)
         )
+        leaves = gate_up.source, down.source, experts.gate_up_bias, experts.down_bias
         return Training(
-            (gate_up.source, down.source, experts.gate_up_bias, experts.down_bias),
+            tuple(gradient_target(leaf) for leaf in leaves),
             (*gate_up.straight, *down.straight, *experts.options()),
             (gate_up.kept, down.kept),
             accumulators,
@@ -50,13 +52,13 @@ class Training(NamedTuple):
         """
         wants_weights, wants_gate_up = ctx.needs_input_grad[1:3]
         rows = hidden if wants_gate_up else ABSENT
-        down_bias = self.leaves[3] if wants_weights else None
+        down_bias = self.arguments[9] if wants_weights else None
         ctx.save_for_backward(
             *rows[:2], down_bias, weights, *self.kept[0][:3], *self.kept[1][:3], *saved
         )
         ctx.encoding, ctx.kept = rows[3], [kept[3:] for kept in self.kept]
         ctx.options = self.arguments[10:]
-        ctx.layouts = [None if t is None else (t.shape, gradient_dtype(t)) for t in self.leaves]
+        ctx.layouts = [None if t is None else (t.shape, t.dtype) for t in self.leaves]
         # Saving them would check their versions, which other backward passes may change meanwhile.
         ctx.accumulators = self.accumulators
 

@@ -64,6 +64,8 @@ def quantize(
             with the leading dimensions of `x`. Checking its values waits for a GPU once.
     """
     spec = checked_format(format, scale_layout, nibble_order)
+    if not spec.has_encoder:
+        raise ValueError(f"format is {format!r}, which has no quantizer")
     check_input("x", x, FLOATS)
     check_rank("x", x, format, scale_layout)
     check_flag("pow2_scales", pow2_scales)

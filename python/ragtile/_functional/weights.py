@@ -2,18 +2,14 @@
 
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ragtile._ops.operand import Operand, from_block_fp8, from_plain, from_quantized
 from ragtile._ops.training import quantize_both_ways, requantize_transposed
+from ragtile._tensor.checks import FLOATS, check_like
 from ragtile._tensor.formats import FP8_128X128
 from ragtile._tensor.quantized import Quantized
-from ragtile._training.gathered import GatheredWeight, gathered_parts
-from ragtile._training.weight_cache import WeightCache, poisoned_if_stale
-
-Weights = Quantized | Tensor | WeightCache
 
 
 class Kept(NamedTuple):
@@ -44,20 +40,27 @@ class WeightOperands(NamedTuple):
     kept: Kept
 
 
-def _of_cache(cache: WeightCache, input_gradient: bool) -> WeightOperands:
-    def checked(data: Tensor, scales: Tensor) -> Operand:
-        return from_block_fp8(FP8_128X128, data, poisoned_if_stale(cache, scales))
+class HasCopies:
+    """A weight that brings its FP8 copies. Unless it is a tensor itself, it has a `weight`."""
 
-    if input_gradient and not cache._backward:
-        raise ValueError("an input requires a gradient, but a weight's cache has backward=False")
-    kept = Kept(*checked(*cache._copies[2:]), True) if input_gradient else Kept()
-    return WeightOperands(cache.weight, checked(*cache._copies[:2]), kept)
+    @property
+    def weight(self) -> Tensor:
+        raise NotImplementedError
+
+    def _operands(self, input_gradient: bool) -> WeightOperands:
+        raise NotImplementedError
 
 
-def _of_gathered(weight: GatheredWeight, input_gradient: bool) -> WeightOperands:
-    """FSDP2 frees the operand after the forward pass, and fills it again for the backward pass."""
-    operand = from_block_fp8(FP8_128X128, *gathered_parts(weight))
-    return WeightOperands(weight, operand, Kept(*operand) if input_gradient else Kept())
+Weights = Quantized | Tensor | HasCopies
+
+
+def uncached(weights: Tensor | HasCopies) -> Tensor:
+    is_cache = isinstance(weights, HasCopies) and not isinstance(weights, Tensor)
+    return weights.weight if is_cache else weights  # type: ignore[union-attr, return-value]
+
+
+def check_weight(weight: Tensor) -> None:
+    check_like("weight", weight, FLOATS, {"G": None, "N": None, "K": None})
 
 
 def _of_plain(weight: Tensor, input_gradient: bool) -> WeightOperands:
@@ -77,17 +80,6 @@ def operands_of(weights: Weights, input_gradient: bool = False) -> WeightOperand
     if isinstance(weights, Quantized):
         operand = from_quantized(weights)
         return WeightOperands(None, operand, Kept(*operand) if input_gradient else Kept())
-    if isinstance(weights, WeightCache):
-        return _of_cache(weights, input_gradient)
-    if isinstance(weights, GatheredWeight):
-        return _of_gathered(weights, input_gradient)
+    if isinstance(weights, HasCopies):
+        return weights._operands(input_gradient)
     return _of_plain(weights, input_gradient)
-
-
-def gradient_dtype(tensor: Tensor | None) -> torch.dtype | None:
-    """A parameter may ask for a gradient of another type than its own."""
-    if tensor is None:
-        return None
-    asks = not torch.compiler.is_compiling() and tensor.is_leaf
-    wanted = getattr(tensor, "grad_dtype", None) if asks else None
-    return torch.float32 if wanted in (torch.float32, torch.float64) else tensor.dtype

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from ragtile._tensor.checks import in_forward_mode
 
@@ -62,7 +63,10 @@ def define(
     def call(*arguments: Any, **options: Any) -> Any:
         if can_skip_dispatcher(arguments):
             return run(*arguments, **options)
-        return operator(*arguments, **options)
+        result = operator(*arguments, **options)
+        if torch.compiler.is_exporting():
+            return tree_map_only(torch.Tensor, lambda each: exported(each, *arguments), result)
+        return result
 
     return call
 
@@ -78,3 +82,32 @@ def define_filling(
         return out
 
     return define(name, schema, run, empty)
+
+
+def _empty_as(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def _refuse_backward(*_: Any) -> None:
+    raise RuntimeError(
+        "a program from torch.export has no gradient through ragtile's functions; "
+        "train the module itself, or compile it with torch.compile"
+    )
+
+
+define(
+    "without_gradient",
+    "(Tensor result, Tensor[] inputs) -> Tensor",
+    lambda result, _: _empty_as(result).copy_(result),
+    lambda result, _: _empty_as(result),
+)
+torch.library.register_autograd("ragtile::without_gradient", _refuse_backward, lib=_LIBRARY)
+
+
+def exported(result: torch.Tensor, *inputs: object) -> torch.Tensor:
+    """An exported program keeps no autograd node of ours, so its backward pass must raise."""
+    if not (torch.compiler.is_exporting() and result.is_floating_point()):
+        return result
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+    tied: torch.Tensor = torch.ops.ragtile.without_gradient(result, tensors)
+    return tied

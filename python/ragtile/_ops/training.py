@@ -1,6 +1,6 @@
 """The operators that `grouped_linear` needs besides the grouped GEMM."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -121,6 +121,12 @@ def quantize_both_ways(
     return BothWays(*_both_ways(x, offs, _encoding(format), _encoding(transposed_format)))
 
 
+def empty_both_ways(x: Tensor, format: str, transposed_format: str | None) -> BothWays:
+    """Room for the copies of a stack of matrices."""
+    _native.check_weight_sizes(x.shape)
+    return BothWays(*_empty_both_ways(x, None, _encoding(format), _encoding(transposed_format)))
+
+
 def quantize_both_ways_into(
     out: BothWays, x: Tensor, offs: Tensor | None, format: str | None, transposed_format: str | None
 ) -> None:
@@ -173,12 +179,21 @@ def _add_weight_gradient(out: Tensor, *arguments: Any) -> None:
     torch.autograd.graph.increment_version(out)
 
 
+def check_apart(name: str, accumulator: Tensor, others: Mapping[str, Tensor | None]) -> None:
+    for other, tensor in others.items():
+        # Asking for the address of a weight that a cache watches would look like a write to it.
+        is_watched = tensor is not None and torch._C._is_cow_tensor(tensor)
+        if tensor is not None and (
+            not is_watched or tensor.untyped_storage() is accumulator.untyped_storage()
+        ):
+            _native.check_no_overlap(name, accumulator, other, tensor)
+
+
 def _check_no_overlap(
     out: Tensor, offs: Tensor, accumulator: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> None:
-    for name, tensor in (("x", x), ("weight", weight), ("offs", offs), ("bias", bias)):
-        if tensor is not None:
-            _native.check_no_overlap("accumulate_into", accumulator, name, tensor)
+    inputs = {"x": x, "weight": weight, "offs": offs, "bias": bias}
+    check_apart("accumulate_into", accumulator, inputs)
     out.copy_(offs)
 
 

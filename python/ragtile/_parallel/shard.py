@@ -1,46 +1,35 @@
-"""One rank's experts, as a module's state."""
+"""One rank's experts, as a module's state. Each tensor is a DTensor, sharded along the experts."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from ragtile._functional.weights import Weights
-from ragtile._parallel.shard_guards import (
-    FULL_STATE,
-    USE_A_MESH,
-    ranks_of,
-    watch_ddp,
-    whole_model_saver,
-)
+from ragtile._parallel.mesh import as_dtensor, check_own, mesh_on
+from ragtile._parallel.shard_guards import check_saver, watch_ddp
+from ragtile._tensor.distributed import is_dtensor, local_part
 from ragtile._tensor.holder import as_integers, encoding_of, from_integers
 from ragtile._tensor.quantized import Quantized
-from ragtile._training.automatic import cache_parameter
-from ragtile._training.cache import is_dtensor, local_part
-from ragtile._training.weight_cache import cached_or_plain
+from ragtile._training.module_cache import cache_weights, cached
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-
-
-def _as_dtensor(local: Tensor, mesh: "DeviceMesh") -> Tensor:
-    from torch.distributed.tensor import DTensor, Shard
-
-    return DTensor.from_local(local.detach().contiguous(), mesh, [Shard(0)], run_check=False)
+_STACKS = ("gate_up", "down")
 
 
 class QuantizedBuffers(torch.nn.Module):
-    """A copy of some matrices of a stack. Calling it returns them as a `Quantized`."""
+    """A copy of a stack. Calling it returns that as a `Quantized`."""
 
     data: Tensor
     scales: Tensor
     global_scale: Tensor | None
 
-    def __init__(self, stack: Quantized, matrices: slice) -> None:
+    def __init__(self, stack: Quantized) -> None:
         super().__init__()
         self._encoding = encoding_of(stack)
-        for name, part in as_integers(stack[matrices]).items():
+        for name, part in as_integers(stack).items():
             self.register_buffer(name, None if part is None else part.clone())
 
     def get_extra_state(self) -> object:
@@ -60,107 +49,75 @@ class QuantizedBuffers(torch.nn.Module):
 class Shard(torch.nn.Module):
     """Calling it returns both weights and both biases, as `moe` takes them."""
 
-    # Modules that release 0.1 pickled have neither.
-    _group: "dist.ProcessGroup | None" = None
-    _mesh: "DeviceMesh | None" = None
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
 
-    def __init__(
-        self,
-        own: slice,
-        gate_up: Quantized | Tensor,
-        down: Quantized | Tensor,
-        gate_up_bias: Tensor | None,
-        down_bias: Tensor | None,
-        group: "dist.ProcessGroup | None",
-        mesh: "DeviceMesh | None",
-    ) -> None:
+    def __init__(self, own: slice, mesh: DeviceMesh, **tensors: Quantized | Tensor | None) -> None:
         super().__init__()
         watch_ddp()
-        self._group, self._mesh = group, mesh
-        self._is_plain = isinstance(gate_up, Tensor)
+        self._is_plain = isinstance(tensors["down"], Tensor)
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Quantized):
+                self.add_module(name, QuantizedBuffers(tensor[own]))
+            elif tensor is None:
+                self.register_parameter(name, None)
+            else:
+                frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+                trains = self._is_plain and not frozen
+                self.register_parameter(
+                    name, torch.nn.Parameter(tensor.detach()[own].clone(), trains)
+                )
+        self.distribute(mesh)
 
-        def parameter(tensor: Tensor) -> torch.nn.Parameter:
-            frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
-            return torch.nn.Parameter(tensor.detach()[own].clone(), self._is_plain and not frozen)
-
-        self.gate_up, self.down = (
-            QuantizedBuffers(weights, own) if isinstance(weights, Quantized) else parameter(weights)
-            for weights in (gate_up, down)
-        )
-        self.gate_up_bias, self.down_bias = (
-            None if bias is None else parameter(bias) for bias in (gate_up_bias, down_bias)
-        )
-        if mesh is not None:
-            self._distribute(mesh)
-
-    def _distribute(self, mesh: "DeviceMesh") -> None:
+    def distribute(self, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
         for module in self.modules():
-            for name, own in list(module.named_parameters(recurse=False)):
-                setattr(module, name, torch.nn.Parameter(_as_dtensor(own, mesh), own.requires_grad))
+            for name, old in list(module.named_parameters(recurse=False)):
+                shard = as_dtensor(local_part(old.detach()), mesh)
+                new = torch.nn.Parameter(shard, old.requires_grad)
+                if is_dtensor(old):  # An optimizer may hold it.
+                    torch.utils.swap_tensors(old, new)
+                else:
+                    setattr(module, name, new)
             for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, _as_dtensor(buffer, mesh))
+                setattr(module, name, as_dtensor(local_part(buffer), mesh))
 
-    @property
-    def is_distributed(self) -> bool:
-        """Whether its tensors are DTensors."""
-        return self._mesh is not None
+    def process_group(self) -> "dist.ProcessGroup":
+        group = self._mesh.get_group()
+        if (saved := self._mesh.get_coordinate()[0]) != group.rank():  # type: ignore[index]
+            raise ValueError(
+                f"these are the experts of rank {saved}, but this is rank {group.rank()}; "
+                "unpickle each rank's own module"
+            )
+        return group
 
-    def process_group(self) -> "dist.ProcessGroup | None":
-        return self._group if self._mesh is None else self._mesh.get_group()
-
-    def _expert_ranks(self) -> set[int]:
-        return ranks_of(self.process_group())
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Shard":
+        """A DTensor's mesh does not follow it to another kind of device."""
+        super()._apply(fn, recurse)
+        first = next(iter((*self.parameters(), *self.buffers())))
+        if is_dtensor(first) and first.device.type not in ("meta", self._mesh.device_type):
+            self.distribute(mesh_on(self._mesh, first.device))
+        return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         watch_ddp()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """`fully_shard` installs its shards through this."""
-        if self._mesh is None and is_dtensor(value):
-            shared = self._expert_ranks() & set(value.device_mesh.mesh.flatten().tolist())
-            if len(shared) > 1:
-                raise ValueError(
-                    f"ranks {sorted(shared)} hold different experts, which sharding {name} among "
-                    "them would mix; pass the experts to fully_shard as ignored_params"
-                )
-        super().__setattr__(name, value)
-
     def _save_to_state_dict(self, *arguments: Any) -> None:
-        saver = whole_model_saver(self)
-        if self._mesh is None and saver is not None and len(self._expert_ranks()) > 1:
-            raise ValueError(f"{saver} would keep only one rank's experts; {USE_A_MESH}")
-        if self._mesh is not None and saver not in (None, FULL_STATE):
-            advice = "pass it" if saver == "save_pretrained" else "save"
-            raise ValueError(
-                f"{saver} cannot gather the ranks' experts; {advice} a state_dict from "
-                f"torch.distributed.checkpoint's get_model_state_dict, with {FULL_STATE}"
-            )
+        if self._mesh and self._mesh.size() > 1:
+            check_saver()
         super()._save_to_state_dict(*arguments)
 
-    def adopt(self, state: dict[str, Any], prefix: str, own_prefix: str) -> None:
-        """Prepares a layer's state, whose keys may name this rank's experts with `own_prefix`."""
-        own = [key for key in state if key.startswith(prefix + own_prefix)]
-        others = [key for key in state if key.startswith(prefix + "experts_") and key not in own]
-        if others and not own:  # Without `strict`, the experts would keep their initial values.
-            raise ValueError(
-                f"the state holds {others[0]}, but this rank needs {prefix}{own_prefix}*; load "
-                "each rank's own state, into as many ranks as saved it"
-            )
-        if self._mesh is not None:
-            for key in own:
-                value = state.pop(key)
-                name = f"{prefix}experts.{key.removeprefix(prefix + own_prefix)}"
-                state[name] = _as_dtensor(value, self._mesh) if isinstance(value, Tensor) else value
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        for name, own in (*self.named_parameters(), *self.named_buffers()):
+            check_own(prefix + name, state.get(prefix + name), own)
+        super()._load_from_state_dict(state, prefix, *arguments)
 
-    def cache_weights(self, enabled: bool, automatic: bool = False) -> None:
-        if self._is_plain:
-            for name in ("gate_up", "down"):
-                cache_parameter(self, name, enabled, automatic or self.is_distributed)
+    def cache_weights(self, enabled: bool) -> None:
+        cache_weights(self, *_STACKS if self._is_plain else (), enabled=enabled)
 
     def forward(self) -> tuple[Weights, Weights, Tensor | None, Tensor | None]:
         gate_up, down = (
-            local_part(cached_or_plain(self, name)) if self._is_plain else getattr(self, name)()
-            for name in ("gate_up", "down")
+            cached(self, name) if self._is_plain else getattr(self, name)() for name in _STACKS
         )
         return gate_up, down, local_part(self.gate_up_bias), local_part(self.down_bias)

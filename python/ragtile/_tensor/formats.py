@@ -31,6 +31,7 @@ class Format(NamedTuple):
     data_dtype: torch.dtype
     scale_dtype: torch.dtype
     has_global_scale: bool
+    has_encoder: bool
     has_search: bool
 
     def data_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -47,6 +48,7 @@ class Format(NamedTuple):
 
 
 FORMATS = {row[0]: Format(*row[1:]) for row in _native.formats()}
+ENCODED_FORMATS = tuple(name for name, format in FORMATS.items() if format.has_encoder)
 SEARCHED_FORMATS = tuple(name for name, format in FORMATS.items() if format.has_search)
 
 GEMM_PAIRS = _native.gemm_pairs()

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ragtile._native import SWIZZLE_COLUMNS, SWIZZLE_ROWS
+from ragtile._native import SWIZZLE_COLUMNS, SWIZZLE_ROWS, check_limits
+from ragtile._tensor.checks import are_concrete
 from ragtile._tensor.formats import FORMATS, FP8_1X128, with_aligned_rows
 from ragtile._tensor.quantized import Quantized, as_movable, check_quantized, global_scale_column
 
@@ -34,6 +35,13 @@ def _checked_parts(qs: Iterable[Quantized], *, same_rows: bool) -> list[Quantize
                 f"qs[{index}] has shape {list(part.shape)}, but qs[0] has {list(parts[0].shape)}; "
                 + ("they must be equal" if same_rows else "only their rows may differ")
             )
+    *leading, rows, columns = parts[0].shape
+    if same_rows:
+        joined = [len(parts), *leading, rows, columns]
+    else:
+        joined = [*leading, sum(part.shape[-2] for part in parts), columns]
+    if are_concrete(*joined):
+        check_limits("the result", joined)
     return parts
 
 

@@ -27,7 +27,7 @@ def checked_format(format: str, scale_layout: str, nibble_order: str) -> Format:
     check_choice("scale_layout", scale_layout, SCALE_LAYOUTS)
     check_choice("nibble_order", nibble_order, NIBBLE_ORDERS)
     spec = FORMATS[format]
-    if scale_layout == "swizzled" and spec.scale_dtype == torch.float32:
+    if scale_layout == "swizzled" and spec.scale_dtype.itemsize > 1:
         raise ValueError(f"scale_layout is 'swizzled', but {format} has only row-major scales")
     if nibble_order == "high_first" and spec.per_byte == 1:
         raise ValueError(f"nibble_order is 'high_first', but {format} has no nibbles")

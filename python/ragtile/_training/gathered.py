@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
+from ragtile._functional.weights import HasCopies, Kept, WeightOperands
+from ragtile._ops.operand import from_block_fp8
+from ragtile._tensor.formats import FP8_128X128
+
 _aten = torch.ops.aten
 _VIEWS = {
     _aten.alias.default,
@@ -20,7 +24,7 @@ _COMPOSITE_VIEWS = {_aten.flatten.using_ints, _aten.mT.default, _aten.view_as.de
 _FACTORIES = {_aten.empty_like.default, _aten.new_zeros.default, _aten.zeros_like.default}
 
 
-class GatheredWeight(Tensor):
+class GatheredWeight(Tensor, HasCopies):
     """It has the parameter's shape and dtype, and gets its gradient, but holds only FP8 codes.
 
     FSDP2 frees the codes after the forward pass, and gathers them into the same tensors again.
@@ -83,14 +87,13 @@ class GatheredWeight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"GatheredWeight(shape={list(self.shape)}, dtype={self.dtype})"
 
-
-def gathered_parts(weight: GatheredWeight) -> tuple[Tensor, Tensor]:
-    """The codes and scales, in `fp8_128x128`."""
-    strides = zip(weight.shape, weight.stride(), weight._matrix_strides, strict=True)
-    if weight.shape != weight._codes.shape or any(n > 1 and a != b for n, a, b in strides):
-        raise ValueError(
-            f"weight is a view of shape {list(weight.shape)} that differs from the "
-            f"{list(weight._codes.shape)} matrices that FSDP2 gathered in FP8; pass "
-            "transposed=True to gather_in_fp8 if, and only if, you multiply by weight.mT"
-        )
-    return weight._codes, weight._scales
+    def _operands(self, input_gradient: bool) -> WeightOperands:
+        strides = zip(self.shape, self.stride(), self._matrix_strides, strict=True)
+        if self.shape != self._codes.shape or any(n > 1 and a != b for n, a, b in strides):
+            raise ValueError(
+                f"weight is a view of shape {list(self.shape)} that differs from the "
+                f"{list(self._codes.shape)} matrices that FSDP2 gathered in FP8; pass "
+                "transposed=True to gather_in_fp8 if, and only if, you multiply by weight.mT"
+            )
+        operand = from_block_fp8(FP8_128X128, self._codes, self._scales)
+        return WeightOperands(self, operand, Kept(*operand) if input_gradient else Kept())

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ragtile._native import ROW_ALIGNMENT
-from ragtile._ops.training import BothWays, quantize_both_ways_into
+from ragtile._ops.training import BothWays
+from ragtile._tensor.distributed import local_part
 from ragtile._tensor.formats import FORMATS, FP8_128X128, round_up
-from ragtile._training.cache import AutomaticCache, local_part
-from ragtile._training.weight_cache import poisoned_if_stale
+from ragtile._training.weight_cache import WeightCache
 
 _CACHE_LINE = 128
 
@@ -40,35 +40,28 @@ class PacketLayout:
         return torch.unflatten(scales, 1, self._blocks)
 
 
-class PacketCache(AutomaticCache):
+class PacketCache(WeightCache):
     def __init__(self, parameter: Tensor, transposed: bool, count: int, dtype: torch.dtype) -> None:
         """Every rank sends `count` packets. `dtype` is the one that FSDP2 would have gathered."""
-        self._count, self._dtype = count, dtype
-        super().__init__(parameter, transposed, backward=False)
+        # Rounding first gives the bits that the same model has without the FP8 gather.
+        self._count, self._rounding = count, dtype
+        self.__setstate__((parameter, transposed, False))
 
     @property
     def weight(self) -> Tensor:
         return as_matrices(local_part(self._source), self._transposed)
 
     def packets(self) -> Tensor:
-        self.follow()
         if own := len(self._copies.data):
-            scales = poisoned_if_stale(self, self._copies.scales)
-            self._packet.scales(self._packets)[:own].copy_(scales)
+            self._update()
+            self._packet.scales(self._packets)[:own].copy_(self._copies.scales)
         return self._packets
 
     def _new_copies(self) -> BothWays:
-        own, rows, columns = self.weight.shape
+        weight = self._values()
+        own, rows, columns = weight.shape
         self._packet = PacketLayout(rows, columns)
-        self._packets = self.weight.new_zeros(self._count, self._packet.size, dtype=torch.uint8)
+        self._packets = weight.new_zeros(self._count, self._packet.size, dtype=torch.uint8)
         codes, scales = self._packet.codes(self._packets), self._packet.scales(self._packets)
         scales = scales.new_empty(own, *scales.shape[1:])
-        self._copies = BothWays(codes[:own], scales, codes.new_empty(0), scales.new_empty(0))
-        self._quantize()
-        return self._copies
-
-    def _quantize(self) -> None:
-        # Rounding first gives the bits that the same model has without the FP8 gather.
-        values = self.weight.detach().to(self._dtype)
-        if len(values):
-            quantize_both_ways_into(self._copies, values, None, *self._formats)
+        return BothWays(codes[:own], scales, codes.new_empty(0), scales.new_empty(0))

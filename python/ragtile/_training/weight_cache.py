@@ -1,38 +1,51 @@
-"""Quantized weights for reuse between optimizer steps."""
+"""`WeightCache`: quantized weights for reuse between optimizer steps."""
 
 import functools
-from collections import OrderedDict
-from typing import TYPE_CHECKING, cast
+import weakref
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ragtile._ops.staleness import CACHES, STALE, Cache, check_staleness, sample_of
-from ragtile._ops.training import BothWays, quantize_both_ways, quantize_both_ways_into
-from ragtile._tensor.checks import FLOATS, check_flag, check_like
+import ragtile._native as _native
+from ragtile._functional.weights import HasCopies, Kept, WeightOperands, check_weight, operands_of
+from ragtile._ops.operand import from_block_fp8
+from ragtile._ops.registry import can_skip_dispatcher, define
+from ragtile._ops.training import (
+    BothWays,
+    empty_both_ways,
+    quantize_both_ways,
+    quantize_both_ways_into,
+)
+from ragtile._tensor.checks import check_flag
+from ragtile._tensor.distributed import is_dtensor, local_part
 from ragtile._tensor.formats import FP8_128X128
+from ragtile._training.writes import only_reading, write_count
 
-if TYPE_CHECKING:
-    from ragtile._training.automatic import Reuse
-
-
-def check_weight(weight: Tensor) -> None:
-    check_like("weight", weight, FLOATS, {"G": None, "N": None, "K": None})
+# The key is the id of the scales' storage, which is what an operator in a compiled graph can tell.
+_CACHES: "weakref.WeakValueDictionary[int, WeightCache]" = weakref.WeakValueDictionary()
 
 
-def _layout(weight: Tensor) -> tuple[object, ...]:
-    return weight.shape, weight.dtype, weight.device
+class _Stamp(NamedTuple):
+    """What the host knows of a weight's values."""
+
+    storage: "weakref.ref[torch.UntypedStorage]"
+    layout: tuple[object, ...]
+    version: int | None
+    writes: int | None
 
 
-def check_trackable(weight: Tensor) -> None:
-    if type(weight) not in (Tensor, torch.nn.Parameter) or weight.is_meta:
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _check_trackable(weight: Tensor) -> None:
+    if weight.is_meta or not (type(weight) in (Tensor, torch.nn.Parameter) or is_dtensor(weight)):
         kind = "on the meta device" if weight.is_meta else f"a {type(weight).__name__}"
-        raise TypeError(
-            f"weight is {kind}; only a whole tensor that stays in memory can be cached. For a "
-            "sharded module, use cache_weights(automatic=True) or ragtile.nn.gather_in_fp8"
-        )
+        raise TypeError(f"weight is {kind}; only a tensor that stays in memory can be cached")
     if weight.grad_fn is not None or (weight._base is not None and weight._base.requires_grad):
         raise ValueError(
             "weight is computed from a parameter, and would not follow its updates; "
@@ -40,76 +53,26 @@ def check_trackable(weight: Tensor) -> None:
         )
 
 
-class WeightCache:
+class WeightCache(HasCopies):
     """A weight with its FP8 copies. Pass it in place of the weight, which still gets the gradient.
 
-    Call `refresh` whenever the weight has changed. A stale copy raises, or, where the host cannot
-    know of the change, turns what a GPU computes from the changed matrices into NaN.
+    The copies follow the weight: a call quantizes it again if it has changed.
+
+    Args:
+        weight: a stack of matrices. Of a DTensor, the cache holds this rank's part.
+        transposed: the weight is stored as `[G, K, N]`.
+        backward: also keep the copy that an input's gradient needs.
     """
 
-    _stamp: tuple[object, ...] | None  # None once an optimizer has stepped the weight
+    _rounding: torch.dtype | None = None  # the type that values have as they are quantized
+    _is_refreshed_by_hand = False
 
     def __init__(self, weight: Tensor, *, transposed: bool = False, backward: bool = True) -> None:
-        """With `transposed`, the weight is stored as `[G, K, N]`. Without `backward`, the copy that
-        an input's gradient needs is left out."""
         check_weight(weight)
         check_flag("transposed", transposed)
         check_flag("backward", backward)
-        check_trackable(weight)
-        self._source, self._transposed, self._backward = weight, transposed, backward
-        self._allocate()
-
-    @property
-    def _formats(self) -> tuple[str, str | None]:
-        return FP8_128X128, FP8_128X128 if self._backward else None
-
-    @property
-    def weight(self) -> Tensor:
-        """As `[G, N, K]`."""
-        return self._source.mT if self._transposed else self._source
-
-    def refresh(self) -> None:
-        """Quantizes the weight again, into the same memory, so that captured graphs stay valid."""
-        if self._layout != _layout(self.weight):
-            self._allocate()
-            return
-        self._quantize()
-        torch.autograd.graph.increment_version(self._copies)  # A pending backward pass must fail.
-        self._sample.copy_(sample_of(self.weight))
-        self._stamp = self._current_stamp()
-
-    def _new_copies(self) -> BothWays:
-        return quantize_both_ways(self.weight.detach(), None, *self._formats)
-
-    def _quantize(self) -> None:
-        quantize_both_ways_into(self._copies, self.weight.detach(), None, *self._formats)
-
-    @torch.inference_mode(False)  # The copies may later be saved for a backward pass.
-    def _allocate(self) -> None:
-        check_weight(self.weight)  # A cast may have changed it since it was cached.
-        self._copies = self._new_copies()
-        self._sample = sample_of(self.weight).clone()
-        self._layout = _layout(self.weight)
-        self._stamp = self._current_stamp()
-        # Compiled CUDA graphs would otherwise copy these on every replay.
-        for tensor in (*self._copies, self._sample):
-            torch._dynamo.mark_static_address(tensor)
-        CACHES[self._sample.data_ptr()] = self
-        _watch_optimizers()
-
-    def _current_stamp(self) -> tuple[object, ...]:
-        weight = self.weight
-        version = None if weight.is_inference() else weight._version
-        return _layout(weight), weight.data_ptr(), version
-
-    def _is_stale(self) -> bool:
-        return self._stamp != self._current_stamp()
-
-    def _expect_step(self) -> None:
-        """An optimizer that holds the weight begins a step."""
-
-    def _expire(self) -> None:
-        self._stamp = None
+        _check_trackable(weight)
+        self.__setstate__((weight, transposed, backward))
 
     def __getstate__(self) -> tuple[Tensor, bool, bool]:
         return self._source, self._transposed, self._backward
@@ -117,98 +80,157 @@ class WeightCache:
     def __setstate__(self, state: tuple[Tensor, bool, bool]) -> None:
         self._source, self._transposed, self._backward = state
         self._allocate()
+        self._quantize()
+
+    @property
+    def weight(self) -> Tensor:
+        """As `[G, N, K]`."""
+        local: Tensor = local_part(self._source)
+        return local.mT if self._transposed else local
+
+    def refresh(self) -> None:
+        """Quantizes the weight now, into the same memory, so that captured graphs stay valid."""
+        self._is_refreshed_by_hand = True
+        self._quantize()
+        self._fail_pending_backward()
+
+    def _for(self, weight: Tensor) -> "WeightCache | None":
+        return self if weight is self._source else None
+
+    def _operands(self, input_gradient: bool) -> WeightOperands:
+        if input_gradient and not self._backward:
+            raise ValueError(
+                "an input requires a gradient, but a weight's cache has backward=False"
+            )
+        if can_skip_dispatcher(()):
+            self._update()
+            copies = self._copies
+        elif self._fits(self.weight) and not torch.compiler.is_exporting():
+            # The GEMMs read these copies of the scales, so a compiler keeps the update before them.
+            scales, transposed_scales = _update_cache(self.weight.detach(), *self._copies)
+            copies = BothWays(
+                self._copies.data, scales, self._copies.transposed_data, transposed_scales
+            )
+        else:  # A traced program cannot make room for a weight that has moved.
+            return operands_of(self.weight, input_gradient)
+        kept = Kept(*from_block_fp8(FP8_128X128, *copies[2:]), True) if input_gradient else Kept()
+        return WeightOperands(self.weight, from_block_fp8(FP8_128X128, *copies[:2]), kept)
+
+    def _values(self) -> Tensor:
+        with torch.no_grad():
+            return self.weight.detach()
+
+    def _fits(self, weight: Tensor) -> bool:
+        return self._copies.data.shape == weight.shape and self._copies.data.device == weight.device
+
+    def _new_copies(self) -> BothWays:
+        return empty_both_ways(self._values(), FP8_128X128, FP8_128X128 if self._backward else None)
+
+    @torch.inference_mode(False)  # The copies may later be saved for a backward pass.
+    def _allocate(self) -> None:
+        check_weight(self._values())
+        self._copies = self._new_copies()
+        self._fingerprints = self._copies.scales.new_zeros(
+            len(self._copies.data), dtype=torch.int32
+        )
+        for tensor in self._copies:  # Compiled CUDA graphs would copy them on every replay.
+            torch._dynamo.mark_static_address(tensor)
+        _CACHES[id(self._copies.scales.untyped_storage())] = self
+        _follow_optimizers()
+
+    def _quantize(self) -> None:
+        weight = self._values()
+        check_weight(weight)  # A cast may have changed it since it was cached.
+        if not self._fits(weight):
+            self._allocate()
+        with only_reading(weight):
+            self._view = _native.WeightView(weight)
+            if weight.numel():
+                formats = FP8_128X128, FP8_128X128 if self._backward else None
+                quantize_both_ways_into(self._copies, weight.to(self._rounding), None, *formats)
+        self._stamp: _Stamp | None = self._current_stamp(weight)
+        self._is_only_captured = _is_capturing(weight)
+        self._compare_fingerprints(weight, only_records=True)
+
+    def _current_stamp(self, weight: Tensor, *, counts_writes: bool = True) -> _Stamp:
+        layout = weight.dtype, weight.shape, weight.stride(), weight.storage_offset()
+        version = None if self._source.is_inference() else self._source._version
+        writes = write_count(weight) if counts_writes or self._stamp is None else self._stamp.writes
+        return _Stamp(weakref.ref(weight.untyped_storage()), layout, version, writes)
+
+    def _compare_fingerprints(self, weight: Tensor, *, only_records: bool) -> None:
+        """The device quantizes again what was written unseen, as in a graph's replay."""
+        assert self._stamp is not None
+        straight, transposed = (
+            from_block_fp8(FP8_128X128, *self._copies[i : i + 2]) for i in (0, 2)
+        )
+        _native.refresh(
+            straight,
+            transposed if self._backward else None,
+            self._fingerprints,
+            self._view,
+            self._rounding or weight.dtype,
+            reads_all=self._stamp.writes is None and weight.is_cpu,
+            only_records=only_records,
+        )
+
+    def _update(self) -> None:
+        weight = self._values()
+        is_capturing = _is_capturing(weight)
+        # Preparing a capture asks for pointers, which must not make every replay quantize.
+        before, now = self._stamp, self._current_stamp(weight, counts_writes=not is_capturing)
+        # Fingerprints of every element would take a GPU longer than quantizing does.
+        must_run = (now.writes is None and not weight.is_cpu) or self._is_only_captured
+        if now == before and (is_capturing or not must_run) and not weight.is_neg():
+            self._compare_fingerprints(weight, only_records=False)
+            return
+        self._quantize()
+        if before is not None and before.version != now.version:
+            self._fail_pending_backward()
+
+    @_disable_dynamo
+    def _follow_step(self) -> None:
+        """A captured forward pass asks nothing of the host, so the step has to quantize."""
+        if not self._is_refreshed_by_hand and self._current_stamp(self._values()) != self._stamp:
+            self._quantize()
+            self._fail_pending_backward()
+
+    def _fail_pending_backward(self) -> None:
+        torch.autograd.graph.increment_version(self._copies)
 
 
-def _caches_of(optimizer: Optimizer) -> list[Cache]:
+def _after_step(optimizer: Optimizer, *_: object) -> None:
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    caches = (reference() for reference in CACHES.valuerefs())  # a copy, as threads may add some
-    return [cache for cache in caches if cache is not None and id(cache._source) in held]
-
-
-def _expire_stepped(optimizer: Optimizer, *_: object) -> None:
-    """A fused optimizer changes a tensor without changing its version."""
-    for cache in _caches_of(optimizer):
-        if cache._source.grad is not None:
-            cache._expire()
-
-
-def _hook_optimizer(optimizer: Optimizer, *_: object) -> None:
-    """Makes `_expire_stepped` the first post hook, since any other may refresh a cache."""
-    for cache in _caches_of(optimizer):
-        cache._expect_step()
-    hooks = cast("OrderedDict[int, object]", optimizer._optimizer_step_post_hooks)
-    if _expire_stepped not in hooks.values():
-        hooks.move_to_end(optimizer.register_step_post_hook(_expire_stepped).id, last=False)
+    for reference in _CACHES.valuerefs():  # a copy, as threads may add some
+        if (cache := reference()) is not None and id(cache._source) in held:
+            cache._follow_step()
 
 
 @functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_hook_optimizer)
+def _follow_optimizers() -> None:
+    register_optimizer_step_post_hook(_after_step)
 
 
-def poisoned_if_stale(cache: WeightCache, numbers: Tensor) -> Tensor:
-    """A copy of offsets or scales. A stale cache raises, or on a GPU makes them -1 or NaN."""
-    weight = cache.weight.detach()
-    if cache._layout != _layout(weight):
-        raise ValueError(STALE)
-    result: Tensor = check_staleness(numbers.unsqueeze(-1).flatten(1), weight, cache._sample)
-    return result.view(numbers.shape)
+def _run_update(weight: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
+    copies = BothWays(*parts)
+    cache = _CACHES.get(id(copies.scales.untyped_storage()))
+    if cache is not None and cache._values().is_set_to(weight):
+        cache._update()
+    else:  # The graph has computed this weight, and writes it to the parameter only as it ends.
+        transposed = FP8_128X128 if copies.transposed_data.dim() == 3 else None
+        fresh = quantize_both_ways(weight, None, FP8_128X128, transposed)
+        for old, new in zip(copies, fresh, strict=True):
+            old.data.copy_(new)
+        if cache is not None:
+            cache._stamp = None
+    return copies.scales.clone(), copies.transposed_scales.clone()
 
 
-def uncached(weight: Tensor | WeightCache) -> Tensor:
-    return weight.weight if isinstance(weight, WeightCache) else weight
-
-
-def cache_of(module: torch.nn.Module, name: str) -> "WeightCache | Reuse | None":
-    cache: WeightCache | Reuse | None = getattr(module, f"_{name}_cache", None)
-    return cache
-
-
-def store_cache(module: torch.nn.Module, name: str, cache: "WeightCache | Reuse | None") -> None:
-    """It is outside the module's state dict."""
-    old = cache_of(module, name)
-    if old is not None and not isinstance(old, WeightCache):
-        old.check_removable(name)
-    setattr(module, f"_{name}_cache", cache)
-
-
-def set_cache(
-    module: torch.nn.Module,
-    name: str,
-    enabled: bool,
-    *,
-    transposed: bool = False,
-    backward: bool = True,
-) -> None:
-    """Gives the module a fresh cache of parameter `name`, or none. An automatic one stays so."""
-    check_flag("enabled", enabled)
-    weight, cache = getattr(module, name), cache_of(module, name)
-    if not enabled:
-        store_cache(module, name, None)
-    elif cache is not None and not isinstance(cache, WeightCache):
-        cache.refresh(weight)
-    elif cache is not None and cache._source is weight and cache._backward == backward:
-        cache.refresh()
-    else:
-        store_cache(module, name, WeightCache(weight, transposed=transposed, backward=backward))
-
-
-def replaced(name: str) -> ValueError:
-    return ValueError(
-        f"{name} has been replaced since it was cached; call cache_weights again, "
-        "or with enabled=False if it is replaced on every call"
-    )
-
-
-def cached_or_plain(
-    module: torch.nn.Module, name: str, transposed: bool = False
-) -> Tensor | WeightCache:
-    weight: Tensor = getattr(module, name)
-    cache = cache_of(module, name)
-    if cache is None:
-        return weight.mT if transposed else weight
-    if not isinstance(cache, WeightCache):
-        return cache.weights(name, weight)
-    if cache._source is not weight:
-        raise replaced(name)
-    return cache
+# To a compiler it changes nothing, since the copies are a function of the weight.
+_update_cache = define(
+    "update_cache",
+    "(Tensor weight, Tensor data, Tensor scales, Tensor transposed_data, Tensor transposed_scales)"
+    " -> (Tensor, Tensor)",
+    _run_update,
+    lambda *parts: (torch.empty_like(parts[2]), torch.empty_like(parts[4])),
+)

@@ -7,6 +7,16 @@ namespace ragtile::gpu {
 
 class DeviceScope;
 
+// Launches a set's kernel for a row of the table of formats.
+template <template <class, class> class Kernels, class Problem>
+void launch_for_pair(FormatPair pair, const DeviceScope& scope, const Problem& problem, int sms) {
+  visit_pair(pair, [&]<class Rows, class Format>(Rows, Format) {
+    // The kernels of fp8_1x128 serve both shapes of FP8 blocks.
+    using Served = std::conditional_t<(Format::kBlockRows > 1), formats::Fp8_1x128, Format>;
+    Kernels<Rows, Served>::launch(scope, problem, sms);
+  });
+}
+
 namespace sm90 {
 void run(const DeviceScope& scope, const MGroupedGemm& problem, int sms);
 void run(const DeviceScope& scope, const KGroupedGemm& problem, int sms);

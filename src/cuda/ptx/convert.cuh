@@ -123,6 +123,14 @@ __device__ __forceinline__ uint32_t widen_e4m3(uint32_t word, int half) {
   return with_sign ^ (~incremented & 0x4000'4000);
 }
 
+// For an element that has nothing faster.
+template <class Element>
+__device__ __forceinline__ void decode_word(Element, uint32_t word, float* values) {
+#pragma unroll
+  for (int i = 0; i < 4 * Element::kPerByte; ++i)
+    values[i] = Element::decode(word >> 8 / Element::kPerByte * i);
+}
+
 __device__ __forceinline__ void decode_word(formats::E4M3, uint32_t word, float* values) {
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {

@@ -45,6 +45,8 @@ __global__ void __launch_bounds__(kPatchThreads)
   for (int vector = 0; vector < kVectorsEach; ++vector) {
     float values[kVectorLength];
     encoded[vector].decode(q, context, values);
+#pragma unroll
+    for (float& value : values) value = formats::saturated<Output>(value);
     Vector<Output, kVectorLength> output;
     output.pack(values);
     output.store(parameters.problem.out, first_of(vector));

@@ -31,7 +31,7 @@ class EncodedVector {
       ptx::decode_word(typename Format::Element{}, codes_.words[word],
                        &values[word * kCount / Codes::kWords]);
     }
-    const float effective_scale = Format::effective_scale(scale_, context);
+    const float effective_scale = formats::decoding_scale<Format>(scale_, context);
 #pragma unroll
     for (float& value : values) value *= effective_scale;
   }

@@ -70,11 +70,45 @@ __global__ void __launch_bounds__(kPatchThreads)
   scale = kClear ? 0 : formats::Nvfp4::default_global_scale(scale, problem.search);
 }
 
+// Most callers have set their scales, so this is one launch that ends at once. Where a scale is
+// zero, a single block reads all that it serves.
+template <class Input>
+__global__ void __launch_bounds__(kPatchThreads)
+    find_zeros_kernel(const __grid_constant__ QuantizeProblem problem) {
+  ptx::griddepcontrol_launch_dependents();
+  ptx::griddepcontrol_wait(false);
+  float& scale = *problem.out.global_scale.at<float>(0, 0, blockIdx.x);
+  if (scale != 0) return;
+  const View x = problem.served_by(static_cast<int32_t>(blockIdx.x));
+  uint32_t amax = 0;
+  for (uint32_t matrix = 0; matrix < x.matrices; ++matrix) {
+    for (uint32_t row = threadIdx.x / kWarpThreads; row < x.rows;
+         row += kPatchThreads / kWarpThreads) {
+#pragma unroll 4
+      for (uint32_t column = ptx::lane() * kVectorLength; column < x.columns;
+           column += kWarpThreads * kVectorLength) {
+        Vector<Input, kVectorLength> input;
+        input.load(x, {matrix, row, column});
+        amax = max(amax, finite_amax_bits(input));
+      }
+    }
+  }
+  amax = team_max<kPatchThreads>(amax);
+  if (threadIdx.x == 0)
+    scale = formats::Nvfp4::default_global_scale(float_of(amax), problem.search);
+}
+
 }  // namespace
 
 void find_global_scale(const DeviceScope& scope, const QuantizeProblem& problem) {
   const View& scales = problem.out.global_scale;
-  if (scales.empty()) return;
+  if (problem.global_scales() == 0) return;
+  if (problem.find == Find::kZeros) {
+    return visit_float(problem.x.dtype, [&]<class Input>(Input) {
+      launch(scope, find_zeros_kernel<Input>, {dim3(problem.global_scales()), kPatchThreads},
+             problem);
+    });
+  }
   const LaunchShape one_thread_each{dim3(ceil_div(scales.columns, kPatchThreads)), kPatchThreads};
   launch(scope, update_kernel<true>, one_thread_each, problem);
   const View x = problem.x.is_column_major() ? problem.x.transposed() : problem.x;

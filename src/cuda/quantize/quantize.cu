@@ -156,16 +156,15 @@ void launch_method(const DeviceScope& scope, const QuantizeProblem& problem) {
 
 void run(const QuantizeProblem& problem, Queue queue) {
   const DeviceScope scope(queue);
-  if (problem.find_global_scale) find_global_scale(scope, problem);
+  if (problem.find != Find::kNone) find_global_scale(scope, problem);
   if (problem.out.scales.empty()) return;
-  visit_format_and_float(problem.out.format, problem.x.dtype,
-                         [&]<class Format, class Input>(Format, Input) {
-                           if constexpr (formats::Searchable<Format>) {
-                             if (problem.search)
-                               return launch_method<Format, Input, Search<Format>>(scope, problem);
-                           }
-                           launch_method<Format, Input, Nearest>(scope, problem);
-                         });
+  visit_encodable_and_float(
+      problem.out.format, problem.x.dtype, [&]<class Format, class Input>(Format, Input) {
+        if constexpr (formats::Searchable<Format>) {
+          if (problem.search) return launch_method<Format, Input, Search<Format>>(scope, problem);
+        }
+        launch_method<Format, Input, Nearest>(scope, problem);
+      });
 }
 
 }  // namespace ragtile::gpu

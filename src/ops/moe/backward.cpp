@@ -54,7 +54,7 @@ QuantizedView checked_transposed(const ragtile_quantized* tensors, std::string_v
 
 // All that the forward pass had.
 BackwardPass checked_layer(const BackwardArguments& arguments, const Argument& dy) {
-  const ragtile_moe_options& options = arguments.options.base;
+  const ragtile_moe_options& options = arguments.options;
   dy.require_float();
   dy.require_rank(2, 2, "[T, H]");
   const Argument weights(arguments.topk_weights, "topk_weights");

@@ -51,7 +51,7 @@ struct BackwardArguments {
   const ragtile_quantized* down_transposed;
   const ragtile_tensor& topk_weights;
   const ragtile_moe_gradients& gradients;
-  const ragtile_moe_ex_options& options;
+  const ragtile_moe_options& options;
 };
 
 BackwardPass check_backward(const BackwardArguments& arguments);

@@ -23,16 +23,19 @@ struct ExpertIds {
     return slot / view.columns * view.row_stride + slot % view.columns * view.column_stride;
   }
 
+  template <bool kEarly = false>
   [[nodiscard]] RAGTILE_HOST_DEVICE int32_t expert_of(int64_t id) const {
-    if (map.present()) id = id >= 0 && id < map.columns ? *map.at<int32_t>(0, 0, id) : kNoExpert;
+    if (map.present())
+      id = id >= 0 && id < map.columns ? load<kEarly>(map.at<int32_t>(0, 0, id)) : kNoExpert;
     return id >= 0 && id < experts ? static_cast<int32_t>(id) : kNoExpert;
   }
 
+  // The second streaming GEMM calls this before its wait.
   [[nodiscard]] RAGTILE_HOST_DEVICE int32_t expert_at(uint32_t slot) const {
     const int64_t offset = offset_of(slot);
-    return expert_of(view.dtype == RAGTILE_DTYPE_INT64
-                         ? static_cast<const int64_t*>(view.data)[offset]
-                         : static_cast<const int32_t*>(view.data)[offset]);
+    return expert_of<true>(view.dtype == RAGTILE_DTYPE_INT64
+                               ? load<true>(static_cast<const int64_t*>(view.data) + offset)
+                               : load<true>(static_cast<const int32_t*>(view.data) + offset));
   }
 };
 

@@ -1,7 +1,7 @@
 #include "ops/moe/experts.hpp"
 
 #include "core/overlap.hpp"
-#include "ops/gemm_families.hpp"
+#include "ops/gemm_pairs.hpp"
 
 namespace ragtile {
 namespace {
@@ -65,25 +65,25 @@ UpRows check_up_rows(const ragtile_gating& gating, bool ungated) {
 }
 
 Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up_tensors,
-                      const ragtile_quantized& down_tensors,
-                      const ragtile_moe_ex_options& all_options) {
-  const ragtile_moe_options& options = all_options.base;
-  const BlockFp8View input = check_hidden(hidden, all_options.hidden_scales);
+                      const ragtile_quantized& down_tensors, const ragtile_moe_options& options) {
+  const BlockFp8View input = check_hidden(hidden, options.hidden_scales);
   const QuantizedArgument gate_up(gate_up_tensors, "gate_up");
   const QuantizedArgument down(down_tensors, "down");
   const ragtile_format hidden_format =
-      row_format_for(gate_up.view.format, gate_up.name, all_options.activation_format);
+      row_format_for(gate_up.view.format, gate_up.name, options.activation_format);
   const ragtile_format gated_format =
-      row_format_for(down.view.format, down.name, all_options.activation_format);
+      row_format_for(down.view.format, down.name, options.activation_format);
   require(
       !input.scales.present() || hidden_format == RAGTILE_FORMAT_FP8_1X128,
       "hidden has format fp8_1x128, but gate_up in ", formats::name_of(gate_up.view.format),
       " takes plain rows",
-      gate_up.view.format == RAGTILE_FORMAT_MXFP4 ? " unless activation_format is fp8_1x128" : "");
+      std::ranges::count(kGemmPairs, FormatPair{RAGTILE_FORMAT_FP8_1X128, gate_up.view.format}) > 0
+          ? " unless activation_format is fp8_1x128"
+          : "");
   gate_up.data.require_same_device(hidden);
   down.data.require_same_device(hidden);
 
-  const UpRows up_rows = check_up_rows(options.gating, all_options.ungated);
+  const UpRows up_rows = check_up_rows(options.gating, options.ungated);
   const int32_t halves = up_rows == UpRows::kNone ? 1 : 2;
   const int32_t experts = gate_up.view.data.matrices;
   const int32_t inner = gate_up.view.data.rows / halves;

@@ -58,7 +58,7 @@ UpRows check_up_rows(const ragtile_gating& gating, bool ungated);
 
 // Leaves out `out`, which the size of the workspace does not depend on.
 Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up,
-                      const ragtile_quantized& down, const ragtile_moe_ex_options& options);
+                      const ragtile_quantized& down, const ragtile_moe_options& options);
 
 // Call it last, so that a caller who copies an operand does not do so in vain.
 void check_layouts(const Argument& hidden, const ragtile_quantized& gate_up,

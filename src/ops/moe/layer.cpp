@@ -49,7 +49,7 @@ void for_each_argument(const Layer& layer, Visitor visit) {
   visit(layer.weights, "topk_weights");
 }
 
-void check_saved(const Argument& hidden, const ragtile_moe_ex_options& options, Layer& layer) {
+void check_saved(const Argument& hidden, const ragtile_moe_options& options, Layer& layer) {
   const Argument routing(options.routing, "routing");
   const Argument preactivations(options.preactivations, "preactivations");
   if (!routing.view().present()) {
@@ -100,7 +100,7 @@ void check_preactivations(const Argument& preactivations, const Argument& neighb
 
 Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& gate_up,
                   const ragtile_quantized& down, const ragtile_tensor& ids_tensor,
-                  const ragtile_moe_ex_options& options) {
+                  const ragtile_moe_options& options) {
   const Argument hidden(hidden_tensor, "hidden");
   hidden.require_rank(2, 2, "[T, H]");
   require(!options.keep_tail, "keep_tail is set, but only the masked layer has that option");
@@ -119,7 +119,8 @@ Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& 
     map.require_rank(1, 1, "[global experts]");
   }
   check_layouts(hidden, gate_up, down);
-  if (experts.hidden.scales.present() && !can_gather_from(hidden.view())) {
+  if (experts.hidden.scales.present() && !hidden.view().empty() &&
+      !can_gather_from(hidden.view())) {
     fail(RAGTILE_INVALID_LAYOUT, "hidden has ", hidden.view().rows, " rows, ",
          hidden.view().row_stride, " elements apart; quantized rows may span at most ",
          kMostGatheredElements);
@@ -147,7 +148,7 @@ void check_combination(const ragtile_tensor& hidden_tensor, const ragtile_tensor
 
 MaskedLayer check_masked_layer(const ragtile_tensor& hidden_tensor,
                                const ragtile_quantized& gate_up, const ragtile_quantized& down,
-                               const ragtile_moe_ex_options& options) {
+                               const ragtile_moe_options& options) {
   const Argument hidden(hidden_tensor, "hidden");
   hidden.require_rank(3, 3, "[E, capacity, H]");
   require(options.expert_map.dtype == RAGTILE_DTYPE_NONE,

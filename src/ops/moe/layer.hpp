@@ -44,13 +44,12 @@ void check_preactivations(const Argument& preactivations, const Argument& neighb
 // Each form is checked in two steps. The first has all that the size of the workspace depends on.
 Layer check_layer(const ragtile_tensor& hidden, const ragtile_quantized& gate_up,
                   const ragtile_quantized& down, const ragtile_tensor& topk_ids,
-                  const ragtile_moe_ex_options& options);
+                  const ragtile_moe_options& options);
 void check_combination(const ragtile_tensor& hidden, const ragtile_tensor& topk_weights,
                        const ragtile_tensor& out, Layer& layer);
 
 MaskedLayer check_masked_layer(const ragtile_tensor& hidden, const ragtile_quantized& gate_up,
-                               const ragtile_quantized& down,
-                               const ragtile_moe_ex_options& options);
+                               const ragtile_quantized& down, const ragtile_moe_options& options);
 void check_counts_and_out(const ragtile_tensor& hidden, const ragtile_tensor& counts,
                           const ragtile_tensor& out, MaskedLayer& layer);
 

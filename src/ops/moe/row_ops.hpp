@@ -110,14 +110,16 @@ struct Routing {
     }
   }
 
+  template <bool kEarly = false>
   [[nodiscard]] RAGTILE_HOST_DEVICE int32_t row(int32_t token, int32_t choice) const {
-    return rows[int64_t{token} * top_k + choice];
+    return load<kEarly>(rows + int64_t{token} * top_k + choice);
   }
 
+  template <bool kEarly = false>
   [[nodiscard]] RAGTILE_HOST_DEVICE float weight(int32_t token, int32_t choice) const {
     if (!weights.present()) return 1;
     return visit_float(weights.dtype, [&]<class Number>(Number) {
-      return weights.at<Number>(0, token, choice)->value();
+      return load<kEarly>(weights.at<Number>(0, token, choice)).value();
     });
   }
 };
@@ -217,7 +219,7 @@ struct QuantizingScatter {
 
 // Sums each token's rows, times their weights, in FP32 and in the order of its slots.
 // A GPU has kBatch rows in flight at once.
-template <int kBatch>
+template <int kBatch, bool kEarly = false>
 struct CombineInBatches {
   View tokens;
   View rows;
@@ -237,11 +239,11 @@ struct CombineInBatches {
     for (int32_t first = 0; first < routing.top_k; first += kBatch) {
       int32_t sources[kBatch];
       for (int i = 0; i < kBatch; ++i) {
-        sources[i] = first + i < routing.top_k ? routing.row(token, first + i) : kNoExpert;
+        sources[i] = first + i < routing.top_k ? routing.row<kEarly>(token, first + i) : kNoExpert;
       }
       float weights[kBatch];
       for (int i = 0; i < kBatch; ++i) {
-        weights[i] = routing.weight(token, min(first + i, routing.top_k - 1));
+        weights[i] = routing.weight<kEarly>(token, min(first + i, routing.top_k - 1));
       }
       wait_for_rows();
       Vectors::load_each(rows.with_dense_rows(), sources, column,
@@ -258,7 +260,7 @@ using Combine = CombineInBatches<4>;
 
 // For few tokens, where latency is all. The routing must be final before the previous kernel lets
 // this one start, and there must be at least one choice.
-struct EarlyCombine : CombineInBatches<8> {
+struct EarlyCombine : CombineInBatches<8, true> {
   static constexpr bool kGpuOnly = true;
 };
 

@@ -27,7 +27,7 @@ class Workspace {
   // A GEMM's rows. Plain ones have no scales.
   BlockFp8View take_rows(ragtile_format format, int32_t rows, int32_t columns) {
     const int32_t row_stride = round_up(columns, kRowAlignment);
-    if (format == formats::kPlainRows.id)
+    if (format == formats::BFloat16::kId)
       return {take(RAGTILE_DTYPE_BFLOAT16, rows, columns, row_stride)};
     const formats::FormatInfo& info = formats::info_of(format);
     return {take(info.data_dtype, rows, columns, row_stride),

@@ -188,6 +188,35 @@ def test_mxfp4_blocks_below_their_greatest(device, rows_at_once, greatest, row_s
     assert not found.numpy()[below >= 19].any()
 
 
+@pytest.mark.parametrize("rows_at_once", [8, 424])
+@pytest.mark.parametrize("layout", [{}, {"scale_layout": "swizzled", "nibble_order": "high_first"}])
+def test_another_writer_s_blocks_of_zeros_hide_no_neighbour(device, rows_at_once, layout):
+    """They have the scale 1, and their codes may be negative zeros. The last block is short."""
+    is_zero = np.random.default_rng(0).random((300, 27)) < 0.3
+    codes = torch.randint(1, 8, (300, 848)).byte().numpy()
+    codes[is_zero.repeat(32, -1)[:, :848]] = 0
+    codes[:, ::3] |= 8
+    scales = np.where(is_zero, 127, torch.randint(100, 108, (300, 27)).numpy()).astype(np.uint8)
+    expected = (
+        reference.decode(codes, reference.E2M1) * reference.E8M0[scales].repeat(32, -1)[:, :848]
+    )
+    found = multiplied_values(mxfp4(codes, scales, **layout), 1.0, device, rows_at_once)
+    assert_rows_equal(found, torch.from_numpy(expected))
+
+
+@pytest.mark.parametrize("tokens", [2, 200])
+def test_a_layer_is_the_same_whatever_scale_its_blocks_of_zeros_have(device, tokens):
+    layer = random_layer(tokens, 3, 2, 256, 160, device, torch.float32)
+    for name in ("gate_up", "down"):
+        layer[name] = layer[name] * 2.0**-16
+        layer[name].unflatten(-1, (-1, 32))[:, ::3, 1::2] = 0
+    layer = quantized(layer | {"hidden": layer["hidden"] * 2.0**16}, "mxfp4")
+    expected = ragtile.moe(**layer, **FP8_ACTIVATIONS)
+    for name in ("gate_up", "down"):
+        layer[name].scales.view(torch.uint8)[:, ::3, 1::2] = 127
+    assert raw(ragtile.moe(**layer, **FP8_ACTIVATIONS)) == raw(expected)
+
+
 @pytest.mark.parametrize("k", [32, 70, 160])
 @pytest.mark.parametrize("scale_layout", ["row_major", "swizzled"])
 def test_a_row_s_last_blocks_have_only_their_own_exponents(device, k, scale_layout):

@@ -79,3 +79,15 @@ def test_the_output_of_a_gemm():
 def test_a_weight_cache():
     with pytest.raises(ValueError, match=f"weight has {GROUPS} groups"):
         ragtile.WeightCache(repeated(GROUPS, 128, 128))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(2**21, 2**20, 16), (2**31, 1, 16), (2**30, 1, 2**11)])
+def test_linear(m, n, k):
+    with pytest.raises(ValueError, match="the limit is"):
+        ragtile.linear(repeated(2, m // 2, k, dtype=torch.float64), repeated_fp8(1, n, k)[0])
+
+
+@pytest.mark.parametrize("join", [ragtile.cat, ragtile.stack])
+def test_joining(join):
+    with pytest.raises(ValueError, match=f"the result has shape .* the limit is {2**40} elements"):
+        join([repeated_fp8(1, 2**20, 2**20)] * 2)

@@ -155,7 +155,7 @@ def test_strides_leading_dimensions_and_foreign_weights(device):
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_cached_weights_give_the_same_bits_until_they_are_stale(device, training):
+def test_cached_weights_give_the_same_bits_and_follow_a_write(device, training):
     layer = random_layer(30, 3, 2, 128, 128, device)
     stored = layer["down"].mT.contiguous().requires_grad_(training)
     caches = {
@@ -169,22 +169,19 @@ def test_cached_weights_give_the_same_bits_until_they_are_stale(device, training
         assert raw(stored.grad.mT) == raw(
             with_gradients(ragtile.moe, layer, layer["hidden"])["down"]
         )
-    stored.detach().neg_()
-    with pytest.raises(ValueError, match="has changed"):
-        ragtile.moe(**layer | caches)
+    for weight in (layer["gate_up"], layer["down"], stored.mT):
+        weight.data[1, 3, 77] += 1
+    assert raw(ragtile.moe(**layer | caches).detach()) == raw(ragtile.moe(**layer))
 
 
-@pytest.mark.parametrize("name", ["gate_up", "down"])
-def test_a_change_that_the_host_cannot_see_poisons_the_tokens_of_its_expert(device, name):
-    layer = random_layer(30, 3, 1, 128, 128, device)
-    cached = layer | {name: ragtile.WeightCache(layer[name])}
-    layer[name].data[1].neg_()
-    if device.type == "cpu":
-        with pytest.raises(ValueError, match="has changed"):
-            ragtile.moe(**cached)
-    else:
-        poisoned = ragtile.moe(**cached).isnan()
-        assert torch.equal(poisoned, (layer["topk_ids"] == 1).expand_as(poisoned))
+def test_no_quantized_tokens_give_an_empty_result_whatever_their_strides(device):
+    layer = quantized(random_layer(0, 3, 2, 128, 128, device))
+    codes = torch.empty(0, 256, dtype=torch.float8_e4m3fn, device=device)[:, ::2]
+    hidden = ragtile.Quantized(codes, torch.empty(0, 1, device=device), "fp8_1x128")
+    assert ragtile.moe(**layer | {"hidden": hidden}).shape == (0, 128)
+    counts, scales = torch.zeros(3, dtype=torch.int32, device=device), hidden.scales.expand(3, 0, 1)
+    rows = ragtile.Quantized(codes.expand(3, 0, 128), scales, "fp8_1x128")
+    assert ragtile.masked_moe(rows, layer["gate_up"], layer["down"], counts).shape == (3, 0, 128)
 
 
 def test_compiles_whole_with_dynamic_tokens(device):

@@ -59,8 +59,9 @@ def one_block(format, values, device):
 
 
 def assert_same_values(actual, expected):
-    """Equal bit for bit, but that any NaN matches any other."""
-    actual = actual.cpu()
+    """Equal bit for bit, but that any NaN matches any other, and that an overflow saturates."""
+    limit = torch.finfo(expected.dtype).max
+    actual, expected = actual.cpu(), expected.clamp(-limit, limit)
     assert actual.shape == expected.shape
     assert torch.equal(actual.isnan(), expected.isnan())
     assert raw(actual.nan_to_num(0, INF, -INF)) == raw(expected.nan_to_num(0, INF, -INF))
@@ -270,3 +271,26 @@ def test_a_graph_replays_with_new_values(format):
         graph.replay()
         assert torch.equal(result, ragtile.dequantize(ragtile.quantize(x, format)))
         x.normal_()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    "options",
+    [{"format": f} for f in FORMATS] + [{"format": "fp8_1x128", "pow2_scales": True}],
+    ids=str,
+)
+def test_a_finite_value_never_decodes_to_infinity(device, dtype, options):
+    limit = torch.finfo(dtype).max
+    x = torch.tensor([[limit, -limit, 0.875 * limit]], dtype=dtype, device=device)
+    values = ragtile.dequantize(ragtile.quantize(x, **options), dtype)
+    torch.testing.assert_close(values, x, rtol=0.15, atol=0)
+
+
+def test_an_infinite_scale_or_a_global_scale_of_zero_gives_nan(device):
+    x = torch.ones(2, 128, device=device)
+    q = ragtile.quantize(x, "fp8_1x128")
+    q.scales[1] = INF
+    assert ragtile.dequantize(q).isnan().sum(1).tolist() == [0, 128]
+    x[0] = 0
+    q = ragtile.quantize(x, "nvfp4", global_scale=x[0, 0].clone())
+    assert ragtile.dequantize(q).isnan().sum(1).tolist() == [0, 128]

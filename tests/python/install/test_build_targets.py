@@ -1,5 +1,6 @@
 """The GPUs that a build claims must be those that it has kernels for."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -38,3 +39,12 @@ def test_other_lists_are_refused(architectures, tmp_path):
     result = configure(architectures, tmp_path)
     assert result.returncode != 0
     assert architectures.split(";")[-1] in result.stderr
+
+
+def test_the_default_build_serves_every_gpu_from_ampere_on(tmp_path):
+    text = (SCRIPT.parents[1] / "CMakeLists.txt").read_text()
+    default = re.search(r'set\(RAGTILE_CUDA_ARCHITECTURES "(.*?)"', text)[1]
+    *_, real, virtual = configure(default, tmp_path).stderr.splitlines()
+    for gpu in (80, 86, 87, 89, 90, 100, 103, 110, 120, 121, 130):
+        has_code = any(gpu // 10 * 10 <= int(each) <= gpu for each in real.split(","))
+        assert has_code or any(int(each) <= gpu for each in virtual.split(",")), gpu

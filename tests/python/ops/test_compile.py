@@ -82,6 +82,7 @@ def test_opcheck_every_other_operator(device):
         ):
             multiply(*arguments, out=multiply(*arguments))
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("ragtile::")}
+    registered.remove("ragtile::without_gradient")  # Only an exported program has it.
     checked_above = ("ragtile::gemm", "ragtile::grouped_gemm", "ragtile::masked_g", "ragtile::deq")
     assert {n for n in registered if not n.startswith(checked_above)} <= recorder.calls.keys()
     for call in recorder.calls.values():

@@ -45,9 +45,8 @@ def assert_matches_one_process(layer, tokens, experts):
     for name, leaf in leaves.items():
         assert raw(leaf.grad) == raw(expected[name][tokens])
     for name, parameter in module.experts.named_parameters():
-        assert_rows_close(
-            parameter.grad.flatten(1), expected[name][experts].flatten(1).double(), 0.08
-        )
+        total = parameter.grad.to_local() * dist.get_world_size()
+        assert_rows_close(total.flatten(1), expected[name][experts].flatten(1).double(), 0.08)
 
 
 def assert_a_checkpoint_keeps_every_rank(folder):

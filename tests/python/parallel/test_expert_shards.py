@@ -1,6 +1,6 @@
-"""Training with `ExpertParallel`: DTensor shards, and the guards around plain ones."""
+"""Training with `ExpertParallel`, and the guards around its shards."""
 
-import warnings
+import copy
 
 import pytest
 import ragtile
@@ -98,7 +98,7 @@ def one_process(device="cpu", **options):
 
 def with_fsdp(seed=0, device="cpu"):
     mesh = world_mesh(device)
-    model = Model(seed, mesh=mesh).to(device)
+    model = Model(seed, group=None).to(device)
     run_recipe(PAGE, "ignored_params", model=model, layer=model.moe, mesh=mesh)
     return model
 
@@ -134,7 +134,7 @@ def train_with_ddp():
     mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("ep",))
     with pytest.raises(RuntimeError, match="overlapping meshes"):
         fully_shard(Model(mesh=mesh), mesh=mesh)
-    model = Model(mesh=world_mesh())
+    model = Model(group=None)
     before = [raw(parameter.detach().to_local()) for parameter in model.moe.parameters()]
     wrapped = DistributedDataParallel(model)
     assert [raw(parameter.detach().to_local()) for parameter in model.moe.parameters()] == before
@@ -236,16 +236,10 @@ def test_quantized_experts_open_on_another_number_of_ranks(tmp_path):
 
 
 def save_whole_models(folder):
-    model = Model(mesh=world_mesh())
+    model = Model(group=None)
     with pytest.raises(ValueError, match="pass it a state_dict"):
         model.save_pretrained(folder)
     run_recipe(PAGE, "save_pretrained", model=model, states=states, folder=folder, dist=dist)
-
-    plain = Model(group=None)
-    with pytest.raises(ValueError, match=r"save_pretrained would keep only one rank's .* mesh="):
-        plain.save_pretrained(folder / "plain")
-    with pytest.raises(ValueError, match="full_state_dict=True would keep only one rank's"):
-        states.get_model_state_dict(plain, options=states.StateDictOptions(full_state_dict=True))
 
 
 def test_a_whole_model_is_saved_with_all_its_experts_or_not_at_all(tmp_path):
@@ -258,30 +252,23 @@ def save_from_the_main_process(folder):
     import peft
 
     arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to=[])
-    for layout, problem in (
-        ({"group": None}, "would keep only"),
-        ({"mesh": world_mesh()}, "cannot"),
-    ):
-        # Trainer saves a PreTrainedModel with save_pretrained.
-        model = torch.nn.Sequential(Model(**layout))
-        trainer = transformers.Trainer(model, arguments)
-        if dist.get_rank() == 0:
-            with pytest.raises(ValueError, match=f"save_model {problem}"):
-                trainer.save_model()
-        with pytest.raises(ValueError, match=f"save_model {problem}"):
-            trainer.accelerator.save_model(model, folder)
-        trainer.accelerator.prepare_model(model, evaluation_mode=True)
-        with pytest.raises(ValueError, match=f"save_state {problem}"):
-            trainer.accelerator.save_state(folder)
+    # Trainer saves a PreTrainedModel with save_pretrained.
+    model = torch.nn.Sequential(Model(group=None))
+    trainer = transformers.Trainer(model, arguments)
+    if dist.get_rank() == 0:
+        with pytest.raises(ValueError, match="save_model cannot"):
+            trainer.save_model()
+    with pytest.raises(ValueError, match="save_model cannot"):
+        trainer.accelerator.save_model(model, folder)
+    trainer.accelerator.prepare_model(model, evaluation_mode=True)
+    with pytest.raises(ValueError, match="save_state cannot"):
+        trainer.accelerator.save_state(folder)
 
-    def save_adapter(**options):
-        config = peft.LoraConfig(target_modules=["dense"], **options)
-        model = peft.get_peft_model(torch.nn.Sequential(Model(group=None)), config)
-        model.save_pretrained(folder / str(dist.get_rank()))
-
-    save_adapter()
-    with pytest.raises(ValueError, match="save_pretrained would keep only one rank's"):
-        save_adapter(modules_to_save=["moe"])
+    config = peft.LoraConfig(target_modules=["dense"], modules_to_save=["moe"])
+    peft.get_peft_model(torch.nn.Sequential(Model(group=None)), config).save_pretrained(folder)
+    dist.barrier()
+    saved = load_file(folder / "adapter_model.safetensors")
+    assert [len(tensor) for name, tensor in saved.items() if ".moe." in name] == [EXPERTS] * 4
 
 
 def test_trainer_accelerate_and_peft_do_not_save_one_rank_s_experts(tmp_path):
@@ -300,42 +287,56 @@ def test_a_cache_of_dtensors_can_be_made_in_inference_mode():
     assert model.moe.experts.down.grad.to_local().any()
 
 
-def use_plain_shards(folder):
+def load_each_rank_s_state(folder):
     model, x = Model(group=None), own_share(batch(0))
-    with torch.no_grad(), warnings.catch_warnings(action="error"):
-        expected = model(x)
-    wrapped = DistributedDataParallel(model)
-    with pytest.warns(UserWarning, match="clip_grad_norm_ would give each rank a different norm"):
-        wrapped(x).backward()
-    with pytest.raises(ValueError, match="hold different experts, which sharding gate_up"):
-        fully_shard(Model(group=None), mesh=world_mesh())
-
-    both = [None, None]
-    dist.all_gather_object(both, model.state_dict())
-    for layout in ({"group": None}, {"mesh": world_mesh()}):
-        twin = Model(seed=1, **layout)
+    torch.save({"state": model.state_dict(), "layer": model.moe}, folder / str(dist.get_rank()))
+    dist.barrier()
+    ranks = dist.get_rank(), 1 - dist.get_rank()
+    own, other = (torch.load(folder / str(rank), weights_only=False) for rank in ranks)
+    twin = Model(seed=1, mesh=world_mesh())
+    for assign in (False, True):
         with pytest.raises(ValueError, match="load each rank's own state"):
-            twin.load_state_dict(both[1 - dist.get_rank()], strict=False)
-        twin.load_state_dict(both[dist.get_rank()])
+            twin.load_state_dict(other["state"], strict=False, assign=assign)
+    twin.load_state_dict(own["state"])
+    assert twin(x) == model(x)
+    twin.moe = other["layer"]
+    with pytest.raises(ValueError, match="unpickle each rank's own module"):
+        twin(x)
+
+
+def test_a_rank_refuses_the_state_of_another(tmp_path):
+    on_ranks(2, load_each_rank_s_state, tmp_path)
+
+
+def test_a_moving_average_of_cached_dtensors_gives_its_own_weights_result(device):
+    with one_rank(device):
+        model, x = Model(group=None).to(device), batch(0).to(device)
+        model.moe.cache_weights()
+        average = copy.deepcopy(model)
+        before = average(x).item()
         with torch.no_grad():
-            assert twin(x) == expected
-
-    optimizer, twin = adam(model), Model(seed=1, group=None)
-    optimizer.step()
-    options = states.StateDictOptions(flatten_optimizer_state_dict=True)
-    checkpoint.save(
-        states.get_optimizer_state_dict(model, optimizer, options=options), checkpoint_id=folder
-    )
-    resumed = adam(twin)
-    state = states.get_optimizer_state_dict(twin, resumed, options=options)
-    checkpoint.load(state, checkpoint_id=folder)
-    states.set_optimizer_state_dict(twin, resumed, state, options=options)
-    twin.load_state_dict(model.state_dict())
-    assert whole_state(twin, resumed) == whole_state(model, optimizer)
+            own = list(average.moe.parameters())
+            torch._foreach_lerp_(own, [2 * each for each in own], 0.1)
+        found = average(x).item()
+        average.moe.cache_weights(False)
+        assert before != found == average(x).item()
 
 
-def test_plain_shards_are_never_mixed_and_load_into_dtensors(tmp_path):
-    on_ranks(2, use_plain_shards, tmp_path)
+@pytest.mark.parametrize("cached", [False, True])
+def test_dtensors_get_unrounded_gradients(device, cached):
+    layer = random_layer(90, EXPERTS, 2, 128, 64, device, biases=True)
+    leaves = {name: layer[name].clone().requires_grad_() for name in WEIGHTS}
+    with one_rank(device):
+        module = ragtile.nn.ExpertParallel(**leaves)
+        module.cache_weights(cached)
+        for tensor in (*module.parameters(), *leaves.values()):
+            tensor.grad_dtype = torch.float32
+        module(*(layer[name] for name in TOKEN_TENSORS)).backward(layer["hidden"])
+    ragtile.moe(**layer | leaves).backward(layer["hidden"])
+    for name, parameter in module.experts.named_parameters():
+        gradient = parameter.grad.to_local()
+        assert not torch.equal(gradient, gradient.bfloat16().float())
+        assert (gradient - leaves[name].grad).norm() < 0.08 * gradient.norm()
 
 
 def test_the_first_recipe_and_its_misuse():
@@ -352,6 +353,4 @@ def test_the_first_recipe_and_its_misuse():
         with pytest.raises(ValueError, match="mesh has 2 dimensions"):
             ragtile.nn.ExpertParallel(*weights, mesh=init_device_mesh("cpu", (1, 1)))
         module = ragtile.nn.ExpertParallel(*weights)
-        fully_shard(module.experts, mesh=world_mesh())
-        with pytest.raises(ValueError, match="apply it to the layer"):
-            module(*(layer[name] for name in TOKEN_TENSORS))
+        assert list(module.state_dict()) == ["experts.gate_up", "experts.down"]

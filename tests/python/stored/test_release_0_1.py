@@ -10,6 +10,7 @@ import torch.distributed as dist
 import transformers
 from operands import assert_rows_close
 from ragtile.integrations import transformers as integration
+from ranks import weight_quantizations, whole
 from releases import (
     WRITTEN_BY_0_1,
     assert_gives_stored_output,
@@ -29,17 +30,19 @@ def unpickle(name, device):
 
 
 def assert_uses_a_cache(call, case, weight, refresh):
-    with torch.no_grad():
-        weight.add_(0)
-    with pytest.raises(ValueError, match="refresh"):
+    with weight_quantizations() as shapes:
         call(*case["inputs"])
+    assert shapes == []
+    weight.data.neg_()
+    assert not torch.equal(call(*case["inputs"]), case["output"])
+    weight.data.neg_()
     refresh()
     assert_gives_stored_output(call, case)
 
 
 def assert_trains(module, case):
     module(*case["inputs"]).sum().backward()
-    assert [bool(p.grad.any()) for p in module.parameters()] == [True] * len(case["state"])
+    assert [bool(whole(p.grad).any()) for p in module.parameters()] == [True] * len(case["state"])
 
 
 def test_saved_quantized_tensors_decode_to_the_same_values(device):

@@ -1,5 +1,7 @@
 """Everything that users stored with release 0.2 opens, and gives the values that it gave then."""
 
+import copy
+
 import pytest
 import ragtile
 import torch
@@ -15,6 +17,7 @@ from releases import (
     read_json,
 )
 from torch.distributed import checkpoint
+from torch.distributed.checkpoint import state_dict as states
 
 MODELS = sorted(path.name[:-9] for path in WRITTEN_BY_0_2.glob("models/*-state.pt"))
 LAYERS = ["plain", "cached", "automatic", "ungated", "mxfp4 by fp8", "nvfp4"]
@@ -82,12 +85,69 @@ def resume_rank(kind):
             module = blank_expert_parallel(case, **placement)
             module.load_state_dict(state)
             assert_gives_stored_output(module, case)
+    other = f"expert_parallel_{kind}_rank_{1 - dist.get_rank()}_of_2.pt"
+    with pytest.raises(ValueError, match="each rank's own"):
+        module.load_state_dict(unpickle(other)[name]["state"], strict=False)
     return len(cases)
 
 
 @pytest.mark.parametrize("kind", ["group", "mesh"])
 def test_two_ranks_resume_from_pickles_states_and_a_distributed_checkpoint(kind):
     assert on_ranks(2, resume_rank, kind) == [2, 2]
+
+
+def test_a_checkpoint_of_plain_shards_opens_on_another_number_of_ranks_with_its_moments():
+    # Before there is a process group, a pickled module opens but cannot yet be distributed.
+    cases = [unpickle(f"expert_parallel_group_rank_{rank}_of_2.pt")["plain"] for rank in (0, 1)]
+    folder = WRITTEN_BY_0_2 / "expert_parallel_group_checkpoint"
+    names = [f"state.experts_{rank}_to_{rank}.down.exp_avg" for rank in (0, 1)]
+    stored = {name: torch.empty(1, 33, 9, dtype=torch.bfloat16) for name in names}
+    options = states.StateDictOptions(flatten_optimizer_state_dict=True)
+    with one_rank(torch.device("cpu")):
+        checkpoint.load({"moments": stored}, checkpoint_id=folder)
+        module = blank_expert_parallel(cases[0])
+        optimizer = torch.optim.AdamW(module.parameters(), lr=5)
+        weights, moments = states.get_state_dict(module, optimizer, options=options)
+        checkpoint.load({"plain": weights, "moments": moments}, checkpoint_id=folder)
+        states.set_state_dict(
+            module, optimizer, model_state_dict=weights, optim_state_dict=moments, options=options
+        )
+    down, state = module.experts.down, optimizer.state[module.experts.down]
+    assert torch.equal(down.to_local(), torch.cat([case["module"].experts.down for case in cases]))
+    assert torch.equal(state["exp_avg"].to_local(), torch.cat(list(stored.values())))
+    assert (state["step"], optimizer.param_groups[0]["lr"]) == (1, 0.001)
+
+
+def test_an_optimizer_that_holds_a_pickled_layer_s_plain_parameters_trains_it():
+    case = unpickle("expert_parallel_group_rank_0_of_1.pt")["cached"]
+    module = case["module"]
+    optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+    with one_rank(torch.device("cpu")):
+        module(*case["inputs"]).sum().backward()
+        optimizer.step()
+        assert not torch.equal(module(*case["inputs"]), case["output"])
+
+
+def test_an_optimizer_goes_on_from_the_plain_state_that_it_saved():
+    case = unpickle("expert_parallel_group_rank_0_of_1.pt")["plain"]
+    plain = [torch.nn.Parameter(tensor.clone()) for tensor in case["state"].values()]
+    stored = torch.optim.AdamW(plain)
+
+    def step(optimizer, parameters):
+        for parameter in parameters:
+            parameter.grad = parameter.detach() / 2
+        optimizer.step()
+
+    step(stored, plain)
+    with one_rank(torch.device("cpu")):
+        assert_gives_stored_output(case["module"], case)
+        module = blank_expert_parallel(case)
+        module.load_state_dict(dict(zip(case["state"], plain, strict=True)))
+        optimizer = torch.optim.AdamW(module.parameters())
+        optimizer.load_state_dict(copy.deepcopy(stored.state_dict()))
+        step(optimizer, module.parameters())
+    step(stored, plain)
+    assert torch.equal(module.experts.down.to_local(), plain[1])
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -163,21 +163,18 @@ def test_the_first_gather_may_be_in_inference_mode():
             assert raw(layer(*inputs)) == raw(plain(*inputs))
 
 
-def test_a_change_that_the_host_cannot_see_is_loud_until_it_is_cached_again(device):
+def test_a_shard_follows_writes_through_data_and_through_a_kept_pointer(device):
     plain, inputs = layer_and_inputs(device)
     with one_rank(device):
         layer = gathering(plain)
+        alias = torch.from_dlpack(layer.weight.detach().to_local())
         assert_matches(layer, plain, inputs)
-        for module in (layer, plain):
-            module.weight.data.mul_(2)
-        layer.cache_weights()
+        for weight in (layer.weight.data.to_local(), plain.weight.data):
+            weight[1, 3, 77] += 1
         assert_matches(layer, plain, inputs)
-        layer.weight.data.mul_(2)
-        if device.type == "cpu":
-            with pytest.raises(ValueError, match="has changed"):
-                layer(*inputs)
-        else:
-            assert layer(*inputs).isnan().all()
+        for weight in (alias, plain.weight.data):
+            weight[2, 5].mul_(1.3)
+        assert_matches(layer, plain, inputs)
 
 
 def test_a_checkpoint_that_is_loaded_later_is_gathered(tmp_path):
@@ -292,8 +289,6 @@ def test_misuse_is_refused():
             ragtile.grouped_linear(torch.ones(80, 136), layer.weight.mT, inputs[1])
         with pytest.raises(ValueError, match="has gathered weight in FP8"):
             layer.cache_weights(False)
-        with pytest.raises(TypeError, match=r"a DTensor.*automatic=True"):
-            fully_shard(plain, mesh=world_mesh()).cache_weights()
 
 
 def train_as_transformers_distributes_it(folder, options):

@@ -46,54 +46,141 @@ def test_the_module_is_like_a_linear(layer):
     assert ragtile.nn.GroupedLinear(2, 3, 4, bias=False, device="meta").bias is None
 
 
-each_change = pytest.mark.parametrize(
-    "change",
-    [
-        step,
-        lambda layer: step(layer, fused=True),
-        lambda layer: layer.weight.detach()[1, 3, 5].add_(1),
-        lambda layer: layer.load_state_dict({"weight": -layer.weight, "bias": layer.bias}),
-        lambda layer: setattr(layer.weight, "data", layer.weight.data * 2),
-    ],
-    ids=["step", "fused step", "one element", "load", "new memory"],
-)
+CHANGES = {
+    "step": step,
+    "fused step": lambda layer: step(layer, fused=True),
+    "one element": lambda layer: layer.weight.detach()[1, 3, 5].add_(1),
+    "load": lambda layer: layer.load_state_dict({"weight": -layer.weight, "bias": layer.bias}),
+    "new memory": lambda layer: setattr(layer.weight, "data", layer.weight.data * 2),
+    "data": lambda layer: layer.weight.data.mul_(1.1),
+    "data, one element": lambda layer: layer.weight.data[2, 77, 131].add_(1),
+    "data, mask": lambda layer: layer.weight.data[:, 1::2].zero_(),
+    "foreach": lambda layer: torch._foreach_mul_([layer.weight.data[0, 5:7]], 3),
+    "storage": lambda layer: layer.weight.untyped_storage()[400:404].fill_(63),
+}
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@each_change
-def test_a_stale_cache_raises_until_it_is_refreshed(layer, inputs, change, compiled):
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_cache_follows_each_write_with_one_quantization(layer, inputs, change, compiled):
+    layer.cache_weights()
     if compiled:
         torch.compiler.reset()
         layer.compile(fullgraph=True, backend="aot_eager")
+    results(layer, *inputs)
     for _ in range(2):
-        layer.cache_weights()
-        assert results(layer, *inputs) == results(uncached(layer), *inputs)
-        change(layer)
-        with pytest.raises(ValueError, match="has changed since its WeightCache was refreshed"):
-            layer(*inputs)
+        with weight_quantizations() as shapes:
+            change(layer)
+            found = [results(layer, *inputs) for _ in range(2)]
+        assert found == [results(uncached(layer), *inputs)] * 2
+        assert len(shapes) == 1
 
 
-def test_a_change_that_the_host_cannot_see_is_loud(device, layer, inputs):
+def test_inductor_quantizes_only_after_a_write(layer, inputs):
+    torch.compiler.reset()
     layer.cache_weights()
-    layer.weight.data.mul_(1.01)
-    if device.type == "cpu":
-        with pytest.raises(ValueError, match="has changed"):
-            layer(*inputs)
-    else:
-        assert layer(*inputs).isnan().all()
+    layer.compile(fullgraph=True)
+    for _ in range(2):
+        results(layer, *inputs)
+    with weight_quantizations() as shapes:
+        results(layer, *inputs)
+        layer.weight.data[2, 77, 131].add_(1)
+        found = results(layer, *inputs)
+    assert len(shapes) == 1
+    assert found[:3] == results(uncached(layer), *inputs)[:3]
 
 
-def test_a_cast_or_replaced_weight_needs_caching_again(layer, inputs):
+def test_a_write_inside_compiled_code_is_followed(layer, inputs):
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    @torch.no_grad()
+    def write_and_multiply():
+        layer.weight[2, 77, 131] += 1
+        return layer(*inputs)
+
     layer.cache_weights()
-    with pytest.raises(ValueError, match="has changed"):
-        layer.bfloat16()(*inputs)
-    layer.cache_weights()
+    for _ in range(2):
+        assert raw(write_and_multiply()) == results(uncached(layer), *inputs)[0]
     assert results(layer, *inputs) == results(uncached(layer), *inputs)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("shape", [(3, 136, 200), (3, 5, 2100), (3, 2100, 24)])
+def test_a_kept_pointer_s_write_to_any_row_or_column_is_followed(device, shape, dtype, transposed):
+    weight = torch.randn(shape, device=device, dtype=dtype)
+    alias = torch.from_dlpack(weight)  # Writes to it reach neither the version nor the storage.
+    cache = ragtile.WeightCache(weight, transposed=transposed)
+    x = torch.randn(9, cache.weight.shape[2], device=device, requires_grad=True)
+
+    def both_products(weights):
+        y = ragtile.grouped_linear(x, weights, offsets([3, 3, 3], device))
+        return raw(y.detach()), raw(torch.autograd.grad(y, x, y)[0])
+
+    for place in torch.randint(10**6, (6,)).tolist():
+        matrix = alias[place % 3]
+        for part in (matrix[place % shape[1]], matrix[:, place % shape[2]], matrix[1::2, ::3]):
+            part.add_(1)
+            assert both_products(cache) == both_products(cache.weight)
+
+
+@pytest.mark.parametrize("shared", ["numpy", "mapped"])
+def test_memory_that_others_share_is_compared_whole(tmp_path, shared):
+    weight, x, offs = torch.randn(2, 136, 200), torch.randn(9, 200), offsets([4, 5], "cpu")
+    if shared == "mapped":
+        weight, alias = (
+            torch.from_file(str(tmp_path / "w"), True, weight.numel()).view_as(weight) for _ in "ab"
+        )
+    cache = ragtile.WeightCache(weight)
+    alias = weight.numpy() if shared == "numpy" else alias
+    for row in range(3):
+        ragtile.grouped_linear(x, cache, offs)
+        alias[1, row, 150] += 1
+        with weight_quantizations() as shapes:
+            found = ragtile.grouped_linear(x, cache, offs)
+        assert (raw(found), shapes) == (raw(ragtile.grouped_linear(x, weight, offs)), [])
+
+
+def test_weights_in_one_flat_buffer_each_follow_it(device):
+    flat = torch.randn(2, 2, 136, 200, device=device)
+    x, offs = torch.randn(9, 200, device=device), offsets([4, 5], device)
+    caches = [ragtile.WeightCache(part.data) for part in flat]
+    flat[:, 1, 3, 150] += 1
+    with weight_quantizations() as shapes:
+        found = [raw(ragtile.grouped_linear(x, cache, offs)) for cache in caches * 2]
+    assert found == [raw(ragtile.grouped_linear(x, part, offs)) for part in flat] * 2
+    assert len(shapes) == len(caches)
+
+
+def test_a_read_of_the_address_or_an_accumulator_fails_no_backward_pass(layer, inputs):
+    layer.cache_weights()
+    accumulator = torch.zeros_like(layer.weight)
+    with weight_quantizations() as shapes:
+        first, _ = (layer(*inputs, accumulate_into=accumulator) for _ in range(2))
+    assert shapes == []
+    layer.weight.data_ptr()
+    (first + layer(*inputs)).sum().backward()
+    assert accumulator.any()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_cache_follows_a_cast_and_a_replacement_until_it_is_dropped(layer, inputs, compiled):
+    layer.cache_weights()
+    if compiled:
+        torch.compiler.reset()
+        layer.compile(fullgraph=True, backend="aot_eager")
+    results(layer, *inputs)
+    assert results(layer.bfloat16(), *inputs) == results(uncached(layer), *inputs)
     layer.weight = torch.nn.Parameter(-layer.weight)
-    with pytest.raises(ValueError, match="weight has been replaced"):
-        layer(*inputs)
-    layer.cache_weights()
     assert results(layer, *inputs) == results(uncached(layer), *inputs)
+    doubled = {"weight": 2 * layer.weight}
+    found, expected = (
+        torch.func.functional_call(m, doubled, inputs) for m in (layer, uncached(layer))
+    )
+    assert torch.equal(found, expected)
+    layer.cache_weights(False)
+    with weight_quantizations() as shapes:
+        layer(*inputs)
+    assert len(shapes) == 1
 
 
 @pytest.mark.parametrize(
@@ -117,7 +204,7 @@ def test_a_cache_can_be_dropped_or_be_for_the_forward_pass_only(layer, inputs):
     with pytest.raises(ValueError, match="backward=False"):
         ragtile.grouped_linear(x, cache, offs)
     with pytest.raises(TypeError, match="weight is on the meta device"):
-        layer.to("meta").cache_weights()
+        ragtile.WeightCache(layer.to("meta").weight)
 
 
 def test_a_refresh_fails_a_pending_backward_pass(layer, inputs):
@@ -139,20 +226,53 @@ def test_a_copied_module_has_its_own_cache_and_the_same_state(layer, inputs):
 
 
 @pytest.mark.gpu
-def test_a_graph_follows_a_refresh_and_shows_a_missing_one():
-    weight = torch.randn(2, 136, 200, device="cuda")
+def test_a_graph_follows_writes_outside_it_and_inside_it():
+    weight = torch.nn.Parameter(torch.randn(2, 136, 200, device="cuda"))
     x, offs = torch.randn(90, 200, device="cuda"), offsets([50, 40], "cuda")
     cache = ragtile.WeightCache(weight)
-    ragtile.grouped_linear(x, cache, offs)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = ragtile.grouped_linear(x, cache, offs)
-    weight.normal_()
-    graph.replay()
-    assert y.isnan().all()
-    cache.refresh()
-    graph.replay()
-    assert raw(y) == raw(ragtile.grouped_linear(x, weight, offs))
+    forward, write = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+
+    def step_one_element():
+        weight.grad = torch.zeros_like(weight)
+        weight.grad[1, 3, 150] = 5
+        torch.optim.SGD([weight], lr=1, fused=True).step()
+
+    with torch.no_grad():
+        weight.data_ptr()
+        with weight_quantizations() as shapes, torch.cuda.graph(forward):
+            y = ragtile.grouped_linear(x, cache, offs)
+        assert shapes == []
+        with torch.cuda.graph(write):
+            weight.data[0, 7].add_(1)
+        for change in (weight.normal_, weight.data[:, 1::2].zero_, step_one_element, write.replay):
+            change()
+            forward.replay()
+            assert raw(y) == raw(ragtile.grouped_linear(x, weight, offs))
+        weight.data[1, 3, 150] += 1
+        cache.refresh()
+        forward.replay()
+        assert raw(y) == raw(ragtile.grouped_linear(x, weight, offs))
+        ragtile.grouped_linear(x, cache, offs)
+        write.replay()
+        assert raw(ragtile.grouped_linear(x, cache, offs)) == raw(
+            ragtile.grouped_linear(x, weight, offs)
+        )
+
+
+@pytest.mark.gpu
+def test_compiled_cuda_graphs_follow_a_write_and_do_not_quantize_on_replay():
+    layer = ragtile.nn.GroupedLinear(3, 200, 136, device="cuda").requires_grad_(False)
+    inputs = torch.randn(90, 200, device="cuda"), offsets([50, 0, 40], "cuda")
+    layer.cache_weights()
+    torch.compiler.reset()
+    compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
+    compiled(*inputs)
+    with weight_quantizations() as shapes:
+        for _ in range(3):
+            compiled(*inputs)
+    assert shapes == []
+    layer.weight.data[:, 1::2].zero_()
+    assert torch.equal(compiled(*inputs), uncached(layer)(*inputs))
 
 
 @pytest.mark.parametrize("scope", ["optimizer", "global"])
@@ -174,10 +294,10 @@ def test_a_step_while_another_thread_makes_a_cache(layer, inputs):
     made = []
 
     class Interrupted(ragtile.WeightCache):
-        def _expire(self):  # The step calls this in the middle of its walk over all caches.
+        def _follow_step(self):  # The step calls this in the middle of its walk over all caches.
             with ThreadPoolExecutor(1) as pool:
                 made.append(pool.submit(ragtile.WeightCache, torch.ones(1, 8, 8)).result())
-            super()._expire()
+            super()._follow_step()
 
     caches = [Interrupted(layer.weight), Interrupted(layer.weight)]
     layer(*inputs).sum().backward()
@@ -185,40 +305,25 @@ def test_a_step_while_another_thread_makes_a_cache(layer, inputs):
     assert len(made) == len(caches)
 
 
-@each_change
-def test_an_automatic_cache_follows_with_one_quantization(layer, inputs, change):
-    layer.cache_weights(automatic=True)
-    for _ in range(2):
-        with weight_quantizations() as shapes:
-            change(layer)
-            found = [results(layer, *inputs) for _ in range(2)]
-        assert found == [results(uncached(layer), *inputs)] * 2
-        assert len(shapes) == 1
-
-
-def test_an_automatic_cache_follows_a_cast_and_a_replacement_until_it_is_dropped(layer, inputs):
-    layer.cache_weights(automatic=True)
-    assert results(layer.bfloat16(), *inputs) == results(uncached(layer), *inputs)
-    layer.weight = torch.nn.Parameter(-layer.weight)
-    assert results(layer, *inputs) == results(uncached(layer), *inputs)
-    with pytest.raises(ValueError, match="weight has been replaced"):
-        torch.func.functional_call(layer, {"weight": 2 * layer.weight}, inputs)
-    layer.cache_weights(False)
+def test_refreshing_by_hand_after_each_step_quantizes_once(layer):
+    layer.cache_weights()
+    layer.cache_weights()
     with weight_quantizations() as shapes:
-        layer(*inputs)
+        step(layer)
+        layer.cache_weights()
     assert len(shapes) == 1
 
 
-def test_compiled_code_follows_an_automatic_cache_s_steps(layer, inputs):
-    torch.compiler.reset()
-    layer.cache_weights(automatic=True)
-    layer.compile(fullgraph=True, backend="aot_eager")
-    for _ in range(2):
-        assert results(layer, *inputs) == results(uncached(layer), *inputs)
-        step(layer, fused=True)
-    layer.reset_parameters()
-    with pytest.raises(ValueError, match="has changed"):
-        layer(*inputs)
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_transposed_weight_gets_an_unrounded_gradient(device, inputs, cached):
+    stored = torch.nn.Parameter(torch.randn(3, 200, 136, device=device).bfloat16())
+    stored.grad_dtype = torch.float32
+    weight = ragtile.WeightCache(stored, transposed=True) if cached else stored.mT
+    (x, offs), exact = inputs, torch.zeros(3, 136, 200, device=device)
+    ragtile.grouped_linear(x, weight, offs).square().sum().backward()
+    ragtile.grouped_linear(x, stored.mT, offs, accumulate_into=exact).square().sum().backward()
+    assert torch.equal(stored.grad, exact.mT)
+    assert not torch.equal(exact, exact.bfloat16().float())
 
 
 def test_an_optimizer_inside_another_and_a_closure_refresh_once(layer, inputs):

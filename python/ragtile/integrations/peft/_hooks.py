@@ -12,7 +12,6 @@ from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import nn
 
 from ragtile._checkpoints.replacement import replacing
-from ragtile._training.weight_cache import cache_of, set_cache
 from ragtile.integrations.peft._layers import (
     is_quantized,
     is_stack,
@@ -91,14 +90,6 @@ def _activate_lora(original: Method, wrapper: Any, active: Sequence[str]) -> Any
     return adapted(layer, name, factors)
 
 
-def _write_weight(original: Method, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    """PEFT merges through `.data`, which a cache cannot see."""
-    original(wrapper, *args, **kwargs)
-    layer, name = wrapper.get_base_layer(), wrapper.parameter_name
-    if cache_of(layer, name) is not None:
-        set_cache(layer, name, True, transposed=is_transposed(layer))
-
-
 def _count_parameters(original: Method, model: Any) -> tuple[int, int]:
     trainable, total = original(model)
     return trainable, total + uncounted_weights(model)
@@ -126,8 +117,6 @@ _HOOKS: tuple[tuple[type, str, Method], ...] = (
     (LoraLayer, "_get_base_layer_device_and_dtype", _device_and_dtype),
     (ParamWrapper, "get_param", _get_param),
     (ParamWrapper, "_activate_lora", _activate_lora),
-    (ParamWrapper, "merge", _write_weight),
-    (ParamWrapper, "unmerge", _write_weight),
 )
 
 

@@ -11,8 +11,6 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 import ragtile
 from ragtile._tensor.checks import check_flag
 from ragtile._tensor.holder import QuantizedModule
-from ragtile._training.automatic import cache_automatically
-from ragtile._training.weight_cache import WeightCache, cached_or_plain, set_cache
 from ragtile.integrations import peft
 from ragtile.integrations.transformers._gating import gating_of, refusal
 from ragtile.integrations.transformers._low_rank import adapters_of
@@ -57,12 +55,8 @@ def cache_weights(model: torch.nn.Module, enabled: bool = True, *, backward: boo
         _check_served(experts)
         if enabled and getattr(getattr(experts, "_hf_hook", None), "offload", False):
             raise TypeError("experts are offloaded, and a cache would keep them all in memory")
-        for name in stacks_of(experts):
-            if enabled:
-                transposed = bool(experts.is_transposed)
-                cache_automatically(experts, name, transposed=transposed, backward=backward)
-            else:
-                set_cache(experts, name, False)
+        options = {"transposed": bool(experts.is_transposed), "backward": backward}
+        ragtile.nn.cache_weights(experts, *stacks_of(experts), enabled=enabled, **options)
 
 
 def cache_lora_base(experts: Any) -> None:
@@ -72,7 +66,7 @@ def cache_lora_base(experts: Any) -> None:
         return
     for name in stacks_of(experts):
         if not hasattr(experts, f"_{name}_cache"):
-            cache_automatically(experts, name, transposed=bool(experts.is_transposed))
+            ragtile.nn.cache_weights(experts, name, transposed=bool(experts.is_transposed))
 
 
 def _report_no_experts(model: torch.nn.Module) -> None:
@@ -124,9 +118,9 @@ def _check_served(experts: Any) -> None:
         raise refusal(kind, f"its activation_scheme is {experts.activation_scheme!r}")
 
 
-def _weights_of(experts: Any, name: str) -> ragtile.Quantized | Tensor | WeightCache:
+def _weights_of(experts: Any, name: str) -> ragtile.Quantized | Tensor | ragtile.WeightCache:
     if not is_fp8(experts):
-        return cached_or_plain(experts, name, transposed=experts.is_transposed)
+        return ragtile.nn.cached(experts, name, transposed=experts.is_transposed)
     scales = getattr(experts, f"{name}_scale_inv").detach().float()
     return ragtile.Quantized(getattr(experts, name).detach(), scales, "fp8_128x128")
 

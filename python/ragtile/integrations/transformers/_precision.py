@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+import ragtile
 from ragtile._checkpoints.patterns import matches
 from ragtile._tensor.checks import FLOATS
-from ragtile._training.weight_cache import store_cache
 
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 
@@ -36,8 +36,7 @@ def keep_in_bf16(model: torch.nn.Module, *patterns: str) -> None:
         if getattr(getattr(experts, "down_proj", None), "dtype", None) not in FLOATS:
             raise ValueError(f"{name} is stored quantized, so it has no BF16 weights to keep")
     for experts in chosen.values():
-        for stack in _STACKS:
-            store_cache(experts, stack, None)
+        ragtile.nn.cache_weights(experts, *_STACKS, enabled=False)
         # All layers share one config, which is where they look up their implementation.
         experts.config = copy.deepcopy(experts.config)
         experts.config._experts_implementation = "grouped_mm"

@@ -1,42 +1,32 @@
-// Block FP8 rows, by any of the weights in fp8_weights.cuh. A stage is one k block, whose partial
+// Block FP8 rows, by weights that are decoded to E4M3. A stage is one k block, whose partial
 // product is promoted to FP32 by the product of two scales.
 #pragma once
 
+#include "cuda/gemm/decoders/to_e4m3.cuh"
 #include "cuda/gemm/sm80/e4m3_mma.cuh"
-#include "cuda/gemm/sm80/fp8_weights.cuh"
+#include "cuda/gemm/sm80/stage.cuh"
 
 namespace ragtile::gpu::sm80 {
 
 template <class GeometryType, class Format>
 class Fp8Rows {
-  using Weights = Fp8Weights<GeometryType, Format>;
   static constexpr int kMmas = kBlockK / ptx::kMmaKBytes;
 
  public:
   using Geometry = GeometryType;
-  using WeightFormat = Format;
   using Number = formats::E4M3;
-  using Tables = typename Weights::Tables;
+  using Decoder = gpu::Decoder<formats::Fp8_1x128, Format>;
 
   static constexpr int kStageK = kBlockK;
-  static constexpr float kShrunkBy = 1;
 
   struct Stage {
     SharedMatrix<Geometry::kSubtileColumns, kBlockK / Format::Element::kPerByte> b;
     SharedMatrix<Geometry::kRows, kBlockK> a;
-    typename Weights::RowScales b_scales[Geometry::kSubtileColumns];
+    StagedScales<Decoder, kStageK> b_scales[Geometry::kSubtileColumns];
     float a_scales[Geometry::kRows];
   };
 
-  __device__ Fp8Rows(const Operands& operands, const Tables& tables)
-      : weights_(tables, operands.weights.high_first) {}
-
-  __device__ __forceinline__ void begin_subtile(const StageCoordinate& at) {
-    weights_.begin_subtile(at);
-  }
-
-  __device__ __forceinline__ void start_loads(const StageCoordinate& at, Stage& stage) {
-    weights_.start_scales(at, stage.b_scales);
+  static __device__ __forceinline__ void load_row_scales(const StageCoordinate& at, Stage& stage) {
     const RowList& rows = at.work.rows;
     if (producer_thread<Geometry>() < rows.count) {
       ptx::cp_async(&stage.a_scales[producer_thread<Geometry>()],
@@ -45,32 +35,41 @@ class Fp8Rows {
     }
   }
 
-  __device__ __forceinline__ void finish_loads(Stage& stage) const {
-    weights_.finish_scales(stage.b_scales);
-  }
-
   template <int kWidth>
-  __device__ __forceinline__ void multiply(Accumulators<Geometry>& accumulators,
-                                           Stage& stage) const {
+  static __device__ __forceinline__ void multiply(const Decoder& decoder,
+                                                  Accumulators<Geometry>& accumulators,
+                                                  Stage& stage) {
     // Products that run together share their rows, but decoding MXFP4 leaves no registers for that.
     constexpr int kTogether = Format::Element::kPerByte == 1 ? kWarpProducts<Geometry> : 1;
 #pragma unroll
     for (int first = 0; first < kWarpProducts<Geometry>; first += kTogether)
-      add_products<kWidth, kTogether>(accumulators, stage, first);
+      add_products<kWidth, kTogether>(decoder, accumulators, stage, first);
   }
 
  private:
   template <int kWidth, int kProducts>
-  __device__ __forceinline__ void add_products(Accumulators<Geometry>& accumulators, Stage& stage,
-                                               int first) const {
-    typename Weights::RowScales scales[kProducts][2];
+  static __device__ __forceinline__ void add_products(const Decoder& decoder,
+                                                      Accumulators<Geometry>& accumulators,
+                                                      Stage& stage, int first) {
+    typename Decoder::Staged scales[kProducts][2];
     ptx::KBlockFragments codes[kProducts];
 #pragma unroll
     for (int product = 0; product < kProducts; ++product) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        scales[product][half] = stage.b_scales[own_place<Geometry>(2 * (first + product) + half)];
-      weights_.load(stage.b, first + product, scales[product], codes[product]);
+        scales[product][half] =
+            stage.b_scales[own_place<Geometry>(2 * (first + product) + half)].each[0];
+      const auto matrices_at = [&](int mma) {
+        const uint32_t place =
+            threadIdx.x / kWarpThreads * Geometry::kWarpColumns + ptx::lane() % 16;
+        return stage.b.address(place, ptx::lane() / 16, 2 * mma, (first + product) * ptx::kMmaM);
+      };
+      const auto codes_at = [&](int half, int block, uint32_t byte) {
+        return stage.b.template at<char>(own_place<Geometry>(), 0, block,
+                                         (2 * (first + product) + half) * 8) +
+               byte;
+      };
+      decoder.decode(matrices_at, codes_at, scales[product], codes[product]);
     }
     ptx::Fragment<kWidth> partials[kProducts] = {};
 #pragma unroll
@@ -102,8 +101,6 @@ class Fp8Rows {
       }
     }
   }
-
-  Weights weights_;
 };
 
 }  // namespace ragtile::gpu::sm80

@@ -34,7 +34,7 @@ class GroupedEpilogue {
 
  public:
   static constexpr bool kCanQuantize =
-      std::same_as<typename Pair::WeightFormat, formats::Fp8_1x128> && !Product::kKGrouped;
+      std::same_as<typename Pair::Decoder::Format, formats::Fp8_1x128> && !Product::kKGrouped;
   static_assert(!kCanQuantize || Geometry::kTileColumns == 2 * kBlockK);
 
   static RAGTILE_HOST_DEVICE bool quantizes(const GroupedParameters& parameters) {
@@ -56,8 +56,8 @@ class GroupedEpilogue {
     for (int i = 0; i < kColumnsEach; ++i) {
       const uint32_t row = weight_row<Geometry>(parameters_, column, own_place<Geometry>(i));
       scales[i] =
-          Pair::kShrunkBy *
-          parameters_.weights.template context<typename Pair::WeightFormat>(patch.group, row)
+          Pair::Decoder::kShrunkBy *
+          parameters_.weights.template context<typename Pair::Decoder::Format>(patch.group, row)
               .global_scale;
     }
     if (!Product::kKGrouped && parameters_.is_gated) return store_gated(patch, accumulator, scales);

@@ -4,7 +4,6 @@
 
 #include "cuda/gemm/fill_rows.cuh"
 #include "cuda/gemm/sm80/grouped_epilogue.cuh"
-#include "cuda/gemm/sm80/launch.hpp"
 #include "cuda/gemm/tile_scheduler.cuh"
 
 namespace ragtile::gpu::sm80 {
@@ -119,23 +118,6 @@ void launch_grouped(const DeviceScope& scope, GroupedParameters parameters, int 
   const int blocks =
       resident_blocks<Geometry>(scope, kernel, bytes, sms, parameters.problem.max_sms);
   launch(scope, kernel, {dim3(blocks), kBlockThreads<Geometry>, bytes}, parameters);
-}
-
-template <class Rows, class Format>
-void Kernels<Rows, Format>::launch(const DeviceScope& scope, const GroupedGemm& problem, int sms) {
-  const MGroupedGemm& gemm = problem.gemm;
-  const auto [out_scales, gating, preactivations] = problem.gated.value_or(GatedOutput{});
-  const GroupedParameters parameters{{gemm.a, gemm.a_scales, gemm.weights, problem.interleaving},
-                                     gemm,
-                                     problem.row_tokens,
-                                     nullptr,
-                                     problem.gated.has_value(),
-                                     gating,
-                                     out_scales,
-                                     preactivations};
-  choose_grouped_geometry<Rows>(gemm.groups, gemm.b.rows, sms, [&]<class Geometry>(Geometry) {
-    launch_grouped<FamilyFor<Geometry, Rows, Format>, MGrouped>(scope, parameters, sms);
-  });
 }
 
 }  // namespace ragtile::gpu::sm80

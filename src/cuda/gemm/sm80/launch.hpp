@@ -1,4 +1,4 @@
-// The portable GEMM kernels, as host code sees them. Each is compiled by a file in instances/.
+// The portable GEMM kernels, as host code sees them. instance.cuh defines them.
 #pragma once
 
 #include <optional>
@@ -15,6 +15,12 @@ struct GroupedGemm {
   std::optional<GatedOutput> gated = std::nullopt;
 };
 
+template <class Geometry>
+struct WgradKernel {
+  static void launch(const DeviceScope& scope, const KGroupedGemm& problem, int sms);
+};
+
+// For one row of the table of formats.
 template <class Rows, class Format>
 struct Kernels {
   static void launch(const DeviceScope& scope, const GroupedGemm& problem, int sms);

@@ -11,26 +11,22 @@
 
 #include "cuda/gemm/sm80/bf16_rows.cuh"
 #include "cuda/gemm/sm80/fp8_rows.cuh"
+#include "cuda/gemm/sm80/scale_loaders.cuh"
 #include "cuda/runtime/launch.hpp"
 
 namespace ragtile::gpu::sm80 {
 
-// What a pair of formats must say. The consumers call `multiply`, and the producers the rest.
+// What a kind of rows must say. The consumers call `multiply`, and the producers `load_row_scales`.
 template <class Type>
 concept Family =
-    requires(Type family, typename Type::Stage& stage, typename Type::Tables& tables,
+    requires(const typename Type::Decoder& decoder, typename Type::Stage& stage,
              Accumulators<typename Type::Geometry>& accumulators, const StageCoordinate& at) {
-      typename Type::WeightFormat;
+      requires WeightDecoder<typename Type::Decoder>;
       typename Type::Number;  // an element of `stage.a`
       { Type::kStageK } -> std::convertible_to<int>;
-      { Type::kShrunkBy } -> std::convertible_to<float>;  // the sums are this many times too small
-      Type(at.operands, tables);
-      // The producer fills `stage.a` and `stage.b`, and these bring the scales. What passes through
-      // registers is stored one stage's time after its loads.
-      family.begin_subtile(at);
-      family.start_loads(at, stage);
-      family.finish_loads(stage);
-      family.template multiply<ptx::kMmaN>(accumulators, stage);
+      stage.b_scales;  // StagedScales for each weight row
+      Type::load_row_scales(at, stage);
+      Type::template multiply<ptx::kMmaN>(decoder, accumulators, stage);
     };
 
 template <class Geometry, class Rows, class Format>
@@ -39,14 +35,14 @@ using FamilyFor = std::conditional_t<std::same_as<Rows, formats::BFloat16>,
 
 template <Family Pair>
 struct Pipeline {
-  // With only two, a stage would be read before `finish_loads` had written it.
+  // With only two, a stage would be read before its scales were staged.
   static constexpr int kStages =
       max<int>(Pair::Geometry::kPipelineBytes / sizeof(typename Pair::Stage), 3);
 
   static __device__ int after(int stage) { return stage == kStages - 1 ? 0 : stage + 1; }
 
   typename Pair::Stage stages[kStages];
-  typename Pair::Tables tables;
+  typename Pair::Decoder::Tables tables;
 };
 
 template <Family Pair>
@@ -63,14 +59,13 @@ class Producer {
   using RowCopy = typename decltype(Stage::a)::template Copy<Geometry>;
 
   static constexpr int kStages = Pipeline<Pair>::kStages;
-  static constexpr int kPerByte = Pair::WeightFormat::Element::kPerByte;
+  static constexpr int kPerByte = Pair::Decoder::Format::Element::kPerByte;
 
  public:
   __device__ Producer(const Operands& operands, const Work& work, Pipeline<Pair>& pipeline)
       : operands_(operands),
         work_(work),
         stages_(pipeline.stages),
-        pair_(operands, pipeline.tables),
         depth_(stages_along_k<Pair>(work)),
         column_(depth_ > 0 ? work.first_column : work.end_column) {}
 
@@ -90,12 +85,14 @@ class Producer {
 
  private:
   __device__ __forceinline__ void fill_stage() {
-    pair_.finish_loads(stages_[filled_next_ == 0 ? kStages - 1 : filled_next_ - 1]);
+    weight_scales_.finish(operands_, work_,
+                          stages_[filled_next_ == 0 ? kStages - 1 : filled_next_ - 1].b_scales);
     if (column_ < work_.end_column) {
       Stage& stage = stages_[filled_next_];
       const StageCoordinate at{operands_, work_, column_, index_};
       if (index_ == 0) begin_subtile(at);
-      pair_.start_loads(at, stage);
+      weight_scales_.start(at, stage.b_scales);
+      Pair::load_row_scales(at, stage);
       const int32_t k_left = work_.k.columns - index_ * Pair::kStageK;
       k_left >= Pair::kStageK ? copy<true>(stage, k_left) : copy<false>(stage, k_left);
       if (++index_ == depth_) {
@@ -115,7 +112,7 @@ class Producer {
     columns_left_ = weights.rows - static_cast<int32_t>(column);
     rows_ = operands_.a.with_dense_rows().template at<Number>(
         0, 0, work_.k.first_column + RowCopy::piece() * (kPieceBytes / sizeof(Number)));
-    pair_.begin_subtile(at);
+    weight_scales_.begin_subtile(at);
   }
 
   template <bool kWhole>
@@ -144,7 +141,7 @@ class Producer {
   const Operands& operands_;
   const Work& work_;
   Stage* stages_;
-  Pair pair_;
+  WeightScaleLoader<Geometry, typename Pair::Decoder, Pair::kStageK> weight_scales_;
   int32_t depth_;  // in stages
 
   // The next stage to be filled, and where it comes from.
@@ -158,14 +155,14 @@ class Producer {
 
 // Uses the narrowest MMAs that cover the rows.
 template <Family Pair, int kWidth = Pair::Geometry::kRows>
-__device__ __forceinline__ void multiply(const Pair& pair, int rows,
+__device__ __forceinline__ void multiply(const typename Pair::Decoder& decoder, int rows,
                                          Accumulators<typename Pair::Geometry>& accumulators,
                                          typename Pair::Stage& stage) {
   constexpr int kNarrower = kWidth - max(Pair::Geometry::kRows / 4, ptx::kMmaN);
   if constexpr (kNarrower > 0) {
-    if (rows <= kNarrower) return multiply<Pair, kNarrower>(pair, rows, accumulators, stage);
+    if (rows <= kNarrower) return multiply<Pair, kNarrower>(decoder, rows, accumulators, stage);
   }
-  pair.template multiply<kWidth>(accumulators, stage);
+  Pair::template multiply<kWidth>(decoder, accumulators, stage);
 }
 
 // Calls `begin(column)` before each n subtile, and `store(column, accumulators)` after it.
@@ -173,7 +170,7 @@ template <Family Pair>
 __device__ __forceinline__ void consume(const Operands& operands, const Work& work,
                                         Pipeline<Pair>& pipeline, auto begin, auto store) {
   using Geometry = typename Pair::Geometry;
-  const Pair pair(operands, pipeline.tables);
+  const typename Pair::Decoder decoder(pipeline.tables, operands.weights.high_first);
   int stage = 0;
 #pragma unroll 1
   for (uint32_t column = work.first_column; column < work.end_column;
@@ -183,7 +180,7 @@ __device__ __forceinline__ void consume(const Operands& operands, const Work& wo
 #pragma unroll 1
     for (int left = stages_along_k<Pair>(work); left > 0; --left) {
       synchronize_roles<Geometry>();
-      multiply(pair, work.rows.count, accumulators, pipeline.stages[stage]);
+      multiply<Pair>(decoder, work.rows.count, accumulators, pipeline.stages[stage]);
       stage = Pipeline<Pair>::after(stage);
     }
     store(column, accumulators);

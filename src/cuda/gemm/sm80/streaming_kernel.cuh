@@ -1,7 +1,6 @@
 // The portable kernel for few rows. It divides its work as Hopper's streaming kernel does.
 #pragma once
 
-#include "cuda/gemm/sm80/launch.hpp"
 #include "cuda/gemm/sm80/mainloop.cuh"
 #include "cuda/gemm/streaming/epilogue.cuh"
 
@@ -23,11 +22,11 @@ template <Family Pair>
 struct StreamingScaling {
   using Geometry = typename Pair::Geometry;
   static constexpr float kNoBias = 0;
-  static constexpr bool kHasGlobalScale = Pair::WeightFormat::kHasGlobalScale;
+  static constexpr bool kHasGlobalScale = Pair::Decoder::Format::kHasGlobalScale;
 
   static __device__ float output_scale(const StreamingGemm& problem, int32_t expert, uint32_t row) {
-    return problem.weights.context<typename Pair::WeightFormat>(expert, row).global_scale *
-           Pair::kShrunkBy;
+    return problem.weights.context<typename Pair::Decoder::Format>(expert, row).global_scale *
+           Pair::Decoder::kShrunkBy;
   }
 };
 
@@ -75,23 +74,6 @@ __global__ void __launch_bounds__(kBlockThreads<typename Pair::Geometry>,
       Producer<Pair>(parameters.operands, work, storage.pipeline).run();
     });
   }
-}
-
-template <class Rows, class Format>
-void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm& problem,
-                                   int sms) {
-  const StreamingParameters parameters{
-      problem, {problem.a, problem.a_scales, problem.weights, problem.interleaving}};
-  choose_streaming_geometry<Rows>(problem, [&]<class Geometry>(Geometry) {
-    using Pair = FamilyFor<Geometry, Rows, Format>;
-    constexpr int kBytes = sizeof(StreamingStorage<Pair>);
-    static_assert(kBytes <= kPortableSharedBytes);
-    const auto kernel = streaming_gemm_kernel<Pair>;
-    const auto blocks = static_cast<uint32_t>(
-        min<int64_t>(streaming::most_tiles<Geometry>(problem),
-                     resident_blocks<Geometry>(scope, kernel, kBytes, sms, problem.max_sms)));
-    gpu::launch(scope, kernel, {dim3(blocks), kBlockThreads<Geometry>, kBytes}, parameters);
-  });
 }
 
 }  // namespace ragtile::gpu::sm80

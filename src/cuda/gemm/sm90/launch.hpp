@@ -1,4 +1,4 @@
-// Hopper's GEMM kernels, as host code sees them. Each is compiled by a file in instances/.
+// Hopper's GEMM kernels, as host code sees them. instance.cuh defines them.
 #pragma once
 
 #include "ops/moe/plan.hpp"
@@ -12,26 +12,24 @@ class DeviceScope;
 
 namespace ragtile::gpu::sm90 {
 
+// For block FP8 weights, and for FP8 weights with a scale for each channel.
 template <class Geometry, GemmProduct Product>
-void launch_fp8_gemm(const DeviceScope& scope, const typename Product::Problem& problem, int sms);
+struct BlockFp8Kernel {
+  static void launch(const DeviceScope& scope, const typename Product::Problem& problem, int sms);
+};
 
 template <class Geometry>
-void launch_gathering_gemm(const DeviceScope& scope, const GatheringGemm& problem, int sms);
+struct BlockFp8LayerKernels {
+  static void launch(const DeviceScope& scope, const GatheringGemm& problem, int sms);
+  static void launch(const DeviceScope& scope, const GatedGemm& problem, int sms);
+};
 
-template <class Geometry>
-void launch_gated_gemm(const DeviceScope& scope, const GatedGemm& problem, int sms);
-
+// The mixed-input kernels and the streaming kernel, for one row of the table of formats.
 template <class Rows, class Format>
-void launch_mixed_input_gemm(const DeviceScope& scope, const MGroupedGemm& problem, int sms);
-
-template <class Rows, class Format>
-void launch_gated_mixed_input_gemm(const DeviceScope& scope, const GatedGemm& problem, int sms);
-
-template <class Format>
-void launch_streaming_fp8_gemm(const DeviceScope& scope, const StreamingGemm& problem, int sms);
-
-template <class Format>
-void launch_streaming_mixed_input_gemm(const DeviceScope& scope, const StreamingGemm& problem,
-                                       int sms);
+struct Kernels {
+  static void launch(const DeviceScope& scope, const MGroupedGemm& problem, int sms);
+  static void launch(const DeviceScope& scope, const GatedGemm& problem, int sms);
+  static void launch(const DeviceScope& scope, const StreamingGemm& problem, int sms);
+};
 
 }  // namespace ragtile::gpu::sm90

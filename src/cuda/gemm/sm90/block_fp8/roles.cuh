@@ -56,14 +56,4 @@ struct Fp8Roles {
   }
 };
 
-template <class Geometry, GemmProduct Product>
-void launch_fp8_gemm(const DeviceScope& scope, const typename Product::Problem& problem, int sms) {
-  GemmParameters parameters = describe_loads_and_stores(scope, problem, Geometry::kSubtileColumns);
-  if constexpr (!Product::kKGrouped) parameters.channel_scales = problem.weights.channel_scales();
-  visit_float(problem.out.dtype, [&]<class Out>(Out) {
-    launch_roles<Fp8Roles<Geometry, Product, PlainEpilogue<Out, Geometry, Product>>>(
-        scope, parameters, sms);
-  });
-}
-
 }  // namespace ragtile::gpu::sm90

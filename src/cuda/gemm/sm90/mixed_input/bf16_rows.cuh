@@ -1,38 +1,18 @@
-// BF16 rows by microscaled weights. The scales go into the decoded weights, so the tensor cores
-// can accumulate over all of K.
+// BF16 rows, by weights that are decoded to BF16.
 #pragma once
 
+#include "cuda/gemm/decoders/to_bf16.cuh"
 #include "cuda/gemm/sm90/mixed_input/storage.cuh"
-#include "cuda/gemm/weight_decoders.cuh"
 
 namespace ragtile::gpu::sm90 {
 
 template <class Format>
 struct Bf16RowOperands {
-  using WeightFormat = Format;
   using Geometry = MixedInputGeometry<formats::BFloat16, Format>;
   using Stage = MixedInputStage<Geometry>;
-  using Decoder = gpu::Decoder<typename Format::Element>;
-  using Tables = NoTables;
+  using Decoder = gpu::Decoder<formats::BFloat16, Format>;
   using OwnWeights = sm90::OwnWeights<2>;
-
-  static constexpr float kShrunkBy = Decoder::kShrunkBy;
-  static constexpr int kPairs = Geometry::kBlockK / Format::kBlockColumns / 2;
-
-  // One weight row's scales for one k block, in BF16.
-  struct WeightScales {
-    alignas(kPairs * sizeof(uint32_t)) uint32_t pairs[kPairs];
-
-    static __device__ __forceinline__ WeightScales of(const uint32_t* codes, int k_block) {
-      WeightScales scales;
-#pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        const int pair = k_block * kPairs + i;
-        scales.pairs[i] = decode_pair(typename Format::Scale{}, codes[pair / 2], pair % 2);
-      }
-      return scales;
-    }
-  };
+  using WeightScales = StagedScales<Decoder, Geometry::kBlockK>;
 
   struct Scales {
     WeightScales b[kNSubtiles][Geometry::kSubtileColumns];
@@ -40,15 +20,10 @@ struct Bf16RowOperands {
     static __device__ uint32_t index_in_b(uint32_t row) { return row; }
   };
 
-  static __device__ Decoder make_decoder(const Tables&, bool high_first) {
-    return Decoder(high_first);
-  }
-
   // No wgmma is waited for until the next chunk, which is 16 bytes of each row, has been decoded.
   template <int kRows>
   class KBlock {
     static constexpr int kChunks = Geometry::kWeightRowBytes / sizeof(uint4);
-    static constexpr int kWgmmaK = ptx::kWgmmaKBytes / sizeof(formats::BFloat16);
 
     using Decoded = uint2[Decoder::kMmas][kColumnsEach];
 
@@ -82,11 +57,10 @@ struct Bf16RowOperands {
     __device__ __forceinline__ void decode(const Stage& stage, int chunk, Decoded& decoded) const {
 #pragma unroll
       for (int mma = 0; mma < Decoder::kMmas; ++mma) {
-        const int block = (chunk * Decoder::kMmas + mma) * kWgmmaK / Format::kBlockColumns;
 #pragma unroll
         for (int i = 0; i < kColumnsEach; ++i) {
-          const uint32_t scale = ptx::repeat_half(scales_[i].pairs[block / 2], block % 2);
-          decoded[mma][i] = decoder_.decode(*own_.codes<uint4>(stage, i, chunk), mma, scale);
+          decoded[mma][i] = decoder_.decode(*own_.codes<uint4>(stage, i, chunk),
+                                            chunk * Decoder::kMmas + mma, scales_[i]);
         }
       }
     }

@@ -9,7 +9,7 @@ namespace ragtile::gpu::sm90 {
 template <MixedInputOperands Operands, class Product, class Epilogue>
 class MixedInputConsumer {
   using Geometry = typename Operands::Geometry;
-  using Format = typename Operands::WeightFormat;
+  using Format = typename Operands::Decoder::Format;
   using Parameters = typename Epilogue::Parameters;
 
   static_assert(kProducts * kSubtileRows == Geometry::kSubtileColumns);
@@ -20,7 +20,7 @@ class MixedInputConsumer {
       : parameters_(parameters),
         storage_(storage),
         pipeline_(storage.pipelines.operand_barriers),
-        decoder_(Operands::make_decoder(storage.tables, parameters.quantized_weights.high_first)),
+        decoder_(storage.tables, parameters.quantized_weights.high_first),
         k_blocks_(Product(parameters.problem).k_range(0).k_blocks),
         own_{warp / kWarpgroupWarps,
              static_cast<uint32_t>(warp % kWarpgroupWarps * kWarpThreads + ptx::lane()) /
@@ -85,7 +85,7 @@ class MixedInputConsumer {
 #pragma unroll
     for (int i = 0; i < kColumnsEach; ++i) {
       output_scales[i] =
-          Operands::kShrunkBy *
+          Operands::Decoder::kShrunkBy *
           (Format::kHasGlobalScale ? __shfl_sync(kAllLanes, global_scale, i, kColumnsEach) : 1);
     }
     Epilogue::template store<kRows>(parameters_, patch_of(tile), accumulator, output_scales);

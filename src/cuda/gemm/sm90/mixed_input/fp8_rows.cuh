@@ -2,78 +2,18 @@
 // product is promoted to FP32, by the product of two scales.
 #pragma once
 
-#include "cuda/gemm/folded_decoder.cuh"
+#include "cuda/gemm/decoders/to_e4m3.cuh"
 #include "cuda/gemm/sm90/mixed_input/storage.cuh"
-#include "cuda/gemm/weight_decoders.cuh"
 
 namespace ragtile::gpu::sm90 {
 
-using OwnFp8Weights = OwnWeights<4>;
-
-// How a thread gets the E4M3 fragments of one of its products.
-template <class Format>
-class Fp8Fragments;
-
-template <>
-class Fp8Fragments<formats::Fp8_1x128> {
- public:
-  using Tables = NoTables;
-
-  struct WeightScales {
-    float scale;
-  };
-
-  __device__ Fp8Fragments(const Tables&, bool) {}
-
-  static __device__ __forceinline__ void load(const auto& stage, const OwnFp8Weights& own,
-                                              int product, const WeightScales (&)[2],
-                                              ptx::KBlockFragments& fragments) {
-    // Each lane gives ldmatrix the address of a row of some other thread.
-    const uint32_t lane = ptx::lane();
-    const OwnFp8Weights other{own.n_subtile, own.first + (lane % 8 - lane / 4) * kColumnsEach};
-    const uint32_t address = ptx::shared_address(stage.b[own.n_subtile]) +
-                             ptx::swizzled(other.row(2 * product + lane / 8 % 2), lane / 16);
-#pragma unroll
-    for (int mma = 0; mma < sizeof fragments / sizeof fragments[0]; ++mma)
-      fragments[mma] = ptx::ldmatrix_x4(address ^ mma * ptx::kWgmmaKBytes);  // ^ is the swizzle's +
-  }
-};
-
-template <>
-class Fp8Fragments<formats::Mxfp4> : FoldedDecoder {
- public:
-  using Tables = FoldTables;
-
-  struct WeightScales : FoldedScales {
-    static __device__ __forceinline__ WeightScales of(const uint32_t* codes, int k_block) {
-      return {FoldedScales::of(codes[k_block])};
-    }
-  };
-
-  using FoldedDecoder::FoldedDecoder;
-
-  __device__ __forceinline__ void load(const auto& stage, const OwnFp8Weights& own, int product,
-                                       const WeightScales (&scales)[2],
-                                       ptx::KBlockFragments& fragments) const {
-    decode(
-        [&](int half, int block, uint32_t byte) {
-          return own.codes<uint16_t>(stage, 2 * product + half, block, byte);
-        },
-        {scales[0], scales[1]}, fragments);
-  }
-};
-
 template <class Format>
 struct Fp8RowOperands {
-  using WeightFormat = Format;
   using Geometry = MixedInputGeometry<formats::Fp8_1x128, Format>;
   using Stage = MixedInputStage<Geometry>;
-  using Decoder = Fp8Fragments<Format>;
-  using Tables = typename Decoder::Tables;
-  using OwnWeights = OwnFp8Weights;
-  using WeightScales = typename Decoder::WeightScales;
-
-  static constexpr float kShrunkBy = 1;
+  using Decoder = gpu::Decoder<formats::Fp8_1x128, Format>;
+  using OwnWeights = sm90::OwnWeights<4>;
+  using WeightScales = StagedScales<Decoder, kBlockK>;
 
   struct alignas(float4) Scales {
     WeightScales b[kNSubtiles][Geometry::kSubtileColumns];
@@ -87,10 +27,6 @@ struct Fp8RowOperands {
       return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
     }
   };
-
-  static __device__ Decoder make_decoder(const Tables& tables, bool high_first) {
-    return {tables, high_first};
-  }
 
   template <int kRows>
   class KBlock {
@@ -128,8 +64,18 @@ struct Fp8RowOperands {
     __device__ __forceinline__ void decode(const Stage& stage, const Scales& scales, int product) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        decoded_scales_[half] = scales.b[own_.n_subtile][own_.first + 2 * product + half];
-      decoder_.load(stage, own_, product, decoded_scales_, fragments_[product]);
+        decoded_scales_[half] = scales.b[own_.n_subtile][own_.first + 2 * product + half].each[0];
+      // Each lane gives ldmatrix the address of a row of some other thread.
+      const uint32_t lane = ptx::lane();
+      const OwnWeights other{own_.n_subtile, own_.first + (lane % 8 - lane / 4) * kColumnsEach};
+      const uint32_t address = ptx::shared_address(stage.b[own_.n_subtile]) +
+                               ptx::swizzled(other.row(2 * product + lane / 8 % 2), lane / 16);
+      decoder_.decode(
+          [&](int mma) { return address ^ mma * ptx::kWgmmaKBytes; },  // ^ is the swizzle's +
+          [&](int half, int block, uint32_t byte) {
+            return own_.template codes<uint16_t>(stage, 2 * product + half, block, byte);
+          },
+          decoded_scales_, fragments_[product]);
     }
 
     __device__ __forceinline__ void multiply(const Stage& stage, int product) {
@@ -168,7 +114,7 @@ struct Fp8RowOperands {
     const Decoder& decoder_;
     const OwnWeights& own_;
     ptx::KBlockFragments fragments_[kProducts] = {};
-    WeightScales decoded_scales_[2] = {};
+    typename Decoder::Staged decoded_scales_[2] = {};
     Fragment partials_[kPartials] = {};
     float partial_scales_[kPartials][2] = {};
   };

@@ -66,28 +66,4 @@ struct MixedInputRoles {
   }
 };
 
-template <class Rows, class Format>
-void launch_mixed_input_gemm(const DeviceScope& scope, const MGroupedGemm& problem, int sms) {
-  using Geometry = MixedInputGeometry<Rows, Format>;
-  const MixedInputParameters parameters{
-      describe_loads(scope, problem, Geometry::kSubtileColumns, Geometry::kWeightRowBytes),
-      problem.weights};
-  visit_float(problem.out.dtype, [&]<class Out>(Out) {
-    launch_roles<MixedInputRoles<Rows, Format, MixedInput,
-                                 PlainTransposedEpilogue<Out, MixedInputParameters>>>(
-        scope, parameters, sms);
-  });
-}
-
-template <class Rows, class Format>
-void launch_gated_mixed_input_gemm(const DeviceScope& scope, const GatedGemm& problem, int sms) {
-  using Roles = MixedInputRoles<Rows, Format, GatedMixedInput,
-                                GatedTransposedEpilogue<GatedMixedInputParameters>>;
-  const GatedMixedInputParameters parameters{
-      {describe_loads<typename Roles::Geometry, typename Roles::Product>(scope, problem),
-       problem.gemm.weights},
-      problem.output.gating};
-  launch_roles<Roles>(scope, parameters, sms);
-}
-
 }  // namespace ragtile::gpu::sm90

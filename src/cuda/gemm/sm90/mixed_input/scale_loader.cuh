@@ -2,7 +2,7 @@
 // of as many k blocks as there are stages, ahead of their stages.
 #pragma once
 
-#include "cuda/gemm/sm90/mixed_input/microscale_loader.cuh"
+#include "cuda/gemm/sm90/mixed_input/record_loader.cuh"
 
 namespace ragtile::gpu::sm90 {
 
@@ -17,7 +17,7 @@ __device__ __forceinline__ void copy_round(const View& scales, int matrix, int64
   }
 }
 
-// For FP8 weights, what MicroscaleLoader is for the others.
+// For FP8 weights, what RecordLoader is for the others.
 template <class Operands, class Product>
 class FloatScaleLoader {
   using Geometry = typename Operands::Geometry;
@@ -42,7 +42,7 @@ class FloatScaleLoader {
           min(tile.column + n_subtile_ * Geometry::kSubtileColumns + own, view.rows - 1);
       copy_round<Geometry::kStages>(
           view, tile.group, stored_b_row<Product>(parameters_, row), round, [&](int i) {
-            return &scales_at(i).b[n_subtile_][Operands::Scales::index_in_b(own)].scale;
+            return &scales_at(i).b[n_subtile_][Operands::Scales::index_in_b(own)].each[0].scale;
           });
     }
   }
@@ -53,8 +53,8 @@ class FloatScaleLoader {
 
 template <class Operands, class Product>
 using WeightScaleLoader =
-    std::conditional_t<std::same_as<typename Operands::WeightFormat::Scale, formats::Float32>,
-                       FloatScaleLoader<Operands, Product>, MicroscaleLoader<Operands, Product>>;
+    std::conditional_t<CopiesScales<typename Operands::Decoder>,
+                       FloatScaleLoader<Operands, Product>, RecordLoader<Operands, Product>>;
 
 // The scales of a lane's two FP8 rows in one tile.
 template <class Operands, class Product>

@@ -1,6 +1,7 @@
-// The shared memory of the mixed-input kernels, and what each pair of formats must say about it.
+// The shared memory of the mixed-input kernels, and what each kind of rows must say about it.
 #pragma once
 
+#include "cuda/gemm/decoders/decoder.cuh"
 #include "cuda/gemm/sm90/row_gather.cuh"
 #include "cuda/gemm/transposed_epilogues.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -46,20 +47,17 @@ struct MixedInputStage {
 // stage while the wgmmas that `issue` leaves in flight still run, and `finish` waits for those.
 // A KBlock must initialize its members, or the compiler keeps those of every width in registers.
 template <class Type, class Stage = MixedInputStage<typename Type::Geometry>>
-concept MixedInputOperands = requires(
-    const typename Type::Decoder decoder, typename Type::template KBlock<16> k_block,
-    TransposedAccumulator<16>& accumulator, const Stage& stage, const typename Type::Scales& scales,
-    typename Type::Tables& tables, const typename Type::OwnWeights& own, bool high_first) {
-  typename Type::WeightFormat;
-  scales.b[0][scales.index_in_b(0)];                  // a `WeightScales` for each n subtile and row
-  { Type::kShrunkBy } -> std::convertible_to<float>;  // the sums are this many times too small
-  tables.init();
-  { Type::make_decoder(tables, high_first) } -> std::same_as<typename Type::Decoder>;
-  requires std::constructible_from<decltype(k_block), decltype((decoder)), decltype(own)>;
-  k_block.begin(stage, scales);
-  k_block.issue(accumulator, stage, scales);
-  k_block.finish(accumulator, scales);
-};
+concept MixedInputOperands =
+    requires(const typename Type::Decoder decoder, typename Type::template KBlock<16> k_block,
+             TransposedAccumulator<16>& accumulator, const Stage& stage,
+             const typename Type::Scales& scales, const typename Type::OwnWeights& own) {
+      requires WeightDecoder<typename Type::Decoder>;
+      scales.b[0][scales.index_in_b(0)];  // a `WeightScales` for each n subtile and row
+      requires std::constructible_from<decltype(k_block), decltype((decoder)), decltype(own)>;
+      k_block.begin(stage, scales);
+      k_block.issue(accumulator, stage, scales);
+      k_block.finish(accumulator, scales);
+    };
 
 template <MixedInputOperands Operands>
 struct MixedInputStorage {
@@ -73,7 +71,7 @@ struct MixedInputStorage {
   int32_t scratch[512];
   Pipelines<Geometry> pipelines;
   RowOffsets row_offsets;
-  typename Operands::Tables tables;
+  typename Operands::Decoder::Tables tables;
 
   [[nodiscard]] __device__ typename Operands::Scales& scales_at(uint32_t count) {
     return scales[count % kScaleStages];

@@ -2,8 +2,8 @@
 // are loaded, and starts the wgmmas of a stage.
 #pragma once
 
-#include "cuda/gemm/folded_decoder.cuh"
-#include "cuda/gemm/sm90/streaming/mixed_input_scales.cuh"
+#include "cuda/gemm/decoders/to_e4m3.cuh"
+#include "cuda/gemm/sm90/streaming/record_loader.cuh"
 
 namespace ragtile::gpu::sm90::streaming {
 
@@ -43,7 +43,8 @@ class E4M3Weights {
       return {};
     }
 
-    static __device__ __forceinline__ void finish(Pending, Scales&) {}
+    static __device__ __forceinline__ void finish(const StreamingGemm&, const StageCoordinate&,
+                                                  Pending, Scales&) {}
   };
 
   __device__ E4M3Weights(const Tables&, bool) {}
@@ -78,40 +79,25 @@ struct PerChannelWeights : E4M3Weights<formats::Fp8_1x128> {
   using E4M3Weights::E4M3Weights;
 };
 
-// MXFP4, which is folded into E4M3 in registers.
-class FoldedWeights : FoldedDecoder {
-  using CodeLoader =
-      MicroscaleCodeLoader<formats::Mxfp4, kKBlocks * formats::FoldedMxfp4::kBlocks / 2>;
+// These are decoded to E4M3 in registers.
+template <class Format>
+class DecodedWeights {
+  using Decoder = gpu::Decoder<formats::Fp8_1x128, Format>;
 
  public:
-  using Tables = FoldTables;
-  using Scales = FoldedScales[kTileColumns][kKBlocks];
+  using Tables = typename Decoder::Tables;
+  using ScaleLoader = RecordLoader<Decoder, kKBlocks * kBlockK>;
+  using Scales = typename ScaleLoader::Scales;
 
   static constexpr int kBoxes = 1;
   static constexpr bool kReadsStageByLoads = true;
   static constexpr bool kIsPerChannel = false;
   static constexpr float kNoBias = 0;
 
-  struct ScaleLoader : CodeLoader {
-    using CodeLoader::CodeLoader;
-
-    // Two lanes hold the halves of a row's k block. Of each two rows, each lane folds one.
-    static __device__ __forceinline__ void finish(const Pending& pending, Scales& scales) {
-      const bool is_second = own_pair() % 2 != 0;
-#pragma unroll
-      for (int i = 0; i < kLoads; i += 2) {
-        const uint32_t own = ptx::prmt(pending.codes[i][0], pending.codes[i + 1][0], 0x5410);
-        const uint32_t other = __shfl_xor_sync(kAllLanes, own, 1);
-        scales[(i + is_second) * kRowsAtOnce + own_row()][own_pair() / 2] =
-            FoldedScales::of(ptx::prmt(own, other, is_second ? 0x3276 : 0x5410));
-      }
-    }
-  };
-
-  using FoldedDecoder::FoldedDecoder;
+  __device__ DecodedWeights(const Tables& tables, bool high_first) : decoder_(tables, high_first) {}
 
   static __device__ float scale(const Scales& scales, int k_block, uint32_t column) {
-    return scales[column][k_block].scale;
+    return scales[column].each[k_block].scale;
   }
 
   template <class Product>
@@ -121,14 +107,18 @@ class FoldedWeights : FoldedDecoder {
     for (int i = 0; i < kKBlocks; ++i) {
       const auto codes_at = [&](int half, int block, uint32_t byte) {
         return stage.b[0].bytes + half * sizeof(Box<8>) +
-               ptx::swizzled(own_column(), i * formats::FoldedMxfp4::kBlocks + block) + byte;
+               ptx::swizzled(own_column(), i * (kBlockK / ptx::kMmaKBytes) + block) + byte;
       };
       ptx::KBlockFragments fragments;
-      decode(codes_at, {scales[own_column(0)][i], scales[own_column(1)][i]}, fragments);
+      decoder_.decode(nullptr, codes_at,
+                      {scales[own_column(0)].each[i], scales[own_column(1)].each[i]}, fragments);
       ptx::wgmma_k_block(products[i], fragments,
                          ptx::MatrixDescriptor(stage.a).after(i, sizeof stage.a[0]));
     }
   }
+
+ private:
+  Decoder decoder_;
 };
 
 }  // namespace ragtile::gpu::sm90::streaming

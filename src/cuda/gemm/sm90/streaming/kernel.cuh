@@ -79,7 +79,7 @@ class Warp {
     tiles_.for_each_chunk(
         tiles_per_chunk(problem_), [&](uint32_t number, uint32_t column, uint32_t end) {
           const Chunk chunk = storage_.chunks.find(problem_, number, warp_, 1);
-          Epilogue<Family> epilogue(problem_, chunk);
+          gpu::streaming::Epilogue<Family> epilogue(problem_, chunk);
 #pragma unroll 1
           for (; column < end; column += kTileColumns) {
             epilogue.begin_tile(column);
@@ -109,7 +109,7 @@ class Warp {
     if (problem_.only_a_is_pending && pipeline_.count() < kProducerWarps)
       ptx::griddepcontrol_wait(problem_.max_sms == 0);
     Family::load_rows(problem_, at, stage(), scales());
-    parameters_.weight_scales.finish(pending, scales().b);
+    parameters_.weight_scales.finish(problem_, at, pending, scales().b);
     pipeline_.full().cp_async_arrive();
     __syncwarp();
     if (ptx::lane() < kWarpArrivals) pipeline_.full().arrive();

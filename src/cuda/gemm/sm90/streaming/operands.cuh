@@ -35,7 +35,7 @@ concept Operands =
       { Type::kStageK } -> std::convertible_to<int>;
       { Type::kReadsStageByLoads } -> std::convertible_to<bool>;  // and not only by wgmma
       // The rows are loaded between these two calls. The host makes the loader from the problem.
-      loader.finish(loader.start(problem, at, scales.b), scales.b);
+      loader.finish(problem, at, loader.start(problem, at, scales.b), scales.b);
       // Loads the rows and their scales, or only the scales if TMA brings the rows.
       Type::load_rows(problem, at, stage, scales);
       tables.init();

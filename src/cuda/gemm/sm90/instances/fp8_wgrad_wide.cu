@@ -1,7 +1,0 @@
-#include "cuda/gemm/sm90/block_fp8/roles.cuh"
-
-namespace ragtile::gpu::sm90 {
-
-template void launch_fp8_gemm<Wide, KGrouped>(const DeviceScope&, const GemmProblem&, int);
-
-}  // namespace ragtile::gpu::sm90

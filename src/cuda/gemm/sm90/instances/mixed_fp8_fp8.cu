@@ -1,9 +1,0 @@
-#include "cuda/gemm/sm90/mixed_input/roles.cuh"
-
-namespace ragtile::gpu::sm90 {
-
-template void launch_mixed_input_gemm<formats::Fp8_1x128, formats::Fp8_1x128>(const DeviceScope&,
-                                                                              const MGroupedGemm&,
-                                                                              int);
-
-}  // namespace ragtile::gpu::sm90

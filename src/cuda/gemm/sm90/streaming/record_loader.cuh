@@ -1,0 +1,117 @@
+// Brings the weights' scale records to the streaming kernel, and stages them.
+#pragma once
+
+#include "cuda/gemm/decoders/decoder.cuh"
+#include "cuda/gemm/sm90/streaming/operands.cuh"
+
+namespace ragtile::gpu::sm90::streaming {
+
+// The host makes it, and a whole warp uses it.
+template <WeightDecoder Decoder, int kStageK>
+class RecordLoader {
+  using Records = gpu::Records<typename Decoder::Format>;
+
+  // A few lanes share a row's records, so that one load touches few cache lines.
+  static constexpr int kPieceK = 64;
+  static constexpr int kPieceBytes = Records::bytes_for(kPieceK);
+  static constexpr int kRowLanes = kStageK / kPieceK;
+  static constexpr int kRowsAtOnce = kWarpThreads / kRowLanes;
+  static constexpr int kLoads = kTileColumns / kRowsAtOnce;
+  static constexpr int kRunRows = 32;  // evenly spaced even in the swizzled layout
+  static constexpr int kRunLoads = kRunRows / kRowsAtOnce;
+
+ public:
+  using Row = StagedScales<Decoder, kStageK>;
+  using Scales = Row[kTileColumns];
+
+  struct Pending {
+    uint32_t pieces[kLoads][1];
+  };
+
+  explicit RecordLoader(const StreamingGemm& problem) {
+    const QuantizedView& weights = problem.weights;
+    const bool even = weights.swizzled
+                          ? problem.interleaving.first_up_row % kRunRows == 0
+                          : weights.scales.row_stride < INT32_MAX / kTileColumns / Records::kSize;
+    has_even_pieces_ = even && Records::longest_load(weights) >= kPieceBytes;
+    const auto step = [&](int row) {
+      return static_cast<int32_t>(record_at(problem, 0, row, 0) - record_at(problem, 0, 0, 0));
+    };
+    load_step_ = step(kRowsAtOnce);
+    run_step_ = step(kRunRows);
+  }
+
+  __device__ __forceinline__ Pending start(const StreamingGemm& problem, const StageCoordinate& at,
+                                           Scales&) const {
+    const uint32_t byte = (at.index * kRowLanes + own_piece()) * kPieceBytes;
+    const auto inside = static_cast<int>(Records::row_bytes(problem.weights) - byte);
+    Pending pending = {};
+    if (inside <= 0) return pending;
+    if (has_even_pieces_ && at.column + kTileColumns <= problem.weights.data.rows) {
+      const uint8_t* const first =
+          record_at(problem, at.chunk.expert, at.column + own_row(0), byte);
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        ptx::ld_global_l2_128b<kPieceBytes>(
+            first + (i / kRunLoads * run_step_ + i % kRunLoads * load_step_), pending.pieces[i]);
+      }
+      return pending;
+    }
+    const int64_t step = record_at(problem, 0, 0, Records::kSize) - record_at(problem, 0, 0, 0);
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const uint32_t row = min<uint32_t>(at.column + own_row(i), problem.weights.data.rows - 1);
+      const uint8_t* const first = record_at(problem, at.chunk.expert, row, byte);
+      pending.pieces[i][0] = Records::template gather<kPieceBytes>(
+          [&](int next) { return first + next / Records::kSize * step; }, inside);
+    }
+    return pending;
+  }
+
+  static __device__ __forceinline__ void finish(const StreamingGemm& problem,
+                                                const StageCoordinate& at, const Pending& pending,
+                                                Scales& scales) {
+    // If a staged scale spans the pieces of two lanes, then of each two rows each lane takes one.
+    constexpr int kLanes = max(Decoder::kStagedK / kPieceK, 1);
+    constexpr int kEach = kLanes * kPieceK / Decoder::kStagedK;
+    static_assert(kLanes == 1 || (kLanes == 2 && kPieceBytes == 2));
+    const uint32_t member = own_piece() % kLanes;
+    const auto own_scales = [&](uint32_t load) {
+      return &scales[own_row(load + member)].each[own_piece() / kLanes * kEach];
+    };
+    Stager<Decoder> stage;
+#pragma unroll
+    for (int i = 0; i < kLoads; i += kLanes) {
+      uint32_t word = pending.pieces[i][0];
+      if constexpr (kLanes == 2) {
+        word = ptx::prmt(word, pending.pieces[i + 1][0], 0x5410);
+        word = ptx::prmt(word, __shfl_xor_sync(kAllLanes, word, 1), member != 0 ? 0x3276 : 0x5410);
+      }
+#pragma unroll
+      for (int j = 0; j < kEach; ++j) own_scales(i)[j] = stage(&word, j);
+    }
+    stage.revise(problem.weights, kLoads / kLanes, [&](int i, auto revise) {
+      revise(*own_scales(i * kLanes), at.chunk.expert,
+             weight_row(problem, at.column + own_row(i * kLanes + member)),
+             (at.index * kRowLanes + own_piece()) / kLanes);
+    });
+  }
+
+ private:
+  static __device__ uint32_t own_row(uint32_t load) {
+    return load * kRowsAtOnce + ptx::lane() / kRowLanes;
+  }
+  static __device__ uint32_t own_piece() { return ptx::lane() % kRowLanes; }
+
+  static RAGTILE_HOST_DEVICE const uint8_t* record_at(const StreamingGemm& problem, int32_t expert,
+                                                      uint32_t row, uint32_t byte) {
+    return Records::at(problem.weights, expert, problem.interleaving.stored_row(row), byte);
+  }
+
+  bool
+      has_even_pieces_;  // each lane's records in a row are one aligned piece, a step from the next
+  int32_t load_step_;
+  int32_t run_step_;
+};
+
+}  // namespace ragtile::gpu::sm90::streaming
