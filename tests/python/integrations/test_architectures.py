@@ -14,6 +14,8 @@ KINDS = (
     *("llama", "qwen3_moe", "mixtral", "deepseek_v3", "granitemoe", "gpt_oss", "llama4_text"),
     *("nemotron_h", "qwen3_vl_moe", "gemma3", "whisper", "t5", "bert"),
 )
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA_EXPERTS |= {"moe_intermediate_size": 128}
 
 
 def saved(kind, folder, **changes):
@@ -95,6 +97,7 @@ def test_stock_transformers_reads_experts_whose_source_has_stacks(tmp_path, form
         ("llama", {"intermediate_size": 320}, "fp8_128x128"),
         ("nomic_bert", {}, "mxfp8"),
         ("hrm_text", {}, "fp8_128x128"),
+        ("gemma4_text", GEMMA_EXPERTS, "mxfp4"),
         ("inkling2_text", {}, "nvfp4 --exclude experts"),
     ],
 )

@@ -157,3 +157,27 @@ def test_one_shard_of_a_model_is_not_taken_for_all_of_it(tmp_path):
     convert(min((tmp_path / "in").glob("*.safetensors")), tmp_path / "out", "nvfp4")
     with pytest.raises(ValueError, match="one shard"):
         type(model).from_pretrained(tmp_path / "out")
+
+
+def test_the_class_for_a_multimodal_models_text_is_refused_too(tmp_path):
+    _, source, out = saved("qwen3_5_moe", tmp_path)
+    convert(source, out, "nvfp4")
+    from_pretrained(out).save_pretrained(tmp_path / "saved")
+    for folder in (out, tmp_path / "saved"):
+        with pytest.raises(ValueError, match=ADVICE):
+            transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model = from_pretrained(out)
+    (model.dequantize() or model).save_pretrained(tmp_path / "plain")
+    assert "transformers_weights" not in (tmp_path / "plain/config.json").read_text()
+
+
+def test_a_draft_layers_stacks_are_stored_as_the_others(tmp_path):
+    model = tiny_model("qwen3_5_moe_text")
+    tensors = model.state_dict()
+    last = {name: tensor for name, tensor in tensors.items() if name.startswith("model.layers.1.")}
+    draft = {name.replace("model.layers.1", "mtp.layers.0"): t.clone() for name, t in last.items()}
+    source = write_model(tmp_path / "in", tensors | draft, config=model.config.to_dict())
+    convert(source, tmp_path / "out", "nvfp4")
+    on_disk = stored(tmp_path / "out")
+    for name in (name for name in on_disk if name.startswith("model.layers.1.")):
+        assert_same_bytes(on_disk[name.replace("model.layers.1", "mtp.layers.0")], on_disk[name])
