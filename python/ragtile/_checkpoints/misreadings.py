@@ -60,10 +60,11 @@ def _decodes(converter: Any) -> bool:
 
 def _finds_scales(name: str, model: "Architecture") -> bool:
     """It renames a scale apart from its weight, and then looks for the first word `weight`."""
-    scale = f"{name}_scale"
+    target, scale = model.recipe_of[name].targets[0], f"{name}_scale"
     for renaming in (each for each in model.conversions if not hasattr(each, "operations")):
         name, scale = (renaming.rename_source_key(each)[0] for each in (name, scale))
-    return name.endswith(".weight") and "weight." not in name and scale == f"{name}_scale"
+    arrives = scale == f"{name}_scale" and (target.endswith(name) or name.endswith(target))
+    return arrives and name.endswith(".weight") and "weight." not in name
 
 
 def _converts_rightly(weight: Weight, scheme: str | None) -> bool:

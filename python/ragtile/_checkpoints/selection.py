@@ -80,7 +80,8 @@ class Selection:
         obstacles = writer.obstacles(shapes, format)
         reasons = {name: self._reason(name) or obstacles.get(name) for name in source.headers}
         self.kept = {name: reason for name, reason in reasons.items() if reason}
-        self._keep_layers_whole(obstacles.keys() | turned)
+        crosswise = {name for name, reason in self.kept.items() if reason == _TRANSPOSED}
+        self._keep_layers_whole(obstacles.keys() | turned | crosswise)
         if gpt_oss.serves(source.checkpoint.config, format):
             self._keep_all_but_stacks()
 

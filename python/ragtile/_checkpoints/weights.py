@@ -166,9 +166,11 @@ class WeightQuantizer:
         weight, norm, error = self._empty(name, "cpu"), 0.0, 0.0
         for piece, q in self._quantized_pieces(name, weight):
             norm = math.hypot(norm, _norm(piece))
-            error = math.hypot(error, _norm(dequantize(q, torch.float32).sub_(piece)))
-        if not math.isfinite(error):
-            raise ValueError(f"{name} holds a value that {self._format} rounds to infinity")
+            decoded = dequantize(q, torch.float32)
+            # `dequantize` saturates, and other readers do not.
+            if max(map(abs, decoded.aminmax())) == torch.finfo(torch.float32).max:
+                raise ValueError(f"{name} holds a value that {self._format} rounds to infinity")
+            error = math.hypot(error, _norm(decoded.sub_(piece)))
         return weight, error / norm if norm else 0.0
 
     def read(self, name: str) -> Weight:

@@ -165,7 +165,7 @@ def test_the_class_for_a_multimodal_models_text_is_refused_too(tmp_path):
     from_pretrained(out).save_pretrained(tmp_path / "saved")
     for folder in (out, tmp_path / "saved"):
         with pytest.raises(ValueError, match=ADVICE):
-            transformers.AutoModelForCausalLM.from_pretrained(folder)
+            transformers.Qwen3_5MoeForCausalLM.from_pretrained(folder)
     model = from_pretrained(out)
     (model.dequantize() or model).save_pretrained(tmp_path / "plain")
     assert "transformers_weights" not in (tmp_path / "plain/config.json").read_text()

@@ -11,7 +11,7 @@ from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.markers import KEY
 from ragtile._checkpoints.refusal import REFUSAL_KEY
 from ragtile._tensor.checks import check_activation_format, check_choice, check_method
-from ragtile._tensor.formats import FORMATS
+from ragtile._tensor.formats import ENCODED_FORMATS
 
 METHOD = "ragtile"
 
@@ -38,7 +38,7 @@ class RagtileConfig(QuantizationConfigMixin):  # type: ignore[misc]
     ) -> None:
         check_activation_format(activation_format)
         if format is not None:
-            check_choice("format", format, FORMATS)
+            check_choice("format", format, ENCODED_FORMATS)
             check_method("method", method, format)
         elif method != "nearest":
             raise ValueError(
