@@ -58,7 +58,7 @@ def is_stack(name):
         ("llama", {"intermediate_size": 192}, "fp8_128x128"),
         ("llama", {}, "fp8_1x128"),
         ("llama", {}, "fp8_128x128 --include embed_tokens --include lm_head"),
-        ("llama", {}, "nvfp4 --include embed_tokens --include lm_head"),
+        ("llama", {}, "mxfp8 --include embed_tokens --include lm_head"),
         ("qwen3_moe", {}, "fp8_128x128"),
         ("qwen3_moe", {"moe_intermediate_size": 192}, "fp8_128x128"),
         ("qwen3_moe", {}, "fp8_128x128 --exclude layers.0"),
