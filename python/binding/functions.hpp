@@ -7,6 +7,7 @@ namespace ragtile::binding {
 
 void define_gemm(nanobind::module_& module);
 void define_layer(nanobind::module_& module);
+void define_layer_checks(nanobind::module_& module);
 void define_limits(nanobind::module_& module);
 void define_operands(nanobind::module_& module);
 void define_quantize(nanobind::module_& module);

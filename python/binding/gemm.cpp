@@ -23,8 +23,8 @@ void define(nb::module_& module, const char* name, decltype(&grouped_gemm) multi
              to_tensor(out, "out"),
              GemmOptions{to_tensor(bias, "bias"), !zero_tail, validate, max_sms});
       },
-      "out"_a, "a"_a, "b"_a, "groups"_a.none(), "bias"_a = nb::none(), "zero_tail"_a = true,
-      "validate"_a = false, "max_sms"_a = 0);
+      "out"_a, "a"_a, "b"_a, "groups"_a.none(), "bias"_a.none(), "zero_tail"_a, "validate"_a,
+      "max_sms"_a);
 }
 
 }  // namespace

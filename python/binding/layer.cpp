@@ -4,6 +4,7 @@
 
 #include "api/internal.hpp"
 #include "functions.hpp"
+#include "layer_options.hpp"
 #include "operands.hpp"
 
 namespace nb = nanobind;
@@ -17,20 +18,12 @@ namespace {
 using Buffers = std::pair<TorchTensor, TorchTensor>;
 using Allocate = nb::typed<nb::callable, Buffers(size_t)>;
 
-// Both biases, the fields of ragtile_gating, `gated`, `max_sms` and `activation_format`.
-using Options =
-    std::tuple<OptionalTensor, OptionalTensor, int, float, float, bool, bool, int32_t, int>;
-
-MoeOptions to_options(const Options& options, const Quantized& hidden) {
-  const auto& [gate_up_bias, down_bias, activation, clamp, up_offset, interleaved, gated, max_sms,
-               activation_format] = options;
-  return {.gating = {static_cast<ragtile_activation>(activation), clamp, up_offset, interleaved},
-          .gate_up_bias = to_tensor(gate_up_bias, "gate_up_bias"),
-          .down_bias = to_tensor(down_bias, "down_bias"),
-          .max_sms = max_sms,
-          .activation_format = static_cast<ragtile_format>(activation_format),
-          .ungated = !gated,
-          .hidden_scales = hidden.scales};
+MoeOptions to_options(const LayerOptions& options, const Quantized& hidden) {
+  MoeOptions result = settings_of(options);
+  result.gate_up_bias = to_tensor(std::get<0>(options), "gate_up_bias");
+  result.down_bias = to_tensor(std::get<1>(options), "down_bias");
+  result.hidden_scales = hidden.scales;
+  return result;
 }
 
 // The routing and the preactivations.
@@ -42,7 +35,7 @@ void add_saved(const Saved& saved, MoeOptions& options) {
 }
 
 TorchTensor run_moe(const Allocate& allocate, const Operand& hidden, const Operand& gate_up,
-                    const Operand& down, const Options& common, const TorchTensor& topk_ids,
+                    const Operand& down, const LayerOptions& common, const TorchTensor& topk_ids,
                     const TorchTensor& topk_weights, const OptionalTensor& expert_map,
                     const std::optional<Saved>& saved, bool is_sorted) {
   const Quantized tokens = to_quantized(hidden, "hidden");
@@ -83,7 +76,7 @@ MoeGradients to_gradients(const Gradients& gradients) {
 void run_moe_backward(const nb::typed<nb::callable, TorchTensor(size_t)>& allocate,
                       const Gradients& wanted, const TorchTensor& dy_tensor,
                       const std::optional<Operand>& hidden, const std::optional<Operand>& gate_up,
-                      const std::optional<Operand>& down, const Options& common,
+                      const std::optional<Operand>& down, const LayerOptions& common,
                       const TorchTensor& topk_weights, const Saved& saved) {
   const auto convert = [](const std::optional<Operand>& operand, const char* name) {
     return operand ? to_quantized(*operand, name) : Quantized{};
@@ -104,8 +97,8 @@ void run_moe_backward(const nb::typed<nb::callable, TorchTensor(size_t)>& alloca
 }
 
 TorchTensor run_masked_moe(const Allocate& allocate, const Operand& hidden, const Operand& gate_up,
-                           const Operand& down, const Options& common, const TorchTensor& counts,
-                           bool zero_tail) {
+                           const Operand& down, const LayerOptions& common,
+                           const TorchTensor& counts, bool zero_tail) {
   const Quantized rows = to_quantized(hidden, "rows");
   const Quantized first = to_quantized(gate_up, "gate_up");
   const Quantized second = to_quantized(down, "down");

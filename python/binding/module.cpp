@@ -47,4 +47,5 @@ NB_MODULE(_native, module) {
   define_gemm(module);
   define_training(module);
   define_layer(module);
+  define_layer_checks(module);
 }

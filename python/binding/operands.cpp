@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
+
 #include "api/internal.hpp"
 #include "functions.hpp"
 
@@ -11,15 +13,32 @@ using namespace nb::literals;
 namespace ragtile::binding {
 namespace {
 
-// An encoding is a ragtile_format with these flags. Python treats it as opaque.
+// An encoding is a ragtile_format plus these.
+constexpr int kIntegerParts = 1 << 7;  // the parts are bits, as a module holds them
 constexpr int kSwizzled = 1 << 8;
 constexpr int kHighFirst = 1 << 9;
-constexpr int kOddColumns = 1 << 10;  // each row of FP4 codes ends in half a byte
-constexpr int kFormatMask = kSwizzled - 1;
+constexpr int kUnusedColumn = 1 << 10;  // added once for each element that pads a row of the data
+constexpr int kFormatMask = kIntegerParts - 1;
 
-int encoding(std::string_view format, bool swizzled, bool high_first, bool odd_columns) {
-  return format_named(format) | (swizzled ? kSwizzled : 0) | (high_first ? kHighFirst : 0) |
-         (odd_columns ? kOddColumns : 0);
+int encoding(std::string_view format, bool swizzled, bool high_first) {
+  return format_named(format) | (swizzled ? kSwizzled : 0) | (high_first ? kHighFirst : 0);
+}
+
+// Any other tensor stays as it is, and the library then refuses its dtype.
+void view_integers_as(ragtile_dtype dtype, Tensor& part) {
+  const bool is_word = part.dtype == RAGTILE_DTYPE_INT32 && size_of(dtype) == 4;
+  if (is_word || (part.dtype == RAGTILE_DTYPE_UINT8 && size_of(dtype) == 1)) part.dtype = dtype;
+  if (part.dtype != RAGTILE_DTYPE_UINT8 || part.rank == 0) return;
+  const int last = part.rank - 1;
+  const auto bytes = static_cast<int64_t>(size_of(dtype));
+  const auto divides = [&](int64_t count) { return count % bytes == 0; };
+  if (part.strides[last] != 1 || !divides(part.shape[last]) ||
+      !std::all_of(part.strides, part.strides + last, divides)) {
+    return;
+  }
+  part.dtype = dtype;
+  part.shape[last] /= bytes;
+  for (int axis = 0; axis < last; ++axis) part.strides[axis] /= bytes;
 }
 
 // Python keeps the scales of a channel or a tensor only once. C takes them with strides of 0.
@@ -39,14 +58,23 @@ Quantized to_quantized_as_is(const Operand& operand, const char* name) {
   const auto& [data, scales, global_scale, bits] = operand;
   Quantized result{
       .format = static_cast<ragtile_format>(bits & kFormatMask),
-      .data = to_tensor(data, name, ".data"),
+      .data = to_tensor(data, name, scales ? ".data" : ""),
       .scales = to_tensor(scales, name, ".scales"),
       .global_scale = to_tensor(global_scale, name, ".global_scale"),
       .scale_layout = (bits & kSwizzled) != 0 ? RAGTILE_SCALES_SWIZZLED : RAGTILE_SCALES_ROW_MAJOR,
       .nibble_order =
           (bits & kHighFirst) != 0 ? RAGTILE_NIBBLES_HIGH_FIRST : RAGTILE_NIBBLES_LOW_FIRST};
-  if ((bits & kOddColumns) != 0 && result.data.rank > 0) {
-    result.columns = 2 * result.data.shape[result.data.rank - 1] - 1;
+  if (bits < kUnusedColumn && (bits & kIntegerParts) == 0) return result;
+  const formats::FormatInfo& format = formats::info_of(result.format);
+  if ((bits & kIntegerParts) != 0) {
+    view_integers_as(format.data_dtype, result.data);
+    view_integers_as(format.scale_dtype, result.scales);
+    view_integers_as(RAGTILE_DTYPE_FLOAT32, result.global_scale);
+  }
+  if (result.data.rank > 0) {
+    int64_t& bytes = result.data.shape[result.data.rank - 1];
+    result.columns = bytes * format.elements_per_byte - bits / kUnusedColumn;
+    bytes = ceil_div(result.columns, int64_t{format.elements_per_byte});
   }
   return result;
 }
@@ -66,7 +94,12 @@ ragtile_format format_named(std::string_view name) {
 }
 
 void define_operands(nb::module_& module) {
-  module.def("encoding", encoding, "format"_a, "swizzled"_a, "high_first"_a, "odd_columns"_a);
+  module.def("encoding", encoding, "format"_a, "swizzled"_a, "high_first"_a);
+  module.def(
+      "are_plain", are_plain, "arguments"_a, "wants_gradients"_a,
+      nb::sig("def are_plain(arguments: tuple[object, ...], wants_gradients: bool) -> bool"));
+  module.attr("INTEGER_PARTS") = kIntegerParts;
+  module.attr("UNUSED_COLUMN") = kUnusedColumn;
   module.def(
       "has_aligned_rows",
       [](const TorchTensor& data) { return internal::has_aligned_rows(to_tensor(data, "data")); },

@@ -17,6 +17,7 @@ namespace {
 // The references are never released, because static destructors run after Python has ended.
 struct Torch {
   nb::handle tensor_type;
+  nb::handle parameter_type;
   nb::handle dtype_type;
   nb::handle get_num_threads;
   const DLPackExchangeAPI* exchange = nullptr;
@@ -33,8 +34,8 @@ Torch import_torch() {
   }
   if (header == nullptr) throw nb::import_error("this PyTorch does not offer version 1 of DLPack");
   const auto keep = [&](const char* name) { return nb::getattr(module, name).release(); };
-  return {keep("Tensor"), keep("dtype"), keep("get_num_threads"),
-          reinterpret_cast<const DLPackExchangeAPI*>(header)};
+  return {keep("Tensor"), nb::getattr(module.attr("nn"), "Parameter").release(), keep("dtype"),
+          keep("get_num_threads"), reinterpret_cast<const DLPackExchangeAPI*>(header)};
 }
 
 // Imported on first use, so that the stub generator can load the module without PyTorch. The GIL
@@ -73,10 +74,35 @@ bool is_torch_tensor(PyObject* object) {
 
 bool is_torch_dtype(PyObject* object) { return nb::handle(object).type().is(torch().dtype_type); }
 
+bool are_plain(const nb::tuple& arguments, bool wants_gradients) {  // NOLINT(misc-no-recursion)
+  const auto name = [](const char* text) { return nb::handle(PyUnicode_InternFromString(text)); };
+  static const std::array names = {name("requires_grad"), name("is_meta"), name("is_neg"),
+                                   name("_is_zerotensor")};
+  const auto& [requires_grad, is_meta, is_neg, is_zero] = names;
+  const auto is_true = [](const nb::object& value) { return value.is(Py_True); };
+  for (const nb::handle item : arguments) {
+    if (item.type().is(torch().tensor_type) || item.type().is(torch().parameter_type)) {
+      if (wants_gradients && is_true(item.attr(requires_grad))) return false;
+      // The memory of these does not hold their values.
+      if (is_true(item.attr(is_meta)) || is_true(item.attr(is_neg)()) ||
+          is_true(item.attr(is_zero)())) {
+        return false;
+      }
+    } else if (nb::isinstance<nb::tuple>(item)) {
+      if (!are_plain(nb::borrow<nb::tuple>(item), wants_gradients)) return false;
+    } else if (!item.is_none() && !nb::isinstance<nb::int_>(item) &&
+               !nb::isinstance<nb::float_>(item) && !is_torch_dtype(item.ptr())) {
+      return false;
+    }
+  }
+  return true;
+}
+
 Tensor to_tensor(const TorchTensor& tensor, const char* name, const char* member) {
   DLTensor view;
   if (torch().exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
-    throw nb::python_error();
+    nb::python_error cause;
+    nb::raise_from(cause, PyExc_TypeError, "%s%s is not a dense tensor in memory", name, member);
   }
   const auto* dtype = std::ranges::find_if(kDtypes, [&](const Dtype& candidate) {
     return candidate.code == view.dtype.code && candidate.bits == view.dtype.bits;
@@ -111,11 +137,13 @@ TorchDtype to_torch_dtype(ragtile_dtype dtype) {
 }
 
 ragtile_dtype to_dtype(const TorchDtype& dtype) {
-  const std::string name = text_of(dtype);
-  for (const Dtype& known : kDtypes) {
-    if (name == std::string("torch.") + known.torch_name) return known.id;
+  // PyTorch has one object for each dtype. The GIL guards the table.
+  static std::array<nb::handle, kDtypes.size()> objects;
+  for (size_t i = 0; i < kDtypes.size(); ++i) {
+    if (!objects[i]) objects[i] = to_torch_dtype(kDtypes[i].id).release();
+    if (dtype.is(objects[i])) return kDtypes[i].id;
   }
-  fail(RAGTILE_INVALID_DTYPE, "no ragtile function takes ", name);
+  fail(RAGTILE_INVALID_DTYPE, "no ragtile function takes ", text_of(dtype));
 }
 
 void* prepare_device(Device device) {

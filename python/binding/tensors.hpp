@@ -26,6 +26,9 @@ class TorchDtype : public nanobind::object {
 
 using OptionalTensor = std::optional<TorchTensor>;
 
+// Whether these nested tuples hold only scalars, and tensors that C++ can read as they are.
+bool are_plain(const nanobind::tuple& arguments, bool wants_gradients);
+
 // Errors call the tensor `name` followed by `member`.
 Tensor to_tensor(const TorchTensor& tensor, const char* name, const char* member = "");
 

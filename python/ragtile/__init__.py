@@ -18,12 +18,10 @@ from ragtile._functional.machine import gemm_kernels, supports
 from ragtile._functional.masked_moe import masked_moe
 from ragtile._functional.moe import moe
 from ragtile._functional.quantize import dequantize, quantize
-from ragtile._ops.flops import register_flop_formulas as _register_flop_formulas
 from ragtile._tensor.join import cat, stack
 from ragtile._tensor.quantized import Quantized
 from ragtile._training.weight_cache import WeightCache
 
-_register_flop_formulas()
 _stored.open_moved_classes()
 
 __version__ = _native.version()

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ragtile import _stored
-from ragtile._functional.experts import Experts, check_experts, experts_of
-from ragtile._functional.gating import checked_gating
+from ragtile._functional import experts as _layer
 from ragtile._functional.grouped_linear import grouped_linear
-from ragtile._functional.linear import check_layer, linear
+from ragtile._functional.linear import check_layer, run_checked_layer
+from ragtile._functional.moe import run_experts
+from ragtile._ops.moe import Routing
 from ragtile._parallel.expert_parallel import parallel_moe
 from ragtile._parallel.mean_gradient import with_mean_gradient
 from ragtile._parallel.mesh import checked_mesh
@@ -23,8 +24,10 @@ from ragtile._training.weight_cache import WeightCache
 
 __all__ = [
     "ExpertParallel",
+    "Experts",
     "GroupedLinear",
     "QuantizedLinear",
+    "QuantizedModule",
     "cache_weights",
     "cached",
     "gather_in_fp8",
@@ -32,25 +35,31 @@ __all__ = [
 
 
 class QuantizedLinear(QuantizedModule):
-    """`ragtile.linear` as a module, for inference. The arguments are that function's.
+    """`ragtile.linear` as a module. The arguments are that function's.
 
     The weight moves with the module and is in its `state_dict`. A cast changes only the bias.
     """
 
-    def __init__(self, weight: Quantized, bias: Tensor | None = None) -> None:
+    _activation_format: str | None = None  # Older pickles have none.
+
+    def __init__(
+        self, weight: Quantized, bias: Tensor | None = None, *, activation_format: str | None = None
+    ) -> None:
         super().__init__()
-        check_layer(weight, bias)
+        check_layer(weight, bias, activation_format)
+        self._activation_format = activation_format
         self.out_features, self.in_features = weight.shape
-        self._hold("weight", weight)
+        self.hold("weight", weight)
         self.bias: torch.nn.Parameter | None
         self.register_parameter("bias", frozen(bias))
 
     @property
     def weight(self) -> Quantized:
-        return self._held("weight")
+        return self.held("weight")
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self._held("weight"), self.bias)
+        weight, bias = self._held("weight"), self._tensor("bias")
+        return run_checked_layer(x, weight, bias, self._activation_format)
 
     def extra_repr(self) -> str:
         return (
@@ -106,6 +115,95 @@ class GroupedLinear(torch.nn.Module):
         )
 
 
+def _checked_experts(
+    gate_up: Quantized | Tensor,
+    down: Quantized | Tensor,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "silu",
+    clamp: float | None = None,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
+    max_sms: int | None = None,
+    activation_format: str | None = None,
+    gated: bool = True,
+) -> _layer.Experts:
+    if isinstance(gate_up, WeightCache) or isinstance(down, WeightCache):
+        raise TypeError("gate_up or down is a WeightCache; pass its weight, and call cache_weights")
+    settings = _layer.checked_settings(
+        activation, clamp, up_offset, interleaved, max_sms, activation_format, gated
+    )
+    experts = _layer.Experts(gate_up, down, gate_up_bias, down_bias, settings)
+    _layer.check_experts(experts)
+    return experts
+
+
+class Experts(QuantizedModule):
+    """`ragtile.moe` as a module on one device. The arguments and options are that function's.
+
+    `Quantized` weights are held as in `QuantizedLinear`. Plain weights and biases become parameters
+    that share their memory, and a parameter stays the one that it is.
+    """
+
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    expert_map: Tensor | None
+
+    def __init__(
+        self,
+        gate_up: Quantized | Tensor,
+        down: Quantized | Tensor,
+        *,
+        expert_map: Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        experts = _checked_experts(gate_up, down, **options)
+        self._settings = experts.settings
+        biases = {"gate_up_bias": experts.gate_up_bias, "down_bias": experts.down_bias}
+        for name, value in (experts.stacks() | biases).items():
+            if isinstance(value, Quantized):
+                self.hold(name, value)
+            elif value is None or isinstance(value, torch.nn.Parameter):
+                self.register_parameter(name, value)
+            else:
+                trains = not isinstance(down, Quantized)
+                self.register_parameter(name, torch.nn.Parameter(value.detach(), trains))
+        self.register_buffer("expert_map", expert_map)
+
+    def __getattr__(self, name: str) -> Any:
+        is_held = name in vars(self).get("_encodings", ())
+        return self.held(name) if is_held else super().__getattr__(name)
+
+    def cache_weights(self, enabled: bool = True) -> None:
+        """As for `GroupedLinear`. It leaves `Quantized` weights alone."""
+        cache_weights(self, *() if self._encodings else ("gate_up", "down"), enabled=enabled)
+
+    def forward(
+        self,
+        hidden: Tensor | Quantized,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        *,
+        out: Tensor | None = None,
+        accumulate_into: _layer.Accumulators | None = None,
+    ) -> Tensor:
+        gate_up, down = (
+            self._held(name) if self._encodings else cached(self, name)
+            for name in ("gate_up", "down")
+        )
+        biases = self._tensor("gate_up_bias"), self._tensor("down_bias")
+        experts = _layer.Experts(gate_up, down, *biases, self._settings)
+        routing = Routing(topk_ids, topk_weights, self.expert_map)
+        return run_experts(experts, hidden, routing, out, accumulate_into)
+
+    def extra_repr(self) -> str:
+        count, width, inner = self.down.shape
+        weights = self.down.format if self._encodings else self.down.dtype
+        return f"experts={count}, hidden={width}, intermediate={inner}, weights={weights}"
+
+
 class ExpertParallel(torch.nn.Module):
     """`ragtile.moe` with its experts split over ranks, in equal ranges.
 
@@ -123,28 +221,12 @@ class ExpertParallel(torch.nn.Module):
         group: "dist.ProcessGroup | None" = None,
         mesh: DeviceMesh | None = None,
         sharded: bool = False,
-        gate_up_bias: Tensor | None = None,
-        down_bias: Tensor | None = None,
-        activation: str = "silu",
-        clamp: float | None = None,
-        up_offset: float = 0.0,
-        interleaved: bool = False,
-        max_sms: int | None = None,
-        activation_format: str | None = None,
-        gated: bool = True,
+        **options: Any,
     ) -> None:
         super().__init__()
-        gating = checked_gating(activation, clamp, up_offset, interleaved, gated)
-        experts = experts_of(
-            gate_up, down, (gate_up_bias, down_bias), gating, max_sms, activation_format
-        )
+        experts = _checked_experts(gate_up, down, **options)
         self.group = group
-        self._options = experts.gating, experts.max_sms, experts.activation_format
-        if isinstance(gate_up, WeightCache) or isinstance(down, WeightCache):
-            raise TypeError(
-                "gate_up or down is a WeightCache; pass its weight, and call cache_weights"
-            )
-        check_experts(experts)
+        self._options = experts.settings
         mesh = checked_mesh(mesh, group, down.device)
         count, ranks, rank = down.shape[0], mesh.size(), mesh.get_local_rank()
         if not sharded and count % ranks:
@@ -152,7 +234,7 @@ class ExpertParallel(torch.nn.Module):
                 f"gate_up has {count} experts, which {ranks} ranks cannot share evenly"
             )
         own = slice(None) if sharded else slice(count * rank // ranks, count * (rank + 1) // ranks)
-        biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
+        biases = {"gate_up_bias": experts.gate_up_bias, "down_bias": experts.down_bias}
         self.experts = Shard(own, mesh, gate_up=gate_up, down=down, **biases)
         _stored.open_plain_checkpoints()
 
@@ -175,7 +257,9 @@ class ExpertParallel(torch.nn.Module):
         if hasattr(shard, "reshard"):  # FSDP2 would free the weights as soon as it returns them.
             raise ValueError("fully_shard was applied to layer.experts; apply it to the layer")
         gate_up, down, gate_up_bias, down_bias = shard()
-        experts = Experts(gate_up, down, gate_up_bias, down_bias, *self._options)
+        experts = _layer.Experts(
+            gate_up, down, gate_up_bias, down_bias, _layer.Settings(*self._options)
+        )
         group = shard.process_group()
 
         def run(tokens: Tensor, weights: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 #include "ops/arguments.hpp"
 
 #include <algorithm>
+#include <span>
 
 #include "core/overlap.hpp"
 #include "formats/table.hpp"
@@ -126,6 +127,17 @@ std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
     stream << (axis == 0 ? "" : ", ") << shape.sizes[axis];
   }
   return stream << ']';
+}
+
+void require_axes(std::string_view name, const Shape& shape, std::initializer_list<Axis> axes) {
+  const auto fits = [](const Axis& axis, int64_t size) { return axis.size.value_or(size) == size; };
+  if (std::ranges::equal(axes, std::span(shape.sizes).first(shape.rank), fits)) return;
+  std::string wanted;
+  for (const Axis& axis : axes) {
+    wanted.append(wanted.empty() ? "" : ", ").append(axis.name);
+    if (axis.size) wanted.append(" = ").append(std::to_string(*axis.size));
+  }
+  fail(RAGTILE_INVALID_VALUE, name, " has shape ", shape, "; it must be [", wanted, "]");
 }
 
 Argument::Argument(const ragtile_tensor& tensor, std::string_view name, std::string_view member)

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <initializer_list>
+#include <optional>
 #include <ostream>
 #include <string_view>
 
@@ -22,6 +23,13 @@ struct Shape {
 
 std::ostream& operator<<(std::ostream& stream, const Shape& shape);
 
+struct Axis {
+  const char* name;
+  std::optional<int64_t> size;  // none allows any
+};
+
+void require_axes(std::string_view name, const Shape& shape, std::initializer_list<Axis> axes);
+
 // A tensor that can be addressed safely, with the name that the caller knows it by.
 class Argument {
  public:
@@ -35,6 +43,9 @@ class Argument {
 
   void require_rank(int32_t least, int32_t most, std::string_view axes) const;
   void require_shape(const Shape& expected, std::string_view reason) const;
+  void require_axes(std::initializer_list<Axis> axes) const {
+    ragtile::require_axes(name_, shape(), axes);
+  }
   void require_dtype(std::initializer_list<ragtile_dtype> allowed) const;
   void require_float() const;
   void require_contiguous_matrices() const;

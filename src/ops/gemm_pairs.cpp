@@ -46,12 +46,13 @@ ragtile_format row_format_for(ragtile_format weights, std::string_view name,
   const ragtile_format usual = first_row_format(weights, name, RAGTILE_INVALID_VALUE);
   if (wanted == ragtile_format{}) return usual;
   if (std::ranges::count(kGemmPairs, FormatPair{wanted, weights}) > 0) return wanted;
-  const bool has_name =
-      std::ranges::count(formats::kFormatTable, wanted, &formats::FormatInfo::id) > 0 ||
-      wanted == RAGTILE_FORMAT_BFLOAT16;
-  fail(RAGTILE_INVALID_VALUE, "activation_format is ",
-       has_name ? formats::name_of(wanted) : std::to_string(wanted), "; with ", name, " in ",
-       formats::name_of(weights), " it must be ", list_row_formats(weights));
+  const std::string able =
+      list_formats(&FormatPair::b, [&](FormatPair pair) { return pair.a == wanted; });
+  require(!able.empty(), "activation_format is ", static_cast<int>(wanted), "; with ", name, " in ",
+          formats::name_of(weights), " it must be ", list_row_formats(weights));
+  fail(RAGTILE_INVALID_VALUE, "activation_format is '", formats::name_of(wanted), "', but ", name,
+       " has format ", formats::name_of(weights), "; only weights in ", able,
+       " take such activations");
 }
 
 }  // namespace ragtile

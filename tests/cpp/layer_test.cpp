@@ -176,14 +176,13 @@ void expect_refused(const MoeOptions& options, const char* message) {
 }
 
 TEST(MoeOptions, MustNameActivationsThatSuitTheWeights) {
-  expect_refused<formats::Nvfp4>(
-      {.activation_format = RAGTILE_FORMAT_FP8_1X128},
-      "activation_format is fp8_1x128; with gate_up in nvfp4 it must be bfloat16");
+  expect_refused<formats::Nvfp4>({.activation_format = RAGTILE_FORMAT_FP8_1X128},
+                                 "activation_format is 'fp8_1x128', but gate_up has format nvfp4");
   expect_refused<formats::Fp8_1x128>(
       {.activation_format = RAGTILE_FORMAT_BFLOAT16},
-      "activation_format is bfloat16; with gate_up in fp8_1x128 it must be fp8_1x128");
+      "activation_format is 'bfloat16', but gate_up has format fp8_1x128");
   expect_refused<formats::Mxfp4>({.activation_format = RAGTILE_FORMAT_MXFP8},
-                                 "activation_format is mxfp8");
+                                 "with gate_up in mxfp4 it must be bfloat16 or fp8_1x128");
   expect_refused<formats::Mxfp4>({.activation_format = std::bit_cast<ragtile_format>(15)},
                                  "activation_format is 15");
 }

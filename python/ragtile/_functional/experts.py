@@ -1,16 +1,20 @@
-"""An expert layer's weights and options, and the checks of a call."""
+"""An expert layer's weights and options, and the checks of a call.
 
-import math
-from typing import Any, NamedTuple
+Python checks what only it can see: the kinds of objects, gradients and leading dimensions. C++
+checks the layer, here from shapes alone, so that a call is refused before any of its work.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._functional.gating import Gating
-from ragtile._functional.grouped_linear import check_accumulator, check_frozen, result_dtype
+from ragtile._functional.gating import Gating, checked_gating
+from ragtile._functional.grouped_linear import check_accumulator, result_dtype
 from ragtile._functional.weights import Weights, operands_of, uncached
-from ragtile._ops.moe import ACTIVATION_FORMATS
+from ragtile._ops.moe import ExpertOperands, LayerOptions, Routing
+from ragtile._ops.operand import encoding_of, from_frozen
 from ragtile._ops.registry import can_skip_dispatcher
 from ragtile._ops.training import check_apart
 from ragtile._tensor.checks import (
@@ -19,20 +23,42 @@ from ragtile._tensor.checks import (
     check_activation_format,
     check_device,
     check_format,
-    check_like,
     check_no_gradient,
     check_no_tangent,
     check_sizes,
-    check_takes_activations,
     check_tensor,
     checked_max_sms,
     has_tangent,
 )
-from ragtile._tensor.formats import FP8_1X128, ROW_FORMATS
+from ragtile._tensor.formats import FP8_1X128, FP8_128X128
 from ragtile._tensor.quantized import Quantized
 
+IDS = (torch.int32, torch.int64)
 # Where to add the gradient of each of the two weights.
 Accumulators = tuple[Tensor | None, Tensor | None]
+_Described = tuple[torch.Size, str]  # a shape and a format
+
+
+class Settings(NamedTuple):
+    """The options of a layer that are not tensors."""
+
+    gating: Gating
+    max_sms: int
+    activation_format: str | None = None  # Modules that release 0.1 pickled have none.
+
+
+def checked_settings(
+    activation: str,
+    clamp: float | None,
+    up_offset: float,
+    interleaved: bool,
+    max_sms: int | None,
+    activation_format: str | None,
+    gated: bool,
+) -> Settings:
+    gating = checked_gating(activation, clamp, up_offset, interleaved, gated)
+    check_activation_format(activation_format)
+    return Settings(gating, checked_max_sms(max_sms), activation_format)
 
 
 def _stack(weights: Weights) -> Tensor | Quantized:
@@ -44,125 +70,87 @@ class Experts(NamedTuple):
     down: Weights
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
-    gating: Gating
-    max_sms: int
-    activation_format: str | None = None  # Modules that release 0.1 pickled have none.
+    settings: Settings
+
+    def stacks(self) -> dict[str, Tensor | Quantized]:
+        return {"gate_up": _stack(self.gate_up), "down": _stack(self.down)}
 
     def down_shape(self) -> torch.Size:
         return _stack(self.down).shape
 
-    def local_count(self) -> int:
-        return self.down_shape()[0]
+    def options(self) -> LayerOptions:
+        gating, max_sms, rows_as = self.settings
+        encoding = 0 if rows_as is None else encoding_of(rows_as)
+        return LayerOptions(self.gate_up_bias, self.down_bias, *gating, max_sms, encoding)
 
-    def options(self) -> tuple[Any, ...]:
-        """As the layer's operators take them."""
-        activations = ACTIVATION_FORMATS[self.activation_format]
-        return self.gate_up_bias, self.down_bias, *self.gating, self.max_sms, activations
-
-    def arguments(self) -> tuple[Any, ...]:
-        """The quantized weights and the options, as the layer's operators take them."""
+    def operands(self) -> ExpertOperands:
         gate_up, down = operands_of(self.gate_up), operands_of(self.down)
-        return *gate_up.straight, *down.straight, *self.options()
+        return ExpertOperands(gate_up.straight, down.straight, self.options())
 
-    def named_tensors(self) -> dict[str, Tensor | None]:
-        """Every tensor that could require a gradient."""
-        found = {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
-        for name, weights in (("gate_up", self.gate_up), ("down", self.down)):
-            if isinstance(weights, Quantized):
-                found[f"{name}.data"], found[f"{name}.scales"] = weights.data, weights.scales
-                found[f"{name}.global_scale"] = weights.global_scale
-            else:
-                found[name] = uncached(weights)
-        return found
+    def plain_tensors(self) -> dict[str, Tensor]:
+        """Those that can get a gradient."""
+        named = self.stacks() | {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
+        return {k: v for k, v in named.items() if not (v is None or isinstance(v, Quantized))}
 
 
-def experts_of(
-    gate_up: Weights,
-    down: Weights,
-    biases: tuple[Tensor | None, Tensor | None],
-    gating: Gating,
-    max_sms: int | None,
-    activation_format: str | None,
-) -> Experts:
-    """Checks the options that are not tensors."""
-    check_activation_format(activation_format)
-    return Experts(gate_up, down, *biases, gating, checked_max_sms(max_sms), activation_format)
+def _described(weights: Weights) -> _Described:
+    stack = _stack(weights)
+    return stack.shape, stack.format if isinstance(stack, Quantized) else FP8_128X128
 
 
-def _check_weights(name: str, weights: Weights, sizes: dict[str, int | None]) -> Tensor | Quantized:
-    if isinstance(weights, Quantized):
-        check_sizes(name, weights.shape, sizes)
-        return weights
-    check_like(name, uncached(weights), FLOATS, sizes)
-    return uncached(weights)
-
-
-def check_experts(experts: Experts) -> tuple[int, int, torch.device]:
-    """Returns their H, their I and their device."""
+def _check_kinds(experts: Experts, **others: Tensor | Quantized | None) -> bool:
+    """Returns whether C++ can check the sizes now. While tracing, it does so as the layer runs."""
     if isinstance(experts.gate_up, Quantized) != isinstance(experts.down, Quantized):
         raise TypeError("only one of gate_up and down is a Quantized; both must be, or neither")
-    halves, axis = (2, "2I") if experts.gating.gated else (1, "I")
-    gate_up = _check_weights("gate_up", experts.gate_up, {"E": None, axis: None, "H": None})
-    count, rows, width = gate_up.shape
-    if rows % halves or count * rows * width == 0:
-        raise ValueError(
-            f"gate_up has shape {list(gate_up.shape)}; it must be [E, {axis}, H], and not empty"
-        )
-    down = _check_weights("down", experts.down, {"E": count, "H": width, "I": rows // halves})
-    check_device("down", down.device, gate_up.device)
-    for name, weights in (("gate_up", gate_up), ("down", down)):
-        if isinstance(weights, Quantized):
-            check_takes_activations(name, weights.format, experts.activation_format)
-    for name, bias, sizes in (
-        ("gate_up_bias", experts.gate_up_bias, {"E": count, axis: rows}),
-        ("down_bias", experts.down_bias, {"E": count, "H": width}),
-    ):
-        if bias is not None:
-            check_like(name, bias, FLOATS, sizes, gate_up.device)
-    return width, rows // halves, gate_up.device
+    named = experts.stacks() | experts.plain_tensors()
+    for name, value in named.items():
+        if isinstance(value, Quantized):
+            from_frozen(name, value)
+        else:
+            check_tensor(name, value, FLOATS)
+    named |= {name: value for name, value in others.items() if value is not None}
+    for name, value in named.items():
+        check_device(name, value.device, named["gate_up"].device)
+    return are_concrete(*[size for value in named.values() for size in value.shape])
 
 
-def checked_rows(name: str, rows: Tensor | Quantized, experts: Experts) -> Tensor:
-    """Checks the type of a layer's input, and returns a tensor of its shape."""
-    if not isinstance(rows, Quantized):
+def _description(experts: Experts) -> tuple[_Described, _Described, LayerOptions]:
+    return _described(experts.gate_up), _described(experts.down), experts.options()
+
+
+def check_experts(experts: Experts) -> None:
+    if _check_kinds(experts):
+        _native.check_experts(*_description(experts))
+
+
+def _checked_rows(name: str, rows: Tensor | Quantized, out: Tensor | None) -> Tensor:
+    """Returns a tensor with the shape and dtype of the rows' codes or values."""
+    if isinstance(rows, Quantized):
+        check_format(name, rows.format, (FP8_1X128,))
+        from_frozen(name, rows)
+    else:
         check_tensor(name, rows, FLOATS)
-        return rows
-    check_format(name, rows.format, (FP8_1X128,))
-    weights = experts.gate_up
-    if isinstance(weights, Quantized) and FP8_1X128 not in (
-        experts.activation_format,
-        ROW_FORMATS[weights.format][0],
-    ):
-        able = FP8_1X128 in ROW_FORMATS[weights.format]
-        raise ValueError(
-            f"{name} has format {FP8_1X128}, but gate_up in {weights.format} takes plain rows"
-            + (f" unless activation_format is {FP8_1X128!r}" if able else "")
-        )
-    return rows.data
+    if out is not None:
+        check_tensor("out", out, FLOATS)
+        if out.shape != rows.shape:
+            raise ValueError(f"out has shape {list(out.shape)}; it must be {list(rows.shape)}")
+        if out.dim() > 2 and not out.is_contiguous():
+            raise ValueError("out has more than two dimensions, so it must be contiguous")
+    return rows.data if isinstance(rows, Quantized) else rows
 
 
 def dtype_for(rows: Tensor | Quantized) -> torch.dtype:
     return torch.bfloat16 if isinstance(rows, Quantized) else result_dtype(rows)
 
 
-def check_out(out: Tensor, rows: Tensor | Quantized) -> None:
-    check_tensor("out", out, FLOATS)
-    check_device("out", out.device, rows.device)
-    if out.shape != rows.shape:
-        raise ValueError(f"out has shape {list(out.shape)}; it must be {list(rows.shape)}")
-    if out.dim() > 2 and not out.is_contiguous():
-        raise ValueError("out has more than two dimensions, so it must be contiguous")
-
-
-def check_no_gradients(experts: Experts, **others: Tensor | Quantized | None) -> None:
-    for name, value in (others | experts.named_tensors()).items():
-        for tensor in (value.data, value.scales) if isinstance(value, Quantized) else (value,):
-            check_no_gradient(name, tensor)
-            check_no_tangent(name, tensor)
+def _check_no_gradients(experts: Experts, **others: Tensor | None) -> None:
+    for name, tensor in (others | experts.plain_tensors()).items():
+        check_no_gradient(name, tensor)
+        check_no_tangent(name, tensor)
 
 
 def wants_gradients(experts: Experts, hidden: Tensor, weights: Tensor) -> bool:
-    tensors = [t for t in (hidden, weights, *experts.named_tensors().values()) if t is not None]
+    tensors = hidden, weights, *experts.plain_tensors().values()
     return any(has_tangent(t) or (torch.is_grad_enabled() and t.requires_grad) for t in tensors)
 
 
@@ -172,12 +160,12 @@ def checked_accumulators(accumulators: object, experts: Experts, **inputs: Tenso
             f"accumulate_into is of type {type(accumulators).__name__}; it must be a pair, "
             "with a tensor or None for each of gate_up and down"
         )
-    others = {n: t.detach() for n, t in (inputs | experts.named_tensors()).items() if t is not None}
-    for index, accumulator in enumerate(accumulators):
+    others = {name: t.detach() for name, t in (inputs | experts.plain_tensors()).items()}
+    for index, stack in enumerate(experts.stacks().values()):
+        name, accumulator = f"accumulate_into[{index}]", accumulators[index]
         if accumulator is None:
             continue
-        name = f"accumulate_into[{index}]"
-        check_accumulator(name, accumulator, _stack((experts.gate_up, experts.down)[index]))
+        check_accumulator(name, accumulator, stack)
         # Only real tensors have addresses. Elsewhere the backward pass checks what it reads.
         if can_skip_dispatcher((accumulator.detach(), *others.values())):
             check_apart(name, accumulator, others)
@@ -186,37 +174,38 @@ def checked_accumulators(accumulators: object, experts: Experts, **inputs: Tenso
 
 
 def checked_call(
-    experts: Experts,
-    hidden: Tensor | Quantized,
-    ids: Tensor,
-    weights: Tensor,
-    expert_map: Tensor | None = None,
-    out: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the tensors as matrices, with routing weights of a type that C++ takes.
-
-    Of a quantized `hidden`, it returns the codes.
-    """
-    width, inner, device = check_experts(experts)
-    rows = checked_rows("hidden", hidden, experts)
-    sizes = rows.shape[:-1] or [None]
-    leading = {f"T{axis or ''}": size for axis, size in enumerate(sizes)}
-    check_like("hidden", rows, (rows.dtype,), {**leading, "H": width}, device)
-    check_like("topk_ids", ids, (torch.int32, torch.int64), {**leading, "k": None}, device)
-    layer = math.prod(rows.shape[:-1]), ids.shape[-1], experts.local_count(), width, inner
-    if are_concrete(*layer):
-        _native.check_limits("hidden", rows.shape)
-        _native.check_moe_sizes(*layer)
+    experts: Experts, hidden: Tensor | Quantized, routing: Routing, out: Tensor | None = None
+) -> tuple[Tensor, Routing]:
+    """Returns the tensors as matrices. Of a quantized `hidden`, it returns the codes."""
+    rows, (ids, weights, expert_map) = _checked_rows("hidden", hidden, out), routing
     if isinstance(weights, Tensor) and weights.is_floating_point() and weights.dtype not in FLOATS:
         weights = weights.float()
-    check_like("topk_weights", weights, FLOATS, {**leading, "k": ids.shape[-1]}, device)
+    check_tensor("topk_ids", ids, IDS)
+    check_tensor("topk_weights", weights, FLOATS)
     if expert_map is not None:
-        check_like("expert_map", expert_map, (torch.int32,), {"global experts": None}, device)
-    if out is not None:
-        check_out(out, hidden)
+        check_tensor("expert_map", expert_map, (torch.int32,))
+    slots = {"topk_ids": ids, "topk_weights": weights}
+    can_check = _check_kinds(experts, hidden=rows, **slots, expert_map=expert_map, out=out)
+    if rows.dim() > 2:
+        leading = {f"T{axis or ''}": size for axis, size in enumerate(rows.shape[:-1])}
+        for name, tensor in slots.items():
+            check_sizes(name, tensor.shape, {**leading, "k": None})
+        if can_check:  # Flattening may copy.
+            _native.check_limits("hidden", rows.shape)
+        rows, ids, weights = rows.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)
+    routing = Routing(ids, weights, expert_map)
+    if can_check:
+        _native.check_moe(rows, *_description(experts), *routing)
     if out is not None or isinstance(hidden, Quantized):
-        check_no_gradients(experts, hidden=hidden, topk_weights=weights, out=out)
-    for name, stack in (("gate_up", experts.gate_up), ("down", experts.down)):
-        if isinstance(stack, Quantized):
-            check_frozen(name, stack)
-    return rows.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)
+        _check_no_gradients(experts, hidden=rows, topk_weights=weights, out=out)
+    return rows, routing
+
+
+def check_masked_call(
+    experts: Experts, rows: Tensor | Quantized, counts: Tensor, out: Tensor | None
+) -> None:
+    values = _checked_rows("rows", rows, out)
+    check_tensor("counts", counts, (torch.int32,))
+    if _check_kinds(experts, rows=values, counts=counts, out=out):
+        _native.check_masked_moe(values, *_description(experts), counts)
+    _check_no_gradients(experts, rows=values, out=out)

@@ -6,20 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragtile._ops.gemm import GROUPED, MASKED, SINGLE, Gemm
-from ragtile._ops.operand import Operand, from_plain, from_quantized
+from ragtile._ops.gemm import GROUPED, MASKED, SINGLE, Gemm, GemmOptions
+from ragtile._ops.operand import Operand, from_frozen, from_plain
 from ragtile._tensor.checks import (
     FLOATS,
     check_dtype,
     check_flag,
     check_format,
     check_input,
-    check_no_gradient,
     check_tensor,
     checked_max_sms,
 )
 from ragtile._tensor.formats import BFLOAT16, ROW_FORMATS
 from ragtile._tensor.quantized import Quantized, check_quantized
+
+_DEFAULTS = GemmOptions()
 
 
 def _rank_error(name: str, shape: torch.Size) -> ValueError:
@@ -33,10 +34,7 @@ def _checked_operand(name: str, q: Quantized, formats: Collection[str]) -> Opera
         check_format(name, q.format, formats)
     if not 2 <= len(q.shape) <= 3:
         raise _rank_error(name, q.shape)
-    for part in (q.data, q.scales, q.global_scale):
-        if part is not None and part.requires_grad:
-            check_no_gradient(name, part)
-    return from_quantized(q)
+    return from_frozen(name, q)
 
 
 def _checked_rows(a: Any, b_format: str) -> Operand:
@@ -66,10 +64,10 @@ def _multiply(
     max_sms: int | None,
 ) -> Tensor:
     weights = _checked_operand("b", b, ROW_FORMATS)
-    operands = (*_checked_rows(a, b.format), *weights, groups)
+    operands = _checked_rows(a, b.format), weights, groups
     default_result = bias is None and out is None and out_dtype is None
     if default_result and zero_tail is True and validate is False and max_sms is None:
-        return operators.returning(*operands)
+        return operators.returning(torch.bfloat16, *operands, _DEFAULTS)
 
     if bias is not None:
         check_input("bias", bias, FLOATS)
@@ -77,13 +75,13 @@ def _multiply(
         check_dtype("out_dtype", out_dtype, FLOATS)
     check_flag("zero_tail", zero_tail)
     check_flag("validate", validate)
-    options = (bias, zero_tail, validate, checked_max_sms(max_sms))
+    options = GemmOptions(bias, zero_tail, validate, checked_max_sms(max_sms))
     if out is None:
-        return operators.returning(*operands, *options, dtype=out_dtype)
+        return operators.returning(out_dtype or torch.bfloat16, *operands, options)
     check_input("out", out, FLOATS)
     if out_dtype is not None and out_dtype != out.dtype:
         raise TypeError(f"out is {out.dtype} but out_dtype is {out_dtype}; they must agree")
-    operators.writing(out, *operands, *options)
+    operators.writing(out, *operands, options)
     return out
 
 
@@ -104,7 +102,7 @@ def grouped_gemm(
     Args:
         a: `[M, K]`, the groups' rows back to back.
         b: `[G, N, K]`. With `a` in `fp8_1x128` it is `fp8_128x128`, `fp8_1x128` or `mxfp4`. With
-            `a` a plain BF16 tensor it is `mxfp8`, `mxfp4` or `nvfp4`.
+            `a` a plain BF16 tensor it is `mxfp8`, `mxfp4`, `nvfp4` or `int4_g32`.
         offs: int32 `[G]`, each group's end row.
         bias: `[G, N]`, added in FP32.
         out: a contiguous `[M, N]` to write into.

@@ -1,6 +1,6 @@
 """`grouped_linear`: the forward product and both gradients in block FP8."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -8,14 +8,13 @@ from torch import Tensor
 from ragtile import _native
 from ragtile._functional.gradients import gradient_target
 from ragtile._functional.weights import Kept, Weights, check_weight, operands_of, uncached
-from ragtile._ops.gemm import GROUPED
-from ragtile._ops.operand import Operand, from_block_fp8, from_plain
+from ragtile._ops.gemm import GROUPED, GemmOptions
+from ragtile._ops.operand import Operand, from_block_fp8, from_frozen, from_plain
 from ragtile._ops.registry import exported
 from ragtile._ops.training import (
     add_weight_gradient,
     bias_gradient,
     check_no_overlap,
-    gemm_operands,
     quantize_both_ways,
     weight_gradient,
 )
@@ -25,7 +24,6 @@ from ragtile._tensor.checks import (
     check_activation_format,
     check_first_derivative,
     check_like,
-    check_no_gradient,
     check_sizes,
     check_takes_activations,
     checked_max_sms,
@@ -52,14 +50,13 @@ class _GroupedLinear(torch.autograd.Function):
         dtype: torch.dtype,
         max_sms: int,
     ) -> Tensor:
-        ctx.save_for_backward(offs, *kept_rows, *kept[:3])
-        ctx.kept = kept[3:]
+        ctx.save_for_backward(offs, *kept_rows, *kept.tensors())
+        ctx.kept = kept.settings()
         # Saving it would check its version, which other backward passes may change meanwhile.
         ctx.accumulator = accumulator
         ctx.dtypes = [None if t is None else t.dtype for t in (x, weight, bias_target)]
         ctx.max_sms = max_sms
-        options = (bias, True, False, max_sms)
-        return GROUPED.returning(*operands[0], *operands[1], offs, *options, dtype=dtype)
+        return GROUPED.returning(dtype, *operands, offs, GemmOptions(bias, max_sms=max_sms))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -72,14 +69,14 @@ class _GroupedLinear(torch.autograd.Function):
             formats = FP8_1X128 if wants_x else None, FP8_1X128 if wants_weight else None
             rows = quantize_both_ways(dy, offs, *formats)
         if wants_x:
-            pair = *from_block_fp8(FP8_1X128, *rows[:2]), *Kept(*kept, *ctx.kept).transposed()
-            dx = GROUPED.returning(*pair, offs, None, True, False, ctx.max_sms, dtype=x_dtype)
+            pair = rows.straight(FP8_1X128), Kept(*kept, *ctx.kept).transposed()
+            dx = GROUPED.returning(x_dtype, *pair, offs, GemmOptions(max_sms=ctx.max_sms))
         if wants_weight:
-            operands = (*gemm_operands(*rows[2:], x_data, x_scales), offs, ctx.max_sms)
+            pair = rows.transposed(FP8_1X128), from_block_fp8(FP8_128X128, x_data, x_scales)
             if ctx.accumulator is None:
-                dweight = weight_gradient(weight_dtype, *operands)
+                dweight = weight_gradient(weight_dtype, *pair, offs, ctx.max_sms)
             else:
-                add_weight_gradient(ctx.accumulator, *operands)
+                add_weight_gradient(ctx.accumulator, *pair, offs, ctx.max_sms)
         if wants_bias:
             dbias = bias_gradient(dy, offs).to(bias_dtype)
         return dx, dweight, dbias, *[None] * 8
@@ -90,11 +87,6 @@ def result_dtype(x: Tensor) -> torch.dtype:
     if kind is not None and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return x.dtype
-
-
-def check_frozen(name: str, weight: Quantized) -> None:
-    for part in ("data", "scales", "global_scale"):
-        check_no_gradient(f"{name}.{part}", getattr(weight, part))
 
 
 def check_accumulator(name: str, accumulator: Tensor, weight: Tensor | Quantized) -> None:
@@ -135,7 +127,7 @@ def grouped_linear(
         stack, rows_as = weight, row_format(weight.format, activation_format)
         check_sizes("weight", weight.shape, {"G": None, "N": None, "K": None})
         check_takes_activations("weight", weight.format, activation_format)
-        check_frozen("weight", weight)
+        from_frozen("weight", weight)
     else:
         stack, rows_as = uncached(weight), FP8_1X128
         check_weight(stack)
@@ -149,7 +141,7 @@ def grouped_linear(
     if accumulate_into is not None:
         check_accumulator("accumulate_into", accumulate_into, stack)
         with torch.no_grad():
-            offs = check_no_overlap(offs, accumulate_into, x, stack, bias)
+            offs = check_no_overlap(offs, accumulate_into, x, cast(Tensor, stack), bias)
     sms = checked_max_sms(max_sms)
 
     training = torch.is_grad_enabled()
@@ -160,7 +152,10 @@ def grouped_linear(
     else:
         trains = training and source is not None and source.requires_grad
         copies = quantize_both_ways(x.detach(), offs, FP8_1X128, FP8_128X128 if trains else None)
-        rows, kept_rows = from_block_fp8(FP8_1X128, *copies[:2]), copies[2:]
+        rows, kept_rows = (
+            copies.straight(FP8_1X128),
+            (copies.transposed_data, copies.transposed_scales),
+        )
     y: Tensor = _GroupedLinear.apply(
         x,
         gradient_target(source),

@@ -7,23 +7,25 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._functional.gemm import gemm
 from ragtile._functional.gradients import gradient_target
-from ragtile._functional.grouped_linear import check_frozen, result_dtype
-from ragtile._functional.quantize import quantize
-from ragtile._functional.weights import Kept, operands_of
-from ragtile._ops.gemm import SINGLE
-from ragtile._ops.operand import from_quantized
+from ragtile._functional.grouped_linear import result_dtype
+from ragtile._functional.weights import Kept
+from ragtile._ops.gemm import SINGLE, GemmOptions
+from ragtile._ops.operand import Operand, encoding_of, from_block_fp8, from_frozen, from_plain
+from ragtile._ops.quantize import quantize
 from ragtile._ops.registry import exported
 from ragtile._tensor.checks import (
     FLOATS,
     are_concrete,
+    check_activation_format,
     check_device,
     check_first_derivative,
     check_like,
     check_no_tangent,
     check_sizes,
+    check_takes_activations,
     check_tensor,
+    in_forward_mode,
 )
 from ragtile._tensor.formats import BFLOAT16, FP8_1X128, row_format
 from ragtile._tensor.quantized import Quantized, check_quantized
@@ -35,12 +37,15 @@ def _at_most_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
-def rows_for(
-    matrix: Tensor, weight: Quantized, activation_format: str | None
-) -> Tensor | Quantized:
-    """`matrix` in the format that `weight` is multiplied by."""
-    format = row_format(weight.format, activation_format)
-    return matrix.bfloat16() if format == BFLOAT16 else quantize(_at_most_float32(matrix), format)
+def _product(
+    x: Tensor, rows_as: str, weight: Operand, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    if rows_as == BFLOAT16:
+        rows = from_plain(x.bfloat16())
+    else:
+        data, scales, _ = quantize(x, None, encoding_of(rows_as), False, False, None)
+        rows = from_block_fp8(rows_as, data, scales)
+    return SINGLE.returning(dtype, rows, weight, None, GemmOptions(bias))
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -49,18 +54,16 @@ class _FrozenLinear(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         bias_target: Tensor | None,
+        rows_as: str,
+        weight: Operand,
         bias: Tensor | None,
-        weight: Quantized,
-        activation_format: str | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        kept = operands_of(weight, x.requires_grad).kept
-        ctx.save_for_backward(*kept[:3])
-        ctx.kept, ctx.dtypes = (
-            kept[3:],
-            (x.dtype, None if bias_target is None else bias_target.dtype),
-        )
-        return gemm(rows_for(x, weight, activation_format), weight, bias=bias, out_dtype=dtype)
+        kept = Kept(*weight) if x.requires_grad else Kept()
+        ctx.save_for_backward(*kept.tensors())
+        ctx.kept, ctx.x_dtype = kept.settings(), x.dtype
+        ctx.bias_dtype = None if bias_target is None else bias_target.dtype
+        return _product(x, rows_as, weight, bias, dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -68,61 +71,63 @@ class _FrozenLinear(torch.autograd.Function):
         dx = dbias = None
         if ctx.needs_input_grad[0]:
             transposed = Kept(*ctx.saved_tensors, *ctx.kept).transposed()
-            rows = from_quantized(quantize(dy, FP8_1X128))
-            dx = SINGLE.returning(*rows, *transposed, None, dtype=ctx.dtypes[0])
+            dx = _product(dy, FP8_1X128, transposed, None, ctx.x_dtype)
         if ctx.needs_input_grad[1]:
-            dbias = dy.sum(0, dtype=torch.float32).to(ctx.dtypes[1])
+            dbias = dy.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
         return dx, dbias, None, None, None, None
 
 
-def check_layer(weight: Quantized, bias: Tensor | None) -> None:
+def check_layer(weight: Quantized, bias: Tensor | None, activation_format: str | None) -> None:
     check_quantized("weight", weight)
     check_sizes("weight", weight.shape, {"N": None, "K": None})
     if bias is not None:
         check_like("bias", bias, _ALL_FLOATS, {"N": weight.shape[0]}, weight.device)
+    check_activation_format(activation_format)
+    check_takes_activations("weight", weight.format, activation_format)
 
 
-def linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -> Tensor:
+def linear(
+    x: Tensor,
+    weight: Quantized,
+    bias: Tensor | None = None,
+    *,
+    activation_format: str | None = None,
+) -> Tensor:
     """`torch.nn.functional.linear` with a quantized weight. `x` and `bias` get gradients.
 
     Args:
-        x: `[..., K]`, of any float type. It is rounded to BF16 for microscaled weights, and
-            quantized to `fp8_1x128` for the others. The result has its dtype, or autocast's.
+        x: `[..., K]`, of any float type. It is quantized to `fp8_1x128` for weights in block FP8,
+            and rounded to BF16 for the others. The result has its dtype, or autocast's.
         weight: `[N, K]`, in any format.
         bias: `[N]`, added in FP32.
+        activation_format: as in `moe`.
     """
-    return linear_with(x, weight, bias, None)
+    check_layer(weight, bias, activation_format)
+    return run_checked_layer(x, weight, bias, activation_format)
 
 
-def linear_with(
+def run_checked_layer(
     x: Tensor, weight: Quantized, bias: Tensor | None, activation_format: str | None
 ) -> Tensor:
     check_tensor("x", x, _ALL_FLOATS)
-    check_no_tangent("x", x)
-    check_layer(weight, bias)
+    if in_forward_mode():
+        check_no_tangent("x", x)
+        check_no_tangent("bias", bias)
     n, k = weight.shape
     if x.dim() == 0 or x.shape[-1] != k:
         raise ValueError(f"x has shape {list(x.shape)}; it must be [..., K = {k}]")
     check_device("x", x.device, weight.device)
-    if bias is not None:
-        bias = _at_most_float32(bias)
-
     if are_concrete(*x.shape, n):
         _native.check_linear_sizes(math.prod(x.shape[:-1]), n, k)
-    matrix = x.flatten(0, -2) if x.dim() > 1 else x[None]
+
+    matrix = _at_most_float32(x.flatten(0, -2) if x.dim() > 1 else x[None])
+    bias = None if bias is None else _at_most_float32(bias)
     dtype = torch.float64 if x.dtype == torch.float64 else result_dtype(x)
     out_dtype = dtype if dtype in FLOATS else torch.float32
+    operands = row_format(weight.format, activation_format), from_frozen("weight", weight)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        check_frozen("weight", weight)
-        options = activation_format, out_dtype
-        result: Tensor = _FrozenLinear.apply(
-            _at_most_float32(matrix),
-            gradient_target(bias),
-            None if bias is None else bias.detach(),
-            weight,
-            *options,
-        )
+        values = None if bias is None else bias.detach()
+        result = _FrozenLinear.apply(matrix, gradient_target(bias), *operands, values, out_dtype)
     else:
-        rows = rows_for(matrix, weight, activation_format)
-        result = gemm(rows, weight, bias=bias, out_dtype=out_dtype)
+        result = _product(matrix, *operands, bias, out_dtype)
     return exported(result.to(dtype).view(*x.shape[:-1], n), x, bias)

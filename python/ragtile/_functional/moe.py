@@ -1,20 +1,23 @@
 """`moe`: chooses between the inference operator and the autograd node."""
 
+import torch
 from torch import Tensor
 
+from ragtile import _native
 from ragtile._functional.experts import (
+    IDS,
     Accumulators,
     Experts,
     checked_accumulators,
     checked_call,
+    checked_settings,
     dtype_for,
-    experts_of,
     wants_gradients,
 )
-from ragtile._functional.gating import checked_gating
 from ragtile._functional.moe_autograd import differentiable_moe
 from ragtile._functional.weights import Weights
-from ragtile._ops.moe import ROUTED
+from ragtile._ops import moe as operators
+from ragtile._ops.moe import ExpertOperands, Routing
 from ragtile._ops.operand import from_block_fp8, from_plain, from_quantized
 from ragtile._ops.registry import can_skip_dispatcher, exported
 from ragtile._tensor.checks import FLOATS
@@ -22,45 +25,65 @@ from ragtile._tensor.formats import FP8_1X128
 from ragtile._tensor.quantized import Quantized
 
 
-def _checked_by_cpp(
-    experts: Experts,
-    hidden: Tensor | Quantized,
-    ids: Tensor,
-    weights: Tensor,
-    expert_map: Tensor | None,
-    out: Tensor | None,
+def _direct_call(
+    experts: Experts, hidden: Tensor | Quantized, routing: Routing, out: Tensor | None
 ) -> Tensor | None:
     """Eager inference, with the least host time. None if C++ cannot take the call as it stands."""
-    gate_up, down, gate_up_bias, down_bias = experts[:4]
+    gate_up, down, (ids, weights, id_map) = experts.gate_up, experts.down, routing
     if not (isinstance(gate_up, Quantized) and isinstance(down, Quantized)):
         return None
-    if type(hidden) is Tensor:
+    if type(hidden) is Tensor and hidden.dtype in FLOATS:
         rows = from_plain(hidden)
     elif isinstance(hidden, Quantized) and hidden.format == FP8_1X128:
         rows = from_quantized(hidden)
     else:
         return None
-    first, second = from_quantized(gate_up), from_quantized(down)
+    operands = ExpertOperands(from_quantized(gate_up), from_quantized(down), experts.options())
     if not (
-        can_skip_dispatcher(
-            (*rows[:2], ids, weights, expert_map, out, gate_up_bias, down_bias, *first, *second)
-        )
-        and type(weights) is Tensor
-        and rows[0].dim() == 2
+        type(ids) is type(weights) is Tensor
+        and ids.dtype in IDS
         and weights.dtype in FLOATS
+        and (id_map is None or (type(id_map) is Tensor and id_map.dtype == torch.int32))
+        and rows.data.dim() == 2
         and (out is None or type(out) is Tensor)
+        and can_skip_dispatcher((rows, routing, out, operands))
     ):
         return None
     result = dtype_for(hidden) if out is None else out
-    try:
-        return ROUTED.without_dispatcher(
-            result, rows, first, second, experts.options(), ids, weights, expert_map
+    return operators.run_layer(_native.moe, result, rows, operands, *routing)
+
+
+def run_experts(
+    experts: Experts,
+    hidden: Tensor | Quantized,
+    routing: Routing,
+    out: Tensor | None,
+    accumulate_into: Accumulators | None,
+) -> Tensor:
+    if (
+        accumulate_into is None
+        and (tokens := _direct_call(experts, hidden, routing, out)) is not None
+    ):
+        return tokens
+    rows, routing = checked_call(experts, hidden, routing, out)
+    accumulators: Accumulators = None, None
+    if accumulate_into is not None:
+        accumulators = checked_accumulators(
+            accumulate_into, experts, hidden=rows, topk_weights=routing.weights
         )
-    except (TypeError, ValueError, RuntimeError, BufferError) as error:
-        failure = error
-    # Python's checks take longer than the call, so they run only to word its error.
-    checked_call(experts, hidden, ids, weights, expert_map, out)
-    raise failure
+    operand = from_plain(rows)
+    if isinstance(hidden, Quantized):
+        scales = hidden.scales.expand(*hidden.shape[:-1], -1).flatten(0, -2)
+        operand = from_block_fp8(FP8_1X128, rows, scales)
+    if out is not None:
+        operators.moe_into(out.flatten(0, -2), operand, experts.operands(), routing)
+        return out
+    if wants_gradients(experts, rows, routing.weights):
+        tokens = differentiable_moe(experts, rows, routing, dtype_for(hidden), accumulators)
+    else:
+        tokens = operators.moe(dtype_for(hidden), operand, experts.operands(), routing)
+    inputs = rows, routing.weights, *experts.plain_tensors().values()
+    return exported(tokens.view(hidden.shape), *inputs)
 
 
 def moe(
@@ -102,35 +125,17 @@ def moe(
         up_offset: added to up after the clamp.
         interleaved: gate and up rows alternate.
         max_sms: on a GPU, each GEMM uses at most this many multiprocessors.
-        activation_format: `fp8_1x128` multiplies MXFP4 weights by FP8 activations. By default, the
-            microscaled formats take BF16 activations, and all other weights take FP8.
+        activation_format: `fp8_1x128` multiplies MXFP4 weights by FP8 activations. By default,
+            plain weights and block FP8 take FP8 activations, and the other formats take BF16.
         gated: if False, `gate_up` is `[E, I, H]`, and an expert computes `down(activation(gate))`.
         expert_map: int32, with the expert that each id stands for, or -1 for none.
         out: where to write the result, in any float type. It may be `hidden`.
         accumulate_into: for each of `gate_up` and `down`, None or a contiguous FP32 tensor of its
             shape. The backward pass adds that weight's gradient to it, and leaves `grad` alone.
     """
-    gating = checked_gating(activation, clamp, up_offset, interleaved, gated)
-    experts = experts_of(
-        gate_up, down, (gate_up_bias, down_bias), gating, max_sms, activation_format
+    settings = checked_settings(
+        activation, clamp, up_offset, interleaved, max_sms, activation_format, gated
     )
-    call = experts, hidden, topk_ids, topk_weights, expert_map, out
-    if accumulate_into is None and (tokens := _checked_by_cpp(*call)) is not None:
-        return tokens
-    rows, ids, weights = checked_call(*call)
-    accumulators: Accumulators = None, None
-    if accumulate_into is not None:
-        accumulators = checked_accumulators(
-            accumulate_into, experts, hidden=rows, topk_weights=weights
-        )
-    dtype, inputs = dtype_for(hidden), (rows, weights, *experts.named_tensors().values())
-    if wants_gradients(experts, rows, weights):
-        tokens = differentiable_moe(experts, rows, ids, weights, expert_map, dtype, accumulators)
-        return exported(tokens.view(hidden.shape), *inputs)
-    operand = from_plain(rows)
-    if isinstance(hidden, Quantized):
-        scales = hidden.scales.expand(*hidden.shape[:-1], -1).flatten(0, -2)
-        operand = from_block_fp8(FP8_1X128, rows, scales)
-    result = dtype if out is None else out.flatten(0, -2)
-    tokens = ROUTED(result, *operand, *experts.arguments(), ids, weights, expert_map)
-    return exported(tokens.view(hidden.shape), *inputs) if out is None else out
+    experts = Experts(gate_up, down, gate_up_bias, down_bias, settings)
+    routing = Routing(topk_ids, topk_weights, expert_map)
+    return run_experts(experts, hidden, routing, out, accumulate_into)

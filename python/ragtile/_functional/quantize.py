@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ragtile._ops import quantize as operators
-from ragtile._ops.operand import encoding_of, from_quantized
+from ragtile._ops.operand import encoding_of, from_frozen
 from ragtile._tensor.checks import (
     FLOATS,
     check_device,
@@ -96,8 +96,4 @@ def dequantize(q: Quantized, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """The values of `q`, computed in FP32 and rounded once to `dtype`."""
     check_quantized("q", q)
     check_dtype("dtype", dtype, FLOATS)
-    check_no_gradient("q.data", q.data)
-    check_no_gradient("q.scales", q.scales)
-    check_no_gradient("q.global_scale", q.global_scale)
-    values: Tensor = operators.dequantize(*from_quantized(q), dtype)
-    return values
+    return operators.dequantize(from_frozen("q", q), dtype)

@@ -13,7 +13,7 @@ from ragtile._tensor.quantized import Quantized
 
 
 class Kept(NamedTuple):
-    """What a backward pass needs of a weight. The first three fields are to be saved."""
+    """What a backward pass needs of a weight: an operand, which may be absent."""
 
     data: Tensor | None = None
     scales: Tensor | None = None
@@ -21,17 +21,22 @@ class Kept(NamedTuple):
     encoding: int = 0
     is_transposed: bool = False
 
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """For `save_for_backward`. `Kept(*tensors, *settings)` is this again."""
+        return self.data, self.scales, self.global_scale
+
+    def settings(self) -> tuple[int, bool]:
+        return self.encoding, self.is_transposed
+
     def transposed(self) -> Operand:
         """The weight's transpose in fp8_128x128, for the gradient of its input."""
         assert self.data is not None
-        operand = self.data, self.scales, self.global_scale, self.encoding
+        operand = Operand(self.data, self.scales, self.global_scale, self.encoding)
         if self.is_transposed:
             return operand
         if self.scales is None:
-            return from_block_fp8(
-                FP8_128X128, *quantize_both_ways(self.data, None, None, FP8_128X128)[2:]
-            )
-        return from_block_fp8(FP8_128X128, *requantize_transposed(*operand))
+            return quantize_both_ways(self.data, None, None, FP8_128X128).transposed(FP8_128X128)
+        return from_block_fp8(FP8_128X128, *requantize_transposed(operand))
 
 
 class WeightOperands(NamedTuple):
@@ -69,10 +74,10 @@ def _of_plain(weight: Tensor, input_gradient: bool) -> WeightOperands:
     both = input_gradient and not (dist.is_available() and dist.is_initialized())
     copies = quantize_both_ways(weight.detach(), None, FP8_128X128, FP8_128X128 if both else None)
     if both:
-        kept = Kept(*from_block_fp8(FP8_128X128, *copies[2:]), True)
+        kept = Kept(*copies.transposed(FP8_128X128), True)
     else:
         kept = Kept(*from_plain(weight.detach())) if input_gradient else Kept()
-    return WeightOperands(weight, from_block_fp8(FP8_128X128, *copies[:2]), kept)
+    return WeightOperands(weight, copies.straight(FP8_128X128), kept)
 
 
 def operands_of(weights: Weights, input_gradient: bool = False) -> WeightOperands:

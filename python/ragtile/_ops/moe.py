@@ -1,124 +1,137 @@
 """The whole expert layer on quantized weights, as operators."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._ops.operand import (
-    Operand,
-    as_aligned_matrix,
-    encoding_of,
-    for_native,
-    schema,
-    with_aligned_data,
-)
-from ragtile._ops.registry import define
-from ragtile._tensor.formats import FP8_1X128
-
-# What the operators take for each `activation_format`.
-ACTIVATION_FORMATS = {None: 0, FP8_1X128: encoding_of(FP8_1X128)}
-
-OPTIONS = (
-    "Tensor? gate_up_bias, Tensor? down_bias, int activation, float clamp, float up_offset,"
-    " bool interleaved, bool gated, int max_sms, int activation_format"
-)
-_EXPERTS = f"{schema('hidden')}, {schema('gate_up')}, {schema('down')}, {OPTIONS}"
-_ROUTING = "Tensor ids, Tensor weights, Tensor? expert_map"
-
-# The tensor to write to, or the type of a new one.
-Result = Tensor | torch.dtype
+from ragtile._ops.operand import Operand, as_aligned_matrix, for_native, with_aligned_data
+from ragtile._ops.registry import operator
 
 
-def _empty(dtype: torch.dtype, hidden: Tensor, *_: Any) -> Tensor:
-    return torch.empty_like(hidden, dtype=dtype, memory_format=torch.contiguous_format)
+class LayerOptions(NamedTuple):
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    activation: int
+    clamp: float
+    up_offset: float
+    interleaved: bool
+    gated: bool
+    max_sms: int
+    activation_format: int
+
+
+class ExpertOperands(NamedTuple):
+    gate_up: Operand
+    down: Operand
+    options: LayerOptions
+
+    def weights_of_each(self) -> int:
+        return self.gate_up.matrix_size() + self.down.matrix_size()
+
+
+class Routing(NamedTuple):
+    ids: Tensor
+    weights: Tensor
+    expert_map: Tensor | None
+
+
+def _empty(dtype: torch.dtype, hidden: Operand, **_: object) -> Tensor:
+    return torch.empty_like(hidden.data, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def _readable(hidden: Operand) -> Operand:
     """C++ reads plain rows at any alignment, as long as they are evenly spaced."""
-    data, scales, *_ = hidden
-    if scales is None and (data.dim() == 2 or data.is_contiguous()):
+    if hidden.scales is None and (hidden.data.dim() == 2 or hidden.data.is_contiguous()):
         return hidden
     return as_aligned_matrix(hidden)
 
 
-class Layer:
-    """One form of the layer. The forms differ only in their last arguments, the routing."""
+def run_layer(
+    compute: Callable[..., Tensor],
+    result: Tensor | torch.dtype,
+    hidden: Operand,
+    experts: ExpertOperands,
+    *routing: Any,
+) -> Tensor:
+    """`result` is the tensor to write to, or the type of a new one."""
 
-    def __init__(self, name: str, routing: str, compute: Callable[..., Tensor]) -> None:
-        self._compute = compute
-        arguments = f"{_EXPERTS}, {routing}"
-        self._returning = define(
-            name, f"(ScalarType dtype, {arguments}) -> Tensor", self.run, _empty
-        )
-        self._writing = define(
-            f"{name}_into", f"(Tensor(a!) out, {arguments}) -> ()", self._run_into, lambda *_: None
-        )
+    def allocate(size: int) -> tuple[Tensor, Tensor]:
+        """C++ asks for the result and the workspace once it has checked the sizes."""
+        out = _empty(result, hidden) if isinstance(result, torch.dtype) else result
+        return out, out.new_empty(size, dtype=torch.uint8)
 
-    def __call__(self, result: Result, *arguments: Any) -> Tensor:
-        if isinstance(result, Tensor):
-            self._writing(result, *arguments)
-            return result
-        out: Tensor = self._returning(result, *arguments)
-        return out
-
-    def without_dispatcher(
-        self, result: Result, hidden: Operand, gate_up: Operand, down: Operand, *rest: Any
-    ) -> Tensor:
-        """For arguments that pass `can_skip_dispatcher`. The options are one tuple."""
-
-        def allocate(size: int) -> tuple[Tensor, Tensor]:
-            """C++ asks for the result and the workspace once it has checked the sizes."""
-            out = _empty(result, hidden[0]) if isinstance(result, torch.dtype) else result
-            return out, out.new_empty(size, dtype=torch.uint8)
-
-        gate_up, down = for_native(gate_up), for_native(down)
-        try:
-            out = self._compute(allocate, hidden, gate_up, down, *rest)
-        except _native.LayoutError:
-            aligned = _readable(hidden), with_aligned_data(gate_up), with_aligned_data(down)
-            out = self._compute(allocate, *aligned, *rest)
-        if out is result:
-            torch.autograd.graph.increment_version(out)
-        return out
-
-    def run(self, result: Result, *flat: Any) -> Tensor:
-        return self.without_dispatcher(
-            result, flat[:4], flat[4:8], flat[8:12], flat[12:21], *flat[21:]
-        )
-
-    def _run_into(self, out: Tensor, *flat: Any) -> None:
-        self.run(out, *flat)
+    gate_up, down = for_native(experts.gate_up), for_native(experts.down)
+    try:
+        out = compute(allocate, hidden, gate_up, down, experts.options, *routing)
+    except _native.LayoutError:
+        aligned = _readable(hidden), with_aligned_data(gate_up), with_aligned_data(down)
+        out = compute(allocate, *aligned, experts.options, *routing)
+    if out is result:
+        torch.autograd.graph.increment_version(out)
+    return out
 
 
-ROUTED = Layer("moe", _ROUTING, _native.moe)
-MASKED = Layer("masked_moe", "Tensor counts, bool zero_tail", _native.masked_moe)
+def _for_each_slot(experts: ExpertOperands, routing: Routing, **_: object) -> int:
+    return routing.ids.numel() * experts.weights_of_each()
 
 
-def empty_routing(like: Tensor, experts: int, slots: int) -> Tensor:
+def _for_each_row(hidden: Operand, experts: ExpertOperands, **_: object) -> int:
+    return math.prod(hidden.data.shape[:-1]) * experts.weights_of_each()
+
+
+@operator("moe", _empty, multiply_adds=_for_each_slot)
+def moe(dtype: torch.dtype, hidden: Operand, experts: ExpertOperands, routing: Routing) -> Tensor:
+    return run_layer(_native.moe, dtype, hidden, experts, *routing)
+
+
+@operator("moe_into", writes=["out"], multiply_adds=_for_each_slot)
+def moe_into(out: Tensor, hidden: Operand, experts: ExpertOperands, routing: Routing) -> None:
+    run_layer(_native.moe, out, hidden, experts, *routing)
+
+
+@operator("masked_moe", _empty, multiply_adds=_for_each_row)
+def masked_moe(
+    dtype: torch.dtype, hidden: Operand, experts: ExpertOperands, counts: Tensor, zero_tail: bool
+) -> Tensor:
+    return run_layer(_native.masked_moe, dtype, hidden, experts, counts, zero_tail)
+
+
+@operator("masked_moe_into", writes=["out"], multiply_adds=_for_each_row)
+def masked_moe_into(
+    out: Tensor, hidden: Operand, experts: ExpertOperands, counts: Tensor, zero_tail: bool
+) -> None:
+    run_layer(_native.masked_moe, out, hidden, experts, counts, zero_tail)
+
+
+def empty_sorted_slots(like: Tensor, experts: int, slots: int) -> Tensor:
     return like.new_empty(experts + 2 * slots, dtype=torch.int32)
 
 
-def empty_preactivations(gate_up: Tensor, slots: int) -> Tensor:
-    return gate_up.new_empty(slots, gate_up.shape[1], dtype=torch.bfloat16)
+def empty_preactivations(gate_up: Operand, slots: int) -> Tensor:
+    return gate_up.data.new_empty(slots, gate_up.data.shape[1], dtype=torch.bfloat16)
 
 
-def _empty_saved(*flat: Any) -> tuple[Tensor, Tensor]:
-    gate_up, slots = flat[4], flat[21].numel()
-    return empty_routing(gate_up, gate_up.shape[0], slots), empty_preactivations(gate_up, slots)
+def _empty_saved(experts: ExpertOperands, routing: Routing) -> tuple[Tensor, Tensor]:
+    count, slots = experts.gate_up.data.shape[0], routing.ids.numel()
+    sorted_slots = empty_sorted_slots(routing.ids, count, slots)
+    return sorted_slots, empty_preactivations(experts.gate_up, slots)
 
 
-def _run_saving(dtype: torch.dtype, *flat: Any) -> tuple[Tensor, Tensor, Tensor]:
-    saved = _empty_saved(*flat)
-    return ROUTED.run(dtype, *flat, saved), *saved
-
-
-# Returns the result, and the routing and the preactivations for a backward pass.
-moe_forward = define(
+@operator(
     "moe_forward",
-    f"(ScalarType dtype, {_EXPERTS}, {_ROUTING}) -> (Tensor, Tensor, Tensor)",
-    _run_saving,
-    lambda dtype, *flat: (_empty(dtype, *flat), *_empty_saved(*flat)),
+    lambda dtype, hidden, experts, routing: (
+        _empty(dtype, hidden),
+        *_empty_saved(experts, routing),
+    ),
+    multiply_adds=_for_each_slot,
 )
+def moe_forward(
+    dtype: torch.dtype, hidden: Operand, experts: ExpertOperands, routing: Routing
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Also returns the sorted slots and the preactivations, for a backward pass."""
+    saved = _empty_saved(experts, routing)
+    return run_layer(_native.moe, dtype, hidden, experts, *routing, saved), *saved

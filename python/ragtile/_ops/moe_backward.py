@@ -1,49 +1,67 @@
 """The expert layer's backward pass, as one operator that writes the gradients it is given."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._ops.moe import OPTIONS
-from ragtile._ops.operand import Operand, schema, with_aligned_data
-from ragtile._ops.registry import define
-
-GRADIENTS = ("hidden", "weights", "gate_up", "down", "gate_up_bias", "down_bias")
-ABSENT = None, None, None, 0  # in place of an operand that no gradient needs
+from ragtile._ops.moe import LayerOptions
+from ragtile._ops.operand import Operand, with_aligned_data
+from ragtile._ops.registry import operator
 
 
-def _transposed(operand: Operand) -> Operand | None:
-    # A hook that offloads saved tensors gives them back without their row stride.
-    return None if operand[0] is None else with_aligned_data(operand)
+class Gradients(NamedTuple):
+    """The fields of ragtile_moe_gradients. Those that are None are not computed."""
+
+    hidden: Tensor | None
+    weights: Tensor | None
+    gate_up: Tensor | None
+    down: Tensor | None
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    accumulate_gate_up: bool
+    accumulate_down: bool
 
 
-def _run(*flat: Any) -> None:
-    gradients, dy, hidden, options = flat[:8], flat[8], flat[9:13], flat[21:30]
-    weights, routing, preactivations = flat[30:]
+def _multiply_adds(
+    gradients: Gradients,
+    dy: Tensor,
+    down_transposed: Operand | None,
+    options: LayerOptions,
+    preactivations: Tensor,
+    **_: object,
+) -> int:
+    first = preactivations.numel() * dy.shape[1]
+    second = first // 2 if options.gated else first
+    firsts = sum(each is not None for each in (gradients.hidden, gradients.gate_up))
+    seconds = sum(each is not None for each in (gradients.down, down_transposed))
+    return first * firsts + second * seconds
+
+
+@operator("moe_backward", writes=["gradients"], multiply_adds=_multiply_adds)
+def moe_backward(
+    gradients: Gradients,
+    dy: Tensor,
+    hidden: Operand | None,
+    gate_up_transposed: Operand | None,
+    down_transposed: Operand | None,
+    options: LayerOptions,
+    weights: Tensor,
+    sorted_slots: Tensor,
+    preactivations: Tensor,
+) -> None:
+    """An operand that no gradient needs is None."""
     _native.moe_backward(
         lambda size: dy.new_empty(size, dtype=torch.uint8),
         gradients,
         dy,
-        None if hidden[0] is None else hidden,
-        _transposed(flat[13:17]),
-        _transposed(flat[17:21]),
+        hidden,
+        # A hook that offloads saved tensors gives them back without their row stride.
+        gate_up_transposed and with_aligned_data(gate_up_transposed),
+        down_transposed and with_aligned_data(down_transposed),
         options,
         weights,
-        (routing, preactivations),
+        (sorted_slots, preactivations),
     )
-    written: list[Tensor] = [gradient for gradient in gradients[:6] if gradient is not None]
-    torch.autograd.graph.increment_version(written)
-
-
-_OUTPUTS = (f"Tensor({alias}!)? d_{name}" for alias, name in zip("abcdef", GRADIENTS, strict=True))
-_OPERANDS = (schema(name, optional=True) for name in ("hidden", "gate_up", "down"))
-moe_backward = define(
-    "moe_backward",
-    f"({', '.join(_OUTPUTS)}, bool accumulate_gate_up, bool accumulate_down, Tensor dy,"
-    f" {', '.join(_OPERANDS)}, {OPTIONS}, Tensor weights, Tensor routing, Tensor preactivations)"
-    " -> ()",
-    _run,
-    lambda *_: None,
-)
+    torch.autograd.graph.increment_version([t for t in gradients if isinstance(t, Tensor)])

@@ -1,15 +1,13 @@
-"""The one form in which a quantized tensor passes into an operator, and from there into C++.
-
-It is four arguments: data, scales, global scale and encoding. The encoding is one integer, because
-each argument costs host time. Plain BF16 rows are an operand with no scales.
-"""
+"""The one form in which a quantized tensor passes into an operator, and from there into C++."""
 
 import itertools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 import ragtile._native as _native
+from ragtile._native import INTEGER_PARTS, UNUSED_COLUMN
+from ragtile._tensor.checks import check_no_gradient
 from ragtile._tensor.formats import (
     BFLOAT16,
     FORMATS,
@@ -20,11 +18,28 @@ from ragtile._tensor.formats import (
     is_per_row,
     with_aligned_rows,
 )
+from ragtile._tensor.holder import Held
+from ragtile._tensor.quantized import Quantized
 
-if TYPE_CHECKING:
-    from ragtile._tensor.quantized import Quantized
 
-Operand = tuple[Tensor, Tensor | None, Tensor | None, int]
+class Operand(NamedTuple):
+    """The parts of a `Quantized`. Plain BF16 rows are an operand with no scales.
+
+    All else is in one integer, because each argument of an operator costs host time.
+    """
+
+    data: Tensor
+    scales: Tensor | None
+    global_scale: Tensor | None
+    encoding: int
+
+    def logical_shape(self) -> tuple[int, ...]:
+        per_byte, unused = layout_of(self.encoding).format.per_byte, self.encoding // UNUSED_COLUMN
+        return *self.data.shape[:-1], self.data.shape[-1] * per_byte - unused
+
+    def matrix_size(self) -> int:
+        *_, rows, columns = self.logical_shape()
+        return rows * columns
 
 
 class Layout(NamedTuple):
@@ -32,68 +47,71 @@ class Layout(NamedTuple):
 
     format: Format
     swizzled: bool
-    odd: bool  # each row ends in half a byte
 
 
-_CHOICES = list(itertools.product(FORMATS, SCALE_LAYOUTS, NIBBLE_ORDERS, (False, True)))
 _ENCODINGS = {
-    (name, scales, nibbles, odd): _native.encoding(
-        name, scales == "swizzled", nibbles == "high_first", odd
-    )
-    for name, scales, nibbles, odd in _CHOICES
+    (name, scales, nibbles): _native.encoding(name, scales == "swizzled", nibbles == "high_first")
+    for name, scales, nibbles in itertools.product(FORMATS, SCALE_LAYOUTS, NIBBLE_ORDERS)
 }
-LAYOUTS = {
-    encoding: Layout(FORMATS[name], scales == "swizzled", odd)
-    for (name, scales, _, odd), encoding in _ENCODINGS.items()
+_LAYOUTS = {
+    encoding + integers: Layout(FORMATS[name], scales == "swizzled")
+    for (name, scales, _), encoding in _ENCODINGS.items()
+    for integers in (0, INTEGER_PARTS)
 }
-_SWIZZLED = frozenset(encoding for encoding, layout in LAYOUTS.items() if layout.swizzled)
-_PLAIN = _native.encoding(BFLOAT16, False, False, False)
+_SWIZZLED = frozenset(encoding for encoding, layout in _LAYOUTS.items() if layout.swizzled)
+_PLAIN = _native.encoding(BFLOAT16, False, False)
 
 
-def schema(name: str, optional: bool = False) -> str:
-    data = f"Tensor? {name}" if optional else f"Tensor {name}"
-    return f"{data}, Tensor? {name}_scales, Tensor? {name}_global_scale, int {name}_encoding"
+def layout_of(encoding: int) -> Layout:
+    return _LAYOUTS[encoding % UNUSED_COLUMN]
 
 
 def encoding_of(
     format: str, scale_layout: str = "row_major", nibble_order: str = "low_first", columns: int = 0
 ) -> int:
+    encoding = _ENCODINGS[format, scale_layout, nibble_order]
     # Only FP4 looks at `columns`, so a compiled graph of another format has no guard on it.
-    if FORMATS[format].per_byte == 2 and columns % 2:
-        return _ENCODINGS[format, scale_layout, nibble_order, True]
-    return _ENCODINGS[format, scale_layout, nibble_order, False]
+    return encoding + UNUSED_COLUMN if FORMATS[format].per_byte == 2 and columns % 2 else encoding
 
 
-def logical_shape(data: Tensor, encoding: int) -> tuple[int, ...]:
-    format, _, odd = LAYOUTS[encoding]
-    return *data.shape[:-1], data.shape[-1] * format.per_byte - int(odd)
-
-
-def from_quantized(q: "Quantized") -> Operand:
+def from_quantized(q: Quantized) -> Operand:
+    if isinstance(q, Held):
+        encoding = _ENCODINGS[q.format, q.scale_layout, q.nibble_order] + INTEGER_PARTS
+        return Operand(*q.integers, encoding + q.unused_columns * UNUSED_COLUMN)
     encoding = encoding_of(q.format, q.scale_layout, q.nibble_order, q.shape[-1])
-    return q.data, q.scales, q.global_scale, encoding
+    return Operand(q.data, q.scales, q.global_scale, encoding)
+
+
+def from_frozen(name: str, q: Quantized) -> Operand:
+    """Refuses a part that requires a gradient, since no operator gives it one."""
+    data, scales, global_scale, _ = operand = from_quantized(q)
+    for part in (data, scales, global_scale):
+        if part is not None and part.requires_grad:
+            for key, each in q._parts().items():
+                check_no_gradient(f"{name}.{key}", each)
+    return operand
 
 
 def from_block_fp8(format: str, data: Tensor, scales: Tensor) -> Operand:
-    return data, scales, None, encoding_of(format)
+    return Operand(data, scales, None, _ENCODINGS[format, "row_major", "low_first"])
 
 
 def from_plain(rows: Tensor) -> Operand:
-    return rows, None, None, _PLAIN
+    return Operand(rows, None, None, _PLAIN)
 
 
 def for_native(operand: Operand) -> Operand:
     """C++ takes swizzled scales only if contiguous, and a scale for each matrix as a vector."""
     data, scales, global_scale, encoding = operand
     if global_scale is not None and global_scale.dim() > 1 and not is_per_row(global_scale, data):
-        global_scale = global_scale.flatten()
-    if encoding in _SWIZZLED and scales is not None:
-        scales = scales.contiguous()
-    return data, scales, global_scale, encoding
+        operand = operand._replace(global_scale=global_scale.flatten())
+    if encoding % UNUSED_COLUMN in _SWIZZLED and scales is not None:
+        operand = operand._replace(scales=scales.contiguous())
+    return operand
 
 
 def with_aligned_data(operand: Operand) -> Operand:
-    return with_aligned_rows(operand[0]), *operand[1:]
+    return Operand(with_aligned_rows(operand.data), *operand[1:])
 
 
 def _has_even_rows(tensor: Tensor) -> bool:
@@ -102,9 +120,9 @@ def _has_even_rows(tensor: Tensor) -> bool:
 
 def as_aligned_matrix(a: Operand) -> Operand:
     """A masked product reads all groups' rows as one matrix, so they must be evenly spaced."""
-    data, scales, global_scale, encoding = a
+    data, scales = a.data, a.scales
     data = with_aligned_rows(data) if _has_even_rows(data) else aligned_copy(data, data.device)
     if scales is not None:
         scales = scales.expand(*data.shape[:-1], -1)  # A matrix's rows may share one scale.
         scales = scales if _has_even_rows(scales) else scales.contiguous()
-    return data, scales, global_scale, encoding
+    return a._replace(data=data, scales=scales)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._ops.operand import LAYOUTS, Operand, for_native, logical_shape, schema
-from ragtile._ops.registry import define
+from ragtile._ops.operand import Operand, for_native, layout_of
+from ragtile._ops.registry import operator
 from ragtile._tensor.formats import empty_aligned
 
 
@@ -21,17 +21,20 @@ def _as_stack(tensor: Tensor) -> Tensor:
 
 
 def _stacked(operand: Operand) -> Operand:
-    data, scales, global_scale, encoding = for_native(operand)
+    data, scales, global_scale, encoding = operand = for_native(operand)
+    if 2 <= data.dim() <= 3:
+        return operand
     if global_scale is not None and global_scale.dim() > 3:
         global_scale = _as_stack(global_scale)
-    return _as_stack(data), None if scales is None else _as_stack(scales), global_scale, encoding
+    scales = None if scales is None else _as_stack(scales)
+    return Operand(_as_stack(data), scales, global_scale, encoding)
 
 
 def _empty_quantized(
-    x: Tensor, global_scale: Tensor | None, encoding: int, *_options: object
+    x: Tensor, global_scale: Tensor | None, encoding: int, **_: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The last result is the global scale if it has to be found, and otherwise has no elements."""
-    format, swizzled, _ = LAYOUTS[encoding]
+    format, swizzled = layout_of(encoding)
     find = format.has_global_scale and global_scale is None
     return (
         empty_aligned(format.data_shape(x.shape), format.data_dtype, x.device),
@@ -48,18 +51,19 @@ def _checked_importance(importance: Tensor) -> Tensor:
     return rows
 
 
-def _run_quantize(
+@operator("quantize", _empty_quantized)
+def quantize(
     x: Tensor,
     global_scale: Tensor | None,
     encoding: int,
     pow2_scales: bool,
-    search: bool = False,
-    importance: Tensor | None = None,
+    search: bool,
+    importance: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     _native.check_limits("x", x.shape)
     data, scales, found = _empty_quantized(x, global_scale, encoding)
-    find = LAYOUTS[encoding].format.has_global_scale and global_scale is None
-    out = _stacked((data, scales, found if find else global_scale, encoding))
+    find = global_scale is None and layout_of(encoding).format.has_global_scale
+    out = _stacked(Operand(data, scales, found if find else global_scale, encoding))
     if importance is not None:
         importance = _checked_importance(importance)
     _native.quantize(out, _as_stack(x), pow2_scales, find, False, search, importance)
@@ -68,36 +72,17 @@ def _run_quantize(
 
 def quantize_into(out: Operand, x: Tensor, zero_extend: bool) -> None:
     """With `zero_extend`, `out` may have more rows and columns than the matrix `x`."""
-    data, scales, global_scale, encoding = for_native(out)
+    out = for_native(out)
     # C++ cannot see the negative bit, and no dispatcher resolves it on this path.
-    global_scale = None if global_scale is None else global_scale.resolve_neg()
-    out = data, scales, global_scale, encoding
+    if out.global_scale is not None and out.global_scale.is_neg():
+        out = out._replace(global_scale=out.global_scale.resolve_neg())
     _native.quantize(out, x.resolve_neg(), False, False, zero_extend)
 
 
-def _fake_dequantize(
-    data: Tensor, scales: Tensor, global_scale: Tensor | None, encoding: int, dtype: torch.dtype
-) -> Tensor:
-    return data.new_empty(logical_shape(data, encoding), dtype=dtype)
-
-
-def _run_dequantize(
-    data: Tensor, scales: Tensor, global_scale: Tensor | None, encoding: int, dtype: torch.dtype
-) -> Tensor:
-    shape = logical_shape(data, encoding)
+@operator("dequantize", lambda q, dtype: q.data.new_empty(q.logical_shape(), dtype=dtype))
+def dequantize(q: Operand, dtype: torch.dtype) -> Tensor:
+    shape = q.logical_shape()
     _native.check_limits("q", shape)
-    out = data.new_empty(shape, dtype=dtype)
-    _native.dequantize(_as_stack(out), _stacked((data, scales, global_scale, encoding)))
+    out = q.data.new_empty(shape, dtype=dtype)
+    _native.dequantize(_as_stack(out), _stacked(q))
     return out
-
-
-quantize = define(
-    "quantize",
-    "(Tensor x, Tensor? global_scale, int encoding, bool pow2_scales, bool search=False, "
-    "Tensor? importance=None) -> (Tensor, Tensor, Tensor)",
-    _run_quantize,
-    _empty_quantized,
-)
-dequantize = define(
-    "dequantize", f"({schema('q')}, ScalarType dtype) -> Tensor", _run_dequantize, _fake_dequantize
-)

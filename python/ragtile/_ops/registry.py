@@ -1,23 +1,26 @@
 """Registers functions as PyTorch operators."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import register_flop_formula
 
+from ragtile import _native
+from ragtile._ops.schema import gathered, parameters_of, schema_of, spread
 from ragtile._tensor.checks import in_forward_mode
 
 # An operator defined this way costs a fraction of the host time of torch.library.custom_op.
 _LIBRARY = torch.library.Library("ragtile", "DEF")
 
-_SCALARS = frozenset({type(None), bool, int, float, torch.dtype})
-_PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def can_skip_dispatcher(arguments: Iterable[Any]) -> bool:
+def can_skip_dispatcher(arguments: tuple[Any, ...]) -> bool:
     """Whether PyTorch's dispatcher would only pass these on, at a cost of several microseconds."""
-    if (
+    return not (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
@@ -25,67 +28,73 @@ def can_skip_dispatcher(arguments: Iterable[Any]) -> bool:
         or torch._C._is_tracing()
         or torch._C._autograd._profiler_enabled()
         or in_forward_mode()
-    ):
-        return False
-    wants_gradients = torch.is_grad_enabled()
-    for item in arguments:
-        kind = type(item)
-        if kind in _SCALARS:
-            continue
-        if kind not in _PLAIN_TENSORS or (wants_gradients and item.requires_grad):
-            return False
-        # The memory of these does not hold their values.
-        if item.is_meta or item.is_neg() or item._is_zerotensor():
-            return False
-    return True
+    ) and _native.are_plain(arguments, torch.is_grad_enabled())
 
 
-def define(
-    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Registers `ragtile::name`, and returns a function that calls it.
+def operator(
+    name: str,
+    fake: Callable[..., Any] = lambda **_: None,
+    *,
+    writes: Collection[str] = (),
+    multiply_adds: Callable[..., int] | None = None,
+) -> Callable[[_Function], _Function]:
+    """Registers a function as `ragtile::name`. It is then called with all arguments, in order.
 
-    `fake` returns what `run` does, without its values. Only positional arguments may be tensors.
+    Args:
+        fake: returns what the function does, without its values. It gets the arguments by name.
+        writes: the arguments that the function changes.
+        multiply_adds: what `FlopCounterMode` counts, also from the arguments by name. Only the
+            device knows how many rows belong to a group, so every row counts, and every slot.
     """
 
-    def checked_fake(*arguments: Any, **options: Any) -> Any:
-        # A single meta tensor sends the call here, and real inputs would get an unwritten result.
-        devices = {str(item.device) for item in arguments if isinstance(item, torch.Tensor)}
-        if len(devices) > 1:
-            raise ValueError(f"the tensors are on {sorted(devices)}; all must be on one device")
-        return fake(*arguments, **options)
+    def define(run: _Function) -> _Function:
+        parameters = parameters_of(run)
 
-    _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ragtile::{name}", checked_fake, lib=_LIBRARY)
-    operator = getattr(torch.ops.ragtile, name).default
+        def by_name(flat: Iterable[Any]) -> dict[str, Any]:
+            values = gathered(parameters, iter(flat))
+            return {each.name: value for each, value in zip(parameters, values, strict=True)}
 
-    def call(*arguments: Any, **options: Any) -> Any:
-        if can_skip_dispatcher(arguments):
-            return run(*arguments, **options)
-        result = operator(*arguments, **options)
-        if torch.compiler.is_exporting():
-            return tree_map_only(torch.Tensor, lambda each: exported(each, *arguments), result)
-        return result
+        def checked_fake(*flat: Any) -> Any:
+            # One meta tensor sends the call here, and real inputs would get an unwritten result.
+            devices = {str(item.device) for item in flat if isinstance(item, Tensor)}
+            if len(devices) > 1:
+                raise ValueError(f"the tensors are on {sorted(devices)}; all must be on one device")
+            return fake(**by_name(flat))
 
-    return call
+        def run_flat(*flat: Any) -> Any:
+            return run(*gathered(parameters, iter(flat)))
+
+        _LIBRARY.define(name + schema_of(run, writes), tags=[torch.Tag.pt2_compliant_tag])
+        _LIBRARY.impl(name, run_flat, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"ragtile::{name}", checked_fake, lib=_LIBRARY)
+        registered = getattr(torch.ops.ragtile, name)
+        if multiply_adds is not None:
+            register_flop_formula(registered, get_raw=True)(
+                lambda *flat, **_: 2 * multiply_adds(**by_name(flat))
+            )
+        dispatch = registered.default
+
+        def call(*arguments: Any) -> Any:
+            if can_skip_dispatcher(arguments):
+                return run(*arguments)
+            flat = spread(parameters, arguments)
+            result = dispatch(*flat)
+            if torch.compiler.is_exporting():
+                return tree_map_only(Tensor, lambda each: exported(each, *flat), result)
+            return result
+
+        return cast(_Function, call)
+
+    return define
 
 
-def define_filling(
-    name: str, schema: str, empty: Callable[..., Any], fill: Callable[..., None]
-) -> Callable[..., Any]:
-    """For an operator that is `fill(empty(*arguments), *arguments)`."""
-
-    def run(*arguments: Any) -> Any:
-        out = empty(*arguments)
-        fill(out, *arguments)
-        return out
-
-    return define(name, schema, run, empty)
+def _empty_as(result: Tensor, **_: object) -> Tensor:
+    return result.new_empty_strided(result.shape, result.stride())
 
 
-def _empty_as(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+@operator("without_gradient", _empty_as)
+def _without_gradient(result: Tensor, inputs: list[Tensor]) -> Tensor:
+    return _empty_as(result).copy_(result)
 
 
 def _refuse_backward(*_: Any) -> None:
@@ -95,19 +104,13 @@ def _refuse_backward(*_: Any) -> None:
     )
 
 
-define(
-    "without_gradient",
-    "(Tensor result, Tensor[] inputs) -> Tensor",
-    lambda result, _: _empty_as(result).copy_(result),
-    lambda result, _: _empty_as(result),
-)
 torch.library.register_autograd("ragtile::without_gradient", _refuse_backward, lib=_LIBRARY)
 
 
-def exported(result: torch.Tensor, *inputs: object) -> torch.Tensor:
+def exported(result: Tensor, *inputs: object) -> Tensor:
     """An exported program keeps no autograd node of ours, so its backward pass must raise."""
     if not (torch.compiler.is_exporting() and result.is_floating_point()):
         return result
-    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
-    tied: torch.Tensor = torch.ops.ragtile.without_gradient(result, tensors)
+    tensors = [each for each in inputs if isinstance(each, Tensor)]
+    tied: Tensor = torch.ops.ragtile.without_gradient(result, tensors)
     return tied

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._ops.moe import empty_routing
+from ragtile._ops.moe import empty_sorted_slots
 from ragtile._ops.operand import Operand
 
 
@@ -27,7 +27,7 @@ def sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 def merge_runs(counts: Tensor, rows: int) -> Tensor:
     """The routing of rows that came from each rank in order of expert. `counts` is `[ranks, E]`."""
-    routing = empty_routing(counts, counts.shape[1], rows)
+    routing = empty_sorted_slots(counts, counts.shape[1], rows)
     _native.merge_runs(routing, counts)
     return routing
 

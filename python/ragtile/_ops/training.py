@@ -1,7 +1,7 @@
 """The operators that `grouped_linear` needs besides the grouped GEMM."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,23 +9,15 @@ from torch import Tensor
 from ragtile import _native
 from ragtile._native import BLOCK_K, GROUP_ALIGNMENT
 from ragtile._ops.operand import (
-    LAYOUTS,
     Operand,
     encoding_of,
     for_native,
     from_block_fp8,
-    logical_shape,
-    schema,
+    layout_of,
     with_aligned_data,
 )
-from ragtile._ops.registry import define, define_filling
-from ragtile._tensor.formats import (
-    FP8_1X128,
-    FP8_128X128,
-    Format,
-    empty_aligned,
-    round_up,
-)
+from ragtile._ops.registry import operator
+from ragtile._tensor.formats import FP8_128X128, Format, empty_aligned, round_up
 
 
 class BothWays(NamedTuple):
@@ -35,6 +27,12 @@ class BothWays(NamedTuple):
     scales: Tensor
     transposed_data: Tensor
     transposed_scales: Tensor
+
+    def straight(self, format: str) -> Operand:
+        return from_block_fp8(format, self.data, self.scales)
+
+    def transposed(self, format: str) -> Operand:
+        return from_block_fp8(format, self.transposed_data, self.transposed_scales)
 
 
 def _empty_scales(x: Tensor, shape: Sequence[int], format: Format) -> Tensor:
@@ -47,7 +45,7 @@ def _empty_scales(x: Tensor, shape: Sequence[int], format: Format) -> Tensor:
 def _empty_copy(x: Tensor, shape: tuple[int, ...], encoding: int | None) -> tuple[Tensor, Tensor]:
     if encoding is None:
         return x.new_empty(0, dtype=torch.float8_e4m3fn), x.new_empty(0, dtype=torch.float32)
-    format = LAYOUTS[encoding].format
+    format = layout_of(encoding).format
     return (
         empty_aligned(shape, format.data_dtype, x.device),
         _empty_scales(x, format.scale_shape(shape, False), format),
@@ -72,7 +70,7 @@ def _empty_both_ways(
     if offs is None or transposed_encoding is None:
         transposed = _empty_copy(x, tuple(x.mT.shape), transposed_encoding)
     else:
-        transposed = _empty_k_grouped(x, offs.shape[0], LAYOUTS[transposed_encoding].format)
+        transposed = _empty_k_grouped(x, offs.shape[0], layout_of(transposed_encoding).format)
     return *_empty_copy(x, tuple(x.shape), encoding), *transposed
 
 
@@ -84,13 +82,14 @@ def _fill_both_ways(
     transposed_encoding: int | None,
 ) -> None:
     def operand(data: Tensor, scales: Tensor, encoding: int | None) -> Operand | None:
-        return None if encoding is None else (data, scales, None, encoding)
+        return None if encoding is None else Operand(data, scales, None, encoding)
 
     straight = operand(out[0], out[1], encoding)
     _native.quantize_both_ways(straight, operand(out[2], out[3], transposed_encoding), x, offs)
 
 
-def _run_both_ways(
+@operator("quantize_both_ways", _empty_both_ways)
+def _both_ways(
     x: Tensor, offs: Tensor | None, encoding: int | None, transposed_encoding: int | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if offs is None:
@@ -100,15 +99,6 @@ def _run_both_ways(
     out = _empty_both_ways(x, offs, encoding, transposed_encoding)
     _fill_both_ways(out, x, offs, encoding, transposed_encoding)
     return out
-
-
-_both_ways = define(
-    "quantize_both_ways",
-    "(Tensor x, Tensor? offs, int? encoding, int? transposed_encoding)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    _run_both_ways,
-    _empty_both_ways,
-)
 
 
 def _encoding(format: str | None) -> int | None:
@@ -135,48 +125,54 @@ def quantize_both_ways_into(
     _fill_both_ways(out, x, offs, _encoding(format), _encoding(transposed_format))
 
 
-def _empty_transposed(
-    data: Tensor, scales: Tensor, global_scale: Tensor | None, encoding: int
-) -> tuple[Tensor, Tensor]:
-    *stack, rows, columns = logical_shape(data, encoding)
-    return _empty_copy(data, (*stack, columns, rows), encoding_of(FP8_128X128))
+def _empty_transposed(weights: Operand) -> tuple[Tensor, Tensor]:
+    *stack, rows, columns = weights.logical_shape()
+    return _empty_copy(weights.data, (*stack, columns, rows), encoding_of(FP8_128X128))
 
 
-def _run_requantize(*weights: Any) -> tuple[Tensor, Tensor]:
-    out = _empty_transposed(*weights)
+@operator("requantize_transposed", _empty_transposed)
+def requantize_transposed(weights: Operand) -> tuple[Tensor, Tensor]:
+    out = _empty_transposed(weights)
     _native.requantize_transposed(from_block_fp8(FP8_128X128, *out), for_native(weights))
     return out
 
 
-requantize_transposed = define(
-    "requantize_transposed",
-    f"({schema('weights')}) -> (Tensor, Tensor)",
-    _run_requantize,
-    _empty_transposed,
-)
+def _empty_weight_gradient(
+    dtype: torch.dtype, dy: Operand, x: Operand, offs: Tensor, **_: object
+) -> Tensor:
+    return offs.new_empty(offs.shape[0], dy.data.shape[0], x.data.shape[0], dtype=dtype)
 
 
-def gemm_operands(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> tuple[object, ...]:
-    """All three products of training multiply the same pair of formats."""
-    return *from_block_fp8(FP8_1X128, a, a_scales), *from_block_fp8(FP8_128X128, b, b_scales)
+def _multiply_adds(dy: Operand, x: Operand, offs: Tensor, **_: object) -> int:
+    columns, padded_rows = x.data.shape
+    return dy.data.shape[0] * columns * (padded_rows - GROUP_ALIGNMENT * offs.shape[0])
 
 
-def _empty_weight_gradient(dtype: torch.dtype, *arguments: Any) -> Tensor:
-    dy: Tensor = arguments[0]
-    x, offs = arguments[4], arguments[8]
-    return dy.new_empty(offs.shape[0], dy.shape[0], x.shape[0], dtype=dtype)
-
-
-def _fill_weight_gradient(out: Tensor, arguments: Any, accumulate: bool) -> None:
+@operator("weight_gradient", _empty_weight_gradient, multiply_adds=_multiply_adds)
+def weight_gradient(
+    dtype: torch.dtype, dy: Operand, x: Operand, offs: Tensor, max_sms: int
+) -> Tensor:
+    out = _empty_weight_gradient(dtype, dy, x, offs)
     # A hook that offloads saved tensors gives them back without their row stride.
-    dy, x = with_aligned_data(arguments[:4]), with_aligned_data(arguments[4:8])
-    offs, max_sms = arguments[8:]
-    _native.weight_gradient(out, dy, x, offs, accumulate, max_sms)
+    _native.weight_gradient(out, with_aligned_data(dy), with_aligned_data(x), offs, False, max_sms)
+    return out
 
 
-def _add_weight_gradient(out: Tensor, *arguments: Any) -> None:
-    _fill_weight_gradient(out, arguments, accumulate=True)
+@operator("add_weight_gradient", writes=["out"], multiply_adds=_multiply_adds)
+def add_weight_gradient(out: Tensor, dy: Operand, x: Operand, offs: Tensor, max_sms: int) -> None:
+    _native.weight_gradient(out, with_aligned_data(dy), with_aligned_data(x), offs, True, max_sms)
     torch.autograd.graph.increment_version(out)
+
+
+def _empty_bias_gradient(dy: Tensor, offs: Tensor) -> Tensor:
+    return dy.new_empty(offs.shape[0], dy.shape[1], dtype=torch.float32)
+
+
+@operator("bias_gradient", _empty_bias_gradient)
+def bias_gradient(dy: Tensor, offs: Tensor) -> Tensor:
+    out = _empty_bias_gradient(dy, offs)
+    _native.bias_gradient(out, dy, offs)
+    return out
 
 
 def check_apart(name: str, accumulator: Tensor, others: Mapping[str, Tensor | None]) -> None:
@@ -189,38 +185,14 @@ def check_apart(name: str, accumulator: Tensor, others: Mapping[str, Tensor | No
             _native.check_no_overlap(name, accumulator, other, tensor)
 
 
-def _check_no_overlap(
-    out: Tensor, offs: Tensor, accumulator: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None
-) -> None:
+@operator("check_no_overlap", lambda offs, **_: offs.new_empty(offs.shape))
+def check_no_overlap(
+    offs: Tensor, accumulator: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Addresses are known only when an operator runs.
+
+    It returns a copy of `offs` for the GEMM, because a compiler drops an operator with no result.
+    """
     inputs = {"x": x, "weight": weight, "offs": offs, "bias": bias}
     check_apart("accumulate_into", accumulator, inputs)
-    out.copy_(offs)
-
-
-_WGRAD_ARGUMENTS = f"{schema('dy')}, {schema('x')}, Tensor offs, int max_sms"
-weight_gradient = define_filling(
-    "weight_gradient",
-    f"(ScalarType dtype, {_WGRAD_ARGUMENTS}) -> Tensor",
-    _empty_weight_gradient,
-    lambda out, _, *arguments: _fill_weight_gradient(out, arguments, accumulate=False),
-)
-add_weight_gradient = define(
-    "add_weight_gradient",
-    f"(Tensor(a!) out, {_WGRAD_ARGUMENTS}) -> ()",
-    _add_weight_gradient,
-    lambda *_: None,
-)
-bias_gradient = define_filling(
-    "bias_gradient",
-    "(Tensor dy, Tensor offs) -> Tensor",
-    lambda dy, offs: dy.new_empty(offs.shape[0], dy.shape[1], dtype=torch.float32),
-    _native.bias_gradient,
-)
-# Addresses are known only when an operator runs. It returns a copy of `offs` for the GEMM to use,
-# because a compiler would drop an operator that has no result.
-check_no_overlap = define_filling(
-    "check_no_overlap",
-    "(Tensor offs, Tensor accumulator, Tensor x, Tensor weight, Tensor? bias) -> Tensor",
-    lambda offs, *_: offs.new_empty(offs.shape),
-    _check_no_overlap,
-)
+    return offs.clone(memory_format=torch.contiguous_format)

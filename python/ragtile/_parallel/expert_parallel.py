@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ragtile import _native
 from ragtile._functional.experts import Experts, checked_call, wants_gradients
 from ragtile._functional.grouped_linear import result_dtype
-from ragtile._functional.moe_autograd import Training, run_backward, saveable
-from ragtile._ops.moe import ROUTED, empty_preactivations
+from ragtile._functional.moe_autograd import Training, restore, run_backward, saveable
+from ragtile._ops.moe import ExpertOperands, Routing, empty_preactivations, run_layer
 from ragtile._ops.operand import Operand, from_block_fp8, from_plain
 from ragtile._ops.rows import combine, scatter
 from ragtile._parallel.exchange import Packets, Route, plan_exchange
@@ -29,14 +30,15 @@ class _Call:
     def __init__(
         self, experts: Experts, tokens: Tensor, ids: Tensor, group: "dist.ProcessGroup | None"
     ) -> None:
-        self.route, self.slot_rows, self.routing = plan_exchange(ids, experts.local_count(), group)
+        count = experts.down_shape()[0]
+        self.route, self.slot_rows, self.routing = plan_exchange(ids, count, group)
         self.rows = self._send(tokens, experts)
 
     def _send(self, tokens: Tensor, experts: Experts) -> Operand:
         shape, weights = (sum(self.route.sent), tokens.shape[1]), experts.gate_up
         if (
             isinstance(weights, Quantized)
-            and row_format(weights.format, experts.activation_format) == BFLOAT16
+            and row_format(weights.format, experts.settings.activation_format) == BFLOAT16
         ):
             rows = tokens.new_empty(shape, dtype=torch.bfloat16)
             scatter(from_plain(rows), tokens, self.slot_rows)
@@ -48,7 +50,7 @@ class _Call:
 
     def finish(
         self,
-        arguments: tuple[Any, ...],
+        experts: ExpertOperands,
         weights: Tensor,
         dtype: torch.dtype,
         preactivations: Tensor | None = None,
@@ -59,7 +61,7 @@ class _Call:
             weights.new_ones(1).expand(shape),
         )
         routing = unread_ids, ones, None, (self.routing, preactivations), True
-        results = ROUTED.run(torch.bfloat16, *self.rows, *arguments, *routing)
+        results = run_layer(_native.moe, torch.bfloat16, self.rows, experts, *routing)
         return combine(self.route.reversed().exchange(results), self.slot_rows, weights, dtype)
 
 
@@ -76,8 +78,8 @@ class _ParallelLayer(torch.autograd.Function):
         training: Training
         call: _Call
         training, call, dtype = rest[4:]
-        preactivations = empty_preactivations(training.arguments[0], sum(call.route.received))
-        out: Tensor = call.finish(training.arguments, weights, dtype, preactivations)
+        preactivations = empty_preactivations(training.operands.gate_up, sum(call.route.received))
+        out: Tensor = call.finish(training.operands, weights, dtype, preactivations)
         training.save(ctx, call.rows, weights, call.routing, preactivations, call.slot_rows)
         ctx.route, ctx.hidden_dtype = call.route, hidden.dtype
         return out
@@ -85,17 +87,18 @@ class _ParallelLayer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         check_first_derivative()
-        *saved, slot_rows = ctx.saved_tensors
-        weights = saved[3]
+        saved, kept = restore(ctx)
+        weights, slot_rows = saved.weights, saved.slot_rows
+        assert slot_rows is not None
         wants_hidden, wants_weights = ctx.needs_input_grad[:2]
         received = _send_gradient(dy, weights, slot_rows, ctx.route)
-        saved[3] = received.numbers
+        saved = saved._replace(weights=received.numbers)
 
         width = dy.shape[1] if wants_hidden else 0
         replies = Packets.empty(dy, len(received.memory), width, ctx.hidden_dtype, 1)
         d_hidden = replies.rows if wants_hidden else None
         d_weights = replies.numbers if wants_weights else None
-        gradients = run_backward(ctx, saved, received.rows, d_hidden, d_weights)
+        gradients = run_backward(ctx, saved, kept, received.rows, d_hidden, d_weights)
         if wants_hidden or wants_weights:
             replies = ctx.route.reversed().deliver(replies)
         if wants_hidden:
@@ -114,10 +117,10 @@ def parallel_moe(
     group: "dist.ProcessGroup | None",
 ) -> Tensor:
     """`experts` are this rank's, and the ids count those of all ranks."""
-    tokens, ids, weights = checked_call(experts, hidden, topk_ids, topk_weights)
+    tokens, (ids, weights, _) = checked_call(experts, hidden, Routing(topk_ids, topk_weights, None))
     call, dtype = _Call(experts, tokens.detach(), ids, group), result_dtype(hidden)
     if not wants_gradients(experts, tokens, weights):
-        return call.finish(experts.arguments(), weights, dtype).view(hidden.shape)
+        return call.finish(experts.operands(), weights, dtype).view(hidden.shape)
     weights = saveable(weights)
     training = Training.of(experts, tokens, weights)
     out: Tensor = _ParallelLayer.apply(tokens, weights, *training.leaves, training, call, dtype)

@@ -12,8 +12,8 @@ from ragtile._functional.weights import Weights
 from ragtile._parallel.mesh import as_dtensor, check_own, mesh_on
 from ragtile._parallel.shard_guards import check_saver, watch_ddp
 from ragtile._tensor.distributed import is_dtensor, local_part
-from ragtile._tensor.holder import as_integers, encoding_of, from_integers
-from ragtile._tensor.quantized import Quantized
+from ragtile._tensor.holder import Held, as_integers, encoding_of
+from ragtile._tensor.quantized import PARTS, Quantized
 from ragtile._training.module_cache import cache_weights, cached
 
 _STACKS = ("gate_up", "down")
@@ -21,10 +21,6 @@ _STACKS = ("gate_up", "down")
 
 class QuantizedBuffers(torch.nn.Module):
     """A copy of a stack. Calling it returns that as a `Quantized`."""
-
-    data: Tensor
-    scales: Tensor
-    global_scale: Tensor | None
 
     def __init__(self, stack: Quantized) -> None:
         super().__init__()
@@ -42,8 +38,7 @@ class QuantizedBuffers(torch.nn.Module):
             )
 
     def forward(self) -> Quantized:
-        parts = map(local_part, (self.data, self.scales, self.global_scale))
-        return from_integers(self._encoding, *parts)
+        return Held(self._encoding, *[local_part(getattr(self, part)) for part in PARTS])
 
 
 class Shard(torch.nn.Module):

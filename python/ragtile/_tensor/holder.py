@@ -4,12 +4,15 @@ The parts are integers, so that a cast leaves them alone. The rows are padded, s
 them aligned.
 """
 
+from collections.abc import Collection
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ragtile._native import ROW_ALIGNMENT
 from ragtile._tensor.formats import FORMATS
-from ragtile._tensor.quantized import Quantized
+from ragtile._tensor.quantized import PARTS, Quantized
 from ragtile._tensor.rearrange import in_default_layout
 
 # The format, the scale layout, the nibble order and K.
@@ -20,66 +23,93 @@ def encoding_of(q: Quantized) -> Encoding:
     return q.format, q.scale_layout, q.nibble_order, q.shape[-1]
 
 
-def _bits(part: Tensor) -> Tensor:
-    return part.detach().view(torch.int32 if part.element_size() == 4 else torch.uint8).contiguous()
-
-
 def as_integers(q: Quantized) -> dict[str, Tensor | None]:
-    data, gap = _bits(q.data), -q.data.shape[-1] % ROW_ALIGNMENT
-    each = q._global_scales()
-    return {
-        "data": torch.nn.functional.pad(data, (0, gap)) if gap else data,
-        "scales": _bits(q.scales),
-        "global_scale": None if each is None else _bits(each),
-    }
+    parts: dict[str, Tensor | None] = dict.fromkeys(PARTS)
+    for name, part in q._parts().items():
+        bits = part.detach().contiguous()
+        bits = bits.view(torch.int32 if bits.element_size() == 4 else torch.uint8)
+        gap = -bits.shape[-1] % ROW_ALIGNMENT if name == "data" else 0
+        parts[name] = torch.nn.functional.pad(bits, (0, gap)) if gap else bits
+    return parts
 
 
-def from_integers(
-    encoding: Encoding, data: Tensor, scales: Tensor, global_scale: Tensor | None
-) -> Quantized:
-    format, scale_layout, nibble_order, columns = encoding
-    spec, shape = FORMATS[format], (*data.shape[:-1], columns)
-    if global_scale is not None and (data.dim(), global_scale.dim()) == (2, 1):
-        global_scale = global_scale.view(())
-    return Quantized(
-        data[..., : spec.data_shape(shape)[-1]].view(spec.data_dtype),
-        scales.view(spec.scale_dtype),
-        format,
-        global_scale=None if global_scale is None else global_scale.view(torch.float32),
-        scale_layout=scale_layout,
-        nibble_order=nibble_order,
-        shape=shape,
-    )
+def _typed_part(name: str) -> Any:
+    return property(lambda self: getattr(self.typed(), name))
+
+
+class Held(Quantized):
+    """A weight that is read from its integers. The operators take those as they are.
+
+    Keeping typed views instead would hold on to the memory of a module that is offloaded.
+    """
+
+    data, scales, global_scale = map(_typed_part, PARTS)
+
+    def __init__(
+        self, encoding: Encoding, data: Tensor, scales: Tensor, global_scale: Tensor | None
+    ) -> None:
+        self.format, self.scale_layout, self.nibble_order, columns = encoding
+        self.integers = data, scales, global_scale
+        self.shape = data.shape[:-1] + (columns,)  # noqa: RUF005  (it stays a torch.Size)
+        self.unused_columns = -columns % (ROW_ALIGNMENT * FORMATS[self.format].per_byte)
+
+    @property
+    def device(self) -> torch.device:
+        return self.integers[0].device
+
+    def typed(self) -> Quantized:
+        spec, (data, scales, global_scale) = FORMATS[self.format], self.integers
+        if global_scale is not None and (data.dim(), global_scale.dim()) == (2, 1):
+            global_scale = global_scale.view(())
+        return Quantized(
+            data[..., : spec.data_shape(self.shape)[-1]].view(spec.data_dtype),
+            scales.view(spec.scale_dtype),
+            self.format,
+            global_scale=None if global_scale is None else global_scale.view(torch.float32),
+            scale_layout=self.scale_layout,
+            nibble_order=self.nibble_order,
+            shape=self.shape,
+        )
 
 
 def frozen(tensor: Tensor | None) -> torch.nn.Parameter | None:
     return None if tensor is None else torch.nn.Parameter(tensor.detach(), requires_grad=False)
 
 
-def held_parts(name: str, weight: Quantized) -> dict[str, Tensor | None]:
-    """With only one layout, the shapes in a state dict are enough to tell the formats apart."""
-    parts = as_integers(in_default_layout(weight))
-    if (global_scale := parts["global_scale"]) is not None:
-        parts["global_scale"] = torch.atleast_1d(global_scale)  # FSDP2 refuses a scalar parameter.
-    return {f"{name}_{part}": tensor for part, tensor in parts.items()}
-
-
 class QuantizedModule(torch.nn.Module):
-    """The parts are parameters, because accelerate does not offload buffers."""
+    """A module whose `Quantized` weights move with it, are in its state, and survive a cast."""
 
     def __init__(self) -> None:
         super().__init__()
         self._encodings: dict[str, Encoding] = {}
 
-    def _hold(self, name: str, weight: Quantized) -> None:
+    @staticmethod
+    def state_of(name: str, weight: Quantized) -> dict[str, Tensor | None]:
+        """The entries that `hold` puts in the state. Their shapes tell the formats apart."""
+        parts = as_integers(in_default_layout(weight))
+        if (scale := parts["global_scale"]) is not None:
+            parts["global_scale"] = torch.atleast_1d(scale)  # FSDP2 refuses a scalar parameter.
+        return {f"{name}_{part}": tensor for part, tensor in parts.items()}
+
+    @property
+    def held_names(self) -> Collection[str]:
+        return self._encodings.keys()
+
+    def hold(self, name: str, weight: Quantized) -> None:
+        """The parts become frozen parameters, because accelerate does not offload buffers."""
         self._encodings[name] = weight.format, "row_major", "low_first", weight.shape[-1]
-        for key, part in held_parts(name, weight).items():
+        for key, part in self.state_of(name, weight).items():
             self.register_parameter(key, frozen(part))
 
-    def _held(self, name: str) -> Quantized:
-        return from_integers(
-            self._encodings[name],
-            getattr(self, name + "_data"),
-            getattr(self, name + "_scales"),
-            getattr(self, name + "_global_scale"),
-        )
+    def held(self, name: str) -> Quantized:
+        """A view of the weight, as it is now."""
+        return self._held(name).typed()
+
+    def _held(self, name: str) -> Held:
+        """The same, with no views made and nothing checked, for a call that is about to use it."""
+        data, scales = self._tensor(name + "_data"), self._tensor(name + "_scales")
+        return Held(self._encodings[name], data, scales, self._tensor(name + "_global_scale"))
+
+    def _tensor(self, name: str) -> Any:
+        """`getattr`, which takes a module several times as long."""
+        return self._parameters[name] if name in self._parameters else getattr(self, name)

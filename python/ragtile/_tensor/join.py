@@ -45,11 +45,6 @@ def _checked_parts(qs: Iterable[Quantized], *, same_rows: bool) -> list[Quantize
     return parts
 
 
-def _stacked_scales(scales: Sequence[Tensor]) -> Tensor:
-    """Scales that rows or blocks share are repeated only if another part has more."""
-    return torch.stack(torch.broadcast_tensors(*scales))
-
-
 def _joined_scales(scales: Sequence[Tensor], parts: Sequence[Quantized]) -> Tensor:
     """For scales that a row or a matrix may share. One for each matrix stays so if all agree."""
     first = scales[0]
@@ -60,10 +55,6 @@ def _joined_scales(scales: Sequence[Tensor], parts: Sequence[Quantized]) -> Tens
     width = torch.broadcast_shapes(*(own.shape[-1:] for own in scales))
     each = zip(scales, parts, strict=True)
     return torch.cat([own.expand(*part.shape[:-1], *width) for own, part in each], -2)
-
-
-def _as_global_scale(column: Tensor) -> Tensor:
-    return column[..., 0, 0] if column.shape[-2] == 1 else column
 
 
 def _swap_swizzle(scales: Tensor, first_axis: int, second_axis: int) -> Tensor:
@@ -91,12 +82,13 @@ def _swizzled(scales: Tensor) -> Tensor:
 def stack(qs: Iterable[Quantized]) -> Quantized:
     """Stacks tensors of one format and shape along a new first dimension."""
     parts = _checked_parts(qs, same_rows=True)
-    data = torch.stack([as_movable(part.data) for part in parts])
-    scales = _stacked_scales([as_movable(part.scales) for part in parts])
-    global_scale = None
-    if parts[0].global_scale is not None:
-        global_scale = _as_global_scale(_stacked_scales([global_scale_column(q) for q in parts]))
-    return parts[0]._with_parts(with_aligned_rows(data), scales, global_scale)
+    each = [part._matrices() for part in parts]
+    # Scales that rows or blocks share are repeated only if another part has more.
+    stacked = {
+        name: torch.stack(torch.broadcast_tensors(*(as_movable(own[name]) for own in each)))
+        for name in each[0]
+    }
+    return parts[0]._with_matrices(stacked | {"data": with_aligned_rows(stacked["data"])})
 
 
 def cat(qs: Iterable[Quantized]) -> Quantized:
@@ -120,8 +112,7 @@ def cat(qs: Iterable[Quantized]) -> Quantized:
         scales = torch.cat([as_movable(row_major_scales(part)) for part in parts], -2)
     if parts[0].scale_layout == "swizzled":
         scales = _swizzled(scales)
-    global_scale = None
+    joined = {"data": with_aligned_rows(data), "scales": scales}
     if parts[0].global_scale is not None:
-        columns = [global_scale_column(part) for part in parts]
-        global_scale = _as_global_scale(_joined_scales(columns, parts))
-    return parts[0]._with_parts(with_aligned_rows(data), scales, global_scale)
+        joined["global_scale"] = _joined_scales([global_scale_column(q) for q in parts], parts)
+    return parts[0]._with_matrices(joined)

@@ -1,11 +1,13 @@
 """`Quantized`, and the checks that its parts fit."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from ragtile._tensor.checks import check_choice, check_device, check_tensor
 from ragtile._tensor.formats import (
@@ -19,6 +21,7 @@ from ragtile._tensor.formats import (
     with_aligned_rows,
 )
 
+PARTS = ("data", "scales", "global_scale")
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -102,15 +105,17 @@ def as_movable(part: torch.Tensor) -> torch.Tensor:
 class Quantized:
     """Low-precision data with its scales. The tensors are wrapped, not copied.
 
+    It is a pytree, whose leaves are those tensors.
+
     Args:
-        data: `float8_e4m3fn`, or `uint8` with two FP4 codes in each byte.
+        data: `float8_e4m3fn`, or `uint8` with two 4-bit codes in each byte.
         scales: one for each block. `fp8_1x128` also takes one for each row, `[..., N, 1]`, or for
             each matrix, `[..., 1, 1]`.
-        format: `fp8_1x128`, `fp8_128x128`, `mxfp8`, `mxfp4` or `nvfp4`.
+        format: `fp8_1x128`, `fp8_128x128`, `mxfp8`, `mxfp4`, `nvfp4` or `int4_g32`.
         global_scale: for `nvfp4`, one value, one for each matrix, or `[..., N, 1]` for each row.
         scale_layout: `row_major` or `swizzled`.
         nibble_order: `low_first` or `high_first`.
-        shape: the logical shape, needed only for FP4 with an odd last dimension.
+        shape: the logical shape, needed only for 4-bit codes with an odd last dimension.
     """
 
     def __init__(
@@ -157,8 +162,7 @@ class Quantized:
     @property
     def nbytes(self) -> int:
         """The bytes of the data and all scales, without the gaps that align the rows."""
-        parts = (self.data, self.scales, self.global_scale)
-        return sum(part.nbytes for part in parts if part is not None)
+        return sum(part.nbytes for _, part in _leaves(self))
 
     def __getitem__(self, index: Any) -> "Quantized":
         """Indexes a stack's leading dimensions as a tensor's. Integers and slices give views."""
@@ -177,31 +181,47 @@ class Quantized:
                 f"{len(self.shape) - 2}; a matrix's rows and columns cannot be indexed"
             )
         whole = (*leading, slice(None), slice(None))
-        data = as_movable(self.data)[whole]
+        taken = self._map(lambda part: as_movable(part)[whole])
         if any(isinstance(item, list | torch.Tensor) for item in leading):
-            data = with_aligned_rows(data)
-        global_scale = self.global_scale
-        if global_scale is not None and is_per_row(global_scale, self.data):
-            global_scale = global_scale[whole]
-        elif global_scale is not None and global_scale.numel() != 1:
-            global_scale = global_scale.reshape(self.shape[:-2])[leading]
-        return self._with_parts(data, as_movable(self.scales)[whole], global_scale)
+            taken.data = with_aligned_rows(taken.data)
+        return taken
 
-    def _global_scales(self) -> torch.Tensor | None:
-        """The global scale, as `[...]` for each matrix or `[..., N, 1]` for each row."""
-        if self.global_scale is None or is_per_row(self.global_scale, self.data):
-            return self.global_scale
-        if self.global_scale.numel() == 1:
-            return self.global_scale.reshape(()).expand(self.shape[:-2])
-        return self.global_scale.reshape(self.shape[:-2])
+    def _parts(self) -> dict[str, torch.Tensor]:
+        """The global scale is `[...]` for each matrix, or `[..., N, 1]` for each row."""
+        parts = dict(_leaves(self))
+        scale, leading = parts.get("global_scale"), self.shape[:-2]
+        if scale is not None and not is_per_row(scale, self.data):
+            is_shared = scale.numel() == 1
+            parts["global_scale"] = (
+                scale.reshape(()).expand(leading) if is_shared else scale.reshape(leading)
+            )
+        return parts
+
+    def _matrices(self) -> dict[str, torch.Tensor]:
+        """The parts, each with the leading dimensions of the data and two more."""
+        parts = self._parts()
+        return {
+            k: v if v.dim() == len(self.shape) else v[..., None, None] for k, v in parts.items()
+        }
+
+    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Quantized":
+        return self._with_matrices({k: change(part) for k, part in self._matrices().items()})
+
+    def _with_matrices(self, parts: dict[str, torch.Tensor]) -> "Quantized":
+        """Undoes `_matrices`."""
+        scale = parts.get("global_scale")
+        if scale is not None and scale.shape[-2] == 1:
+            scale = scale[..., 0, 0]
+        return self._with_parts(parts["data"], parts["scales"], scale)
 
     def _with_parts(
-        self, data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None
+        self, data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None = None
     ) -> "Quantized":
         """Other matrices in this format and layout, with the same K."""
+        spec = FORMATS[self.format]
         return Quantized(
-            _as_dtype(data, self.data.dtype),
-            _as_dtype(scales, self.scales.dtype),
+            _as_dtype(data, spec.data_dtype),
+            _as_dtype(scales, spec.scale_dtype),
             self.format,
             global_scale=global_scale,
             scale_layout=self.scale_layout,
@@ -213,11 +233,10 @@ class Quantized:
         """The same values on `device`, laid out so that a GEMM need not copy them."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device is {device!r}; to change the dtype, call ragtile.dequantize")
-        scales = self.scales.to(device)
-        if scales is self.scales:
+        moved = {name: part.to(device) for name, part in _leaves(self) if name != "data"}
+        if moved["scales"] is self.scales:
             return self
-        global_scale = None if self.global_scale is None else self.global_scale.to(device)
-        return self._with_parts(aligned_copy(self.data, scales.device), scales, global_scale)
+        return self._with_parts(aligned_copy(self.data, moved["scales"].device), **moved)
 
     def __repr__(self) -> str:
         return (
@@ -226,6 +245,37 @@ class Quantized:
         )
 
 
+def _leaves(q: Quantized) -> list[tuple[str, torch.Tensor]]:
+    return [(name, getattr(q, name)) for name in PARTS if getattr(q, name) is not None]
+
+
+def _context(q: Quantized) -> tuple[str, str, str, bool]:
+    is_odd = FORMATS[q.format].per_byte == 2 and bool(q.shape[-1] % 2)
+    return q.format, q.scale_layout, q.nibble_order, is_odd
+
+
+def _from_leaves(leaves: Iterable[Any], context: tuple[str, str, str, bool]) -> Quantized:
+    """Checks nothing, since tools that map over a tree put any object in place of its leaves."""
+    q = Quantized.__new__(Quantized)
+    q.format, q.scale_layout, q.nibble_order, is_odd = context
+    vars(q).update(itertools.zip_longest(PARTS, leaves))
+    *leading, width = q.data.shape if isinstance(q.data, torch.Tensor) and q.data.dim() else [0]
+    q.shape = torch.Size((*leading, width * FORMATS[q.format].per_byte - int(is_odd)))
+    return q
+
+
+pytree.register_pytree_node(
+    Quantized,
+    lambda q: ([part for _, part in _leaves(q)], _context(q)),
+    _from_leaves,
+    flatten_with_keys_fn=lambda q: (
+        [(pytree.GetAttrKey(name), part) for name, part in _leaves(q)],
+        _context(q),
+    ),
+    serialized_type_name="ragtile.Quantized",
+    to_dumpable_context=list,
+    from_dumpable_context=tuple,
+)
 torch.serialization.add_safe_globals([Quantized])
 
 
@@ -235,9 +285,7 @@ def is_per_tensor(q: Quantized) -> bool:
 
 def global_scale_column(q: Quantized) -> torch.Tensor:
     """NVFP4's global scale as `[..., 1, 1]` or `[..., N, 1]`, which broadcasts over the data."""
-    scales = q._global_scales()
-    assert scales is not None
-    return scales if is_per_row(scales, q.data) else scales[..., None, None]
+    return q._matrices()["global_scale"]
 
 
 def check_quantized(name: str, value: object) -> None:

@@ -117,7 +117,7 @@ class RowSource:
         if _shapes(header) == _shapes(first) and rows.flatten().equal(torch.arange(rows.numel())):
             return in_default_layout(self._read(0).to("cpu"))
 
-        result = _empty_like(header)
+        result = header._map(lambda part: torch.empty(part.shape, dtype=part.dtype, device="cpu"))
         wanted, places = rows.flatten().sort()
         bounds = torch.searchsorted(wanted, torch.tensor(self._starts)).tolist()
         for index, (low, high) in enumerate(itertools.pairwise(bounds)):
@@ -132,17 +132,7 @@ def _are_uniform(values: Tensor) -> bool:
 
 
 def _shapes(q: Quantized) -> list[torch.Size]:
-    parts = (q.data, q.scales, q._global_scales())
-    return [part.shape for part in parts if part is not None]
-
-
-def _empty_like(header: Quantized) -> Quantized:
-    def on_cpu(part: Tensor) -> Tensor:
-        return torch.empty(part.shape, dtype=part.dtype, device="cpu")
-
-    each = header._global_scales()
-    global_scale = None if each is None else on_cpu(each)
-    return header._with_parts(on_cpu(header.data), on_cpu(header.scales), global_scale)
+    return [part.shape for part in q._parts().values()]
 
 
 def _copy_rows(result: Quantized, places: Tensor, source: Quantized, rows: Tensor) -> None:

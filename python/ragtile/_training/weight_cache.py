@@ -12,8 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ragtile._native as _native
 from ragtile._functional.weights import HasCopies, Kept, WeightOperands, check_weight, operands_of
-from ragtile._ops.operand import from_block_fp8
-from ragtile._ops.registry import can_skip_dispatcher, define
+from ragtile._ops.registry import can_skip_dispatcher, operator
 from ragtile._ops.training import (
     BothWays,
     empty_both_ways,
@@ -107,14 +106,14 @@ class WeightCache(HasCopies):
             copies = self._copies
         elif self._fits(self.weight) and not torch.compiler.is_exporting():
             # The GEMMs read these copies of the scales, so a compiler keeps the update before them.
-            scales, transposed_scales = _update_cache(self.weight.detach(), *self._copies)
+            scales, transposed_scales = _update_cache(self.weight.detach(), self._copies)
             copies = BothWays(
                 self._copies.data, scales, self._copies.transposed_data, transposed_scales
             )
         else:  # A traced program cannot make room for a weight that has moved.
             return operands_of(self.weight, input_gradient)
-        kept = Kept(*from_block_fp8(FP8_128X128, *copies[2:]), True) if input_gradient else Kept()
-        return WeightOperands(self.weight, from_block_fp8(FP8_128X128, *copies[:2]), kept)
+        kept = Kept(*copies.transposed(FP8_128X128), True) if input_gradient else Kept()
+        return WeightOperands(self.weight, copies.straight(FP8_128X128), kept)
 
     def _values(self) -> Tensor:
         with torch.no_grad():
@@ -161,12 +160,9 @@ class WeightCache(HasCopies):
     def _compare_fingerprints(self, weight: Tensor, *, only_records: bool) -> None:
         """The device quantizes again what was written unseen, as in a graph's replay."""
         assert self._stamp is not None
-        straight, transposed = (
-            from_block_fp8(FP8_128X128, *self._copies[i : i + 2]) for i in (0, 2)
-        )
         _native.refresh(
-            straight,
-            transposed if self._backward else None,
+            self._copies.straight(FP8_128X128),
+            self._copies.transposed(FP8_128X128) if self._backward else None,
             self._fingerprints,
             self._view,
             self._rounding or weight.dtype,
@@ -211,8 +207,13 @@ def _follow_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _run_update(weight: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
-    copies = BothWays(*parts)
+def _empty_scales(copies: BothWays, **_: object) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(copies.scales), torch.empty_like(copies.transposed_scales)
+
+
+@operator("update_cache", _empty_scales)
+def _update_cache(weight: Tensor, copies: BothWays) -> tuple[Tensor, Tensor]:
+    """To a compiler it changes nothing, since the copies are a function of the weight."""
     cache = _CACHES.get(id(copies.scales.untyped_storage()))
     if cache is not None and cache._values().is_set_to(weight):
         cache._update()
@@ -224,13 +225,3 @@ def _run_update(weight: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
         if cache is not None:
             cache._stamp = None
     return copies.scales.clone(), copies.transposed_scales.clone()
-
-
-# To a compiler it changes nothing, since the copies are a function of the weight.
-_update_cache = define(
-    "update_cache",
-    "(Tensor weight, Tensor data, Tensor scales, Tensor transposed_data, Tensor transposed_scales)"
-    " -> (Tensor, Tensor)",
-    _run_update,
-    lambda *parts: (torch.empty_like(parts[2]), torch.empty_like(parts[4])),
-)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import ragtile
 from ragtile._functional.machine import runs_on_gpu, why_gpu_is_unusable
-from ragtile._ops.operand import encoding_of
+from ragtile._ops.operand import Operand, encoding_of
 from ragtile._ops.quantize import quantize_into
 from ragtile._tensor.checks import FLOATS, check_tensor
 from ragtile._tensor.formats import FORMATS, round_up
@@ -39,7 +39,7 @@ def _quantize(
     scales = x.new_empty(spec.scale_shape(shape, swizzled=True), dtype=spec.scale_dtype)
     global_scale = checked_global_scale(global_scale, format, x)
     encoding = encoding_of(format, "swizzled", "high_first" if high_first else "low_first")
-    quantize_into((data, scales, global_scale, encoding), x, zero_extend=pad)
+    quantize_into(Operand(data, scales, global_scale, encoding), x, zero_extend=pad)
     return data, scales
 
 

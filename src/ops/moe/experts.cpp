@@ -7,13 +7,12 @@ namespace ragtile {
 namespace {
 
 View checked_bias(const ragtile_tensor& tensor, std::string_view name,
-                  const QuantizedArgument& weights) {
+                  const QuantizedArgument& weights, const char* axis) {
   const Argument bias(tensor, name);
   if (bias.view().present()) {
     bias.require_float();
     bias.require_same_device(weights.data);
-    bias.require_shape({2, {weights.view.data.matrices, weights.view.data.rows}},
-                       "one value for each row of the weights");
+    bias.require_axes({{"E", weights.view.data.matrices}, {axis, weights.view.data.rows}});
   }
   return bias.view();
 }
@@ -74,11 +73,11 @@ Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up_t
   const ragtile_format gated_format =
       row_format_for(down.view.format, down.name, options.activation_format);
   require(
-      !input.scales.present() || hidden_format == RAGTILE_FORMAT_FP8_1X128,
-      "hidden has format fp8_1x128, but gate_up in ", formats::name_of(gate_up.view.format),
+      !input.scales.present() || hidden_format == RAGTILE_FORMAT_FP8_1X128, hidden,
+      " has format fp8_1x128, but gate_up in ", formats::name_of(gate_up.view.format),
       " takes plain rows",
       std::ranges::count(kGemmPairs, FormatPair{RAGTILE_FORMAT_FP8_1X128, gate_up.view.format}) > 0
-          ? " unless activation_format is fp8_1x128"
+          ? " unless activation_format is 'fp8_1x128'"
           : "");
   gate_up.data.require_same_device(hidden);
   down.data.require_same_device(hidden);
@@ -87,22 +86,26 @@ Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up_t
   const int32_t halves = up_rows == UpRows::kNone ? 1 : 2;
   const int32_t experts = gate_up.view.data.matrices;
   const int32_t inner = gate_up.view.data.rows / halves;
-  const int32_t width = hidden.view().columns;
+  const int32_t width = gate_up.view.columns;
+  const char* const axis = halves == 2 ? "2I" : "I";
   require(gate_up.shape() == Shape{3, {experts, int64_t{halves} * inner, width}} &&
               !gate_up.view.data.empty(),
-          "gate_up has shape ", gate_up.shape(), "; it must be [E, ", halves == 2 ? "2 I" : "I",
-          ", H = ", width, "], and not empty");
-  const Shape down_shape{3, {experts, width, inner}};
-  require(down.shape() == down_shape, "down has shape ", down.shape(),
-          "; it must be [E, H, I] = ", down_shape);
+          "gate_up has shape ", gate_up.shape(), "; it must be [E, ", axis, ", H], and not empty");
+  require_axes("down", down.shape(), {{"E", experts}, {"H", width}, {"I", inner}});
+  if (hidden.rank() == 2) {
+    hidden.require_axes({{"T"}, {"H", width}});
+  } else {
+    hidden.require_axes({{"E", experts}, {"capacity"}, {"H", width}});
+  }
 
-  return {.hidden = input,
-          .gate_up = {hidden_format, gate_up.view,
-                      checked_bias(options.gate_up_bias, "gate_up_bias", gate_up)},
-          .down = {gated_format, down.view, checked_bias(options.down_bias, "down_bias", down)},
-          .gating = check_gating(options.gating),
-          .up_rows = up_rows,
-          .max_sms = checked_max_sms(options.max_sms)};
+  return {
+      .hidden = input,
+      .gate_up = {hidden_format, gate_up.view,
+                  checked_bias(options.gate_up_bias, "gate_up_bias", gate_up, axis)},
+      .down = {gated_format, down.view, checked_bias(options.down_bias, "down_bias", down, "H")},
+      .gating = check_gating(options.gating),
+      .up_rows = up_rows,
+      .max_sms = checked_max_sms(options.max_sms)};
 }
 
 void check_layouts(const Argument& hidden, const ragtile_quantized& gate_up,

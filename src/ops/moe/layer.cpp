@@ -98,9 +98,9 @@ void check_preactivations(const Argument& preactivations, const Argument& neighb
           "; it must start on a multiple of ", kRowAlignment, " bytes");
 }
 
-Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& gate_up,
-                  const ragtile_quantized& down, const ragtile_tensor& ids_tensor,
-                  const ragtile_moe_options& options) {
+Layer check_layer_shapes(const ragtile_tensor& hidden_tensor, const ragtile_quantized& gate_up,
+                         const ragtile_quantized& down, const ragtile_tensor& ids_tensor,
+                         const ragtile_moe_options& options) {
   const Argument hidden(hidden_tensor, "hidden");
   hidden.require_rank(2, 2, "[T, H]");
   require(!options.keep_tail, "keep_tail is set, but only the masked layer has that option");
@@ -109,7 +109,7 @@ Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& 
   const Argument ids(ids_tensor, "topk_ids");
   ids.require_dtype({RAGTILE_DTYPE_INT32, RAGTILE_DTYPE_INT64});
   ids.require_same_device(hidden);
-  ids.require_shape({2, {hidden.view().rows, ids.view().columns}}, "one row for each token");
+  ids.require_axes({{"T", hidden.view().rows}, {"k"}});
   check_layer_sizes(ids.shape(), experts.experts(), experts.widest());
 
   const Argument map(options.expert_map, "expert_map");
@@ -118,25 +118,35 @@ Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& 
     map.require_same_device(hidden);
     map.require_rank(1, 1, "[global experts]");
   }
+  return {experts, {ids.view(), experts.experts(), map.view()}};
+}
+
+Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& gate_up,
+                  const ragtile_quantized& down, const ragtile_tensor& ids,
+                  const ragtile_moe_options& options) {
+  Layer layer = check_layer_shapes(hidden_tensor, gate_up, down, ids, options);
+  const Argument hidden(hidden_tensor, "hidden");
   check_layouts(hidden, gate_up, down);
-  if (experts.hidden.scales.present() && !hidden.view().empty() &&
-      !can_gather_from(hidden.view())) {
+  if (layer.hidden.scales.present() && !hidden.view().empty() && !can_gather_from(hidden.view())) {
     fail(RAGTILE_INVALID_LAYOUT, "hidden has ", hidden.view().rows, " rows, ",
          hidden.view().row_stride, " elements apart; quantized rows may span at most ",
          kMostGatheredElements);
   }
-  Layer layer{experts, {ids.view(), experts.experts(), map.view()}};
   check_saved(hidden, options, layer);
   return layer;
+}
+
+void check_routing_weights(const Argument& weights, const Argument& hidden, const Layer& layer) {
+  weights.require_float();
+  weights.require_same_device(hidden);
+  weights.require_axes({{"T", layer.tokens()}, {"k", layer.top_k()}});
 }
 
 void check_combination(const ragtile_tensor& hidden_tensor, const ragtile_tensor& weights_tensor,
                        const ragtile_tensor& out_tensor, Layer& layer) {
   const Argument hidden(hidden_tensor, "hidden");
   const Argument weights(weights_tensor, "topk_weights");
-  weights.require_float();
-  weights.require_same_device(hidden);
-  weights.require_shape({2, {layer.tokens(), layer.top_k()}}, "the shape of topk_ids");
+  check_routing_weights(weights, hidden, layer);
   // Only the final combine writes `out`, and these weights are the only input that it reads.
   const Argument out(out_tensor, "out");
   require_shaped_as(hidden, out);
@@ -146,37 +156,48 @@ void check_combination(const ragtile_tensor& hidden_tensor, const ragtile_tensor
   if (layer.has_own_routing()) require_saved_apart(layer);
 }
 
-MaskedLayer check_masked_layer(const ragtile_tensor& hidden_tensor,
-                               const ragtile_quantized& gate_up, const ragtile_quantized& down,
-                               const ragtile_moe_options& options) {
-  const Argument hidden(hidden_tensor, "hidden");
+Experts check_masked_shapes(const Argument& hidden, const ragtile_quantized& gate_up,
+                            const ragtile_quantized& down, const ragtile_moe_options& options) {
   hidden.require_rank(3, 3, "[E, capacity, H]");
   require(options.expert_map.dtype == RAGTILE_DTYPE_NONE,
           "expert_map is given, but the masked layer has no ids");
   require(options.routing.dtype == RAGTILE_DTYPE_NONE &&
               options.preactivations.dtype == RAGTILE_DTYPE_NONE,
           "routing or preactivations is given, but the masked layer has no backward pass");
-  Experts experts = check_experts(hidden, gate_up, down, options);
+  const Experts experts = check_experts(hidden, gate_up, down, options);
   const int32_t count = experts.experts();
   const int32_t capacity = hidden.view().rows;
-  hidden.require_shape({3, {count, capacity, hidden.view().columns}}, "some rows for each expert");
   require_group_limit("gate_up", count, "experts");
-  require(int64_t{count} * capacity <= RAGTILE_MAX_ROWS, "hidden has shape ", hidden.shape(),
+  require(int64_t{count} * capacity <= RAGTILE_MAX_ROWS, hidden, " has shape ", hidden.shape(),
           "; the limit is ", RAGTILE_MAX_ROWS, " rows");
   check_gemm_sizes({3, {count, capacity, experts.widest()}}, count);
+  return experts;
+}
+
+MaskedLayer check_masked_layer(const ragtile_tensor& hidden_tensor,
+                               const ragtile_quantized& gate_up, const ragtile_quantized& down,
+                               const ragtile_moe_options& options) {
+  const Argument hidden(hidden_tensor, "hidden");
+  Experts experts = check_masked_shapes(hidden, gate_up, down, options);
+  const int32_t count = experts.experts();
+  const int32_t capacity = hidden.view().rows;
   check_layouts(hidden, gate_up, down);
   experts.hidden = {hidden.as_one_matrix(),
                     Argument(options.hidden_scales, "hidden_scales").as_one_matrix()};
   return {experts, {Groups::Kind::kCounts, count, count * capacity, capacity}, !options.keep_tail};
 }
 
+void check_counts(const Argument& counts, const Argument& hidden, const Experts& experts) {
+  counts.require_dtype({RAGTILE_DTYPE_INT32});
+  counts.require_same_device(hidden);
+  counts.require_axes({{"E", experts.experts()}});
+}
+
 void check_counts_and_out(const ragtile_tensor& hidden_tensor, const ragtile_tensor& counts_tensor,
                           const ragtile_tensor& out_tensor, MaskedLayer& layer) {
   const Argument hidden(hidden_tensor, "hidden");
   const Argument counts(counts_tensor, "counts");
-  counts.require_dtype({RAGTILE_DTYPE_INT32});
-  counts.require_same_device(hidden);
-  counts.require_shape({1, {layer.experts()}}, "one entry for each expert");
+  check_counts(counts, hidden, layer);
   // Only the second GEMM writes `out`, and that does not read `hidden`.
   const Argument out(out_tensor, "out");
   require_shaped_as(hidden, out);

@@ -41,6 +41,15 @@ void check_routing(const Argument& routing, const Argument& neighbour);
 void check_preactivations(const Argument& preactivations, const Argument& neighbour, int32_t slots,
                           int32_t columns);
 
+// These ask nothing about where a tensor lies in memory. The checks below include them.
+Layer check_layer_shapes(const ragtile_tensor& hidden, const ragtile_quantized& gate_up,
+                         const ragtile_quantized& down, const ragtile_tensor& topk_ids,
+                         const ragtile_moe_options& options);
+void check_routing_weights(const Argument& weights, const Argument& hidden, const Layer& layer);
+Experts check_masked_shapes(const Argument& hidden, const ragtile_quantized& gate_up,
+                            const ragtile_quantized& down, const ragtile_moe_options& options);
+void check_counts(const Argument& counts, const Argument& hidden, const Experts& experts);
+
 // Each form is checked in two steps. The first has all that the size of the workspace depends on.
 Layer check_layer(const ragtile_tensor& hidden, const ragtile_quantized& gate_up,
                   const ragtile_quantized& down, const ragtile_tensor& topk_ids,

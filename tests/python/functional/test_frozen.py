@@ -23,7 +23,7 @@ def input_gradient(dy, values):
 @pytest.mark.parametrize("shape", [(1, 1), (3, 256, 384), (2, 131, 201)])
 def test_the_transposed_copy_is_that_of_the_decoded_weight(device, layout, shape):
     weight = quantized_weight(torch.randn(shape, device=device), **layout)
-    data, scales = requantize_transposed(*from_quantized(weight))
+    data, scales = requantize_transposed(from_quantized(weight))
     expected = ragtile.quantize(ragtile.dequantize(weight, torch.bfloat16).mT, "fp8_128x128")
     assert (raw(data), raw(scales)) == (raw(expected.data), raw(expected.scales))
 

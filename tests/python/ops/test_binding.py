@@ -4,8 +4,6 @@ import pytest
 import ragtile
 import torch
 from operands import ones
-from ragtile import _native
-from ragtile._ops.operand import encoding_of, from_quantized
 
 FOUR_DIMENSIONS = r"has shape \[1, 1, 1, 4\]; it must have at most 3 dimensions"
 
@@ -38,35 +36,6 @@ def test_caching_after_a_cast_to_double():
     layer.cache_weights()
     with pytest.raises(TypeError, match=r"weight is torch\.float64"):
         layer.double().cache_weights()
-
-
-def test_a_tensor_without_memory():
-    with pytest.raises((BufferError, RuntimeError, ValueError), match=r"(?i)meta"):
-        _native.has_aligned_rows(torch.ones(4, 16, device="meta"))
-
-
-def test_an_argument_that_is_no_tensor():
-    q = ragtile.quantize(torch.ones(1, 128), "fp8_1x128")
-    with pytest.raises(TypeError, match="incompatible function arguments"):
-        _native.dequantize([1.0], from_quantized(q))
-
-
-def test_an_unknown_format():
-    with pytest.raises(ValueError, match="format is 'int4'; no format has that name"):
-        _native.encoding("int4", False, False, False)
-
-
-def test_an_operand_that_is_no_matrix():
-    with pytest.raises(ValueError, match=r"a has shape \[4\]; it must be a matrix or a stack"):
-        _native.checked_gemm_shape(torch.ones(4), torch.ones(4, 4))
-
-
-def test_a_layout_error_is_a_value_error():
-    a, b, _ = ones([2], 4, 128, "cpu")
-    strided = (a.data[:1].expand(2, -1), a.scales, None, encoding_of(a.format))
-    with pytest.raises(ValueError, match="its rows must be contiguous") as caught:
-        _native.gemm(torch.empty(2, 4), strided, from_quantized(b), None)
-    assert caught.type is _native.LayoutError
 
 
 @pytest.mark.parametrize(

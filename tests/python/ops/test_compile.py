@@ -3,8 +3,6 @@ import ragtile
 import torch
 from layers import quantized, random_layer, with_gradients
 from operands import normal, offsets
-from ragtile._ops.operand import encoding_of, from_quantized
-from ragtile._ops.training import gemm_operands
 from reference import FORMATS, raw
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -21,31 +19,6 @@ def _allclose_for_fp8(monkeypatch):
     monkeypatch.setattr(torch, "allclose", lambda a, b, **kw: allclose(a.float(), b.float(), **kw))
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_opcheck_quantizers(device, format):
-    x = torch.randn(2, 5, 100, device=device)
-    torch.library.opcheck(torch.ops.ragtile.quantize, (x, None, encoding_of(format), False))
-    if format.endswith("fp4"):
-        arguments = (x, None, encoding_of(format), False, True, x[:, 0].abs())
-        torch.library.opcheck(torch.ops.ragtile.quantize, arguments)
-    q = ragtile.quantize(x, format)
-    arguments = (*from_quantized(q), torch.bfloat16)
-    torch.library.opcheck(torch.ops.ragtile.dequantize, arguments)
-
-
-@pytest.mark.parametrize("name", ["grouped_gemm", "masked_grouped_gemm", "gemm"])
-def test_opcheck_gemms(device, name):
-    a, b, offs = normal([4] if name == "gemm" else [4, 4], 24, 100, device)
-    data, scales, groups = a.data, a.scales, None if name == "gemm" else offs
-    if name == "masked_grouped_gemm":
-        data, scales, groups = data.unflatten(0, (2, 4)), scales.unflatten(0, (2, 4)), offs // 2
-    bias = torch.randn(len(offs), 24, device=device)
-    arguments = (*gemm_operands(data, scales, b.data, b.scales), groups, bias, True, False, 0)
-    torch.library.opcheck(getattr(torch.ops.ragtile, name), arguments, {"dtype": torch.float16})
-    out = torch.zeros(*data.shape[:-1], 24, device=device)
-    torch.library.opcheck(getattr(torch.ops.ragtile, f"{name}_into"), (out, *arguments))
-
-
 class Recorder(TorchDispatchMode):
     """Keeps one call of each of our operators."""
 
@@ -60,7 +33,18 @@ class Recorder(TorchDispatchMode):
         return operator(*arguments, **options or {})
 
 
-def test_opcheck_every_other_operator(device):
+@pytest.mark.parametrize("format", FORMATS)
+def test_opcheck_quantizers(device, format):
+    x = torch.randn(2, 5, 100, device=device)
+    search = {"method": "search", "importance": x[:, 0].abs()} if format.endswith("fp4") else {}
+    with Recorder() as recorder:
+        ragtile.dequantize(ragtile.quantize(x, format, **search))
+    assert len(recorder.calls) == 2
+    for call in recorder.calls.values():
+        torch.library.opcheck(*call)
+
+
+def test_opcheck_every_operator(device):
     layer = random_layer(9, 2, 2, 40, 24, device, biases=True)
     x, weight, offs = layer["hidden"], layer["gate_up"], offsets([4, 5], device)
     b, total = ragtile.quantize(weight, "nvfp4"), torch.zeros_like(weight, dtype=torch.float32)
@@ -80,11 +64,12 @@ def test_opcheck_every_other_operator(device):
             (ragtile.masked_grouped_gemm, (x[:8].view(2, 4, 40), b, offs // 3)),
             (ragtile.gemm, (x, ragtile.quantize(weight[0], "mxfp8"))),
         ):
-            multiply(*arguments, out=multiply(*arguments))
+            bias = torch.randn(arguments[1].shape[:-1], device=device)
+            multiply(*arguments, bias=bias, out=multiply(*arguments, out_dtype=torch.float16))
+        ragtile.dequantize(ragtile.quantize(x, "mxfp4"))
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("ragtile::")}
     registered.remove("ragtile::without_gradient")  # Only an exported program has it.
-    checked_above = ("ragtile::gemm", "ragtile::grouped_gemm", "ragtile::masked_g", "ragtile::deq")
-    assert {n for n in registered if not n.startswith(checked_above)} <= recorder.calls.keys()
+    assert registered == recorder.calls.keys()
     for call in recorder.calls.values():
         torch.library.opcheck(*call)
 

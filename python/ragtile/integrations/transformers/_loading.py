@@ -25,7 +25,6 @@ from ragtile._checkpoints.source import Source, is_activation_scale, is_cache_sc
 from ragtile._checkpoints.weights import WeightQuantizer
 from ragtile._functional.machine import runs_on_gpu
 from ragtile._tensor.checks import check_takes_activations
-from ragtile._tensor.holder import held_parts
 from ragtile._tensor.quantized import Quantized
 from ragtile.integrations.transformers import _modules, _quantizer  # noqa: F401
 from ragtile.integrations.transformers._completeness import check_complete
@@ -34,6 +33,7 @@ from ragtile.integrations.transformers._options import RagtileConfig
 from ragtile.integrations.transformers._placement import Route, Weights, place
 from ragtile.integrations.transformers._storage import Storage, any_quantized, decoded
 from ragtile.integrations.transformers._wrapping import Method
+from ragtile.nn import QuantizedModule
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 _REFUSED_OPTIONS = (
@@ -89,7 +89,7 @@ class _Loader:
                 self.tensors[target] = _Deferred(partial(self._plain, recipe, target))
         for route in routes:
             for name, header in route.held.items():
-                for key, part in held_parts(name, header).items():
+                for key, part in QuantizedModule.state_of(name, header).items():
                     if part is not None:
                         self.tensors[key] = _Deferred(partial(self._part, route, name, key))
         for name, reported in architecture.unused.items():  # transformers logs these, unread.
@@ -110,7 +110,7 @@ class _Loader:
     def _part(self, route: Route, name: str, key: str, _: object) -> Tensor:
         """transformers asks for a weight's parts one after another."""
         if key not in self._parts:
-            self._parts = held_parts(name, route.load(name, self._weights))
+            self._parts = QuantizedModule.state_of(name, route.load(name, self._weights))
         part = self._parts.pop(key)
         assert part is not None
         return part

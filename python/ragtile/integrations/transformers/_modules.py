@@ -9,12 +9,11 @@ from torch import Tensor
 
 import ragtile
 from ragtile._checkpoints.architecture import expert_stacks, holds_transposed
-from ragtile._functional.linear import linear_with
-from ragtile._tensor.holder import QuantizedModule
 from ragtile.integrations.transformers._gating import gating_of
 from ragtile.integrations.transformers._low_rank import adapters_of
 from ragtile.integrations.transformers._unfused import Projection, unfused_moe
 from ragtile.integrations.transformers._weight import VisibleWeight
+from ragtile.nn import QuantizedModule
 
 _WeightInModel = ragtile.Quantized  # Release 0.2 pickled a layer's weight under this name.
 
@@ -43,26 +42,22 @@ class QuantizedLinear(ragtile.nn.QuantizedLinear):
     def __init__(
         self, layer: Any, weight: ragtile.Quantized, activation_format: str | None
     ) -> None:
-        super().__init__(weight, layer.bias)
-        self._activation_format = activation_format
+        super().__init__(weight, layer.bias, activation_format=activation_format)
         self.register_buffer("_dtype_of_model", layer.weight.new_empty(0), persistent=False)
 
     @property
     def weight(self) -> Any:
         """Some models, and fused losses, use a layer's weight without calling the layer."""
-        weight, dtype = self._held("weight"), self._dtype_of_model.dtype
+        weight, dtype = self.held("weight"), self._dtype_of_model.dtype
         if torch.compiler.is_compiling():  # The compiler drops the values if nothing reads them.
             return ragtile.dequantize(weight, dtype)
         return VisibleWeight(weight, dtype)
 
     def dequantized(self, dtype: torch.dtype) -> torch.nn.Linear:
         plain = torch.nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
-        plain.weight = _decoded(self._held("weight"), dtype=dtype)
+        plain.weight = _decoded(self.held("weight"), dtype=dtype)
         plain.register_parameter("bias", self.bias)
         return plain.train(self.training)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return linear_with(x, self._held("weight"), self.bias, self._activation_format)
 
 
 # What `QuantizedExperts` adds, and then what accelerate does.
@@ -73,7 +68,7 @@ _NOT_OF_PLAIN_EXPERTS = (
 
 
 def _stack(name: str) -> property:
-    return property(lambda self: self._held(name))
+    return property(lambda self: self.held(name))
 
 
 class QuantizedExperts(QuantizedModule):
@@ -102,7 +97,7 @@ class QuantizedExperts(QuantizedModule):
         self.was_transposed = holds_transposed(experts)
         del self._parameters[first], self._parameters[down]
         for name, stack in stacks.items():
-            self._hold(name, stack)
+            self.hold(name, stack)
         self._first = [first] if first in stacks else ["gate_proj", "up_proj"]
         self._activation_format = activation_format
         self._first_name = first
@@ -154,14 +149,14 @@ class QuantizedExperts(QuantizedModule):
         vars(plain).update({k: v for k, v in vars(self).items() if k not in _NOT_OF_PLAIN_EXPERTS})
         parameters = dict(self._parameters)
         for name, parts in ((self._first_name, self._first), ("down_proj", ["down_proj"])):
-            stack = parameters[name] = _decoded(*map(self._held, parts), dtype=dtype)
+            stack = parameters[name] = _decoded(*map(self.held, parts), dtype=dtype)
             if self.was_transposed:
                 stack.data = stack.mT.contiguous()
         plain._parameters = {name: parameters[name] for name in self.plain_shapes}
         return plain
 
     def extra_repr(self) -> str:
-        stacks = {name: self._held(name) for name in self._encodings}
+        stacks = {name: self.held(name) for name in self._encodings}
         return ", ".join(f"{name}={q.format}{list(q.shape)}" for name, q in stacks.items())
 
 

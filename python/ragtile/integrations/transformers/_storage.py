@@ -26,7 +26,7 @@ from ragtile._checkpoints.recipe import ModelFacts, Recipe
 from ragtile._checkpoints.source import Headers, cache_scheme, is_activation_scale
 from ragtile._functional.quantize import dequantize
 from ragtile._tensor.checks import FLOATS
-from ragtile._tensor.holder import encoding_of, from_integers, held_parts
+from ragtile._tensor.holder import Held, QuantizedModule, encoding_of
 from ragtile._tensor.quantized import Quantized
 from ragtile.integrations.transformers._placement import Route, Weights
 
@@ -168,9 +168,9 @@ def storage_of(model: Any) -> Storage | None:
 
 
 def _pop(state: dict[str, Tensor], name: str, header: Quantized) -> Quantized:
-    for key, part in held_parts(name, header).items():
+    for key, part in QuantizedModule.state_of(name, header).items():
         if part is not None and (key not in state or state[key].shape != part.shape):
             raise ValueError(f"the model cannot be saved without a {key} of {list(part.shape)}")
     data, scales = (state.pop(f"{name}_{part}") for part in ("data", "scales"))
     global_scale = state.pop(f"{name}_global_scale", None)
-    return from_integers(encoding_of(header), data, scales, global_scale)
+    return Held(encoding_of(header), data, scales, global_scale).typed()
