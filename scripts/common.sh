@@ -23,8 +23,24 @@ enter_venv() {
   python3 -m pip install -q cmake nanobind ninja scikit-build-core
 }
 
-# pip install, building in build/ so that a second time compiles only what changed.
+# Makes an environment in the given folder, for libraries whose pins conflict with the other tests'.
+# It sees the current one's packages behind its own, and so shares PyTorch and ragtile. Sets
+# `python`, `own` to the folder of its packages, and `same_torch` to a requirement.
+layer_venv() {
+  [ -n "${VIRTUAL_ENV:-}" ] || enter_venv
+  echo "Installing packages in $1."
+  python3 -m venv --without-pip "$1"
+  python=$PWD/$1/bin/python3
+  own=$("$python" -c 'import site; print(site.getsitepackages()[0])')
+  python3 -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+    >"$own/shared.pth"
+  same_torch=$(python3 -c 'from importlib.metadata import version; print("torch==" + version("torch"))')
+}
+
+layer_install() { "$python" -m pip install -q --no-compile --no-warn-conflicts "$@"; }
+
+# pip install, building in the given folder so that a second time compiles only what changed.
 pip_install() {
   echo "Building and installing ragtile. The first time takes some minutes."
-  python3 -m pip install -q --no-build-isolation --config-settings=build-dir=build/cmake "$@"
+  python3 -m pip install -q --no-build-isolation --config-settings=build-dir="$1" "${@:2}"
 }

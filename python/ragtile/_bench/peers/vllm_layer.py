@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -121,6 +122,13 @@ def triton_with_h200_tiles(batch: Batch) -> Callable[[], Tensor]:
 
 def marlin(batch: Batch) -> Callable[[], Tensor]:
     return _call(batch, "marlin", batch.experts.format != BLOCK_FP8, "4-bit weights")
+
+
+def humming(batch: Batch) -> Callable[[], Tensor]:
+    """Later releases of vLLM choose it by default for most 4-bit weights."""
+    if find_spec("humming") is None:
+        raise Unavailable("No module named 'humming'")
+    return _call(batch, "humming", batch.experts.format != BLOCK_FP8, "4-bit weights")
 
 
 def matmul_ogs(batch: Batch) -> Callable[[], Tensor]:

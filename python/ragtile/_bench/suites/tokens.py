@@ -49,6 +49,7 @@ _PEERS = {
     "vLLM/Triton": vllm_layer.triton,
     "vLLM/Triton with H200 tiles": vllm_layer.triton_with_h200_tiles,
     "vLLM/Marlin": vllm_layer.marlin,
+    "vLLM/Humming": vllm_layer.humming,
     "vLLM/matmul_ogs": vllm_layer.matmul_ogs,
 }
 _MAKERS: Makers[Batch] = {
