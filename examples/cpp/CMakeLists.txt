@@ -6,6 +6,9 @@ find_package(ragtile REQUIRED)
 add_executable(quantize quantize.c)
 target_link_libraries(quantize PRIVATE ragtile::ragtile)
 
+add_executable(expert_layer expert_layer.c)
+target_link_libraries(expert_layer PRIVATE ragtile::ragtile)
+
 add_executable(grouped_gemm grouped_gemm.cpp)
 target_link_libraries(grouped_gemm PRIVATE ragtile::ragtile)
 

@@ -1,5 +1,5 @@
 // A tile is the piece of output that one thread block computes at a time. This file says how its
-// warps divide it. docs/kernel.md has the picture.
+// warps divide it. docs/internals.md has the design.
 #pragma once
 
 #include "core/math.hpp"

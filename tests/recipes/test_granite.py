@@ -33,12 +33,12 @@ def test_the_readme_goes_from_a_hub_name_to_an_answer(tmp_path):
 
 
 def test_the_converted_model_is_small_and_answers(tmp_path):
-    run(recipe("docs/checkpoints.md", "granite").split(), tmp_path)
+    run(recipe("docs/models.md", "granite").split(), tmp_path)
     assert sum(file.stat().st_size for file in (tmp_path / "granite-nvfp4").iterdir()) < 0.9e9
     ask = recipe("README.md", "from_pretrained").replace(
         'from_pretrained(name, format="nvfp4")', "model"
     )
-    assert_answers_in_two_gigabytes(recipe("docs/transformers.md", "granite") + ask, tmp_path)
+    assert_answers_in_two_gigabytes(recipe("docs/models.md", "device_map") + ask, tmp_path)
 
 
 def test_qlora_lowers_a_held_out_loss_in_under_half_the_memory(tmp_path):
@@ -53,7 +53,7 @@ def test_qlora_lowers_a_held_out_loss_in_under_half_the_memory(tmp_path):
 
 def test_a_calibrated_model_answers(tmp_path):
     (tmp_path / "calibration.txt").write_text(topics["objects"], encoding="utf-8")
-    report = run(recipe("docs/checkpoints.md", "calibration.txt").split(), tmp_path)
+    report = run(recipe("docs/models.md", "calibration.txt").split(), tmp_path)
     assert "0 of 210 layers saw fewer than 64 tokens" in report
     ask = recipe("README.md", "from_pretrained").replace(', format="nvfp4"', "")
     assert_answers_in_two_gigabytes(re.sub(r"ibm-granite/[\w.-]+", "smollm2-nvfp4", ask), tmp_path)

@@ -13,7 +13,7 @@ from torchtitan.config import ConfigLoader
 
 ranks.PRELOADED[-1:] = ["torchtitan_recipes.tests.models.qwen3"]
 
-FP8 = recipe("torchtitan.md", "--override").split()
+FP8 = recipe("training.md", "--override").split()
 
 
 def train(assets, folder, config, *flags):
@@ -53,7 +53,7 @@ def test_it_resumes_with_or_without_the_override(assets, tmp_path):
 
 
 def test_chosen_layers_stay_in_bf16(assets, tmp_path):
-    (tmp_path / "mine.py").write_text(recipe("torchtitan.md", "fqns"))
+    (tmp_path / "mine.py").write_text(recipe("training.md", "fqns"))
     flags = "--override", "mine.all_but_the_first_layer"
     _, shapes = on_ranks(2, train, assets, tmp_path, "fsdp", *flags)[0]
     assert len(shapes) == 2 * (LAYERS - 1) * (STEPS + 1)

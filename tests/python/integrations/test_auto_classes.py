@@ -21,7 +21,7 @@ def source(tmp_path, request):
 
 
 def test_the_recipe_quantizes_as_from_pretrained_does(source, tmp_path):
-    model = run_recipe("transformers.md", "RagtileConfig(", name=source)["model"]
+    model = run_recipe("models.md", "RagtileConfig(", name=source)["model"]
     expected = logits(from_pretrained(source, format="nvfp4", exclude=["layers.0"]))
     assert torch.equal(logits(model), expected)
     model.save_pretrained(tmp_path / "saved")

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import ragtile
 import torch
+from manual import run_recipe
 from reference import FLOATS, raw
 
 kitchen = pytest.importorskip("comfy_kitchen")
@@ -50,7 +51,7 @@ def assert_same_tensors(actual, expected):
 
 def test_registering_again_changes_nothing():
     order = list(registry._priority)
-    backend.register()
+    run_recipe("comfyui.md", "register()")
     assert registry._priority == order
     assert {registry.get_capable_backend(name) for name in FUNCTIONS} == {"ragtile"}
 

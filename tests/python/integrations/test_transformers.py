@@ -123,7 +123,7 @@ def test_the_manual_s_recipe(tmp_path):
     model = build("mixtral", "cpu", torch.float32)
     model.save_pretrained(tmp_path)
     names = {"name": tmp_path, "AutoModelForCausalLM": transformers.AutoModelForCausalLM}
-    loaded = run_recipe("transformers.md", "cache_weights", **names)["model"]
+    loaded = run_recipe("models.md", "cache_weights", **names)["model"]
     assert torch.equal(loaded(text("cpu")).logits.double(), logits(model))
 
 

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-PAGE = "expert-parallelism.md"
+PAGE = "training.md"
 WEIGHTS = ("gate_up", "down", "gate_up_bias", "down_bias")
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 EXPERTS, WIDTH, STEPS = 4, 128, 8

@@ -56,7 +56,7 @@ def assert_trains(device="cpu"):
     expected = train(sharded(small_lm("eager"), device), device)
     with weight_quantizations() as shapes:
         names = {"model": small_lm(), "mesh": world_mesh(device), "integration": integration}
-        losses = train(run_recipe("fsdp.md", "model.model.layers", **names)["model"], device)
+        losses = train(run_recipe("training.md", "model.model.layers", **names)["model"], device)
     assert expected[-1] < 0.85 * expected[0]
     assert losses == pytest.approx(expected, rel=0.02)
     own = 4 // dist.get_world_size()
@@ -257,7 +257,7 @@ def test_what_cannot_be_gathered_in_fp8_is_said():
 
 
 def assert_a_module_of_one_s_own_gathers_fp8():
-    names = run_recipe("fsdp.md", "class Experts", torch=torch, ragtile=ragtile)
+    names = run_recipe("training.md", "class Experts", torch=torch, ragtile=ragtile)
     plain = names["Experts"](4, 128, 64)
     layer = fully_shard(copy.deepcopy(plain), mesh=world_mesh())
     weights, ids = torch.rand(9, 4).topk(2)
