@@ -14,10 +14,10 @@ from ragtile._checkpoints.load import load
 from ragtile._functional.gemm import gemm, grouped_gemm, masked_grouped_gemm
 from ragtile._functional.grouped_linear import grouped_linear
 from ragtile._functional.linear import linear
-from ragtile._functional.machine import gemm_kernels, supports
+from ragtile._functional.machine import gemm_kernels, supports, why_gpu_is_unusable
 from ragtile._functional.masked_moe import masked_moe
 from ragtile._functional.moe import moe
-from ragtile._functional.quantize import dequantize, quantize
+from ragtile._functional.quantize import dequantize, quantize, quantize_into
 from ragtile._tensor.join import cat, stack
 from ragtile._tensor.quantized import Quantized
 from ragtile._training.weight_cache import WeightCache
@@ -41,6 +41,8 @@ __all__ = [
     "moe",
     "nn",
     "quantize",
+    "quantize_into",
     "stack",
     "supports",
+    "why_gpu_is_unusable",
 ]

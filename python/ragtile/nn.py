@@ -146,8 +146,8 @@ class Experts(QuantizedModule):
     that share their memory, and a parameter stays the one that it is.
     """
 
-    gate_up_bias: Tensor | None
-    down_bias: Tensor | None
+    # A subclass may keep the stacks under other names. Their biases' names add `_bias`.
+    stack_names = "gate_up", "down"
     expert_map: Tensor | None
 
     def __init__(
@@ -161,8 +161,9 @@ class Experts(QuantizedModule):
         super().__init__()
         experts = _checked_experts(gate_up, down, **options)
         self._settings = experts.settings
-        biases = {"gate_up_bias": experts.gate_up_bias, "down_bias": experts.down_bias}
-        for name, value in (experts.stacks() | biases).items():
+        names = *self.stack_names, *(f"{name}_bias" for name in self.stack_names)
+        values = gate_up, down, experts.gate_up_bias, experts.down_bias
+        for name, value in zip(names, values, strict=True):
             if isinstance(value, Quantized):
                 self.hold(name, value)
             elif value is None or isinstance(value, torch.nn.Parameter):
@@ -178,7 +179,7 @@ class Experts(QuantizedModule):
 
     def cache_weights(self, enabled: bool = True) -> None:
         """As for `GroupedLinear`. It leaves `Quantized` weights alone."""
-        cache_weights(self, *() if self._encodings else ("gate_up", "down"), enabled=enabled)
+        cache_weights(self, *() if self._encodings else self.stack_names, enabled=enabled)
 
     def forward(
         self,
@@ -189,18 +190,17 @@ class Experts(QuantizedModule):
         out: Tensor | None = None,
         accumulate_into: _layer.Accumulators | None = None,
     ) -> Tensor:
-        gate_up, down = (
-            self._held(name) if self._encodings else cached(self, name)
-            for name in ("gate_up", "down")
-        )
-        biases = self._tensor("gate_up_bias"), self._tensor("down_bias")
+        first, second = names = self.stack_names
+        gate_up, down = (self._held(n) if self._encodings else cached(self, n) for n in names)
+        biases = self._tensor(first + "_bias"), self._tensor(second + "_bias")
         experts = _layer.Experts(gate_up, down, *biases, self._settings)
         routing = Routing(topk_ids, topk_weights, self.expert_map)
         return run_experts(experts, hidden, routing, out, accumulate_into)
 
     def extra_repr(self) -> str:
-        count, width, inner = self.down.shape
-        weights = self.down.format if self._encodings else self.down.dtype
+        down = getattr(self, self.stack_names[1])
+        count, width, inner = down.shape
+        weights = down.format if self._encodings else down.dtype
         return f"experts={count}, hidden={width}, intermediate={inner}, weights={weights}"
 
 

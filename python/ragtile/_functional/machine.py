@@ -50,7 +50,7 @@ def _why_unusable(gpu: int) -> str | None:
 
 
 def why_gpu_is_unusable() -> str | None:
-    """None if the current GPU is usable, or if there is no GPU."""
+    """Why this build cannot run on the current GPU. None if it can, or if there is no GPU."""
     return _why_unusable(torch.cuda.current_device()) if _gpu_count() else None
 
 

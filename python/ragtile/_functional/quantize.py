@@ -92,6 +92,18 @@ def quantize(
     )
 
 
+def quantize_into(out: Quantized, x: Tensor) -> None:
+    """Quantizes the matrix `x` into the tensors of `out`, with its layout and its global scale.
+
+    `out` may have more rows and columns than `x`, which is then padded with zeros.
+    """
+    check_quantized("out", out)
+    check_input("x", x, FLOATS)
+    if out.scale_layout == "swizzled" and not out.scales.is_contiguous():
+        raise ValueError("out has swizzled scales, so they must be contiguous")
+    operators.quantize_into(from_frozen("out", out), x, zero_extend=out.shape != x.shape)
+
+
 def dequantize(q: Quantized, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """The values of `q`, computed in FP32 and rounded once to `dtype`."""
     check_quantized("q", q)

@@ -77,6 +77,7 @@ def quantize_into(out: Operand, x: Tensor, zero_extend: bool) -> None:
     if out.global_scale is not None and out.global_scale.is_neg():
         out = out._replace(global_scale=out.global_scale.resolve_neg())
     _native.quantize(out, x.resolve_neg(), False, False, zero_extend)
+    torch.autograd.graph.increment_version((out.data, out.scales))  # type: ignore[arg-type]
 
 
 @operator("dequantize", lambda q, dtype: q.data.new_empty(q.logical_shape(), dtype=dtype))

@@ -105,6 +105,10 @@ class QuantizedModule(torch.nn.Module):
         """A view of the weight, as it is now."""
         return self._held(name).typed()
 
+    def held_shape(self, name: str) -> torch.Size:
+        """The weight's shape, even while its parts are sharded."""
+        return self._held(name).shape
+
     def _held(self, name: str) -> Held:
         """The same, with no views made and nothing checked, for a call that is about to use it."""
         data, scales = self._tensor(name + "_data"), self._tensor(name + "_scales")

@@ -65,8 +65,8 @@ def test_registering_again_changes_nothing():
     ],
 )
 def test_the_node_says_where_it_is_active(monkeypatch, caplog, on_gpu, reason, level, ending):
-    monkeypatch.setattr(backend, "runs_on_gpu", lambda: on_gpu)
-    monkeypatch.setattr(backend, "why_gpu_is_unusable", lambda: reason)
+    monkeypatch.setattr(ragtile, "gemm_kernels", lambda: "hopper" if on_gpu else None)
+    monkeypatch.setattr(ragtile, "why_gpu_is_unusable", lambda: reason)
     with caplog.at_level(logging.INFO):
         runpy.run_path(NODE)
     active = f"ragtile {ragtile.__version__} is active as comfy-kitchen's NVFP4 and MXFP8 backend"
