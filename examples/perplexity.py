@@ -28,7 +28,7 @@ from huggingface_hub import snapshot_download
 from ragtile.integrations.transformers import from_pretrained
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 TOPICS = ("objects", "execmodel", "exceptions", "import", "function", "class", "calls", "types")
 WINDOW = 512
@@ -56,7 +56,9 @@ def comfy_kitchen(stored: dict[str, Tensor], name: str, shape: torch.Size) -> Te
 
 
 def load_model(folder: Path) -> nn.Module:
-    model, problems = AutoModelForCausalLM.from_pretrained(
+    """By the model's own class, since an Auto class would load a converted folder on ragtile."""
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.from_pretrained(folder))]
+    model, problems = model_class.from_pretrained(
         folder, dtype=torch.bfloat16, output_loading_info=True
     )
     if any(problems.values()):
