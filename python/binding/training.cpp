@@ -2,6 +2,7 @@
 #include "api/internal.hpp"
 #include "functions.hpp"
 #include "operands.hpp"
+#include "ops/refresh.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -59,6 +60,7 @@ void define_training(nb::module_& module) {
           "__init__",
           [](Tensor* view, const TorchTensor& weight) { *view = to_tensor(weight, "weight"); },
           "weight"_a);
+  module.attr("STRIP_ROWS") = Refresh::kStripRows;
   module.def("refresh", refresh, "out"_a, "transposed"_a.none(), "fingerprints"_a, "weight"_a,
              "rounding"_a, "reads_all"_a, "only_records"_a);
 }

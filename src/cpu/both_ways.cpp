@@ -76,11 +76,11 @@ void quantize_rows(const Transpose<Input>& rows, const Fp8Copies& copies, Instru
 }
 
 template <class Input>
-uint32_t fingerprint_of(const Refresh& problem, int32_t matrix) {
+uint32_t fingerprint_of(const Refresh& problem, const Refresh::Strip& strip) {
   const View& x = problem.quantize.x;
   uint32_t sum = 0;
   const auto add = [&](Refresh::Piece start, int count) {
-    const Input* values = x.at<Input>(matrix, start.row, start.column);
+    const Input* values = x.at<Input>(strip.matrix, start.row, start.column);
     const auto add_terms = [&](int64_t stride) {
       for (int i = 0; i < count; ++i)
         sum += Refresh::term(bits_of(values[i * stride].value()), start.row, start.column + i);
@@ -88,11 +88,11 @@ uint32_t fingerprint_of(const Refresh& problem, int32_t matrix) {
     x.column_stride == 1 ? add_terms(1) : add_terms(x.column_stride);
   };
   if (problem.reads_all) {
-    for (int32_t row = 0; row < x.rows; ++row) add({static_cast<uint32_t>(row), 0}, x.columns);
+    for (uint32_t row = 0; row < strip.rows; ++row) add({strip.first_row + row, 0}, x.columns);
     return sum;
   }
-  for (uint32_t index = 0; index < problem.sampled_pieces(); ++index) {
-    const Refresh::Piece piece = problem.sampled_piece(index);
+  for (uint32_t index = 0; index < strip.sampled_pieces(); ++index) {
+    const Refresh::Piece piece = strip.sampled_piece(index);
     add(piece, min<int>(x.columns - static_cast<int>(piece.column), Refresh::kPieceLength));
   }
   return sum;
@@ -134,10 +134,10 @@ void run(const Requantize& problem, InstructionSet set) {
 
 void run(const Refresh& problem, InstructionSet set) {
   const View& x = problem.quantize.x;
-  std::vector<uint32_t> now(x.matrices);
+  std::vector<uint32_t> now(problem.strips());
   visit_float(x.dtype, [&]<class Input>(Input) {
-    parallel_for(set, x.matrices, 1, [&](auto, int64_t matrix) {
-      now[matrix] = fingerprint_of<Input>(problem, static_cast<int32_t>(matrix));
+    parallel_for(set, problem.strips(), 1, [&](auto, int64_t index) {
+      now[index] = fingerprint_of<Input>(problem, problem.strip(static_cast<int32_t>(index)));
     });
   });
   if (std::equal(now.begin(), now.end(), problem.fingerprints)) return;

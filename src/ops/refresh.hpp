@@ -6,37 +6,51 @@
 
 namespace ragtile {
 
-// Takes each matrix's fingerprint, and quantizes the matrix again if that has changed.
+// Takes the fingerprint of each strip of rows, and quantizes the strip again if that has changed.
 struct Refresh {
-  // A fingerprint reads pieces of this many elements, which is one sector of a GPU's memory in
-  // BF16.
-  static constexpr int kPieceLength = 16;
+  // Enough for a large sample, and few enough that a GPU's thread block reads it in one round.
+  static constexpr int kStripRows = 2048;
+  static constexpr int kPieceLength = 16;  // in BF16, one sector of a GPU's memory
 
   struct Piece {
     uint32_t row;
     uint32_t column;
   };
 
+  struct Strip {
+    int32_t matrix;
+    uint32_t first_row;
+    uint32_t rows;
+    uint32_t across;  // pieces in a row
+
+    // A sample is the fewest pieces that touch every row and every column.
+    [[nodiscard]] RAGTILE_HOST_DEVICE uint32_t sampled_pieces() const { return max(rows, across); }
+
+    // They lie on diagonals, each shifted against the last so that no stride of rows hides a
+    // column.
+    [[nodiscard]] RAGTILE_HOST_DEVICE Piece sampled_piece(uint32_t index) const {
+      return {first_row + index % rows, (index + index / across) % across * kPieceLength};
+    }
+  };
+
   BothWaysProblem quantize;  // a stack, with no groups
-  uint32_t* fingerprints;
-  ragtile_dtype rounding;  // the type that values are rounded to before they are quantized
-  bool reads_all;          // and not a sample
-  bool only_records;       // the copies have just been made
+  uint32_t* fingerprints;    // one for each strip
+  ragtile_dtype rounding;    // the type that values are rounded to before they are quantized
+  bool reads_all;            // and not a sample
+  bool only_records;         // the copies have just been made
 
   [[nodiscard]] bool has_work() const { return quantize.has_work(); }
 
-  [[nodiscard]] RAGTILE_HOST_DEVICE uint32_t across() const {
-    return ceil_div(quantize.x.columns, kPieceLength);
+  [[nodiscard]] int32_t strips() const {
+    return quantize.x.matrices * ceil_div(quantize.x.rows, kStripRows);
   }
 
-  // A sample is the fewest pieces that touch every row and every column.
-  [[nodiscard]] RAGTILE_HOST_DEVICE uint32_t sampled_pieces() const {
-    return max<uint32_t>(quantize.x.rows, across());
-  }
-
-  // They lie on diagonals, each shifted against the last so that no stride of rows hides a column.
-  [[nodiscard]] RAGTILE_HOST_DEVICE Piece sampled_piece(uint32_t index) const {
-    return {index % quantize.x.rows, (index + index / across()) % across() * kPieceLength};
+  [[nodiscard]] RAGTILE_HOST_DEVICE Strip strip(int32_t index) const {
+    const View& x = quantize.x;
+    const int32_t first_row = index / x.matrices * kStripRows;
+    return {index % x.matrices, static_cast<uint32_t>(first_row),
+            min<uint32_t>(x.rows - first_row, kStripRows),
+            static_cast<uint32_t>(ceil_div(x.columns, kPieceLength))};
   }
 
   // A fingerprint is the sum of these. Each is one to one in `bits`, so a change to a single

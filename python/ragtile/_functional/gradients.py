@@ -1,5 +1,6 @@
 """Gives a parameter that asks for an FP32 gradient an unrounded one."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,3 +59,13 @@ def gradient_target(tensor: Tensor | None) -> Tensor | None:
         return tensor
     target: Tensor = _Unrounded.apply(leaf, tensor.detach(), nodes)
     return target
+
+
+def unflattened(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+    """A new result in its final shape. FSDP2 loses its hook on a view that is changed in place."""
+    if len(shape) == 2:
+        return matrix
+    if not matrix.requires_grad:
+        return matrix.view(*shape)
+    result: Tensor = torch.ops.aten._unsafe_view.default(matrix, shape)
+    return result

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._functional.gradients import gradient_target
+from ragtile._functional.gradients import gradient_target, unflattened
 from ragtile._functional.grouped_linear import result_dtype
 from ragtile._functional.weights import Kept
 from ragtile._ops.gemm import SINGLE, GemmOptions
@@ -130,4 +130,4 @@ def run_checked_layer(
         result = _FrozenLinear.apply(matrix, gradient_target(bias), *operands, values, out_dtype)
     else:
         result = _product(matrix, *operands, bias, out_dtype)
-    return exported(result.to(dtype).view(*x.shape[:-1], n), x, bias)
+    return exported(unflattened(result.to(dtype), (*x.shape[:-1], n)), x, bias)

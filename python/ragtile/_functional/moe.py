@@ -14,6 +14,7 @@ from ragtile._functional.experts import (
     dtype_for,
     wants_gradients,
 )
+from ragtile._functional.gradients import unflattened
 from ragtile._functional.moe_autograd import differentiable_moe
 from ragtile._functional.weights import Weights
 from ragtile._ops import moe as operators
@@ -83,7 +84,7 @@ def run_experts(
     else:
         tokens = operators.moe(dtype_for(hidden), operand, experts.operands(), routing)
     inputs = rows, routing.weights, *experts.plain_tensors().values()
-    return exported(tokens.view(hidden.shape), *inputs)
+    return exported(unflattened(tokens, hidden.shape), *inputs)
 
 
 def moe(

@@ -18,6 +18,11 @@ _LIBRARY = torch.library.Library("ragtile", "DEF")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def is_exporting() -> bool:
+    """In PyTorch 2.11, `torch.compiler.is_exporting` says yes under `torch.compile` as well."""
+    return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
+
+
 def can_skip_dispatcher(arguments: tuple[Any, ...]) -> bool:
     """Whether PyTorch's dispatcher would only pass these on, at a cost of several microseconds."""
     return not (
@@ -79,7 +84,7 @@ def operator(
                 return run(*arguments)
             flat = spread(parameters, arguments)
             result = dispatch(*flat)
-            if torch.compiler.is_exporting():
+            if is_exporting():
                 return tree_map_only(Tensor, lambda each: exported(each, *flat), result)
             return result
 
@@ -109,7 +114,7 @@ torch.library.register_autograd("ragtile::without_gradient", _refuse_backward, l
 
 def exported(result: Tensor, *inputs: object) -> Tensor:
     """An exported program keeps no autograd node of ours, so its backward pass must raise."""
-    if not (torch.compiler.is_exporting() and result.is_floating_point()):
+    if not (is_exporting() and result.is_floating_point()):
         return result
     tensors = [each for each in inputs if isinstance(each, Tensor)]
     tied: Tensor = torch.ops.ragtile.without_gradient(result, tensors)

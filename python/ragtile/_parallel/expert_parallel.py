@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ragtile import _native
 from ragtile._functional.experts import Experts, checked_call, wants_gradients
+from ragtile._functional.gradients import unflattened
 from ragtile._functional.grouped_linear import result_dtype
 from ragtile._functional.moe_autograd import Training, restore, run_backward, saveable
 from ragtile._ops.moe import ExpertOperands, Routing, empty_preactivations, run_layer
@@ -124,4 +125,4 @@ def parallel_moe(
     weights = saveable(weights)
     training = Training.of(experts, tokens, weights)
     out: Tensor = _ParallelLayer.apply(tokens, weights, *training.leaves, training, call, dtype)
-    return out.view(hidden.shape)
+    return unflattened(out, hidden.shape)

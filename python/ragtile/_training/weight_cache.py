@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import ragtile._native as _native
 from ragtile._functional.weights import HasCopies, Kept, WeightOperands, check_weight, operands_of
-from ragtile._ops.registry import can_skip_dispatcher, operator
+from ragtile._ops.registry import can_skip_dispatcher, is_exporting, operator
 from ragtile._ops.training import (
     BothWays,
     empty_both_ways,
@@ -21,7 +24,7 @@ from ragtile._ops.training import (
 )
 from ragtile._tensor.checks import check_flag
 from ragtile._tensor.distributed import is_dtensor, local_part
-from ragtile._tensor.formats import FP8_128X128
+from ragtile._tensor.formats import FP8_128X128, ceil_div
 from ragtile._training.writes import only_reading, write_count
 
 # The key is the id of the scales' storage, which is what an operator in a compiled graph can tell.
@@ -65,6 +68,7 @@ class WeightCache(HasCopies):
 
     _rounding: torch.dtype | None = None  # the type that values have as they are quantized
     _is_refreshed_by_hand = False
+    _awaits_step = False  # an optimizer has begun a step since the last refresh
 
     def __init__(self, weight: Tensor, *, transposed: bool = False, backward: bool = True) -> None:
         check_weight(weight)
@@ -89,7 +93,7 @@ class WeightCache(HasCopies):
 
     def refresh(self) -> None:
         """Quantizes the weight now, into the same memory, so that captured graphs stay valid."""
-        self._is_refreshed_by_hand = True
+        self._is_refreshed_by_hand, self._awaits_step = True, False
         self._quantize()
         self._fail_pending_backward()
 
@@ -104,7 +108,7 @@ class WeightCache(HasCopies):
         if can_skip_dispatcher(()):
             self._update()
             copies = self._copies
-        elif self._fits(self.weight) and not torch.compiler.is_exporting():
+        elif self._fits(self.weight) and not is_exporting():
             # The GEMMs read these copies of the scales, so a compiler keeps the update before them.
             scales, transposed_scales = _update_cache(self.weight.detach(), self._copies)
             copies = BothWays(
@@ -129,9 +133,9 @@ class WeightCache(HasCopies):
     def _allocate(self) -> None:
         check_weight(self._values())
         self._copies = self._new_copies()
-        self._fingerprints = self._copies.scales.new_zeros(
-            len(self._copies.data), dtype=torch.int32
-        )
+        count, rows, _ = self._copies.data.shape
+        strips = count * ceil_div(rows, _native.STRIP_ROWS)
+        self._fingerprints = self._copies.scales.new_zeros(strips, dtype=torch.int32)
         for tensor in self._copies:  # Compiled CUDA graphs would copy them on every replay.
             torch._dynamo.mark_static_address(tensor)
         _CACHES[id(self._copies.scales.untyped_storage())] = self
@@ -184,26 +188,43 @@ class WeightCache(HasCopies):
         if before is not None and before.version != now.version:
             self._fail_pending_backward()
 
-    @_disable_dynamo
     def _follow_step(self) -> None:
-        """A captured forward pass asks nothing of the host, so the step has to quantize."""
-        if not self._is_refreshed_by_hand and self._current_stamp(self._values()) != self._stamp:
-            self._quantize()
+        """A captured forward pass asks nothing of the host, so the step has to quantize.
+
+        On a GPU, a fused optimizer writes without a trace that the host could see.
+        """
+        has_stepped, self._awaits_step = self._awaits_step and self._source.grad is not None, False
+        if has_stepped or self._current_stamp(self._values()) != self._stamp:
+            self._stamp = None
             self._fail_pending_backward()
+            if not self._is_refreshed_by_hand:
+                self._quantize()
 
     def _fail_pending_backward(self) -> None:
         torch.autograd.graph.increment_version(self._copies)
 
 
-def _after_step(optimizer: Optimizer, *_: object) -> None:
+def _caches_of(optimizer: Optimizer) -> list[WeightCache]:
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    for reference in _CACHES.valuerefs():  # a copy, as threads may add some
-        if (cache := reference()) is not None and id(cache._source) in held:
-            cache._follow_step()
+    caches = (reference() for reference in _CACHES.valuerefs())  # a copy, as threads may add some
+    return [cache for cache in caches if cache is not None and id(cache._source) in held]
+
+
+@_disable_dynamo
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    for cache in _caches_of(optimizer):
+        cache._awaits_step = True
+
+
+@_disable_dynamo
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    for cache in _caches_of(optimizer):
+        cache._follow_step()
 
 
 @functools.cache
 def _follow_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
 

@@ -1,8 +1,9 @@
 """Tells whether anything may have written to a tensor's memory.
 
 A tensor's version misses writes through `.data`, by fused optimizers and by other libraries'
-kernels. But all of those ask PyTorch for a pointer to write to. A storage that is marked as
-copy-on-write notices that request, and with no other owner it only drops the mark.
+kernels. But those ask PyTorch for a pointer to write to. A storage that is marked as copy-on-write
+notices that request, and with no other owner it only drops the mark. PyTorch's own foreach kernels
+for GPUs are the exception: they write through a pointer that they asked for only to read.
 """
 
 import contextlib

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from versions import needs
 
 PAGE = "training.md"
 WEIGHTS = ("gate_up", "down", "gate_up_bias", "down_bias")
@@ -271,6 +272,7 @@ def save_from_the_main_process(folder):
     assert [len(tensor) for name, tensor in saved.items() if ".moe." in name] == [EXPERTS] * 4
 
 
+@needs("peft", "0.22", "PEFT raises for a DTensor")
 def test_trainer_accelerate_and_peft_do_not_save_one_rank_s_experts(tmp_path):
     pytest.importorskip("peft")
     on_ranks(2, save_from_the_main_process, tmp_path)

@@ -18,6 +18,7 @@ from releases import (
 )
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint import state_dict as states
+from versions import needs
 
 MODELS = sorted(path.name[:-9] for path in WRITTEN_BY_0_2.glob("models/*-state.pt"))
 LAYERS = ["plain", "cached", "automatic", "ungated", "mxfp4 by fp8", "nvfp4"]
@@ -26,6 +27,7 @@ same_transformers = pytest.mark.skipif(
     transformers.__version__ != "5.27.1",
     reason="a whole model's pickle holds the private state of transformers 5.27.1",
 )
+same_torch = needs("torch", "2.16", "PyTorch cannot read the meshes and checkpoints of 2.16")
 
 
 def unpickle(name, device="cpu"):
@@ -62,7 +64,7 @@ def test_a_pickled_grouped_linear_runs_and_trains(device, name):
     assert module.weight.grad.any()
 
 
-@pytest.mark.parametrize("kind", ["group", "mesh"])
+@pytest.mark.parametrize("kind", ["group", pytest.param("mesh", marks=same_torch)])
 @pytest.mark.parametrize("name", LAYERS)
 def test_an_expert_parallel_opens_as_a_pickle_and_as_a_state_dict(kind, name):
     with one_rank(torch.device("cpu")):
@@ -92,10 +94,12 @@ def resume_rank(kind):
 
 
 @pytest.mark.parametrize("kind", ["group", "mesh"])
+@same_torch
 def test_two_ranks_resume_from_pickles_states_and_a_distributed_checkpoint(kind):
     assert on_ranks(2, resume_rank, kind) == [2, 2]
 
 
+@same_torch
 def test_a_checkpoint_of_plain_shards_opens_on_another_number_of_ranks_with_its_moments():
     # Before there is a process group, a pickled module opens but cannot yet be distributed.
     cases = [unpickle(f"expert_parallel_group_rank_{rank}_of_2.pt")["plain"] for rank in (0, 1)]

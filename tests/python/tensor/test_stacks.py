@@ -6,6 +6,7 @@ import torch
 from layers import WEIGHT_LAYOUTS, quantized, random_layer
 from ragtile import _native
 from reference import raw
+from versions import is_before
 
 LAYOUTS = [*WEIGHT_LAYOUTS, {"format": "fp8_1x128"}]
 
@@ -73,6 +74,9 @@ def test_a_layer_from_separate_gate_and_up_matrices(device):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_indexing_and_joining_compile_whole(device, layout):
+    if device.type == "cpu" and layout["format"].startswith("mx") and is_before("torch", "2.12"):
+        pytest.skip("this Inductor has no E8M0 on the CPU")
+
     def rearrange(q):
         return q[[2, 0]], ragtile.stack([q[1], q[0]]), ragtile.cat([q[:2], q[1:]])
 

@@ -10,6 +10,7 @@ import ragtile
 import torch
 import torch.distributed as dist
 import transformers
+from layers import TOKEN_TENSORS, random_layer
 from manual import run_recipe
 from operands import offsets
 from ragtile.integrations import transformers as integration
@@ -20,6 +21,7 @@ from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
+from versions import needs
 
 STEPS, MICRO_BATCHES = 6, 2
 # With a wider reduce_dtype, a weight that is gathered in FP8 may get an unrounded gradient.
@@ -155,6 +157,7 @@ def test_one_rank_has_the_bits_of_an_unsharded_layer(device, compiled):
             assert raw(layer(*inputs)) == raw(plain(*inputs))
 
 
+@needs("torch", "2.12", "FSDP2 cannot do this")
 def test_the_first_gather_may_be_in_inference_mode():
     plain, inputs = layer_and_inputs()
     with one_rank(torch.device("cpu")):
@@ -316,3 +319,18 @@ def test_transformers_own_parallelism_quantizes_once_for_each_step(options, tmp_
         pytest.skip("this transformers has no ep_size")
     small_lm("eager").save_pretrained(tmp_path)
     on_ranks(2, train_as_transformers_distributes_it, tmp_path, options)
+
+
+@pytest.mark.parametrize("leading", [(6,), (2, 3)])
+def test_a_sharded_layer_s_result_may_be_changed_in_place(leading):
+    layer = random_layer(6, 2, 2, 32, 16, "cpu")
+    call = [layer[name].view(*leading, -1) for name in TOKEN_TENSORS]
+
+    def gradient(module):
+        module(*call).add_(call[0]).sum().backward()
+        return module.down.grad
+
+    plain = ragtile.nn.Experts(layer["gate_up"], layer["down"])
+    with one_rank(torch.device("cpu")):
+        sharded = fully_shard(copy.deepcopy(plain))
+        assert raw(gradient(sharded).to_local()) == raw(gradient(plain))

@@ -73,7 +73,8 @@ def test_a_cache_follows_each_write_with_one_quantization(layer, inputs, change,
             change(layer)
             found = [results(layer, *inputs) for _ in range(2)]
         assert found == [results(uncached(layer), *inputs)] * 2
-        assert len(shapes) == 1
+        # After a foreach kernel, a GPU finds the change and quantizes by itself.
+        assert len(shapes) == (0 if change is CHANGES["foreach"] and layer.weight.is_cuda else 1)
 
 
 def test_inductor_quantizes_only_after_a_write(layer, inputs):
@@ -105,7 +106,7 @@ def test_a_write_inside_compiled_code_is_followed(layer, inputs):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("shape", [(3, 136, 200), (3, 5, 2100), (3, 2100, 24)])
+@pytest.mark.parametrize("shape", [(3, 136, 200), (3, 5, 2100), (3, 4200, 24)])
 def test_a_kept_pointer_s_write_to_any_row_or_column_is_followed(device, shape, dtype, transposed):
     weight = torch.randn(shape, device=device, dtype=dtype)
     alias = torch.from_dlpack(weight)  # Writes to it reach neither the version nor the storage.
@@ -118,7 +119,8 @@ def test_a_kept_pointer_s_write_to_any_row_or_column_is_followed(device, shape, 
 
     for place in torch.randint(10**6, (6,)).tolist():
         matrix = alias[place % 3]
-        for part in (matrix[place % shape[1]], matrix[:, place % shape[2]], matrix[1::2, ::3]):
+        row, column = matrix[place % shape[1]], matrix[:, place % shape[2]]
+        for part in (row, column, matrix[-1], matrix[1::2, ::3]):
             part.add_(1)
             assert both_products(cache) == both_products(cache.weight)
 
@@ -346,7 +348,7 @@ def test_the_manual_s_loops_quantize_once_for_each_step(device):
     with weight_quantizations() as shapes:
         data = [[(x, offs)] * 2] * 3
         names = run_recipe("training.md", "micro_batches", **names, data=data, loss_of=torch.sum)
-        names = run_recipe("grouped-linear.md", "refresh", **names, weight=names["layer"].weight)
+        names = run_recipe("python.md", "refresh", **names, weight=names["layer"].weight)
     assert len(shapes) == (1 + 3) + 2
     assert raw(names["y"].detach()) == raw(
         ragtile.grouped_linear(x, names["weight"].detach(), offs)
