@@ -52,7 +52,7 @@ def _load(layer: Any, experts: Experts) -> None:
     layer.quant_method.process_weights_after_loading(layer)
 
 
-def _build(experts: Experts, backend: str) -> Any:
+def _build(experts: Experts, backend: str) -> tuple[Any, Any]:
     if experts.format == MXFP4_BY_FP8:
         raise Unavailable("these kernels of its own multiply MXFP4 only by BF16")
     device, model = experts.down.device, experts.model
@@ -79,7 +79,7 @@ def _build(experts: Experts, backend: str) -> Any:
                 renormalize=False,  # or it picks a kernel that does its own routing
             ).routed_experts
         _load(layer, experts)
-    return layer
+    return layer, config
 
 
 def _call(batch: Batch, backend: str, applies: bool, only: str) -> Callable[[], Tensor]:
@@ -91,9 +91,15 @@ def _call(batch: Batch, backend: str, applies: bool, only: str) -> Callable[[], 
     key = f"vLLM {backend}"
     if key not in experts.converted:
         experts.converted[key] = _build(experts, backend)
-    layer = experts.converted[key]
+    layer, config = experts.converted[key]
     hidden = torch.nn.functional.pad(batch.hidden, (0, layer.hidden_size - experts.model.h))
-    return lambda: layer.quant_method.apply(layer, hidden, batch.weights, batch.ids, None, None)
+    from vllm.forward_context import set_forward_context
+
+    def run() -> Any:
+        with set_forward_context(None, config):
+            return layer.quant_method.apply(layer, hidden, batch.weights, batch.ids, None, None)
+
+    return run
 
 
 def triton(batch: Batch) -> Callable[[], Tensor]:
