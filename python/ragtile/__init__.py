@@ -10,7 +10,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from ragtile import _stored, nn
-from ragtile._checkpoints.load import load
+from ragtile._checkpoints.readers.contents import load
 from ragtile._functional.gemm import gemm, grouped_gemm, masked_grouped_gemm
 from ragtile._functional.grouped_linear import grouped_linear
 from ragtile._functional.linear import linear

@@ -15,14 +15,24 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ragtile._functional.experts import Settings
+from ragtile._functional.gating import checked_gating
 from ragtile._parallel.mesh import as_dtensor, mesh_of
 from ragtile._tensor.distributed import is_dtensor
 from ragtile._tensor.quantized import Quantized
 
 _SHARD = {name: f"ragtile._parallel.shard:{name}" for name in ("QuantizedBuffers", "Shard")}
 _GATING = {"Gating": "ragtile._functional.gating:Gating"}
+_TRANSFORMERS = "ragtile.integrations.transformers"
+_LAYERS = "ragtile.integrations._layers"
+_NO_LONGER_USED = "types:SimpleNamespace"
 # A pickle names each class by its module. These are the former ones, with today's classes.
 _MOVED: dict[str, dict[str, str]] = {
+    "ragtile._checkpoints.architecture": {"Architecture": _NO_LONGER_USED},
+    "ragtile._checkpoints.recipe": {
+        "ModelFacts": _NO_LONGER_USED,
+        "Recipe": f"{_TRANSFORMERS}._naming:ModelRecipe",
+    },
     "ragtile._gating": _GATING,
     "ragtile._moe": {},
     "ragtile._moe.gating": _GATING,
@@ -33,6 +43,44 @@ _MOVED: dict[str, dict[str, str]] = {
     "ragtile._reuse.cache": {"AutomaticCache": "ragtile._training.weight_cache:WeightCache"},
     "ragtile._shard": _SHARD,
     "ragtile._weight_cache": {"WeightCache": "ragtile._training.weight_cache:WeightCache"},
+    f"{_TRANSFORMERS}._modules": {
+        **{
+            name: f"{_LAYERS}.quantized:{name}"
+            for name in ("QuantizedLinear", "QuantizedExperts", "QuantizedDenseExperts")
+        },
+        "_UsualGate": f"{_LAYERS}.experts:UsualGate",
+        "_WeightInModel": "ragtile:Quantized",
+    },
+    f"{_TRANSFORMERS}._placement": {"Route": "ragtile._checkpoints.placement:Route"},
+    f"{_TRANSFORMERS}._saving": {"Storage": "ragtile._checkpoints.storage:Storage"},
+}
+
+
+def _migrate_recipe(state: dict[str, Any]) -> None:
+    state.update(vars(state.pop("model")))
+
+
+def _migrate_storage(state: dict[str, Any]) -> None:
+    reverted, facts = pkgutil.resolve_name(f"{_TRANSFORMERS}._naming:reverted"), state["_facts"]
+    revert = functools.partial(reverted, facts.config, facts.parameters, state["_conversions"])
+    routes = state["_routes"]
+    state.clear()
+    state.update(_routes=routes, _revert_others=revert, _recipes=[], _unused={}, _cache_scheme=None)
+
+
+def _migrate_experts(state: dict[str, Any]) -> None:
+    state["expert_map"] = None
+    if gating := state.pop("_gating"):
+        state["_settings"] = Settings(checked_gating(**gating), 0, state["_activation_format"])
+        for bias in ("gate_up_proj_bias", "down_proj_bias"):
+            state["_parameters"].setdefault(bias, None)
+
+
+# The moved classes whose attributes have changed too.
+_MIGRATIONS = {
+    "Recipe": _migrate_recipe,
+    "Storage": _migrate_storage,
+    **dict.fromkeys(("QuantizedExperts", "QuantizedDenseExperts"), _migrate_experts),
 }
 
 
@@ -40,7 +88,14 @@ class _FormerModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name not in _MOVED[self.__name__]:
             raise AttributeError(name)
-        return pkgutil.resolve_name(_MOVED[self.__name__][name])
+        today = pkgutil.resolve_name(_MOVED[self.__name__][name])
+
+        def migrate(former: Any, state: dict[str, Any]) -> None:
+            _MIGRATIONS[name](state)
+            former.__class__ = today
+            getattr(former, "__setstate__", vars(former).update)(state)
+
+        return type(name, (today,), {"__setstate__": migrate}) if name in _MIGRATIONS else today
 
 
 def open_moved_classes() -> None:

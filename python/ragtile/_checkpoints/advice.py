@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ragtile._checkpoints import patterns
+from ragtile._checkpoints.files import layout
+from ragtile._checkpoints.files.checkpoint import Checkpoint
+from ragtile._checkpoints.readers.contents import Headers
 from ragtile._checkpoints.selection import Selection
-from ragtile._checkpoints.source import Headers
 from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
 from ragtile._tensor.quantized import Quantized
 
@@ -14,6 +17,42 @@ _LARGE_SHARE = 1 / 3
 _REASONS_SHOWN = 3
 _REFUSED_BY = {FP8_1X128: "vLLM and SGLang", "mxfp8": "SGLang"}
 _FROM_PRETRAINED = "ragtile.integrations.transformers.from_pretrained"
+# A destination with such a name was probably meant to be one file.
+_NEAR_MISSES = (".safetensor", ".sft")
+
+
+def is_one_of_several(source: Checkpoint) -> bool:
+    """Whether a lone shard was opened in place of its model."""
+    if source.shards != [shard := source.path]:
+        return False
+    if layout.is_numbered_shard(shard.name):
+        return True
+    for index in shard.parent.glob("*.safetensors*.json"):
+        # The conversion did not use this index, so a broken one is no reason to fail.
+        with suppress(OSError, ValueError):
+            shards = set(layout.weight_map(index).values())
+            if shards > {shard.name}:
+                return True
+    return False
+
+
+def on_files(source: Checkpoint, result: Path) -> Iterator[str]:
+    """To be called once `result` is written."""
+    if is_one_of_several(source):
+        yield (
+            f"{source.path.name} is one shard of several, so {result} is only part of a model; "
+            f"to convert all of it, give its folder, {source.folder}"
+        )
+    model = source.folder.relative_to(source.path) if source.path.is_dir() else Path()
+    if not result.is_dir():
+        if model.parts:
+            yield f"{result} holds only the pipeline's {model}"
+        return
+    if result.suffix.lower() in _NEAR_MISSES or layout.is_other_format(result.name):
+        yield f"{result} is a folder; a destination that ends in .safetensors is one file"
+    weights = (path for path in result.rglob("*") if layout.holds_weights(path.name))
+    if others := sorted({path.parent.relative_to(result) for path in weights} - {model}):
+        yield f"the weights in {', '.join(map(str, others))} were copied, not quantized"
 
 
 def large_share_kept(headers: Headers, selection: Selection) -> Iterator[str]:

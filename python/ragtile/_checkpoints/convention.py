@@ -1,26 +1,23 @@
 """Chooses the convention in which a model is written, and tells readers about its layers."""
 
 from collections.abc import Container
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from ragtile._checkpoints import markers, misreadings, patterns, stacks
-from ragtile._checkpoints.contents import Weight
-from ragtile._checkpoints.files import Json
+from ragtile._checkpoints import patterns
+from ragtile._checkpoints.files.entries import KEY, SIGNATURE, refusal
+from ragtile._checkpoints.files.layout import Json
+from ragtile._checkpoints.misreadings import KNOWN_BY_NAME, StockLoader, Verdict
+from ragtile._checkpoints.model import Architecture
+from ragtile._checkpoints.readers import stacks
 from ragtile._checkpoints.readers.common import layer_of
-from ragtile._checkpoints.refusal import refusal
-from ragtile._checkpoints.source import Headers
+from ragtile._checkpoints.readers.contents import Headers, Weight
 from ragtile._checkpoints.writers import comfyui, compressed_tensors, deepseek, gpt_oss
 from ragtile._checkpoints.writers.common import Layers, Tensors, Writer, scheme_of
 from ragtile._tensor.checks import check_choice
 from ragtile._tensor.formats import ENCODED_FORMATS, FORMATS, FP8_1X128, FP8_128X128
 from ragtile._tensor.quantized import Quantized, is_per_tensor
 from ragtile._tensor.rearrange import transposed
-
-if TYPE_CHECKING:
-    from ragtile._checkpoints.architecture import Architecture
 
 
 def writer_for(format: str, target: str) -> Writer:
@@ -35,42 +32,37 @@ def writer_for(format: str, target: str) -> Writer:
 class Convention:
     """For a model with these weights, of which at least one is quantized.
 
-    `model` must still have its plain modules, and `cache_scheme` is that of `source.cache_scheme`.
+    `cache_scheme` is that of `source.cache_scheme`, and `even` as `misreadings.evenly_scaled`.
+
+    Attributes:
+        verdict: what transformers' own loader makes of the result.
     """
 
     def __init__(
         self,
         headers: Headers,
-        model: "Architecture | None",
-        config: Json,
-        target: str,
-        cache_scheme: Json | None = None,
+        model: Architecture | None,
+        model_type: str | None,
+        cache_scheme: Json | None,
+        even: Container[str] = (),
+        target: str = "huggingface",
     ) -> None:
         self._headers, self._model, self._cache_scheme = headers, model, cache_scheme
         self._recipes = model.recipe_of if model else {}
         quantized = [header for header in headers.values() if isinstance(header, Quantized)]
-        self._format, *others = {header.format for header in quantized}
-        self._is_mixed, self._target = bool(others), target
-        are_stacks = all(len(q.shape) == 3 for q in quantized)
-        self._is_gpt_oss = are_stacks and gpt_oss.serves(config, self._format)
-        self._split: dict[str, str] = {}
-        self._fault: str | None = None
-        self._needing_even_scales: list[str] = []
-        self._converted_scheme: str | None = None
-        self._must_decode = False
-        if self.writer in (compressed_tensors, deepseek):
-            self._split = self._stacks_to_split()
-            if "model_type" in config:
-                self._judge(config["model_type"])
-
-    @property
-    def writer(self) -> Writer:
-        """A loaded model holds its convention, and a module cannot be copied or pickled."""
-        if self._target == "comfyui":
-            return comfyui
-        if self._is_mixed:
-            return compressed_tensors
-        return gpt_oss if self._is_gpt_oss else writer_for(self._format, self._target)
+        format, *others = {header.format for header in quantized}
+        self.writer: Writer
+        if target == "comfyui":
+            self.writer = comfyui
+        elif others:
+            self.writer = compressed_tensors
+        elif gpt_oss.serves(model_type, format) and all(len(q.shape) == 3 for q in quantized):
+            self.writer = gpt_oss
+        else:
+            self.writer = writer_for(format, target)
+        is_general = self.writer in (compressed_tensors, deepseek)
+        self._split = self._stacks_to_split() if is_general else {}
+        self.verdict = self._judge(model_type, even) if is_general and model_type else Verdict()
 
     def _can_split(self, name: str, usual: str) -> bool:
         weight, recipe = self._headers[name], self._recipes.get(name)
@@ -83,22 +75,14 @@ class Convention:
             return usual != name  # Only Granite's names tell that gate and up are not interleaved.
         if recipe is None:  # A draft layer is like the others.
             is_transposed = patterns.is_transposed_stack(name, self._headers)
-        elif recipe.converter is None:
+        elif recipe.only_renames:
             is_transposed = recipe.source_is_transposed
         else:
             return False
         # The converter turns a stack to quantize it, unless its blocks are square.
-        return self._has_plain_gate_and_up and not (is_transposed and weight.format == FP8_128X128)
-
-    @cached_property
-    def _has_plain_gate_and_up(self) -> bool:
-        modules = self._model.modules.values() if self._model else ()
-        kinds = {
-            module.is_concatenated and not module.has_bias
-            for module in modules
-            if hasattr(module, "is_concatenated")
-        }
-        return kinds == {True}
+        return self._model.has_plain_experts and not (
+            is_transposed and weight.format == FP8_128X128
+        )
 
     def _stacks_to_split(self) -> dict[str, str]:
         usual = {name: found for name in self._headers if (found := stacks.usual_name(name))}
@@ -112,7 +96,7 @@ class Convention:
             and self._model is not None
             and name in self._recipes
             and len(self._headers[name].shape) == 3
-            and self._model.is_in_dense_experts(self._recipes[name].targets[0])
+            and self._model.is_read_by_expert(self._recipes[name].targets[0])
         )
 
     def _as_layers(self, name: str, weight: Weight) -> dict[str, Weight]:
@@ -134,50 +118,29 @@ class Convention:
             tensors |= self.writer.pack(layer, own) if isinstance(own, Quantized) else {layer: own}
         return tensors
 
-    def _judge(self, model_type: str) -> None:
-        """Finds how transformers' own loader can read the tensors as they are stored, if at all."""
+    def _judge(self, model_type: str, even: Container[str]) -> Verdict:
         stored = {n: w for item in self._headers.items() for n, w in self._as_layers(*item).items()}
         model = self._model
-        if model is None and model_type not in misreadings.KNOWN_BY_NAME:
-            self._fault = "layers that were chosen by their names alone"
-            return
+        if model is None and model_type not in KNOWN_BY_NAME:
+            return Verdict("layers that were chosen by their names alone")
         if model and stored.keys() != self._headers.keys():
-            model = type(model)(model.model, stored)
-        loader = misreadings.StockLoader(stored, model)
+            model = model.with_headers(stored)
+        loader = StockLoader(stored, model)
         if self.writer is deepseek:
-            faults = loader.in_deepseek()
-        else:
-            faults = loader.in_compressed_tensors(quantizes_cache=bool(self._cache_scheme))
-        if fault := next(faults, None):
-            self._fault = "{}, such as {}".format(*fault)
-        elif self.writer is deepseek:
-            self._needing_even_scales = loader.needing_even_scales
-            self._must_decode = not loader.runs_in_fp8()
-        else:
-            self._converted_scheme = loader.converted_scheme
-            # It decodes these anyway, but by default too late for code that reads a `weight`.
-            self._must_decode = loader.has_one_scheme
+            return loader.on_deepseek(even)
+        return loader.on_compressed_tensors(quantizes_cache=bool(self._cache_scheme))
 
-    def marker(self) -> Json | None:
-        """The model's `quantization_config`."""
-        marker = self.writer.marker(self._layers())
+    def config_entries(self) -> Json:
+        """What config.json gains."""
+        if (marker := self.writer.marker(self._layers())) is None:
+            return {}
         additions = {
             "kv_cache_scheme": self._cache_scheme,
-            "dequantize": self._must_decode,
+            "dequantize": self.verdict.must_decode,
             stacks.KEY: self._split,
         }
-        return marker and marker | {key: value for key, value in additions.items() if value}
-
-    def fault(self, even: Container[str] = ()) -> str | None:
-        """What transformers' loader could misread. `even` is as `misreadings.evenly_scaled`."""
-        uneven = (name for name in self._needing_even_scales if name not in even)
-        faults = (f"{misreadings.PARTIAL_BLOCKS}, such as {name}" for name in uneven)
-        return self._fault or next(faults, None)
-
-    def config_entries(self, even: Container[str] = ()) -> Json:
-        """What config.json gains."""
-        marker, fault = self.marker(), self.fault(even)
-        return ({markers.KEY: marker} if marker else {}) | (refusal(fault) if fault else {})
+        marker |= {key: value for key, value in additions.items() if value} | SIGNATURE
+        return {KEY: marker} | (refusal(self.verdict.fault) if self.verdict.fault else {})
 
     def _layers(self) -> Layers:
         """Servers know a layer by its stored name, and transformers by its name in the model."""
@@ -205,10 +168,8 @@ class Convention:
                 self.writer is deepseek and layer.endswith(".experts")
             ):
                 plain.add(layer)
-        kept = sorted(plain - quantized.keys())
-        return Layers(
-            dict(sorted(quantized.items())), kept, sorted(embeddings), self._converted_scheme
-        )
+        kept, scheme = sorted(plain - quantized.keys()), self.verdict.converted_scheme
+        return Layers(dict(sorted(quantized.items())), kept, sorted(embeddings), scheme)
 
     def _is_embedding(self, name: str) -> bool:
         if self._model and name in self._recipes:

@@ -4,21 +4,19 @@ It only logs a tensor that it has no place for, and runs on. The sweep in the te
 rules on every architecture.
 """
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
-
-from torch import nn
+from collections.abc import Container, Iterator
+from itertools import chain
+from typing import NamedTuple
 
 from ragtile._checkpoints import patterns
-from ragtile._checkpoints.contents import Weight
-from ragtile._checkpoints.source import Headers, is_cache_scale, is_four_bit
+from ragtile._checkpoints.model import Architecture
+from ragtile._checkpoints.readers.contents import Headers, Weight
+from ragtile._checkpoints.selection import obstacle_in_model
+from ragtile._checkpoints.source import is_cache_scale
 from ragtile._checkpoints.writers import deepseek
-from ragtile._checkpoints.writers.common import UNQUANTIZED, scheme_of
+from ragtile._checkpoints.writers.common import UNQUANTIZED, is_four_bit, scheme_of
 from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
 from ragtile._tensor.quantized import Quantized
-
-if TYPE_CHECKING:
-    from ragtile._checkpoints.architecture import Architecture
 
 _BLOCK = FORMATS[FP8_128X128].block_rows
 # Their linear layers load as they are stored, so the rules need only the tensors' names.
@@ -27,7 +25,7 @@ KNOWN_BY_NAME = (
     *("granite", "smollm3", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "glm4_moe"),
     *("deepseek_v2", "deepseek_v3"),
 )
-PARTIAL_BLOCKS = "partial FP8 blocks"
+_PARTIAL_BLOCKS = "partial FP8 blocks"
 
 # What it would misread, and a tensor that shows it.
 Faults = Iterator[tuple[str, str]]
@@ -53,20 +51,6 @@ def _scheme(weight: Weight) -> str:
     return scheme_of(weight) if isinstance(weight, Quantized) else UNQUANTIZED
 
 
-def _decodes(converter: Any) -> bool:
-    """Whether the loader collects scales for one of the model's conversions."""
-    return all(pattern.endswith(".weight") for pattern in converter._original_source_patterns)
-
-
-def _finds_scales(name: str, model: "Architecture") -> bool:
-    """It renames a scale apart from its weight, and then looks for the first word `weight`."""
-    target, scale = model.recipe_of[name].targets[0], f"{name}_scale"
-    for renaming in (each for each in model.conversions if not hasattr(each, "operations")):
-        name, scale = (renaming.rename_source_key(each)[0] for each in (name, scale))
-    arrives = scale == f"{name}_scale" and (target.endswith(name) or name.endswith(target))
-    return arrives and name.endswith(".weight") and "weight." not in name
-
-
 def _converts_rightly(weight: Weight, scheme: str | None) -> bool:
     """It broadcasts FP8's scales, drops NVFP4's global scale, and in MXFP4 drops plain tensors."""
     if not isinstance(weight, Quantized):
@@ -76,24 +60,34 @@ def _converts_rightly(weight: Weight, scheme: str | None) -> bool:
     return weight.format == scheme == "mxfp4"
 
 
+class Verdict(NamedTuple):
+    """Attributes:
+    fault: what the loader could misread.
+    must_decode: the marker must have it decode the weights as it loads.
+    converted_scheme: it reads all that it joins or splits by this one of the schemes.
+    """
+
+    fault: str | None = None
+    must_decode: bool = False
+    converted_scheme: str | None = None
+
+
 class StockLoader:
     """For tensors as they are stored. Without a model, its type must be among `KNOWN_BY_NAME`."""
 
-    def __init__(self, headers: Headers, model: "Architecture | None") -> None:
+    def __init__(self, headers: Headers, model: Architecture | None) -> None:
         self._headers, self._model = headers, model
         used = model.recipe_of if model else headers
         self._quantized = {n: q for n in used if isinstance(q := headers[n], Quantized)}
-        # The tensors that the loader joins, splits or reorders, in sets that go together.
-        self._sets = [list(filter(patterns.is_one_expert, headers))]
-        if model:
-            own = (r for r in model.recipes if r.converter and r.converter not in model.joins)
-            self._sets = [recipe.sources for recipe in own if _decodes(recipe.converter)]
+        self._sets = model.joined if model else [list(filter(patterns.is_one_expert, headers))]
         self._converted = {name: headers[name] for names in self._sets for name in names}
-        self.has_one_scheme = len(set(map(_scheme, headers.values())) - {UNQUANTIZED}) == 1
-        # It reads them all by one of compressed-tensors' schemes.
-        schemes = set(map(_scheme, self._converted.values()))
-        self.converted_scheme = min(schemes, key=lambda s: (s == UNQUANTIZED, s), default=None)
-        self.needing_even_scales = [n for n, q in self._quantized.items() if _partial_dims(q)]
+
+    def _first_fault(self, others: Faults, *, is_compressed: bool, decodes: bool) -> str | None:
+        faults = [self._in_any_convention(), others]
+        if model := self._model:
+            own = model.misreadings(self._quantized, is_compressed=is_compressed, decodes=decodes)
+            faults.insert(1, own)
+        return next((f"{fault}, such as {name}" for fault, name in chain(*faults)), None)
 
     def _in_any_convention(self) -> Faults:
         for name, weight in self._quantized.items():
@@ -104,69 +98,47 @@ class StockLoader:
         for names in self._sets:
             if len({_scheme(self._headers[name]) for name in names}) > 1:
                 yield "layers that it joins, but that are not quantized alike", names[0]
-        if self._model:
-            yield from self._in_recipes(self._model)
 
-    def _in_recipes(self, model: "Architecture") -> Faults:
-        for name, recipe in model.recipe_of.items():
-            converter, target = recipe.converter, recipe.targets[0]
-            if converter in model.joins:
-                if not model.is_in_dense_experts(target):  # It has layers for Llama 4's.
-                    yield "experts that it loads only as unquantized stacks", name
-            elif name in self._converted:
-                if len(recipe.targets) > 1:
-                    yield "layers that it splits as a quantized model loads", name
-            elif name in self._quantized and (converter or not _finds_scales(name, model)):
-                yield "quantized weights whose scales it does not look for", name
+    def on_deepseek(self, even: Container[str]) -> Verdict:
+        """`even` has the weights that are `evenly_scaled`."""
+        faults = (
+            (_PARTIAL_BLOCKS, name)
+            for name, weight in self._quantized.items()
+            if _partial_dims(weight)
+            != (deepseek.evenly_divided(weight.shape) if name in even else [])
+        )
+        fault = self._first_fault(faults, is_compressed=False, decodes=False)
+        return Verdict(fault, must_decode=not (fault or self._runs_in_fp8()))
 
-    def in_deepseek(self) -> Faults:
-        yield from self._in_any_convention()
-        for name, weight in self._quantized.items():
-            if _partial_dims(weight) != deepseek.evenly_divided(weight.shape):
-                yield PARTIAL_BLOCKS, name
-
-    def runs_in_fp8(self) -> bool:
-        """Whether the FP8 modules that it uses on a GPU compute this model. Else it must decode."""
+    def _runs_in_fp8(self) -> bool:
+        """Whether the FP8 modules that it uses on a GPU compute this model."""
         for name, weight in self._quantized.items():
             rows, columns = weight.shape
             if columns % _BLOCK or (name in self._converted and rows % _BLOCK):
                 return False
-        if self._model is None:
-            return True
-        from ragtile._checkpoints.fp8_modules import can_replace
+            if self._model and obstacle_in_model(name, self._model, FP8_128X128):
+                return False
+        return self._model is None or self._model.runs_in_fp8(self._quantized)
 
-        return can_replace(self._model, self._quantized)
+    def on_compressed_tensors(self, *, quantizes_cache: bool) -> Verdict:
+        schemes = set(map(_scheme, self._converted.values()))
+        scheme = min(schemes, key=lambda s: (s == UNQUANTIZED, s), default=None)
+        # It decodes one scheme anyway, but by default too late for code that reads a `weight`.
+        decodes = len(set(map(_scheme, self._headers.values())) - {UNQUANTIZED}) == 1
+        faults = self._in_compressed_tensors(scheme, quantizes_cache)
+        fault = self._first_fault(faults, is_compressed=True, decodes=decodes)
+        return Verdict(fault) if fault else Verdict(None, decodes, scheme)
 
-    def in_compressed_tensors(self, *, quantizes_cache: bool) -> Faults:
-        yield from self._in_any_convention()
+    def _in_compressed_tensors(self, scheme: str | None, quantizes_cache: bool) -> Faults:
         for name, weight in self._converted.items():
-            if not _converts_rightly(weight, self.converted_scheme):
+            if not _converts_rightly(weight, scheme):
                 kind = weight.format if isinstance(weight, Quantized) else UNQUANTIZED
                 yield f"{kind} experts, or other layers that it joins", name
         for name, weight in self._quantized.items():
             has_partial_rows = scheme_of(weight) == FP8_1X128 and weight.shape[-1] % _BLOCK
             if has_partial_rows or (weight.format == FP8_128X128 and _partial_dims(weight)):
-                yield PARTIAL_BLOCKS, name
-        if self._model:
-            yield from self._in_layers(self._model)
+                yield _PARTIAL_BLOCKS, name
         if quantizes_cache:  # It then does so too, by scales that are the attention's own.
             scales = list(filter(is_cache_scale, self._headers))
             if not any(name.endswith("attn.k_scale") for name in scales):
                 yield "the scales of the KV cache", next(iter(scales), "k_scale")
-
-    def _in_layers(self, model: "Architecture") -> Faults:
-        packed = []
-        for name, weight in self._quantized.items():
-            target = model.recipe_of[name].targets[0]
-            if model.is_stack(target):
-                continue
-            is_layer = isinstance(model.holder(target), nn.Linear | nn.Embedding)
-            if model.is_tied(target) or not is_layer:
-                yield "quantized weights that are tied, or are not those of a layer", name
-            elif name in self._converted:
-                yield "quantized layers that it joins or reorders", name
-            elif is_four_bit(weight.format):
-                packed.append(target)
-        # With several schemes it cannot decode as it loads, so a packed layer has no `weight`.
-        if packed and not self.has_one_scheme and (needed := model.read_to_initialize(packed)):
-            yield "4-bit layers that the model's class initializes by name", needed

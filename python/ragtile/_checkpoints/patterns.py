@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from ragtile._checkpoints.files import Json
+from ragtile._checkpoints.files.layout import Json
 from ragtile._checkpoints.readers.common import layer_of
-from ragtile._checkpoints.source import Headers
+from ragtile._checkpoints.readers.contents import Headers
 
 _SENSITIVE = {
     "norm": ("*norm*",),
@@ -47,7 +47,7 @@ _SET_OF = {member: members for members in _FUSED for member in members}
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """A pattern covers whole parts of a name, so `gate` does not match `gate_proj`."""
+    """Whether a pattern, which may use `*`, covers whole parts: `gate` misses `gate_proj`."""
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
 

@@ -1,11 +1,11 @@
 """Decides which tensors are quantized, and gives a reason for each that is not."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Mapping, Sequence
 
 from ragtile._checkpoints import patterns
-from ragtile._checkpoints.files import FLOAT_DTYPES
+from ragtile._checkpoints.files.checkpoint import FLOAT_DTYPES
+from ragtile._checkpoints.model import Architecture
 from ragtile._checkpoints.patterns import matches
 from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.source import Source
@@ -13,40 +13,25 @@ from ragtile._checkpoints.writers import deepseek, gpt_oss
 from ragtile._checkpoints.writers.common import Writer
 from ragtile._tensor.formats import FP8_128X128
 
-if TYPE_CHECKING:
-    from ragtile._checkpoints.architecture import Architecture
-
 _NOT_LINEAR = "not a linear layer's weight"
 _TRANSPOSED = "stored as [K, N]"
 
 
-def _obstacle(model: "Architecture", parameter: str, format: str) -> str | None:
+def _obstacle(model: Architecture, parameter: str, format: str) -> str | None:
     if model.is_tied(parameter):
         return "tied to another weight"
     if model.is_stack(parameter):
         return None
-    kind = type(model.holder(parameter)).__name__
-    if not model.is_linear(parameter):
-        return _TRANSPOSED if kind == "Conv1D" else _NOT_LINEAR
-    if model.has_codes_read(parameter):
-        return "the model uses weight.data"
-    if format == FP8_128X128 and (kind != "Linear" or model.stays_in_fp32(parameter)):
-        return "transformers cannot hold this layer in FP8"
-    return None
+    if model.is_linear(parameter):
+        return model.obstacle(parameter, format)
+    return _TRANSPOSED if type(model.holder(parameter)).__name__ == "Conv1D" else _NOT_LINEAR
 
 
-def obstacle_in_model(name: str, model: "Architecture", format: str) -> str | None:
+def obstacle_in_model(name: str, model: Architecture, format: str) -> str | None:
     """Why transformers could not hold this tensor of its model quantized."""
     recipe = model.recipe_of[name]
     reasons = (_obstacle(model, target, format) for target in recipe.targets)
     return next(filter(None, reasons), None if recipe.moves_rows else _TRANSPOSED)
-
-
-def experts_of(name: str, model: "Architecture | None") -> str | None:
-    """The layer of experts that this tensor is a weight of."""
-    if model and (recipe := model.recipe_of.get(name)):
-        return layer_of(recipe.targets[0]) if model.is_stack(recipe.targets[0]) else None
-    return layer_of(name) if name in patterns.stacks_beside(name) else None
 
 
 class Selection:
@@ -62,7 +47,7 @@ class Selection:
     def __init__(
         self,
         source: Source,
-        model: "Architecture | None",
+        model: Architecture | None,
         format: str,
         writer: Writer,
         include: Sequence[str],
@@ -82,7 +67,7 @@ class Selection:
         self.kept = {name: reason for name, reason in reasons.items() if reason}
         crosswise = {name for name, reason in self.kept.items() if reason == _TRANSPOSED}
         self._keep_layers_whole(obstacles.keys() | turned | crosswise)
-        if gpt_oss.serves(source.checkpoint.config, format):
+        if gpt_oss.serves(source.checkpoint.config.get("model_type"), format):
             self._keep_all_but_stacks()
 
         self.chosen = [name for name in source.headers if name not in self.kept]
@@ -99,7 +84,7 @@ class Selection:
     def fused_set(self, name: str) -> Hashable:
         """The same for weights that a reader joins into one matrix."""
         recipe = self._recipes.get(name)
-        if recipe and len(set(recipe.patterns.values())) > 1:
+        if recipe and recipe.joins_layers:
             return recipe, tuple(filter(str.isdigit, name.split(".")))
         return patterns.fused_with(name)[0], self._source.headers[name].shape[:-2]
 
@@ -119,10 +104,9 @@ class Selection:
                     "a name, between dots, and may use *"
                 )
 
-    def _tied_weights(self) -> dict[str, str]:
-        """For each weight that shares another's values, that other."""
+    def _tied_weights(self) -> Mapping[str, str]:
         if self._model:
-            return dict(self._model.model.all_tied_weights_keys)
+            return self._model.ties
         is_tied = self._source.checkpoint.config.get("tie_word_embeddings")
         return {"lm_head.weight": "the embedding"} if is_tied else {}
 
@@ -130,6 +114,12 @@ class Selection:
         """Users know a tensor by its stored name, or by its name in the model."""
         targets = self._recipes[name].targets if name in self._recipes else []
         return any(matches(known, given) for known in (name, *targets))
+
+    def _experts_of(self, name: str) -> str | None:
+        """The layer of experts that this tensor is a weight of."""
+        if self._model and (recipe := self._recipes.get(name)):
+            return layer_of(recipe.targets[0]) if self._model.is_stack(recipe.targets[0]) else None
+        return layer_of(name) if name in patterns.stacks_beside(name) else None
 
     def _is_transposed_stack(self, name: str) -> bool:
         if name in self._recipes:
@@ -167,7 +157,7 @@ class Selection:
         layers = defaultdict(list)
         for name in self._source.headers:
             if self._source.headers[name].dim() == 3 or name in self._recipes:
-                layers[experts_of(name, self._model)].append(name)
+                layers[self._experts_of(name)].append(name)
         layers.pop(None, None)
         for names in layers.values():
             if cause := next((n for n in names if n in binding and n in self.kept), None):
@@ -175,7 +165,7 @@ class Selection:
 
     def _keep_all_but_stacks(self) -> None:
         chosen = [name for name in self._source.headers if name not in self.kept]
-        if any(experts_of(name, self._model) for name in chosen):
+        if any(self._experts_of(name) for name in chosen):
             for name in chosen:
-                if not (experts_of(name, self._model) or self._matches(name, self._include)):
+                if not (self._experts_of(name) or self._matches(name, self._include)):
                     self.kept[name] = f"{gpt_oss.NAME}'s convention covers only experts"

@@ -1,19 +1,19 @@
 """The model that is to be quantized, as plain tensors."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ragtile._checkpoints import markers
-from ragtile._checkpoints.contents import Contents, Weight
-from ragtile._checkpoints.files import Checkpoint, Json
+from ragtile._checkpoints.files.checkpoint import Checkpoint
+from ragtile._checkpoints.files.layout import Json
+from ragtile._checkpoints.readers import markers
+from ragtile._checkpoints.readers.contents import Contents, Weight
+from ragtile._checkpoints.writers.common import is_four_bit
 from ragtile._functional.quantize import dequantize
-from ragtile._tensor.formats import FORMATS
+from ragtile._tensor.checks import FLOATS
 from ragtile._tensor.quantized import Quantized
-
-Headers = Mapping[str, Weight]
 
 _ACTIVATION_SCALES = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".output_scale"),
@@ -57,12 +57,11 @@ def _format_of(header: Weight) -> str | None:
     return "FP8 with no scale" if is_cast else None
 
 
-def is_four_bit(format: str) -> bool:
-    return format in FORMATS and FORMATS[format].per_byte > 1
-
-
-def _decoded(weight: Weight, dtype: torch.dtype) -> Tensor:
-    return dequantize(weight, dtype) if isinstance(weight, Quantized) else weight.to(dtype)
+def decoded(weight: Weight, dtype: torch.dtype | None) -> Tensor:
+    """A plain tensor stays as it is."""
+    if isinstance(weight, Tensor):
+        return weight
+    return dequantize(weight, dtype if dtype in FLOATS else torch.float32)
 
 
 class Source:
@@ -70,18 +69,17 @@ class Source:
 
     Attributes:
         headers: every tensor on the meta device.
-        decoded: the names of the weights that are stored in FP8.
     """
 
     def __init__(self, contents: Contents, format: str) -> None:
         self.contents = contents
         self.checkpoint = contents.checkpoint
-        self.decoded = {n for n, h in contents.headers.items() if _format_of(h)}
+        self._in_fp8 = {n for n, h in contents.headers.items() if _format_of(h)}
         self.headers: dict[str, Tensor] = {}
         for name, header in contents.headers.items():
             if (stored := _format_of(header)) is None:
                 assert isinstance(header, Tensor)
-                if not (self.decoded and is_activation_scale(name)):
+                if not (self._in_fp8 and is_activation_scale(name)):
                     self.headers[name] = header
             elif is_four_bit(format) and not is_four_bit(stored):
                 self.headers[name] = torch.empty(header.shape, dtype=torch.bfloat16, device="meta")
@@ -95,17 +93,17 @@ class Source:
         return sum(self.checkpoint.tensors[part].size for part in self.contents.parts[name])
 
     def read(self, name: str) -> Tensor:
-        weight = self.contents.read(name)
-        return _decoded(weight, self.headers[name].dtype)
+        dtype = self.headers[name].dtype
+        return decoded(self.contents.read(name), dtype).to(dtype)
 
     def pieces(self, name: str, length: int) -> Iterator[Tensor]:
         """The tensor, `length` rows or matrices at a time."""
-        if name not in self.decoded:
+        if name not in self._in_fp8:
             yield from self.checkpoint.read_pieces(name, length)
             return
         weight = self.contents.read(name)
         if len(weight.shape) == 2:
-            yield from _decoded(weight, torch.float32).split(length)
+            yield from decoded(weight, torch.float32).float().split(length)
         else:
             for start in range(0, weight.shape[0], length):
-                yield _decoded(weight[start : start + length], torch.float32)
+                yield decoded(weight[start : start + length], torch.float32).float()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d
 
-from ragtile._checkpoints.contents import Weight
+from ragtile._checkpoints.readers.contents import Weight
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Source
 from ragtile._checkpoints.writers.common import FP8_PER_TENSOR

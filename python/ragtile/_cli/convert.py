@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -11,8 +12,11 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ragtile._checkpoints.convert import Conversion
-from ragtile._checkpoints.destination import check_free, is_one_file
-from ragtile._checkpoints.files import open_checkpoint
+from ragtile._checkpoints.files.checkpoint import Checkpoint
+from ragtile._checkpoints.files.destination import check_free
+from ragtile._checkpoints.files.layout import Json, is_safetensors
+from ragtile._checkpoints.model import Architecture
+from ragtile._checkpoints.readers.contents import Headers
 from ragtile._checkpoints.report import printable
 from ragtile._checkpoints.writers.common import FP8_PER_TENSOR
 from ragtile._functional.machine import runs_on_gpu, why_gpu_is_unusable
@@ -45,6 +49,34 @@ def _read_calibration(path: Path, method: str, format: str) -> str:
     if not text:
         raise ValueError(f"--calibration {path} is empty")
     return text
+
+
+def _describe(config: Json, headers: Headers) -> Architecture | str:
+    if not find_spec("transformers"):
+        return "transformers is not installed"
+    try:
+        from ragtile.integrations.transformers._architecture import described
+
+        return described(config, headers)
+    except Exception as error:  # Imports and constructors can raise anything.
+        cause = " ".join(str(error).split()) or repr(error)
+        return f"transformers could not describe this model ({cause})"
+
+
+def _calibrate(
+    conversion: Conversion, text: str, origin: Path, device: torch.device, progress: Progress
+) -> None:
+    """Weights the search by what each layer is given when the model reads `text`."""
+    if conversion.model is None:
+        raise ValueError(
+            f"--calibration runs the model in transformers, but {conversion.why_no_model}"
+        )
+    from ragtile.integrations.transformers._calibration import calibrate, windows_of
+
+    model, source, chosen = conversion.model, conversion.source, conversion.selection.chosen
+    windows = windows_of(text, origin, source.checkpoint.folder, model.model.config)
+    found = calibrate(model, source.read, chosen, windows, device, progress)
+    conversion.quantizer.importance, conversion.report.calibration = found
 
 
 def quantize(
@@ -89,19 +121,17 @@ def quantize(
     try:
         check_free(destination)  # before a download, not after
         text = _read_calibration(calibration, method, format) if calibration else ""
-        other_models = not is_one_file(destination)
-        with open_checkpoint(source, other_models=other_models) as checkpoint, progress:
-            total = sum(stored.size for stored in checkpoint.tensors.values())
-            task = progress.add_task("Quantizing", total=total, visible=False)
-            advance = partial(progress.advance, task)
-            conversion = Conversion(
-                checkpoint, format, method, target, include or [], exclude or [], device, advance
-            )
+        checkpoint = Checkpoint(source, other_models=not is_safetensors(destination.name))
+        conversion = Conversion(
+            checkpoint, _describe, format, method, target, include or [], exclude or [], device
+        )
+        with progress:
             if calibration:
-                conversion.calibrate(text, calibration, progress)
-            progress.reset(task, visible=True)
-            report = conversion.write(destination)
+                _calibrate(conversion, text, calibration, device, progress)
+            total = sum(stored.size for stored in checkpoint.tensors.values())
+            task = progress.add_task("Quantizing", total=total)
+            conversion.write(destination, partial(progress.advance, task))
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise typer.Exit(1) from None
-    print(*report.lines(), sep="\n")
+    print(*conversion.report.lines(), sep="\n")

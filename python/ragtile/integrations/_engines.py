@@ -1,12 +1,15 @@
 """What the plug-ins for inference engines share: their switches, their checks and their log."""
 
+import functools
 import itertools
 import logging
 import os
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import ragtile
 
@@ -30,6 +33,24 @@ def missing_hooks(variable: str, engine: str, version: str, tested: str, cause: 
         f"{variable} is 1, but {engine} {version} lacks a hook that ragtile {ragtile.__version__} "
         f"needs: {cause}. Install {engine} {tested}, or unset {variable}."
     )
+
+
+@functools.cache
+def _subclass(ours: type, theirs: type) -> type:
+    return type(theirs.__name__, (ours, theirs), {})
+
+
+def take_over(method: Any, ours: type) -> None:
+    """Puts `ours` before the method's class, whose name stays because weight loaders test it."""
+    method.__class__ = _subclass(ours, method.__class__)
+
+
+def view_of(
+    data: Tensor, scales: Tensor, format: str, global_scale: Tensor | None = None
+) -> ragtile.Quantized:
+    """For one call. An engine may move a parameter between calls, as when it offloads."""
+    scales = scales.data.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales.data
+    return ragtile.Quantized(data.data, scales, format, global_scale=global_scale)
 
 
 def activation_format(weight_format: str, device: torch.device | str) -> str | None:

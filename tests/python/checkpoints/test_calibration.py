@@ -7,10 +7,11 @@ import ragtile
 import torch
 from calibration import inputs_by_row, model_with_tokenizer, random_text
 from checkpoints import contents, convert, quantized_names, run, stored, values, weight, write_model
-from ragtile._checkpoints import calibration, weights
-from ragtile._checkpoints.architecture import Architecture
-from ragtile._checkpoints.observers import observe
+from ragtile._checkpoints import weights
+from ragtile.integrations.transformers import _calibration as calibration
 from ragtile.integrations.transformers import from_pretrained
+from ragtile.integrations.transformers._architecture import ModelArchitecture
+from ragtile.integrations.transformers._observers import observe
 from reference import raw
 from safetensors.torch import save_file
 from tiny_models import CLASSES, logits, tiny_model, typical_error
@@ -130,7 +131,7 @@ def test_observing_experts_does_not_change_the_model(kind):
     if kind not in CLASSES:
         pytest.skip(f"this transformers has no {kind}")
     model = tiny_model(kind)
-    expected, architecture = logits(model), Architecture(model, {})
+    expected, architecture = logits(model), ModelArchitecture(model, {})
     inputs = observe(model, architecture, filter(architecture.is_stack, model.state_dict()))
     assert typical_error(logits(model), expected) < 1e-5
     assert {seen.tokens.sum().item() for seen in inputs.values()} == {2 * 32}

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 from checkpoints import INDEX, contents, convert, run, weight, write_json, write_model
-from ragtile._checkpoints.shard import ShardWriter
+from ragtile._checkpoints.files.shard import ShardWriter
 from safetensors.torch import save_file
 
 LAST = "model-00002-of-00002.safetensors"

@@ -13,8 +13,9 @@ import pytest
 import ragtile
 import torch
 from checkpoints import assert_same_bytes, contents, convert, quantized_names, weight, write_model
-from ragtile._checkpoints.files import DTYPES, open_checkpoint
-from ragtile._checkpoints.shard import Entry, ShardWriter
+from ragtile._checkpoints.files.checkpoint import DTYPES
+from ragtile._checkpoints.files.shard import Entry, ShardWriter
+from ragtile.checkpoints import Checkpoint
 from safetensors.torch import save_file
 
 
@@ -36,7 +37,8 @@ def test_every_type_and_shape_is_read_as_safetensors_wrote_it(tmp_path):
         codes = torch.randint(2 if name == "BOOL" else 256, (3, 16), dtype=torch.uint8)
         tensors[name] = codes.view(dtype)
     save_file(tensors, tmp_path / "x.safetensors")
-    with open_checkpoint(tmp_path) as checkpoint, torch.device("meta"):
+    checkpoint = Checkpoint(tmp_path)
+    with torch.device("meta"):
         for name, tensor in tensors.items():
             actual, header = checkpoint.read(name), checkpoint.header(name)
             assert (actual.dtype, header.dtype) == (tensor.dtype, tensor.dtype)
@@ -54,16 +56,17 @@ def test_threads_read_at_once(tmp_path):
     tensors = {str(number): weight(64, 256 + number) for number in range(32)}
     names = [*tensors] * 20
     folder = write_model(tmp_path / "in", tensors)
-    with open_checkpoint(folder) as checkpoint, ThreadPoolExecutor(8) as pool:
+    checkpoint = Checkpoint(folder)
+    with ThreadPoolExecutor(8) as pool:
         for name, actual in zip(names, pool.map(checkpoint.read, names), strict=True):
             assert torch.equal(actual, tensors[name])
 
 
 def test_a_file_replaced_while_open_is_not_misread(source):
-    with open_checkpoint(source) as checkpoint:
-        save_file({"other.weight": weight(8, 32)}, source / "model.safetensors")
-        with pytest.raises(ValueError, match=r"changed before a\.weight could be read"):
-            checkpoint.read("a.weight")
+    checkpoint = Checkpoint(source)
+    save_file({"other.weight": weight(8, 32)}, source / "model.safetensors")
+    with pytest.raises(ValueError, match=r"changed before a\.weight could be read"):
+        checkpoint.read("a.weight")
 
 
 def test_more_shards_than_file_descriptors(tmp_path):
@@ -83,8 +86,8 @@ def test_opening_takes_linear_time(tmp_path):
         entries = {f"{number}.weight": Entry("U8", (1,), 1) for number in range(count)}
         path = write_headers(tmp_path / f"{count}.safetensors", entries)
         start = time.process_time()
-        with open_checkpoint(path) as checkpoint:
-            assert len(checkpoint.tensors) == count
+        checkpoint = Checkpoint(path)
+        assert len(checkpoint.tensors) == count
         return (time.process_time() - start) / count
 
     # Quadratic time would give 50. Garbage collection gives more than 1.
@@ -93,7 +96,7 @@ def test_opening_takes_linear_time(tmp_path):
 
 WAIT_WHILE_WRITING = """
 import sys, time
-from ragtile._checkpoints.shard import ShardWriter
+from ragtile._checkpoints.files.shard import ShardWriter
 from ragtile._cli import app
 
 def wait(*_):

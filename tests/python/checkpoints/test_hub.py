@@ -8,7 +8,7 @@ import torch
 from checkpoints import INDEX, contents, convert, run, stored, weight, write_model
 from hub_server import Hub
 from huggingface_hub import constants
-from ragtile._checkpoints.files import open_checkpoint
+from ragtile.checkpoints import Checkpoint
 from sources import DIFFUSERS_WEIGHTS, add_files, files_in, write_pipeline
 
 NAME = "owner/model"
@@ -51,8 +51,8 @@ def published(hub):
 
 
 def read_all(source=NAME, **options):
-    with open_checkpoint(source, **options) as checkpoint:
-        return {name: checkpoint.read(name) for name in checkpoint.tensors}
+    checkpoint = Checkpoint(source, **options)
+    return {name: checkpoint.read(name) for name in checkpoint.tensors}
 
 
 def assert_opens_as(folder, **options):
@@ -61,9 +61,9 @@ def assert_opens_as(folder, **options):
 
 def test_only_what_is_needed_is_downloaded_and_only_once(hub, published):
     add_files(published, "2_Dense/model.safetensors")
-    with open_checkpoint(NAME) as checkpoint:
-        assert files_in(checkpoint.folder) == NEEDED
-        assert checkpoint.config == {"model_type": "llama"}
+    checkpoint = Checkpoint(NAME)
+    assert files_in(checkpoint.folder) == NEEDED
+    assert checkpoint.config == {"model_type": "llama"}
     assert_opens_as(published)
     assert sorted(hub.downloads) == sorted(NEEDED)
     hub.downloads.clear()

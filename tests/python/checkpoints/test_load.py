@@ -6,8 +6,8 @@ import ragtile
 import torch
 from checkpoints import assert_same_bytes, convert, run, values, weight, write_json, write_model
 from published import FP8, GPT_OSS, MODELOPT, as_tensor, marked
-from ragtile._checkpoints.contents import Contents
-from ragtile._checkpoints.files import open_checkpoint
+from ragtile._checkpoints.readers.contents import Contents
+from ragtile.checkpoints import Checkpoint
 from safetensors.torch import save_file
 from sources import add_files
 
@@ -156,10 +156,10 @@ def test_threads_may_read_at_once(tmp_path):
     qs = [ragtile.quantize(weight(130, 200), "fp8_128x128") for _ in range(32)]
     data = {f"{n}.weight": q.data for n, q in enumerate(qs)}
     scales = {f"{n}.weight_scale_inv": q.scales for n, q in enumerate(qs)}
-    with open_checkpoint(marked(tmp_path, FP8, data, scales)) as checkpoint:
-        contents = Contents(checkpoint)
-        with ThreadPoolExecutor(8) as pool:
-            loaded = list(pool.map(contents.read, [*data] * 4))
+    checkpoint = Checkpoint(marked(tmp_path, FP8, data, scales))
+    contents = Contents(checkpoint)
+    with ThreadPoolExecutor(8) as pool:
+        loaded = list(pool.map(contents.read, [*data] * 4))
     for actual, expected in zip(loaded, qs * 4, strict=True):
         assert torch.equal(values(actual), values(expected))
     assert contents.parts["0.weight"] == ["0.weight", "0.weight_scale_inv"]

@@ -45,9 +45,11 @@ def new_model(kind, **settings):
 
 
 def from_pretrained(folder, **options):
-    model, problems = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, **options
-    )
+    """An Auto class would load it on ragtile, if another test has imported the integration."""
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[
+        type(transformers.AutoConfig.from_pretrained(folder))
+    ]
+    model, problems = kind.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(problems.values())
     return model
 

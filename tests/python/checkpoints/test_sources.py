@@ -15,8 +15,8 @@ from checkpoints import (
     write_json,
     write_model,
 )
-from ragtile._checkpoints import destination
-from ragtile._checkpoints.files import open_checkpoint
+from ragtile._checkpoints.files import destination
+from ragtile.checkpoints import Checkpoint
 from safetensors.torch import save_file
 from sources import DIFFUSERS_WEIGHTS, add_files, files_in, write_pipeline
 
@@ -169,8 +169,8 @@ def test_the_sources_markers_are_not_carried_over(single, out, new):
     old = {"quantization_config": {"quant_method": "fp8"}}
     write_json(single / "config.json", old | {"size": 1, "text_config": old | {"size": 2}})
     add_files(single, "hf_quant_config.json")
-    with open_checkpoint(single) as source:
-        left_out = destination.write(out, source, new, lambda *_: {})
+    source = Checkpoint(single)
+    left_out = destination.write(out, source, new, lambda *_: {})
     assert (files_in(out), list(map(str, left_out))) == ({"config.json"}, ["hf_quant_config.json"])
     config = json.loads((out / "config.json").read_text())
     assert config == {"size": 1, "text_config": {"size": 2}} | new

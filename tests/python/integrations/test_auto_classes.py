@@ -1,14 +1,17 @@
 """transformers' own loaders, once the integration is imported."""
 
+import json
+
 import peft
 import pytest
 import ragtile
 import torch
 import transformers
-from checkpoints import convert, stored
+from checkpoints import convert, marker, stored, write_json
 from lora import lora_config, randomize
 from manual import run_recipe
 from ragtile.integrations.transformers import RagtileConfig, from_pretrained
+from releases import WRITTEN_BY_0_2
 from safetensors.torch import save_file
 from tiny_models import logits, tiny_model
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
@@ -78,6 +81,52 @@ def test_another_task_gets_a_new_head_and_nothing_else_that_is_new(source):
     save_file(tensors, source / "model.safetensors")
     with pytest.raises(ValueError, match=r"nothing for model\.norm\.weight"):
         classifier.from_pretrained(source, **options)
+
+
+def runs_on_ragtile(model):
+    return any(isinstance(module, ragtile.nn.QuantizedModule) for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("source", "format"),
+    [
+        ("llama", "nvfp4"),
+        ("qwen3_moe", "fp8_128x128"),
+        ("gpt_oss", "mxfp4"),
+        ("qwen3_5_moe", "mxfp4"),
+    ],
+    indirect=["source"],
+)
+def test_what_ragtile_wrote_loads_on_ragtile(source, tmp_path, format):
+    convert(source, tmp_path / "out", format)
+    (expected := from_pretrained(tmp_path / "out")).save_pretrained(tmp_path / "saved")
+    for folder in (tmp_path / "out", tmp_path / "saved"):
+        assert marker(folder)["quantized_by"] == "ragtile"
+        assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(folder)), logits(expected))
+    assert runs_on_ragtile(transformers.AutoModel.from_pretrained(tmp_path / "out"))
+
+
+@pytest.mark.parametrize("how", ["converted", "saved"])
+@pytest.mark.parametrize("name", ["granitemoe-nvfp4", "qwen3_moe-fp8_128x128", "gpt_oss-mxfp4"])
+def test_the_unsigned_folders_of_release_0_2_load_on_ragtile(name, how):
+    model = AutoModelForCausalLM.from_pretrained(WRITTEN_BY_0_2 / f"models/{name}-{how}")
+    assert any(isinstance(module, ragtile.nn.Experts) for module in model.modules())
+
+
+@pytest.mark.parametrize("source", ["llama"], indirect=True)
+def test_transformers_keeps_the_loads_that_ask_for_it_and_the_files_of_others(source, tmp_path):
+    convert(source, out := tmp_path / "out", "fp8_128x128")
+    assert not runs_on_ragtile(transformers.LlamaForCausalLM.from_pretrained(out))
+    own = transformers.FineGrainedFP8Config(dequantize=True)
+    assert not runs_on_ragtile(AutoModelForCausalLM.from_pretrained(out, quantization_config=own))
+    config = json.loads((out / "config.json").read_text())
+    del config["quantization_config"]["quantized_by"]
+    for kept in (["lm_head"], ["lm_head", "model.embed_tokens", "model.norm"]):
+        config["quantization_config"]["modules_to_not_convert"] = kept
+        write_json(out / "config.json", config)
+        assert not runs_on_ragtile(AutoModelForCausalLM.from_pretrained(out))
+    asked = AutoModelForCausalLM.from_pretrained(out, quantization_config=RagtileConfig())
+    assert runs_on_ragtile(asked)
 
 
 def test_other_loads_are_left_to_transformers(source):

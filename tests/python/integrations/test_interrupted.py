@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import resource
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 
 import peft
 import pytest
@@ -13,6 +12,7 @@ import ragtile
 import torch
 import transformers
 from checkpoints import contents, convert, run, values, weight, write_model
+from fp8_kernels import fp8_path
 from interruptions import interrupted
 from lora import lora_config, randomize
 from ragtile.integrations.transformers import from_pretrained
@@ -39,6 +39,12 @@ def in_new_process():
         pool.submit(int).result()
     with pool:
         yield lambda *call: pool.submit(*call).result()
+
+
+def stock_logits(folder):
+    (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    with fp8_path(keeps_fp8=False):
+        return logits(getattr(transformers, name).from_pretrained(folder, dtype=torch.bfloat16))
 
 
 def llama(folder, format, **changes):
@@ -120,8 +126,7 @@ def test_a_save_that_is_stopped_at_any_write(in_new_process, tmp_path, kind, bef
     # On each side of the switch, transformers finds the same model, and the next save tidies up.
     switch = outcomes.index(1)
     for folder, name in zip(folders[switch - 1 : switch + 1], ("old", "new"), strict=True):
-        load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.bfloat16)
-        assert torch.equal(*(logits(load(place)) for place in (folder, tmp_path / name)))
+        assert torch.equal(*(stock_logits(place) for place in (folder, tmp_path / name)))
         small_lm(experts=2).save_pretrained(folder)
         assert not [
             path for path in folder.iterdir() if path.is_symlink() or "partial" in path.name

@@ -25,6 +25,7 @@ from ranks import on_ranks, own_share, weight_quantizations, whole
 from safetensors.torch import load_file
 from tiny_models import logits, tiny_model, typical_error
 from torch.distributed.fsdp import fully_shard
+from versions import needs
 
 SAMPLES = [{"input_ids": ids, "labels": ids} for ids in torch.arange(3, 67).view(4, 16)]
 
@@ -125,6 +126,7 @@ def gradients_under_each_wrapping(folder):
     return [gradients_on_ranks(folder, wrapping) for wrapping in ("ddp", "fsdp")]
 
 
+@needs("torch", "2.12", "FSDP2 refuses integer parameters")
 def test_two_ranks_get_the_gradients_of_one_process(tmp_path):
     with_one_adapter(*pair(tmp_path, "cpu", "nvfp4"))[0].save_pretrained(tmp_path / "adapter")
     expected = gradients_on_ranks(tmp_path, None)

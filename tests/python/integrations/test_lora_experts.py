@@ -15,7 +15,7 @@ from lora import (
     with_one_adapter,
 )
 from ragtile.integrations import transformers as integration
-from ragtile.integrations.transformers._gating import _find_gating
+from ragtile.integrations._layers.gating import _find_gating
 from torch.nn.utils import parametrize
 
 

@@ -7,15 +7,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ragtile._checkpoints.files import Checkpoint
+from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.readers import scales
 from ragtile._checkpoints.readers.common import Block, Take, layer_of
-from ragtile._checkpoints.readers.compressed_tensors import has_joined_halves
 from ragtile._checkpoints.readers.parts import DIVISOR, Parts
 from ragtile._tensor.formats import ceil_div
 from ragtile._tensor.quantized import Quantized
 
 _FP4_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+
+
+def has_joined_halves(name: str, data: Tensor) -> bool:
+    """compressed-tensors' expert packer joins gate and up after each was quantized alone."""
+    return name.endswith("gate_up_proj.weight") and data.dim() == 3 and data.shape[1] % 2 == 0
 
 
 def _pieces(checkpoint: Checkpoint, name: str, data: Tensor) -> scales.Pieces:

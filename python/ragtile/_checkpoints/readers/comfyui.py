@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ragtile._checkpoints.files import Checkpoint, Json, as_object, parse_object
+from ragtile._checkpoints.files.checkpoint import Checkpoint
+from ragtile._checkpoints.files.layout import Json, as_object, parse_object
 from ragtile._checkpoints.readers.common import Scheme, Take, stems, unreadable
 from ragtile._checkpoints.readers.parts import Parts
 from ragtile._checkpoints.readers.scales import Pieces, fp8

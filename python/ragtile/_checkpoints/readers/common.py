@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ragtile._checkpoints.files import Checkpoint
+from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._tensor.quantized import Quantized
 
 # Gives the stored tensor of a name, which may be on the meta device, or raises KeyError.

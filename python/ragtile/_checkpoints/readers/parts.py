@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ragtile._checkpoints.files import Checkpoint
+from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.readers.common import holds_codes, is_layer_weight
 
 # What follows a weight's name. Every scale multiplies, even `_scale_inv`, except `DIVISOR`.

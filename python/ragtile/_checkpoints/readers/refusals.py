@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from ragtile._checkpoints.files import Checkpoint, Json
+from ragtile._checkpoints.files.checkpoint import Checkpoint
+from ragtile._checkpoints.files.layout import Json
 from ragtile._checkpoints.readers import parts
 from ragtile._checkpoints.readers.common import dtype_of, holds_codes, is_layer_weight, unreadable
 

@@ -3,13 +3,11 @@
 import json
 
 import torch
-from torch import Tensor
 
-from ragtile._checkpoints.files import Json
 from ragtile._checkpoints.readers import comfyui
 from ragtile._checkpoints.readers.comfyui import MARKER, padded_data_shape
 from ragtile._checkpoints.readers.common import layer_of
-from ragtile._checkpoints.writers import comfyui_layers, comfyui_refusals
+from ragtile._checkpoints.writers import comfyui_layers
 from ragtile._checkpoints.writers.common import FP8_PER_TENSOR, Layers, Shapes, Tensors
 from ragtile._tensor.quantized import Quantized
 
@@ -21,7 +19,7 @@ LOADING = (
     "models/text_encoders for Load CLIP."
 )
 
-check = comfyui_refusals.check
+check = comfyui_layers.check
 
 
 def layout(format: str) -> dict[str, str]:
@@ -46,32 +44,17 @@ def obstacles(shapes: Shapes, format: str) -> dict[str, str]:
     return reasons
 
 
-def _marker_tensor(layer: Json) -> Tensor:
-    return torch.tensor(list(json.dumps(layer).encode()), dtype=torch.uint8)
-
-
-def _pack_per_tensor(name: str, weight: Quantized) -> Tensors:
-    return {
-        name: weight.data,
-        f"{name}_scale": weight.scales[0, 0],
-        layer_of(name) + MARKER: _marker_tensor({"format": "float8_e4m3fn"}),
-    }
-
-
 def pack(name: str, weight: Quantized) -> Tensors:
-    if weight.format == "fp8_128x128":  # which is how FP8_PER_TENSOR is held
-        return _pack_per_tensor(name, weight)
-    data = weight.data
-    if data.shape != (padded := padded_data_shape(weight.shape, weight.format)):
-        data = data.new_zeros(padded)
-        data[: weight.data.shape[0], : weight.data.shape[1]] = weight.data
+    data, scales = weight.data, weight.scales
     # ComfyUI knows the unpadded shape from its model's code, but `load` does not.
     layer = {"format": weight.format, "orig_shape": list(weight.shape)}
-    tensors = {
-        name: data,
-        f"{name}_scale": weight.scales,
-        layer_of(name) + MARKER: _marker_tensor(layer),
-    }
+    if weight.format == "fp8_128x128":  # which is how FP8_PER_TENSOR is held
+        layer, scales = {"format": "float8_e4m3fn"}, scales[0, 0]
+    elif data.shape != (padded := padded_data_shape(weight.shape, weight.format)):
+        data = data.new_zeros(padded)
+        data[: weight.data.shape[0], : weight.data.shape[1]] = weight.data
+    text = torch.tensor(list(json.dumps(layer).encode()), dtype=torch.uint8)
+    tensors = {name: data, f"{name}_scale": scales, layer_of(name) + MARKER: text}
     if weight.global_scale is not None:
         tensors[f"{name}_scale_2"] = weight.global_scale
     return tensors

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from ragtile._checkpoints.files import Json
+from ragtile._checkpoints.files.layout import Json
 from ragtile._tensor.formats import FORMATS, FP8_1X128
 from ragtile._tensor.quantized import Quantized, is_per_tensor
 
@@ -16,6 +16,10 @@ FP8_PER_TENSOR = "fp8"
 # The cases of fp8_1x128 that a marker tells apart, under compressed-tensors' names.
 PER_CHANNEL, PER_TENSOR = "channel", "tensor"
 UNQUANTIZED = "unquantized"
+
+
+def is_four_bit(format: str) -> bool:
+    return format in FORMATS and FORMATS[format].per_byte > 1
 
 
 def scheme_of(weight: Quantized) -> str:
@@ -39,9 +43,6 @@ class Writer(Protocol):
     """A module that writes a convention."""
 
     NAME: str
-
-    def layout(self, format: str) -> dict[str, str]:
-        """The layout options of `quantize`."""
 
     def obstacles(self, shapes: Shapes, format: str) -> dict[str, str]:
         """Given all of a model's tensors, why some must be kept. Only matrices need an entry."""

@@ -3,16 +3,10 @@
 import torch
 from torch import Tensor
 
-from ragtile._checkpoints.files import Json
-from ragtile._checkpoints.readers import compressed_tensors
-from ragtile._checkpoints.readers.compressed_tensors import (
-    STORAGE,
-    data_name,
-    elements_of,
-    has_joined_halves,
-)
-from ragtile._checkpoints.readers.deepseek import BLOCK
-from ragtile._checkpoints.source import is_four_bit
+from ragtile._checkpoints.files.layout import Json
+from ragtile._checkpoints.readers.assembly import has_joined_halves
+from ragtile._checkpoints.readers.scales import SQUARE_BLOCK
+from ragtile._checkpoints.readers.schemes import COMPRESSED_TENSORS, STORAGE
 from ragtile._checkpoints.writers.common import (
     PER_CHANNEL,
     PER_TENSOR,
@@ -20,17 +14,14 @@ from ragtile._checkpoints.writers.common import (
     Layers,
     Shapes,
     Tensors,
+    is_four_bit,
 )
 from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
 from ragtile._tensor.quantized import Quantized, global_scale_column, is_per_tensor
 
-NAME = compressed_tensors.NAME
+NAME = COMPRESSED_TENSORS
 # transformers reads what it joins by the first group whose pattern has the word "experts".
 _NO_LAYER = "re:^no layer: this group lets transformers load unquantized experts$"
-
-
-def layout(format: str) -> dict[str, str]:
-    return {}
 
 
 def obstacles(shapes: Shapes, format: str) -> dict[str, str]:
@@ -53,27 +44,30 @@ def pack(name: str, weight: Quantized) -> Tensors:
     scales = weight.scales.view(torch.uint8) if weight.format.startswith("mx") else weight.scales
     if is_per_tensor(weight) and len(weight.shape) == 2:
         scales = scales.reshape(1)
-    tensors = {data_name(name, weight.format): weight.data, f"{name}_scale": scales}
+    tensors = {name + "_packed" * is_four_bit(weight.format): weight.data, f"{name}_scale": scales}
     if weight.global_scale is not None:
         tensors[f"{name}_global_scale"] = _global_scales(name, weight).reciprocal()
     return tensors
 
 
 def _group(format: str, targets: list[str]) -> Json:
-    weights: Json
+    weights: Json = {"type": "float", "num_bits": 4 if is_four_bit(format) else 8}
     if format == FP8_128X128:
-        storage = STORAGE[FP8_1X128]
-        weights = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": BLOCK}
+        weights |= {"strategy": "block", "block_structure": list(SQUARE_BLOCK)}
     elif format in (PER_CHANNEL, PER_TENSOR):
-        storage = STORAGE[FP8_1X128]
-        weights = {"type": "float", "num_bits": 8, "strategy": format}
+        weights["strategy"] = format
     else:
-        storage = STORAGE[format]
         scale_dtype = {FP8_1X128: None, "nvfp4": "torch.float8_e4m3fn"}.get(format, "torch.uint8")
-        strategy = "tensor_group" if format == "nvfp4" else "group"
-        weights = elements_of(format) | {"strategy": strategy, "scale_dtype": scale_dtype}
+        weights["group_size"] = FORMATS[format].block_columns
+        weights["strategy"] = "tensor_group" if format == "nvfp4" else "group"
+        weights["scale_dtype"] = scale_dtype
+    has_float_scales = format in (FP8_128X128, PER_CHANNEL, PER_TENSOR)
     weights |= {"symmetric": True, "dynamic": False}
-    return {"targets": targets, "format": storage, "weights": weights}
+    return {
+        "targets": targets,
+        "format": STORAGE[FP8_1X128 if has_float_scales else format],
+        "weights": weights,
+    }
 
 
 def marker(layers: Layers) -> Json:

@@ -4,17 +4,13 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
-from ragtile._checkpoints.files import Json
-from ragtile._checkpoints.readers.deepseek import BLOCK
+from ragtile._checkpoints.files.layout import Json
+from ragtile._checkpoints.readers.scales import SQUARE_BLOCK as BLOCK
 from ragtile._checkpoints.writers.common import Layers, Shapes, Tensors
 from ragtile._tensor.formats import ceil_div
 from ragtile._tensor.quantized import Quantized
 
 NAME = "DeepSeek"
-
-
-def layout(format: str) -> dict[str, str]:
-    return {}
 
 
 def obstacles(shapes: Shapes, format: str) -> dict[str, str]:
@@ -57,6 +53,6 @@ def marker(layers: Layers) -> Json:
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
-        "weight_block_size": BLOCK,
+        "weight_block_size": list(BLOCK),
         "modules_to_not_convert": [exactly(layer) for layer in sorted(kept)],
     }

@@ -2,19 +2,18 @@
 
 import torch
 
-from ragtile._checkpoints.files import Json
+from ragtile._checkpoints.files.layout import Json
 from ragtile._checkpoints.writers import compressed_tensors
 from ragtile._checkpoints.writers.common import Layers, Tensors
 from ragtile._tensor.quantized import Quantized
 
 NAME = "gpt-oss"
 
-layout = compressed_tensors.layout
 obstacles = compressed_tensors.obstacles
 
 
-def serves(config: Json, format: str) -> bool:
-    return config.get("model_type") == "gpt_oss" and format == "mxfp4"
+def serves(model_type: object, format: str) -> bool:
+    return model_type == "gpt_oss" and format == "mxfp4"
 
 
 def pack(name: str, weight: Quantized) -> Tensors:

@@ -11,24 +11,32 @@ from peft import LoraModel, PeftModel, PeftType
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import nn
 
-from ragtile._checkpoints.replacement import replacing
+from ragtile.checkpoints import replacing
+from ragtile.integrations._layers.experts import is_fp8, is_on_ragtile, stack_names, uses_ragtile
+from ragtile.integrations._layers.quantized import uncounted_weights
+from ragtile.integrations._layers.unfused import LowRank, adapted
+from ragtile.integrations._wrapping import Method, wrap
 from ragtile.integrations.peft._layers import (
+    check_mergeable,
+    check_modules_to_save,
+    check_target,
     is_quantized,
     is_stack,
     is_transposed,
     looking_plain,
     stand_in,
 )
-from ragtile.integrations.peft._refusals import check_mergeable, check_modules_to_save, check_target
-from ragtile.integrations.transformers._implementation import (
-    cache_lora_base,
-    is_on_ragtile,
-    uses_ragtile,
-)
-from ragtile.integrations.transformers._low_rank import LowRank, adapted
-from ragtile.integrations.transformers._modules import uncounted_weights
-from ragtile.integrations.transformers._wrapping import Method, wrap
-from ragtile.nn import QuantizedLinear
+from ragtile.nn import QuantizedLinear, cache_weights
+
+
+def _cache_base(experts: Any) -> None:
+    """Caches the weights, unless the user has chosen or they are not in memory."""
+    # DeepSpeed gathers a sharded weight into the same parameter.
+    if is_fp8(experts) or experts.down_proj.is_meta or hasattr(experts.down_proj, "ds_id"):
+        return
+    for name in stack_names(experts):
+        if not hasattr(experts, f"_{name}_cache"):
+            cache_weights(experts, name, transposed=bool(experts.is_transposed))
 
 
 def _inject_adapter(
@@ -43,7 +51,7 @@ def _inject_adapter(
         original(tuner, model, adapter_name, *args, **kwargs)
     for module in model.modules():
         if isinstance(module, ParamWrapper) and is_on_ragtile(module.base_layer):
-            cache_lora_base(module.base_layer)
+            _cache_base(module.base_layer)
 
 
 def _create_and_replace(

@@ -1,6 +1,5 @@
 """Takes over a quantization method. SGLang's own still creates and loads the weights."""
 
-import functools
 import pkgutil
 from typing import Any
 
@@ -10,7 +9,7 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 import ragtile
-from ragtile.integrations._engines import CannotServeError, Log
+from ragtile.integrations._engines import CannotServeError, Log, take_over, view_of
 from ragtile.integrations.sglang._plan import Plan, make_plan
 
 LOG = Log("SGLang")
@@ -25,11 +24,8 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
         LOG.summarize()
 
     def _read_stack(self, layer: Any, stack: str) -> ragtile.Quantized:
-        """A view for one call. SGLang may move a parameter between calls, as when it offloads."""
-        scales = getattr(layer, f"{stack}_{self.plan.scales}").data
-        if scales.dtype == torch.uint8:
-            scales = scales.view(torch.float8_e8m0fnu)
-        return ragtile.Quantized(getattr(layer, f"{stack}_weight").data, scales, self.plan.format)
+        scales = getattr(layer, f"{stack}_{self.plan.scales}")
+        return view_of(getattr(layer, f"{stack}_weight"), scales, self.plan.format)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         routing, options = dispatch_output.topk_output, self.plan.options
@@ -52,12 +48,6 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
         return StandardCombineInput(ragtile.moe(rows, gate_up, down, ids, weights, **options))
 
 
-@functools.cache
-def _subclass(base: type) -> type:
-    # It keeps the name, because SGLang's weight loaders branch on that.
-    return type(base.__name__, (RagtileMethod, base), {})
-
-
 def _offer(layer: Any) -> None:
     if getattr(layer, "offered_to_ragtile", False):
         return
@@ -69,7 +59,7 @@ def _offer(layer: Any) -> None:
         LOG.decline(name, reason)
         return
     method = layer.quant_method
-    method.__class__ = _subclass(method.__class__)
+    take_over(method, RagtileMethod)
     method.plan = plan
     method.use_marlin = False  # it would have the weights padded
     method.fuse_routed_scaling_factor_in_topk = plan.router_scales

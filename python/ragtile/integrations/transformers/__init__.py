@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ragtile.integrations.transformers import _methods
-from ragtile.integrations.transformers._implementation import cache_weights, register
+from ragtile.integrations.transformers._implementation import cache_weights, keep_in_bf16, register
 from ragtile.integrations.transformers._loading import load_model
-from ragtile.integrations.transformers._options import RagtileConfig
-from ragtile.integrations.transformers._precision import keep_in_bf16
+from ragtile.integrations.transformers._quantizer import RagtileConfig
 
 __all__ = ["RagtileConfig", "cache_weights", "from_pretrained", "keep_in_bf16", "register"]
 

@@ -1,6 +1,5 @@
 """The multi-token prediction layers for `generate(use_mtp=True)`."""
 
-import re
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -8,8 +7,9 @@ from transformers.core_model_loading import WeightRenaming, convert_and_load_sta
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import ContextManagers
 
-from ragtile.integrations.transformers._storage import decoded, storage_of
-from ragtile.integrations.transformers._wrapping import Method
+from ragtile import Quantized, dequantize
+from ragtile.integrations._wrapping import Method
+from ragtile.integrations.transformers._quantizer import storage_of
 
 
 def load_draft(
@@ -25,9 +25,11 @@ def load_draft(
 
     device = (device_map or {}).get("", "cpu")
     shared = getattr(main_model, "_keys_shared_with_mtp", [])
-    is_drafts = re.compile("|".join([*main_model._keys_to_ignore_on_load_unexpected, *shared]))
-    weights = storage.plain_sources(main_model, shared) | dict(storage.unused)
-    state = {n: decoded(w.to(device), dtype) for n, w in weights.items() if is_drafts.search(n)}
+    pattern = "|".join([*main_model._keys_to_ignore_on_load_unexpected, *shared])
+    state = {
+        name: dequantize(weight.to(device), dtype) if isinstance(weight, Quantized) else weight
+        for name, weight in storage.find(main_model.state_dict(), pattern).items()
+    }
     conversions = [
         *(WeightRenaming(f"layers.{first + n}.", f"layers.{n}.mtp_block.") for n in range(count)),
         *get_model_conversion_mapping(draft, add_legacy=False),

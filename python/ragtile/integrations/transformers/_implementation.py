@@ -1,31 +1,28 @@
 """ragtile as an experts implementation of transformers, for weights that transformers holds."""
 
+import copy
 import warnings
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.parametrize import type_before_parametrizations
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import ragtile
-from ragtile._tensor.checks import check_flag
-from ragtile._tensor.holder import QuantizedModule
+from ragtile.checkpoints import matches
 from ragtile.integrations import peft
-from ragtile.integrations.transformers._gating import gating_of, refusal
-from ragtile.integrations.transformers._low_rank import adapters_of
-from ragtile.integrations.transformers._precision import is_kept_in_bf16
-from ragtile.integrations.transformers._unfused import Projection, unfused_moe
+from ragtile.integrations._layers.experts import activate, chooses_ragtile, is_fp8, stack_names
+from ragtile.integrations._layers.gating import gating_of, refusal
+from ragtile.integrations._layers.quantized import QuantizedExperts
+from ragtile.integrations._layers.unfused import Projection, adapters_of, unfused_moe
 
 
 def register() -> None:
     """Makes `experts_implementation="ragtile"` available, for plain and for FP8 experts."""
-    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-
-    from ragtile.integrations.transformers import _methods
-
-    _methods.install()
     ALL_EXPERTS_FUNCTIONS.register("ragtile", _forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register("ragtile", _forward)
     register_with_peft()
@@ -40,33 +37,34 @@ def register_with_peft() -> None:
         warnings.warn(f"ragtile's layers cannot take LoRA adapters: {error}", stacklevel=3)
 
 
+def _experts_in(model: torch.nn.Module) -> dict[str, Any]:
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if hasattr(module, "_apply_gate") or isinstance(module, QuantizedExperts)
+    }
+
+
+def _is_quantized(experts: Any) -> bool:
+    return isinstance(experts, QuantizedExperts) or experts.down_proj.element_size() == 1
+
+
 def cache_weights(model: torch.nn.Module, enabled: bool = True, *, backward: bool = True) -> None:
     """From now on, plain experts are quantized once for each optimizer step, also under FSDP2.
 
     `enabled=False` drops the copies, and `backward=False` keeps only those for the forward pass.
     """
-    check_flag("enabled", enabled)
-    layers: list[Any] = [module for module in model.modules() if hasattr(module, "_apply_gate")]
+    layers = _experts_in(model).values()
     if enabled and not layers:
         _report_no_experts(model)
     for experts in layers:
-        if is_fp8(experts) or is_kept_in_bf16(experts):
+        if _is_quantized(experts) or hasattr(experts, "_is_kept_in_bf16"):
             continue
         _check_served(experts)
         if enabled and getattr(getattr(experts, "_hf_hook", None), "offload", False):
             raise TypeError("experts are offloaded, and a cache would keep them all in memory")
         options = {"transposed": bool(experts.is_transposed), "backward": backward}
-        ragtile.nn.cache_weights(experts, *stacks_of(experts), enabled=enabled, **options)
-
-
-def cache_lora_base(experts: Any) -> None:
-    """As `cache_weights`, unless the user has chosen or the weights do not stay in memory."""
-    # DeepSpeed gathers a sharded weight into the same parameter.
-    if is_fp8(experts) or experts.down_proj.is_meta or hasattr(experts.down_proj, "ds_id"):
-        return
-    for name in stacks_of(experts):
-        if not hasattr(experts, f"_{name}_cache"):
-            ragtile.nn.cache_weights(experts, name, transposed=bool(experts.is_transposed))
+        ragtile.nn.cache_weights(experts, *stack_names(experts), enabled=enabled, **options)
 
 
 def _report_no_experts(model: torch.nn.Module) -> None:
@@ -74,29 +72,33 @@ def _report_no_experts(model: torch.nn.Module) -> None:
         f"found no experts in {type(model).__name__} that use transformers' experts interface, "
         "so there is nothing to cache; from_pretrained also runs Llama 4's experts"
     )
-    if _chooses_ragtile(model):
+    if chooses_ragtile(model):
         raise ValueError(f"experts_implementation is 'ragtile', but ragtile {problem}")
     warnings.warn(f"ragtile {problem}", stacklevel=3)
 
 
-def _chooses_ragtile(module: Any) -> bool:
-    return getattr(getattr(module, "config", None), "_experts_implementation", None) == "ragtile"
+def keep_in_bf16(model: torch.nn.Module, *patterns: str) -> None:
+    """Runs these layers' experts unquantized, in transformers' own `grouped_mm` implementation.
 
-
-def is_on_ragtile(layer: Any) -> bool:
-    return hasattr(layer, "_apply_gate") and _chooses_ragtile(layer)
-
-
-def uses_ragtile(model: torch.nn.Module) -> bool:
-    return any(isinstance(m, QuantizedModule) or _chooses_ragtile(m) for m in model.modules())
-
-
-def is_fp8(experts: Any) -> bool:
-    return hasattr(experts, "down_proj_scale_inv")
-
-
-def stacks_of(experts: Any) -> tuple[str, str]:
-    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+    A pattern covers whole parts of a module's name, so `layers.1` does not match `layers.10`.
+    """
+    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"the patterns are {patterns}; call it as keep_in_bf16(model, 'layers.0')")
+    layers = _experts_in(model)
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in layers):
+            example = f", whose first are {next(iter(layers))}" if layers else ""
+            raise ValueError(f"{pattern!r} matches none of the model's experts{example}")
+    chosen = {name: experts for name, experts in layers.items() if matches(name, patterns)}
+    for name, experts in chosen.items():
+        if _is_quantized(experts):
+            raise ValueError(f"{name} is stored quantized, so it has no BF16 weights to keep")
+    for experts in chosen.values():
+        ragtile.nn.cache_weights(experts, *stack_names(experts), enabled=False)
+        # All layers share one config, which is where they look up their implementation.
+        experts.config = copy.deepcopy(experts.config)
+        experts.config._experts_implementation = "grouped_mm"
+        experts._is_kept_in_bf16 = True
 
 
 def _check_served(experts: Any) -> None:
@@ -135,12 +137,11 @@ def _forward(
             getattr(self, name + "_bias") if self.has_bias else None,
             adapters_of(self, name),
         )
-        for name in stacks_of(self)
+        for name in stack_names(self)
     )
     routing = top_k_index, top_k_weights
     if first.adapters or down.adapters or not self.has_gate:
-        activate = self._apply_gate if self.has_gate else self.act_fn
-        return unfused_moe(hidden_states, *routing, first, down, activate)
+        return unfused_moe(hidden_states, *routing, first, down, partial(activate, self))
     return ragtile.moe(
         hidden_states,
         first.parts[0],

@@ -1,17 +1,15 @@
 """Extends the methods of transformers that assume plain layers. Other models are unchanged."""
 
-import functools
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import MtpModel
 
+from ragtile.integrations._layers.quantized import QuantizedLinear, uncounted_weights
+from ragtile.integrations._wrapping import Method, wrap
 from ragtile.integrations.transformers._draft import load_draft
 from ragtile.integrations.transformers._loading import load_if_ours
-from ragtile.integrations.transformers._modules import QuantizedLinear, uncounted_weights
-from ragtile.integrations.transformers._resuming import load_state_dict
-from ragtile.integrations.transformers._saving import save_pretrained, write_config
-from ragtile.integrations.transformers._wrapping import Method, wrap
+from ragtile.integrations.transformers._save import load_state_dict, save_pretrained, write_config
 
 
 def _num_parameters(
@@ -36,7 +34,6 @@ def _resize_head(
     return original(model, head, new_num_tokens, *args, **kwargs)
 
 
-@functools.cache
 def install() -> None:
     wrap(PreTrainedModel, "from_pretrained", load_if_ours)
     wrap(PreTrainedModel, "save_pretrained", save_pretrained)

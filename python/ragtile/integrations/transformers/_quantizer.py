@@ -1,21 +1,52 @@
 """ragtile in transformers' interface for quantizers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ragtile.checkpoints import Options, Storage
+from ragtile.integrations._layers.quantized import QuantizedExperts, QuantizedLinear
+from ragtile.integrations.transformers._configuration import KEY
 from ragtile.integrations.transformers._implementation import register_with_peft
-from ragtile.integrations.transformers._modules import QuantizedExperts, QuantizedLinear
-from ragtile.integrations.transformers._options import METHOD
-from ragtile.integrations.transformers._options import RagtileConfig as RagtileConfig  # for pickles
+
+_METHOD = "ragtile"
+
+
+@register_quantization_config(_METHOD)
+class RagtileConfig(Options, QuantizationConfigMixin):  # type: ignore[misc]
+    """How to load a model on ragtile. The arguments are those of `from_pretrained`.
+
+    It is saved as the marker of a published convention, so other libraries read the result.
+    """
+
+    quant_method = _METHOD
+    marker: dict[str, Any] | None = None
+    refusal: dict[str, Any] | None = None
+    # While a model loads, this replaces its layers, which are still on the meta device.
+    prepare: Callable[[Any], Storage]
+
+    def mark(self, entries: dict[str, Any]) -> None:
+        """Takes the entries of config.json for the model as it is now."""
+        self.refusal = dict(entries)
+        self.marker = self.refusal.pop(KEY, None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self.marker or {})
 
 
 def _refuse_to_save_a_part(*_: Any, **__: Any) -> None:
     raise ValueError("a part of a quantized model cannot be saved alone; save the whole model")
+
+
+def storage_of(model: Any) -> Storage | None:
+    """A dequantized model has no quantizer to hold it."""
+    found = getattr(getattr(model, "hf_quantizer", model), "_storage", None)
+    return found if isinstance(found, Storage) else None
 
 
 def _parts_of(model: Any) -> list[Any]:
@@ -26,14 +57,15 @@ def _in_type_of_input(_: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Ten
     return output.to(inputs[0].dtype)
 
 
-@register_quantizer(METHOD)
+@register_quantizer(_METHOD)
 class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = True  # with adapters
     is_compileable = True
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         with torch.device("cpu"):  # transformers calls this with the meta device as the default.
-            self._storage = self.quantization_config.prepare(model, self.quantization_config)
+            self._storage = self.quantization_config.prepare(model)
+        self.quantization_config.mark(self._storage.entries)
 
     def update_weight_conversions(self, *_: Any) -> list[Any]:
         """The tensors arrive in the model's own names and shapes."""
@@ -66,6 +98,8 @@ class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
             layer = model.get_submodule(name)
             model.set_submodule(name, plain := layer.dequantized(dtype))
             if hasattr(layer, "_hf_hook"):
+                from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
+
                 add_hook_to_module(plain, layer._hf_hook)
         for part in _parts_of(model):
             vars(part).pop("save_pretrained", None)

@@ -16,6 +16,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 import ragtile
 from ragtile.integrations._engines import FP8_ACTIVATIONS, PORTABLE_KERNELS, CannotServeError
+from ragtile.integrations._wrapping import Method, wrap
 from ragtile.integrations.vllm._method import LOG, adopt, check_interfaces
 from ragtile.integrations.vllm._plan import check_engine, make_plan
 
@@ -32,7 +33,8 @@ def _chooses_own_kernels(layer: Any) -> bool:
     return type(layer)._get_quant_method is not RoutedExperts._get_quant_method
 
 
-def _offer(layer: Any, name: str, make_method: Callable[[], Any]) -> Any:
+def _offer(original: Method, layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
+    make_method = functools.partial(original, layer, prefix, quant_config, moe_config)
     if _chooses_own_kernels(layer):
         return make_method()
     try:
@@ -42,38 +44,31 @@ def _offer(layer: Any, name: str, make_method: Callable[[], Any]) -> Any:
             method = make_method()
         plan = make_plan(layer, method)
     except CannotServeError as reason:
-        LOG.decline(name, reason)
+        LOG.decline(prefix, reason)
     else:
-        LOG.serve(name, plan.layout.label, plan.options["activation_format"])
+        LOG.serve(prefix, plan.layout.label, plan.options["activation_format"])
         return adopt(method, plan)
     return make_method()
 
 
+def _initialize(original: Method, layer: Any, *args: Any, **kwargs: Any) -> None:
+    original(layer, *args, **kwargs)
+    if _chooses_own_kernels(layer):  # it may never have called the hook
+        reason = CannotServeError(f"{type(layer).__name__} chooses its own kernels")
+        LOG.decline(layer.layer_name, reason)
+
+
+@functools.cache
 def install() -> None:
-    original, original_init = RoutedExperts._get_quant_method, RoutedExperts.__init__
-    if getattr(original, "offers_to_ragtile", False):
-        return
-    parameters = list(inspect.signature(original).parameters)
+    parameters = list(inspect.signature(RoutedExperts._get_quant_method).parameters)
     if parameters != ["self", "prefix", "quant_config", "moe_config"]:
         raise AttributeError(f"RoutedExperts._get_quant_method takes {parameters}")
     check_interfaces()
-
-    @functools.wraps(original)
-    def get_quant_method(self: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
-        return _offer(self, prefix, lambda: original(self, prefix, quant_config, moe_config))
-
-    @functools.wraps(original_init)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        original_init(self, *args, **kwargs)
-        if _chooses_own_kernels(self):  # it may never have called the hook
-            reason = CannotServeError(f"{type(self).__name__} chooses its own kernels")
-            LOG.decline(self.layer_name, reason)
-
-    vars(get_quant_method)["offers_to_ragtile"] = True
     # These variables key vLLM's cache of compiled graphs. A graph that was traced without ragtile
     # may pad the hidden states for another kernel.
     envs.environment_variables["RAGTILE_VLLM"] = lambda: ragtile.__version__
     # They are also the variables that vLLM copies to Ray's workers.
     envs.environment_variables[FP8_ACTIVATIONS] = lambda: os.environ.get(FP8_ACTIVATIONS)
     envs.environment_variables[PORTABLE_KERNELS] = lambda: os.environ.get(PORTABLE_KERNELS)
-    RoutedExperts._get_quant_method, RoutedExperts.__init__ = get_quant_method, init
+    wrap(RoutedExperts, "_get_quant_method", _offer)
+    wrap(RoutedExperts, "__init__", _initialize)

@@ -1,6 +1,5 @@
 """Takes over a quantization method. vLLM's own still creates and loads the weights."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -19,7 +18,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
 from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
 
 import ragtile
-from ragtile.integrations._engines import Log
+from ragtile.integrations._engines import Log, take_over
 from ragtile.integrations.vllm._experts import RagtileBatchedExperts, RagtileExperts
 from ragtile.integrations.vllm._plan import DEEPEP, Plan
 from ragtile.integrations.vllm._weights import keep, spread_matrix_scales, zero_padding
@@ -136,14 +135,8 @@ def check_interfaces() -> None:
             raise AttributeError(f"its experts need {sorted(experts.__abstractmethods__)}")
 
 
-@functools.cache
-def _subclass(base: type) -> type:
-    # It keeps the name, because vLLM's weight loaders branch on that.
-    return type(base.__name__, (RagtileMethod, base), {})
-
-
 def adopt(method: Any, plan: Plan) -> Any:
-    method.__class__ = _subclass(method.__class__)
+    take_over(method, RagtileMethod)
     method.plan = plan
     method.experts_cls = RagtileExperts  # models look here before they use a kernel's extras
     if plan.layout.format == "fp8_128x128" and method.moe.intermediate_size_per_partition % 128:

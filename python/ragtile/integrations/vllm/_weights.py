@@ -1,14 +1,13 @@
 """Where each of vLLM's quantization methods keeps its weights, which ragtile reads in place."""
 
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ragtile import Quantized
-from ragtile._tensor.formats import FORMATS, ceil_div
-from ragtile.integrations._engines import CannotServeError
+from ragtile.integrations._engines import CannotServeError, view_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,10 @@ class Layout:
     reciprocal: bool = False  # the matrix scales divide
     biases: bool = False  # the method loads them
 
+
+# The rows and columns that share a scale.
+_BLOCKS = {"fp8_128x128": (128, 128), "fp8_1x128": (1, 128), "nvfp4": (1, 16)}
+_BLOCKS |= dict.fromkeys(("mxfp8", "mxfp4"), (1, 32))
 
 _BLOCK_FP8 = Layout("block FP8", "fp8_128x128")
 _CHANNEL_FP8 = Layout("per-channel FP8", "fp8_1x128")
@@ -85,18 +88,17 @@ def zero_padding(layer: Any, layout: Layout, intermediate: int | None) -> None:
 
     DeepEP pads H. `intermediate` is the part of I that gpt-oss's loader fills, if it pads I.
     """
-    spec, hidden = FORMATS[layout.format], layer.moe_config.hidden_dim_unpadded
+    hidden, per_byte = layer.moe_config.hidden_dim_unpadded, 2 if "fp4" in layout.format else 1
+    units = {layout.data: (1, per_byte), layout.scales: _BLOCKS[layout.format], "bias": (1, 1)}
     gate_up_rows = None if intermediate is None else 2 * intermediate  # gate and up alternate
     for stack, rows, columns in (("w13", gate_up_rows, hidden), ("w2", hidden, intermediate)):
-        scale_block = spec.block_rows, spec.block_columns
-        units = {layout.data: (1, spec.per_byte), layout.scales: scale_block, "bias": (1, 1)}
         for part, (height, width) in units.items():
             if (parameter := getattr(layer, f"{stack}_{part}", None)) is None:
                 continue
             if rows is not None:
-                parameter.data[:, ceil_div(rows, height) :].zero_()
+                parameter.data[:, ceil(rows / height) :].zero_()
             if columns is not None and parameter.dim() == 3:
-                parameter.data[..., ceil_div(columns, width) :].zero_()
+                parameter.data[..., ceil(columns / width) :].zero_()
 
 
 def spread_matrix_scales(layer: Any, layout: Layout) -> None:
@@ -113,12 +115,8 @@ def spread_matrix_scales(layer: Any, layout: Layout) -> None:
 
 
 def read_stack(layer: Any, layout: Layout, stack: str) -> Quantized:
-    """A view for one call. vLLM may move a parameter between calls, as when it offloads."""
-    data = getattr(layer, f"{stack}_{layout.data}").data
+    data = getattr(layer, f"{stack}_{layout.data}")
+    spread: Any = getattr(layer, f"{stack}_ragtile_scales") if layout.matrix_scales else None
     if layout.scales is None:
-        return Quantized(data, getattr(layer, f"{stack}_ragtile_scales"), layout.format)
-    scales = getattr(layer, f"{stack}_{layout.scales}").data
-    if scales.dtype == torch.uint8:
-        scales = scales.view(torch.float8_e8m0fnu)
-    global_scale = getattr(layer, f"{stack}_ragtile_scales") if layout.matrix_scales else None
-    return Quantized(data, scales, layout.format, global_scale=global_scale)
+        return view_of(data, spread, layout.format)
+    return view_of(data, getattr(layer, f"{stack}_{layout.scales}"), layout.format, spread)

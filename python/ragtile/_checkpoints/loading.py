@@ -1,0 +1,147 @@
+"""Decides how a checkpoint goes into a model, and reads it one tensor at a time."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ragtile._checkpoints.convention import writer_for
+from ragtile._checkpoints.files.checkpoint import Checkpoint
+from ragtile._checkpoints.model import Architecture, Recipe
+from ragtile._checkpoints.placement import Route, Weights, place
+from ragtile._checkpoints.readers.contents import Contents
+from ragtile._checkpoints.selection import Selection
+from ragtile._checkpoints.source import Source, decoded, is_activation_scale, is_cache_scale
+from ragtile._checkpoints.storage import Storage, any_quantized
+from ragtile._checkpoints.weights import WeightQuantizer
+from ragtile._functional.machine import runs_on_gpu
+from ragtile._tensor.checks import (
+    check_activation_format,
+    check_choice,
+    check_method,
+    check_takes_activations,
+)
+from ragtile._tensor.formats import ENCODED_FORMATS
+from ragtile._tensor.holder import QuantizedModule
+
+
+class Options:
+    """How to load a model.
+
+    Args:
+        format: quantize to this while loading, as `ragtile quantize` would.
+        method: with `format`, `nearest` or `search`, as in `quantize`.
+        include: with `format`, patterns of tensors to quantize as well.
+        exclude: with `format`, patterns of tensors to keep.
+        activation_format: `fp8_1x128` multiplies every MXFP4 weight by FP8 activations.
+    """
+
+    def __init__(
+        self,
+        format: str | None = None,
+        *,
+        method: str = "nearest",
+        include: Sequence[str] = (),
+        exclude: Sequence[str] = (),
+        activation_format: str | None = None,
+    ) -> None:
+        check_activation_format(activation_format)
+        if format is not None:
+            check_choice("format", format, ENCODED_FORMATS)
+            check_method("method", method, format)
+        elif method != "nearest":
+            raise ValueError(
+                f"method is {method!r}; it chooses how to quantize, so it needs a format"
+            )
+        elif include or exclude:
+            raise ValueError("include and exclude choose what to quantize, so they need a format")
+        self.format, self.method, self.activation_format = format, method, activation_format
+        self.include, self.exclude = (
+            [each] if isinstance(each, str) else list(each) for each in (include, exclude)
+        )
+
+
+def _weights_for(contents: Contents, model: Architecture, options: Options) -> Weights:
+    contents.check(model.used)
+    if (format := options.format) is None:
+        if any_quantized(contents.headers):
+            return contents
+        raise ValueError(
+            f"{contents.checkpoint.path} has no quantized weights; to quantize it while it loads, "
+            "give a format, such as format='nvfp4'"
+        )
+    source, writer = Source(contents, format), writer_for(format, "huggingface")
+    model = model.with_headers(source.headers)
+    selection = Selection(source, model, format, writer, options.include, options.exclude)
+    device = torch.device("cuda" if runs_on_gpu() else "cpu")
+    return WeightQuantizer(source, selection, format, options.method, {}, device)
+
+
+class Loading:
+    """A checkpoint's way into a model. A weight that cannot stay quantized gets a warning.
+
+    Attributes:
+        model: the given one, for the checkpoint's weights as they will be once they are quantized.
+        held: the weights that stay quantized, on the meta device, by their names in the model.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, model: Architecture, options: Options) -> None:
+        self._contents = Contents(checkpoint, strict=False)
+        self._weights = _weights_for(self._contents, model, options)
+        self.model = model.with_headers(self._weights.headers)
+        self._routes, self._reasons = place(self.model, self._weights)
+        self._parts: dict[str, Tensor | None] = {}
+        self.held = {name: header for route in self._routes for name, header in route.held.items()}
+        for name, header in self.held.items():
+            check_takes_activations(name, header.format, options.activation_format)
+        names_for = defaultdict(list)
+        for name, reason in self._reasons.items():
+            names_for[reason].append(name)
+        for reason, names in names_for.items():
+            warnings.warn(
+                f"{len(names)} quantized weights, such as {names[0]}, are decoded as they load and "
+                f"do not run on ragtile, because {reason}",
+                stacklevel=1,
+            )
+
+    def storage(self) -> Storage:
+        """What it takes to save the model again. Call it while the model has its plain modules."""
+        return Storage(self.model, self._weights, self._routes, self._contents)
+
+    def readers(self) -> dict[str, Callable[[torch.dtype | None], Tensor]]:
+        """For each entry of the state dict, a function that reads it, given a plain tensor's type.
+
+        A held weight has the entries of `nn.QuantizedModule.state_of`. Tensors that the model has
+        no place for are there too, on the meta device, so that they can be reported.
+        """
+        found: dict[str, Callable[[torch.dtype | None], Tensor]] = {}
+        routed = {route.recipe for route in self._routes}
+        for recipe in self.model.recipes:
+            for target in () if recipe in routed else recipe.targets:
+                found[target] = partial(self._plain, recipe, target)
+        for route in self._routes:
+            for name, header in route.held.items():
+                for key, part in QuantizedModule.state_of(name, header).items():
+                    if part is not None:
+                        found[key] = partial(self._part, route, name, key)
+        for name, reported in self.model.unused.items():
+            if not (is_activation_scale(name) or is_cache_scale(name)):
+                found[reported] = partial(decoded, self._weights.headers[name])
+        return found
+
+    def _plain(self, recipe: Recipe, target: str, dtype: torch.dtype | None) -> Tensor:
+        sources = (decoded(self._weights.read(name), dtype) for name in recipe.sources)
+        tensor = recipe.convert(sources)[target]
+        # A view would keep all of a fused layer in memory.
+        return tensor.to(dtype=dtype, copy=len(recipe.targets) > 1)
+
+    def _part(self, route: Route, name: str, key: str, _: object) -> Tensor:
+        """A loader asks for a weight's parts one after another."""
+        if key not in self._parts:
+            self._parts = QuantizedModule.state_of(name, route.load(name, self._weights))
+        part = self._parts.pop(key)
+        assert part is not None
+        return part

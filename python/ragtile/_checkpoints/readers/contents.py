@@ -1,0 +1,161 @@
+"""A checkpoint's weights, each with its scales, under the names of the unquantized model."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from ragtile._checkpoints.files.checkpoint import Checkpoint
+from ragtile._checkpoints.readers import refusals, stacks
+from ragtile._checkpoints.readers.common import Reader, dtype_of, layer_of
+from ragtile._checkpoints.readers.markers import Marker
+from ragtile._checkpoints.readers.parts import GLOBAL_SCALES, group
+from ragtile._tensor.formats import with_aligned_rows
+from ragtile._tensor.quantized import Quantized
+
+Weight = Tensor | Quantized
+Headers = Mapping[str, Weight]
+
+
+class Contents:
+    """Made from the headers alone, so what cannot be read is refused before any work.
+
+    It does not change once it is made, so several threads may call `read`.
+
+    Args:
+        strict: if false, weights that cannot be read are left out, until `check` is called.
+
+    Attributes:
+        headers: every weight on the meta device, in order of name.
+        parts: for each weight, the stored tensors that hold it, with the largest first.
+        left_out: the stored tensors of the layers that cannot be read.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, *, strict: bool = True) -> None:
+        self.checkpoint = checkpoint
+        self.parts: dict[str, list[str]] = {}
+        self._readers: dict[str, Reader] = {}
+        self._errors: dict[str, str] = {}
+        marker = Marker(checkpoint)
+        headers: dict[str, Weight] = {**self._quantized_headers(marker)}
+        for name in self._untaken(marker):
+            self._check_plain(name, marker)
+        if strict:
+            self.check(lambda names: names)
+
+        for name in self._errors.keys() & headers.keys():
+            del headers[name], self.parts[name], self._readers[name]
+        layers, self.left_out = set(map(layer_of, self._errors)), []
+        for name in self._untaken(marker):
+            if layer_of(refusals.weight_beside(checkpoint, name)) in layers:
+                self.left_out.append(name)
+            else:
+                headers[name], self.parts[name] = checkpoint.header(name), [name]
+        self.headers = dict(sorted(headers.items()))
+
+    def check(self, used: Callable[[Collection[str]], Iterable[str]]) -> None:
+        """Raises if a weight that cannot be read is among those that `used` picks."""
+        for name in used(self._errors):
+            raise ValueError(self._errors[name])
+
+    def _refuse(self, name: str, error: str) -> None:
+        """The first error is kept, because it is the more exact."""
+        self._errors.setdefault(name, error)
+
+    def _untaken(self, marker: Marker) -> list[str]:
+        taken = {part for parts in self.parts.values() for part in parts}
+        return [n for n in self.checkpoint.tensors if n not in taken and not marker.is_part(n)]
+
+    def _quantized_headers(self, marker: Marker) -> dict[str, Quantized]:
+        checkpoint, path, headers = self.checkpoint, self.checkpoint.path, {}
+        weights = {name: own for name, own in group(checkpoint).items() if marker.covers(name)}
+        for name in weights:
+            if refusal := marker.refusal(name):
+                self._refuse(name, f"{path} {refusal}")
+        scales = {parts.scale for parts in weights.values()}
+        others = [name for name in checkpoint.tensors if name not in scales]
+        for name, refusal in refusals.foreign(checkpoint, others).items():
+            self._refuse(name, f"{path} {refusal}")
+        readers = {name: marker.reader(name, parts) for name, parts in weights.items()}
+        for name, reader in stacks.rejoined(readers, marker.settings).items():
+            if name in self._errors:
+                continue
+            try:
+                headers[name] = self._add(name, reader)
+            except KeyError as missing:
+                self._refuse(name, f"{path} lacks {missing}, a part of the quantized {name}")
+            except (TypeError, ValueError) as error:
+                self._refuse(name, f"{name} in {path} cannot be read: {error}")
+        return headers
+
+    def _add(self, name: str, reader: Reader) -> Quantized:
+        taken = []
+
+        def take(part: str) -> Tensor:
+            taken.append(part)
+            return self.checkpoint.header(part)
+
+        header = reader(take)
+        self._readers[name] = reader
+        self.parts[name] = sorted(taken, key=lambda part: -self.checkpoint.tensors[part].size)
+        return header
+
+    def _check_plain(self, name: str, marker: Marker) -> None:
+        """No part of a quantized weight may pass for a plain tensor."""
+        path = self.checkpoint.path
+        if name in self._readers:
+            self._refuse(name, f"{path} has {name} both quantized and not")
+        elif marker.needs_scale(name):
+            refusal = marker.refusal(name) or f"lacks a scale of the quantized {name}"
+            self._refuse(name, f"{path} {refusal}")
+        elif weight := refusals.owner_of(self.checkpoint, name, self._readers):
+            kind = ", which is stored as INT8" * (dtype_of(self.checkpoint, weight) == "I8")
+            cause = "no marker says how to read it"
+            if marker.covers(weight):
+                cause = "its other parts are missing or have no use for this one"
+            part = f"{name} in {path} is a part of the quantized {weight}"
+            self._refuse(weight, f"{part}{kind}, but {cause}")
+
+    def global_scale(self, name: str) -> Tensor:
+        """Reads only that part of an NVFP4 weight."""
+
+        def take(part: str) -> Tensor:
+            if part.endswith(GLOBAL_SCALES):
+                return self.checkpoint.read(part)
+            header = self.checkpoint.header(part)
+            return header.new_empty((), device="cpu").expand(header.shape)
+
+        scale = self._readers[name](take).global_scale
+        assert scale is not None
+        return scale
+
+    def read(self, name: str) -> Weight:
+        if name not in self._readers:
+            return self.checkpoint.read(name)
+        weight = self._readers[name](self.checkpoint.read)
+        # Aligning the rows once here spares a GEMM from copying them on every call.
+        weight.data = with_aligned_rows(weight.data)
+        return weight
+
+
+def load(
+    path: str | os.PathLike[str], *, device: torch.device | str | int = "cpu"
+) -> dict[str, Tensor | Quantized]:
+    """Reads a safetensors file or a model's folder, sharded or not.
+
+    Each quantized weight is one `Quantized` with its scales, under the name that the weight has
+    in the unquantized model. Every other tensor is returned as it is stored. A weight's own
+    tensors tell its format, but quantized tensors in a checkpoint with no marker are an error.
+
+    Args:
+        path: the file or folder. If there is none, it is taken as a Hugging Face Hub name.
+        device: where the result lives. Each weight moves there before the next is read.
+    """
+    if not isinstance(device, torch.device | str | int):
+        raise TypeError(f"device is {device!r}; it must be a torch.device, or its name or index")
+    target = torch.device(device)
+    contents = Contents(Checkpoint(path, allow_adapter=True))
+    if target.type == "meta":
+        return contents.headers
+    return {name: contents.read(name).to(target) for name in contents.headers}

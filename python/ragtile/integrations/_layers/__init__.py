@@ -1,0 +1,1 @@
+"""ragtile in the layers of transformers' models, for the transformers and PEFT integrations."""

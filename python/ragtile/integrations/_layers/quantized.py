@@ -1,0 +1,174 @@
+"""The modules that take the place of a model's linear layers and experts."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import ragtile
+from ragtile.integrations._layers.experts import UsualGate, activate, holds_transposed, stack_names
+from ragtile.integrations._layers.gating import gating_of
+from ragtile.integrations._layers.unfused import Projection, adapters_of, unfused_moe
+from ragtile.integrations._layers.weight import VisibleWeight
+from ragtile.nn import QuantizedModule
+
+
+def uncounted_weights(model: torch.nn.Module) -> int:
+    """How many more weights its quantized layers have than stored codes and scales."""
+    count = 0
+    for layer in (module for module in model.modules() if isinstance(module, QuantizedModule)):
+        for name in layer.held_names:
+            parts = (
+                getattr(layer, f"{name}_{part}") for part in ("data", "scales", "global_scale")
+            )
+            count += layer.held_shape(name).numel() - sum(p.numel() for p in parts if p is not None)
+    return count
+
+
+def _decoded(*parts: ragtile.Quantized, dtype: torch.dtype) -> torch.nn.Parameter:
+    values = torch.cat([ragtile.dequantize(part, dtype) for part in parts], -2)
+    return torch.nn.Parameter(values, requires_grad=False)
+
+
+class QuantizedLinear(ragtile.nn.QuantizedLinear):
+    _dtype_of_model: Tensor
+
+    def __init__(
+        self, layer: Any, weight: ragtile.Quantized, activation_format: str | None
+    ) -> None:
+        super().__init__(weight, layer.bias, activation_format=activation_format)
+        self.register_buffer("_dtype_of_model", layer.weight.new_empty(0), persistent=False)
+
+    @property
+    def weight(self) -> Any:
+        """Some models, and fused losses, use a layer's weight without calling the layer."""
+        weight, dtype = self.held("weight"), self._dtype_of_model.dtype
+        if torch.compiler.is_compiling():  # The compiler drops the values if nothing reads them.
+            return ragtile.dequantize(weight, dtype)
+        return VisibleWeight(weight, dtype)
+
+    def dequantized(self, dtype: torch.dtype) -> torch.nn.Linear:
+        plain = torch.nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
+        plain.weight = _decoded(self.held("weight"), dtype=dtype)
+        plain.register_parameter("bias", self.bias)
+        return plain.train(self.training)
+
+
+# What `QuantizedExperts` adds, and then what accelerate does.
+_NOT_OF_PLAIN_EXPERTS = (
+    *(
+        "plain_shapes",
+        "was_transposed",
+        "_encodings",
+        "_first",
+        "_first_name",
+        "_kind",
+        "_settings",
+    ),
+    *("expert_map", "_activation_format", "forward", "_old_forward", "_hf_hook"),
+)
+
+
+def _fused_gating(experts: Any, kind: type, stacks: Mapping[str, ragtile.Quantized]) -> Any:
+    """The options of `moe`, or None if the experts must run as separate products."""
+    is_one_format = len({stack.format for stack in stacks.values()}) == 1
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    if "gate_up_proj" in stacks and is_one_format and not has_norm:
+        with contextlib.suppress(ValueError):
+            return gating_of(experts, kind)
+    return None
+
+
+class QuantizedExperts(ragtile.nn.Experts):
+    """Takes over the settings, biases and submodules of transformers' experts.
+
+    The stacks are `[E, N, K]`. If gate and up would share a block of FP8, they are apart.
+
+    Attributes:
+        plain_shapes: those of the parameters that transformers' experts had, in their order.
+        was_transposed: whether their stacks were `[E, K, N]`.
+    """
+
+    stack_names = "gate_up_proj", "down_proj"
+    has_gate, has_bias, has_post_expert_norm = True, False, False
+    _is_hf_initialized = True
+
+    def __init__(
+        self, experts: Any, stacks: Mapping[str, ragtile.Quantized], activation_format: str | None
+    ) -> None:
+        kind: Any = type(experts) if hasattr(experts, "_apply_gate") else UsualGate
+        first, down = names = stack_names(experts)
+        others = {name: part for name, part in experts._parameters.items() if name not in names}
+        if (gating := _fused_gating(experts, kind, stacks)) is None:
+            QuantizedModule.__init__(self)
+            for name, stack in stacks.items():
+                self.hold(name, stack)
+        else:
+            gating |= {
+                f"{name}_bias": others.get(f"{name}_proj_bias") for name in ("gate_up", "down")
+            }
+            super().__init__(
+                stacks[first], stacks[down], activation_format=activation_format, **gating
+            )
+        vars(self).update(vars(experts), _parameters=self._parameters | others, expert_map=None)
+        self.plain_shapes = {name: p.shape for name, p in experts.named_parameters(recurse=False)}
+        self.was_transposed = holds_transposed(experts)
+        self._first = [first] if first in stacks else ["gate_proj", "up_proj"]
+        self._first_name, self._kind, self._activation_format = first, kind, activation_format
+
+    def _normalize(self, rows: Tensor, experts: Tensor) -> Tensor:
+        normalized: Tensor = self._kind._apply_post_expert_norm(self, rows, experts)
+        return normalized
+
+    def _projection(self, name: str, parts: Sequence[str]) -> Projection:
+        bias = getattr(self, f"{name}_bias") if self.has_bias else None
+        stacks = [self._held(part) for part in parts]
+        return Projection(stacks, bias, adapters_of(self, name), self._activation_format)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
+        inputs = hidden_states, top_k_index, top_k_weights
+        has_adapters = adapters_of(self, self._first_name) or adapters_of(self, "down_proj")
+        if hasattr(self, "_settings") and not has_adapters:
+            return super().forward(*inputs).to(hidden_states.dtype)
+        first = self._projection(self._first_name, self._first)
+        down = self._projection("down_proj", ["down_proj"])
+        normalize = self._normalize if self.has_post_expert_norm else None
+        return unfused_moe(*inputs, first, down, partial(activate, self), normalize)
+
+    def _plain_class(self) -> Any:
+        return self._kind
+
+    def dequantized(self, dtype: torch.dtype) -> torch.nn.Module:
+        plain: torch.nn.Module = object.__new__(self._plain_class())
+        vars(plain).update({k: v for k, v in vars(self).items() if k not in _NOT_OF_PLAIN_EXPERTS})
+        parameters = dict(self._parameters)
+        for name, parts in ((self._first_name, self._first), ("down_proj", ["down_proj"])):
+            stack = parameters[name] = _decoded(*map(self.held, parts), dtype=dtype)
+            if self.was_transposed:
+                stack.data = stack.mT.contiguous()
+        plain._parameters = {name: parameters[name] for name in self.plain_shapes}
+        return plain
+
+    def extra_repr(self) -> str:
+        stacks = {name: self.held(name) for name in self.held_names}
+        return ", ".join(f"{name}={q.format}{list(q.shape)}" for name, q in stacks.items())
+
+
+class QuantizedDenseExperts(QuantizedExperts):
+    """Llama 4 passes every token to every expert, times its routing weight. Most rows are zero."""
+
+    num_experts: int
+
+    def _plain_class(self) -> Any:
+        from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
+
+        return Llama4TextExperts
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        rows = hidden_states.view(self.num_experts, -1, hidden_states.shape[-1])
+        experts = torch.arange(self.num_experts, device=rows.device)[:, None]
+        ids = experts.where((rows != 0).any(-1), -1).view(-1, 1)
+        return super().forward(rows.flatten(0, 1), ids, torch.ones_like(ids, dtype=torch.float32))
