@@ -47,14 +47,14 @@ class Conversion:
         exclude: Sequence[str],
         device: torch.device,
     ) -> None:
-        writer, model_type = writer_for(format, target), checkpoint.config.get("model_type")
+        writer, kind = writer_for(format, target), checkpoint.config.get("model_type")
         check_method("--method", method, format)
         self.source = source = Source(Contents(checkpoint), format)
         found: Architecture | str = f"{checkpoint.folder} has no {CONFIG} with a model_type"
         if writer is comfyui:
             comfyui.check({name: header.shape for name, header in source.headers.items()})
             found = "--target is comfyui"
-        elif model_type is not None:
+        elif kind is not None:
             found = describe(checkpoint.config, source.headers)
         self.model = None if isinstance(found, str) else found
         self.why_no_model = found if isinstance(found, str) else ""
@@ -62,9 +62,7 @@ class Conversion:
         layout = comfyui.layout(format) if writer is comfyui else {}
         self.quantizer = WeightQuantizer(source, selection, format, method, layout, device)
         headers, cache = self.quantizer.headers, cache_scheme(checkpoint)
-        self._convention = Convention(
-            headers, self.model, model_type, cache, selection.even, target
-        )
+        self._convention = Convention(headers, self.model, kind, cache, selection.even, target)
         self.report = Report(format, method, self._convention.writer.NAME, device.type)
         self._names_in = defaultdict(list)
         for name in source.headers:

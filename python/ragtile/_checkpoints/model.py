@@ -40,6 +40,7 @@ class Recipe:
 
     @property
     def sources(self) -> list[str]:
+        """Their names, in order."""
         return list(self.shapes)
 
     @property
@@ -67,6 +68,7 @@ class Recipe:
 
     @cached_property
     def moves_rows(self) -> bool:
+        """Whether `rows` finds them."""
         return self.rows() is not None
 
     def rows(self) -> dict[str, Tensor] | None:

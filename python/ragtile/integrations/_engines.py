@@ -1,11 +1,13 @@
 """What the plug-ins for inference engines share: their switches, their checks and their log."""
 
+import contextlib
 import functools
+import importlib
 import itertools
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -28,11 +30,16 @@ def is_on(variable: str) -> bool:
     return value == "1"
 
 
-def missing_hooks(variable: str, engine: str, version: str, tested: str, cause: object) -> str:
-    return (
-        f"{variable} is 1, but {engine} {version} lacks a hook that ragtile {ragtile.__version__} "
-        f"needs: {cause}. Install {engine} {tested}, or unset {variable}."
-    )
+@contextlib.contextmanager
+def needing_hooks(switch: str, engine: str, tested: str) -> Iterator[None]:
+    version = importlib.import_module(engine.lower()).__version__
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise RuntimeError(
+            f"{switch} is 1, but {engine} {version} lacks a hook that ragtile "
+            f"{ragtile.__version__} needs: {error}. Install {engine} {tested}, or unset {switch}."
+        ) from error
 
 
 @functools.cache

@@ -171,6 +171,23 @@ def test_the_activation_is_the_model_s(act_fn, activation):
     assert torch.equal(experts(hidden, ids, weights), expected)
 
 
+def test_a_gate_s_settings_are_found_however_it_reads_them():
+    experts = experts_of(build("mixtral", "cpu"))
+
+    class Shifted(type(experts)):
+        def _apply_gate(self, rows):
+            gate, up = rows.chunk(2, -1)
+            return self.act_fn(gate) * (up + getattr(self, "shift", 0))
+
+    experts.__class__ = Shifted
+    assert_experts_match_the_reference(experts, *experts.parameters())
+    experts.shift = 1
+    assert_experts_match_the_reference(experts, *experts.parameters(), up_offset=1)
+    experts.shift = torch.tensor(1)
+    with pytest.raises(ValueError, match="needs shift, which is not a number"):
+        assert_experts_match_the_reference(experts, *experts.parameters(), up_offset=1)
+
+
 @pytest.mark.parametrize("kind", ["gpt_oss", "mixtral"])
 def test_experts_compile_whole(device, kind):
     torch.compiler.reset()

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -37,11 +36,22 @@ def refusal(kind: type, reason: str) -> ValueError:
     )
 
 
-class _StandIn(SimpleNamespace):
-    """Experts that have only these attributes. Reading any other raises `KeyError`."""
+class _UnknownError(Exception):
+    """Its message is the name of an attribute."""
+
+
+class _StandIn:
+    """Experts of which only some attributes are known. Those that they lack are `...`."""
+
+    def __init__(self, known: dict[str, Any]) -> None:
+        self._known = known
 
     def __getattr__(self, name: str) -> Any:
-        raise KeyError(name)
+        if name not in self._known:
+            raise _UnknownError(name)
+        if self._known[name] is ...:
+            raise AttributeError(name)
+        return self._known[name]
 
 
 @functools.cache
@@ -61,17 +71,15 @@ def _find_gating(kind: Any, act: Any, form: str | None, settings: _Settings) -> 
     try:
         if isinstance(act, type):
             act = act() if form is None else act(approximate=form)
-        wanted = kind._apply_gate(_StandIn(**named, act_fn=act), probe)
-    except KeyError as error:
-        return str(error.args[0])
+        wanted = kind._apply_gate(_StandIn(named | {"act_fn": act}), probe)
+    except _UnknownError as error:
+        return str(error)
     except (AttributeError, TypeError) as error:  # It needs state that our gatings lack.
         raise no_match from error
     # PyTorch's own GELUs lose about this much to cancellation, and up multiplies that error.
     slack = 1e-5 * (wanted.abs() + probe.abs().amax(1, keepdim=True))
-    clamps = (
-        None,
-        *filter(None, map(named.get, ("limit", "swiglu_limit"))),
-    )
+    limits = map(named.get, ("limit", "swiglu_limit"))
+    clamps = None, *(limit for limit in limits if limit and limit is not ...)
     for options in itertools.product(_ACTIVATIONS, clamps, (0.0, 1.0), (False, True)):
         if ((_as_moe_gates(probe, *options) - wanted).abs() <= slack).all():
             return options
@@ -91,7 +99,7 @@ def gating_of(experts: Any, kind: type) -> dict[str, Any]:
     settings: _Settings = ()
     while isinstance(gating := _gating_for(kind, act_kind, form, settings), str):
         value = getattr(experts, gating, ...)
-        if not (value is None or isinstance(value, int | float)):
+        if not (value is None or value is ... or isinstance(value, int | float)):
             raise refusal(kind, f"its _apply_gate needs {gating}, which is not a number")
         settings = (*settings, (gating, value))
     return dict(zip(("activation", "clamp", "up_offset", "interleaved"), gating, strict=True))

@@ -15,15 +15,15 @@ from ragtile.integrations._layers.unfused import Projection, adapters_of, unfuse
 from ragtile.integrations._layers.weight import VisibleWeight
 from ragtile.nn import QuantizedModule
 
+_PARTS = ("data", "scales", "global_scale")
+
 
 def uncounted_weights(model: torch.nn.Module) -> int:
     """How many more weights its quantized layers have than stored codes and scales."""
     count = 0
     for layer in (module for module in model.modules() if isinstance(module, QuantizedModule)):
         for name in layer.held_names:
-            parts = (
-                getattr(layer, f"{name}_{part}") for part in ("data", "scales", "global_scale")
-            )
+            parts = (getattr(layer, f"{name}_{part}") for part in _PARTS)
             count += layer.held_shape(name).numel() - sum(p.numel() for p in parts if p is not None)
     return count
 
@@ -59,26 +59,19 @@ class QuantizedLinear(ragtile.nn.QuantizedLinear):
 
 # What `QuantizedExperts` adds, and then what accelerate does.
 _NOT_OF_PLAIN_EXPERTS = (
-    *(
-        "plain_shapes",
-        "was_transposed",
-        "_encodings",
-        "_first",
-        "_first_name",
-        "_kind",
-        "_settings",
-    ),
-    *("expert_map", "_activation_format", "forward", "_old_forward", "_hf_hook"),
+    *("plain_shapes", "was_transposed", "expert_map", "_encodings", "_settings", "_kind"),
+    *("_first", "_first_name", "_activation_format", "forward", "_old_forward", "_hf_hook"),
 )
 
 
-def _fused_gating(experts: Any, kind: type, stacks: Mapping[str, ragtile.Quantized]) -> Any:
-    """The options of `moe`, or None if the experts must run as separate products."""
+def _fused_options(experts: Any, kind: type, stacks: Mapping[str, ragtile.Quantized]) -> Any:
+    """Those of `moe`, or None if the experts must run as separate products."""
     is_one_format = len({stack.format for stack in stacks.values()}) == 1
     has_norm = getattr(experts, "has_post_expert_norm", False)
+    biases = {f"{n}_bias": experts._parameters.get(f"{n}_proj_bias") for n in ("gate_up", "down")}
     if "gate_up_proj" in stacks and is_one_format and not has_norm:
         with contextlib.suppress(ValueError):
-            return gating_of(experts, kind)
+            return gating_of(experts, kind) | biases
     return None
 
 
@@ -102,17 +95,13 @@ class QuantizedExperts(ragtile.nn.Experts):
         kind: Any = type(experts) if hasattr(experts, "_apply_gate") else UsualGate
         first, down = names = stack_names(experts)
         others = {name: part for name, part in experts._parameters.items() if name not in names}
-        if (gating := _fused_gating(experts, kind, stacks)) is None:
+        if (options := _fused_options(experts, kind, stacks)) is None:
             QuantizedModule.__init__(self)
             for name, stack in stacks.items():
                 self.hold(name, stack)
         else:
-            gating |= {
-                f"{name}_bias": others.get(f"{name}_proj_bias") for name in ("gate_up", "down")
-            }
-            super().__init__(
-                stacks[first], stacks[down], activation_format=activation_format, **gating
-            )
+            options["activation_format"] = activation_format
+            super().__init__(stacks[first], stacks[down], **options)
         vars(self).update(vars(experts), _parameters=self._parameters | others, expert_map=None)
         self.plain_shapes = {name: p.shape for name, p in experts.named_parameters(recurse=False)}
         self.was_transposed = holds_transposed(experts)

@@ -26,14 +26,8 @@ def from_pretrained(
 ) -> Any:
     """A transformers model whose quantized weights stay so and run on ragtile.
 
-    Args:
-        name: a model's folder, or its name on the Hugging Face hub.
-        format: quantize to this while loading, as `ragtile quantize` would.
-        method: with `format`, `nearest` or `search`, as in `quantize`.
-        include: with `format`, patterns of tensors to quantize as well.
-        exclude: with `format`, patterns of tensors to keep.
-        activation_format: `fp8_1x128` multiplies every MXFP4 weight by FP8 activations.
-        options: those of transformers' `from_pretrained`, such as `device_map` and `dtype`.
+    `name` is a folder or a name on the Hugging Face hub. The next five arguments are as in
+    `checkpoints.Options`, and `options` are transformers' own, such as `device_map` and `dtype`.
     """
     choices = RagtileConfig(
         format, method=method, include=include, exclude=exclude, activation_format=activation_format
