@@ -79,8 +79,7 @@ def _find_gating(kind: Any, act: Any, form: str | None, settings: _Settings) -> 
     # PyTorch's own GELUs lose about this much to cancellation, and up multiplies that error.
     slack = 1e-5 * (wanted.abs() + probe.abs().amax(1, keepdim=True))
     limits = map(named.get, ("limit", "swiglu_limit"))
-    clamps = None, *(limit for limit in limits if limit and limit is not ...)
-    options: _Gating
+    clamps: list[float | None] = [None, *(each for each in limits if each and each is not ...)]
     for options in itertools.product(_ACTIVATIONS, clamps, (0.0, 1.0), (False, True)):
         if ((_as_moe_gates(probe, *options) - wanted).abs() <= slack).all():
             return options
