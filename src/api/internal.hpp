@@ -50,8 +50,8 @@ struct RefreshOptions {
   bool only_records;
 };
 
-// As quantize_both_ways, for the matrices whose fingerprints have changed. Those are contiguous
-// INT32 [G].
+// As quantize_both_ways, for the strips whose fingerprints have changed. Those are contiguous
+// INT32, one for each strip of Refresh.
 void refresh(const Tensor& weight, const Quantized& out, const Quantized* transposed,
              const Tensor& fingerprints, RefreshOptions options, void* stream);
 

@@ -2,13 +2,12 @@
 
 Those files stand for what users have stored, so they are never written again. The command was:
 
-    PYTHONPATH=tests/python python tests/release_0_1/write.py path/to/libragtile.so.0.1
+    PYTHONPATH=tests/python/support python tests/release_0_1/write.py
 """
 
 import contextlib
 import itertools
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -56,32 +55,6 @@ CONVERSIONS = {
     "mxfp8-comfyui": "--format mxfp8 --target comfyui",
     "nvfp4-comfyui": "--format nvfp4 --target comfyui",
 }
-
-MODULES = [
-    "ragtile",
-    "ragtile.nn",
-    "ragtile.integrations.comfy_kitchen",
-    "ragtile.integrations.transformers",
-]
-SUITES = ("gemm", "quantize", "paper", "unseen", "edges", "training", "layer", "microscaled")
-COMMAND_LINES = [
-    "info",
-    "bench",
-    *(f"bench --suite {suite}" for suite in SUITES),
-    "bench --device cpu --match rows --peer torch --sustained",
-    "bench --device cuda --json --plot plot.png",
-    "quantize in out --format nvfp4",
-    "quantize in out --format mxfp8 --target comfyui --include a --include b",
-    "quantize in out --format mxfp4 --target huggingface --exclude a --exclude b",
-]
-BENCHMARKS = [
-    "--suite gemm --match four-rows --peer torch",
-    "--suite quantize --match nvfp4-256x --peer cast",
-    "--suite paper --match m1024-n512-k512-g4 --peer ragtile",
-    "--suite training --match small-groups",
-    "--suite layer --match small-256 --peer transformers",
-    "--suite microscaled --match four-rows --peer FP8",
-]
 
 
 def write_json(name, content):
@@ -244,23 +217,12 @@ def write_conversions():
     write_json("converted.json", expected)
 
 
-def write_public_names(library):
-    write_json("python_names.json", {name: releases.describe_module(name) for name in MODULES})
-    lines = {line: releases.parse_command_line(line) for line in COMMAND_LINES}
-    write_json("commands.json", {"flags": releases.describe_flags(), "lines": lines})
-    write_json("bench_keys.json", {each: releases.describe_bench_json(each) for each in BENCHMARKS})
-    listing = subprocess.check_output(["nm", "-Dj", "--defined-only", library], text=True)
-    symbols = sorted(name for name in listing.split() if name.startswith("ragtile_"))
-    Path("c_symbols.txt").write_text("".join(f"{name}\n" for name in symbols))
-
-
-def main(library):
+def main():
     if ragtile.__version__ != "0.1.0":
         sys.exit(f"ragtile is {ragtile.__version__}; only 0.1.0 may write these files")
     releases.WRITTEN_BY_0_1.mkdir()  # This fails if they have been written.
     # Relative paths keep the folder's location out of the distributed checkpoint.
     with contextlib.chdir(releases.WRITTEN_BY_0_1), tempfile.TemporaryDirectory() as folder:
-        write_public_names(library)
         torch.manual_seed(0)
         # This fills the gaps between aligned rows, which torch.save also writes.
         torch.use_deterministic_algorithms(True)
@@ -274,4 +236,4 @@ def main(library):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main()

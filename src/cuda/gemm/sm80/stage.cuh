@@ -70,8 +70,6 @@ __device__ __forceinline__ void synchronize_roles() {
 // A warp's MMAs along N, and the weight rows that each of its threads has in them.
 template <class Geometry>
 constexpr int kWarpProducts = Geometry::kWarpColumns / ptx::kMmaM;
-template <class Geometry>
-constexpr int kOwnColumns = 2 * kWarpProducts<Geometry>;
 
 template <class Geometry>
 using Accumulators = ptx::Fragment<Geometry::kRows>[kWarpProducts<Geometry>];
