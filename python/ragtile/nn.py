@@ -177,6 +177,12 @@ class Experts(QuantizedModule):
         is_held = name in vars(self).get("_encodings", ())
         return self.held(name) if is_held else super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_encodings", ()):
+            self.hold(name, value)
+        else:
+            super().__setattr__(name, value)
+
     def cache_weights(self, enabled: bool = True) -> None:
         """As for `GroupedLinear`. It leaves `Quantized` weights alone."""
         cache_weights(self, *() if self._encodings else self.stack_names, enabled=enabled)

@@ -12,7 +12,7 @@ from ragtile._functional.weights import Weights
 from ragtile._parallel.mesh import as_dtensor, check_own, mesh_on
 from ragtile._parallel.shard_guards import check_saver, watch_ddp
 from ragtile._tensor.distributed import is_dtensor, local_part
-from ragtile._tensor.holder import Held, as_integers, encoding_of
+from ragtile._tensor.holder import Held, as_integers, check_bits, encoding_of
 from ragtile._tensor.quantized import PARTS, Quantized
 from ragtile._training.module_cache import cache_weights, cached
 
@@ -105,6 +105,7 @@ class Shard(torch.nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         for name, own in (*self.named_parameters(), *self.named_buffers()):
+            check_bits(prefix + name, state.get(prefix + name), own)
             check_own(prefix + name, state.get(prefix + name), own)
         super()._load_from_state_dict(state, prefix, *arguments)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ragtile._native import ROW_ALIGNMENT
 from ragtile._tensor.formats import FORMATS
-from ragtile._tensor.quantized import PARTS, Quantized
+from ragtile._tensor.quantized import PARTS, Quantized, check_quantized
 from ragtile._tensor.rearrange import in_default_layout
 
 # The format, the scale layout, the nibble order and K.
@@ -31,6 +31,18 @@ def as_integers(q: Quantized) -> dict[str, Tensor | None]:
         gap = -bits.shape[-1] % ROW_ALIGNMENT if name == "data" else 0
         parts[name] = torch.nn.functional.pad(bits, (0, gap)) if gap else bits
     return parts
+
+
+def check_bits(key: str, given: object, own: Tensor | None) -> None:
+    """`load_state_dict` would convert a float's value to an integer, where its bits are meant."""
+    if own is None or not isinstance(given, Tensor) or not given.is_floating_point():
+        return
+    # Bytes come back whole from a cast to any wider float.
+    if own.dtype == torch.int32 or (own.dtype == torch.uint8 and given.element_size() == 1):
+        raise TypeError(
+            f"{key} holds floats, but it must hold a quantized weight's bits as {own.dtype}; "
+            "when you cast a state, leave its integers alone"
+        )
 
 
 def _typed_part(name: str) -> Any:
@@ -97,6 +109,7 @@ class QuantizedModule(torch.nn.Module):
 
     def hold(self, name: str, weight: Quantized) -> None:
         """The parts become frozen parameters, because accelerate does not offload buffers."""
+        check_quantized(name, weight)
         self._encodings[name] = weight.format, "row_major", "low_first", weight.shape[-1]
         for key, part in self.state_of(name, weight).items():
             self.register_parameter(key, frozen(part))
@@ -108,6 +121,11 @@ class QuantizedModule(torch.nn.Module):
     def held_shape(self, name: str) -> torch.Size:
         """The weight's shape, even while its parts are sharded."""
         return self._held(name).shape
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        for key in (f"{name}_{part}" for name in self._encodings for part in PARTS):
+            check_bits(prefix + key, state.get(prefix + key), self._parameters.get(key))
+        super()._load_from_state_dict(state, prefix, *arguments)
 
     def _held(self, name: str) -> Held:
         """The same, with no views made and nothing checked, for a call that is about to use it."""

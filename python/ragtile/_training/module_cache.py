@@ -52,7 +52,7 @@ class ModuleCache:
 
     def _for(self, weight: Tensor) -> WeightCache | None:
         """The cache of what the module holds during a forward pass, unless that is not its own."""
-        if self._is_sharded or isinstance(weight, GatheredWeight):
+        if self._is_sharded or isinstance(weight, GatheredWeight) or weight.is_meta:
             return None
         if self._stands_for_parameter(weight):
             assert self._parameter is not None

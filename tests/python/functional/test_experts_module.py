@@ -81,3 +81,37 @@ def test_a_mistake_is_named_as_the_module_is_made():
         split(layer | {"down": layer["down"][..., 1:]})
     with pytest.raises(TypeError, match="activaton"):
         split(layer, activaton="silu")
+
+
+def test_an_assigned_weight_replaces_the_held_one():
+    module, _ = split(quantized(random_layer(3, 2, 1, 32, 32, "cpu"), "nvfp4"))
+    layer = quantized(random_layer(3, 4, 2, 64, 32, "cpu"), "mxfp4")
+    other, call = split(layer)
+    module.gate_up, module.down = layer["gate_up"], layer["down"]
+    assert raw(module(*call)) == raw(ragtile.moe(**layer))
+    assert module.state_dict().keys() == other.state_dict().keys()
+    with pytest.raises(TypeError, match="down is of type Tensor; it must be a Quantized"):
+        module.down = ragtile.dequantize(module.down)
+
+
+@pytest.mark.parametrize("format", ["fp8_128x128", "nvfp4", "mxfp4"])
+def test_a_state_that_was_cast_is_right_or_refused(format):
+    layer = quantized(random_layer(3, 2, 1, 32, 32, "cpu"), format)
+    module, call = split(layer)
+    expected = raw(module(*call))
+    state = {name: tensor.bfloat16() for name, tensor in module.state_dict().items()}
+    if format == "mxfp4":
+        module.load_state_dict(state)
+    else:
+        with pytest.raises(TypeError, match=r"scales? holds floats"):
+            module.load_state_dict(state)
+    assert raw(module(*call)) == expected
+
+
+def test_a_cached_module_runs_on_the_meta_device_and_comes_back():
+    module, call = split(random_layer(3, 2, 1, 32, 32, "cpu"))
+    module.cache_weights()
+    expected, state = module(*call), copy.deepcopy(module.state_dict())
+    assert module.to("meta")(*(tensor.to("meta") for tensor in call)).shape == expected.shape
+    module.to_empty(device="cpu").load_state_dict(state)
+    assert raw(module(*call)) == raw(expected)
