@@ -240,6 +240,11 @@ def save_whole_models(folder):
     model = Model(group=None)
     with pytest.raises(ValueError, match="pass it a state_dict"):
         model.save_pretrained(folder)
+    if dist.get_rank() == 0:
+        (old := folder / "model-00001-of-00002.safetensors").touch()
+        with pytest.raises(ValueError, match="pass it a state_dict"):
+            model.save_pretrained(folder, state_dict=model.state_dict())
+        assert old.exists()
     run_recipe(PAGE, "save_pretrained", model=model, states=states, folder=folder, dist=dist)
 
 
