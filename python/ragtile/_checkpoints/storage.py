@@ -32,6 +32,8 @@ def _pop(state: dict[str, Tensor], name: str, header: Quantized) -> Quantized:
     for key, part in QuantizedModule.state_of(name, header).items():
         if part is not None and (key not in state or state[key].shape != part.shape):
             raise ValueError(f"the model cannot be saved without a {key} of {list(part.shape)}")
+        if part is not None and state[key].dtype != part.dtype:
+            raise TypeError(f"{key} was cast, but it must hold a weight's bits as {part.dtype}")
     data, scales = (state.pop(f"{name}_{part}") for part in ("data", "scales"))
     global_scale = state.pop(f"{name}_global_scale", None)
     return Held(encoding_of(header), data, scales, global_scale).typed()

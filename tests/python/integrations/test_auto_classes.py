@@ -10,6 +10,7 @@ import transformers
 from checkpoints import convert, marker, stored, write_json
 from lora import lora_config, randomize
 from manual import run_recipe
+from ragtile.checkpoints import is_ours
 from ragtile.integrations.transformers import RagtileConfig, from_pretrained
 from releases import WRITTEN_BY_0_2
 from safetensors.torch import save_file
@@ -104,6 +105,9 @@ def test_what_ragtile_wrote_loads_on_ragtile(source, tmp_path, format):
         assert marker(folder)["quantized_by"] == "ragtile"
         assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(folder)), logits(expected))
     assert runs_on_ragtile(transformers.AutoModel.from_pretrained(tmp_path / "out"))
+    # Training scripts pass this when they are not asked to quantize.
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "out", quantization_config=None)
+    assert torch.equal(logits(model), logits(expected))
 
 
 @pytest.mark.parametrize("how", ["converted", "saved"])
@@ -127,6 +131,26 @@ def test_transformers_keeps_the_loads_that_ask_for_it_and_the_files_of_others(so
         assert not runs_on_ragtile(AutoModelForCausalLM.from_pretrained(out))
     asked = AutoModelForCausalLM.from_pretrained(out, quantization_config=RagtileConfig())
     assert runs_on_ragtile(asked)
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        {"quant_method": "fbgemm_fp8"},
+        {"quant_method": "eetq"},
+        {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "static"}
+        | {"weight_block_size": None},
+    ],
+)
+def test_another_method_with_the_keys_of_release_0_2_is_not_ours(entries):
+    assert not is_ours(entries | {"modules_to_not_convert": ["lm_head", "model.embed_tokens"]})
+
+
+def test_a_state_whose_codes_were_cast_is_not_saved(source, tmp_path):
+    model = from_pretrained(source, format="fp8_128x128")
+    state = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
+    with pytest.raises(TypeError, match="_data was cast"):
+        model.save_pretrained(tmp_path / "saved", state_dict=state)
 
 
 def test_other_loads_are_left_to_transformers(source):

@@ -9,19 +9,25 @@ REFUSAL_KEY = "transformers_weights"
 SIGNATURE = {"quantized_by": "ragtile"}
 # Early versions of compressed-tensors wrote the last.
 _ALL_KEYS = (KEY, REFUSAL_KEY, "compression_config")
-# Release 0.2 did not sign. Its markers have one of these sets of keys, with the kept layers last.
-_UNSIGNED = (
-    ("quant_method", "format", "quantization_status", "config_groups", "ignore"),
-    ("quant_method", "fmt", "activation_scheme", "weight_block_size", "modules_to_not_convert"),
-    ("quant_method", "modules_to_not_convert"),
-)
+# Release 0.2 did not sign. These are its methods, with their markers' other keys. The last of those
+# lists the kept layers.
+_UNSIGNED = {
+    "compressed-tensors": ("format", "quantization_status", "config_groups", "ignore"),
+    "fp8": ("fmt", "activation_scheme", "weight_block_size", "modules_to_not_convert"),
+    "mxfp4": ("modules_to_not_convert",),
+}
 
 
 def is_ours(marker: Json) -> bool:
     """Whether ragtile wrote this `quantization_config`."""
     if marker.items() >= SIGNATURE.items():
         return True
-    kept = next((marker[keys[-1]] for keys in _UNSIGNED if marker.keys() == set(keys)), None) or []
+    keys = _UNSIGNED.get(str(marker.get("quant_method")))
+    if keys is None or marker.keys() != {"quant_method", *keys}:
+        return False
+    if marker.get("activation_scheme", "dynamic") != "dynamic":
+        return False
+    kept = marker[keys[-1]] or []
     # Release 0.2 listed each kept matrix in order, even the embedding, and nothing else.
     has_others = any("*" in name or name.endswith("norm") for name in kept)
     return kept == sorted(kept) and any("embed" in name for name in kept) and not has_others

@@ -1,5 +1,6 @@
 """Feeds a checkpoint to transformers' loader, one tensor at a time."""
 
+import contextlib
 import copy
 import ctypes
 import os
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from ragtile import Quantized
 from ragtile.checkpoints import Checkpoint, Loading, Storage, is_ours
@@ -24,7 +26,8 @@ from ragtile.integrations.transformers._architecture import ModelArchitecture
 from ragtile.integrations.transformers._configuration import KEY, configured
 from ragtile.integrations.transformers._quantizer import RagtileConfig
 
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+_PLACE_OPTIONS = ("revision", "cache_dir", "subfolder")
+_HUB_OPTIONS = (*_PLACE_OPTIONS, "token", "local_files_only", "force_download")
 _REFUSED_OPTIONS = (
     *(KEY, "state_dict", "key_mapping", "variant", "ignore_mismatched_sizes"),
     *("tp_plan", "tp_size", "device_mesh", "distributed_config"),
@@ -135,13 +138,23 @@ def load_model(
     return result
 
 
+def _marker(name: Any, options: dict[str, Any]) -> Any:
+    """An Auto class has read config.json by now, but `quantization_config=None` erases this."""
+    marker = getattr(config := options.get("config"), KEY, None)
+    if marker is None and name is not None and isinstance(config, PreTrainedConfig):
+        place = {key: options[key] for key in _PLACE_OPTIONS if key in options}
+        with contextlib.suppress(OSError):  # With a `config`, the model needs no config.json.
+            marker = config.get_config_dict(name, local_files_only=True, **place)[0].get(KEY)
+    return marker
+
+
 def load_if_ours(
     original: Method, kind: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any
 ) -> Any:
     """No quantizer can do this: transformers picks one by the marker, and reads files itself."""
     name = pretrained_model_name_or_path
     is_asked = isinstance(options.get(KEY), RagtileConfig)
-    marker = getattr(options.get("config"), KEY, None)  # An Auto class has read it by now.
+    marker = _marker(name, options)
     is_signed = isinstance(marker, RagtileConfig) or (isinstance(marker, dict) and is_ours(marker))
     # With these options, the caller asks for transformers' loader, which is right or else raises.
     needs_stock = any(options.get(option) not in (None, False) for option in _REFUSED_OPTIONS)
