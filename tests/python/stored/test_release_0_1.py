@@ -10,7 +10,7 @@ import torch.distributed as dist
 import transformers
 from operands import assert_rows_close
 from ragtile.integrations import transformers as integration
-from ranks import weight_quantizations, whole
+from ranks import on_ranks, weight_quantizations, whole
 from releases import (
     WRITTEN_BY_0_1,
     assert_gives_stored_output,
@@ -159,24 +159,20 @@ def test_an_expert_parallel_loads_its_state_dict(device, name):
     assert_gives_stored_output(module, case)
 
 
-def resume_rank(rank, folder):
-    torch.set_num_threads(1)
+def resume_rank():
+    rank = torch.distributed.get_rank()
     cases = torch.load(WRITTEN_BY_0_1 / f"expert_parallel_rank_{rank}_of_2.pt", weights_only=True)
-    with process_group("gloo", rank, 2, folder):
-        from_checkpoint = {name: blank_expert_parallel(c).state_dict() for name, c in cases.items()}
-        checkpoint.load(
-            from_checkpoint, checkpoint_id=WRITTEN_BY_0_1 / "expert_parallel_checkpoint"
-        )
-        for name, case in cases.items():
-            for state in (case["state"], from_checkpoint[name]):
-                module = blank_expert_parallel(case)
-                module.load_state_dict(state)
-                assert_gives_stored_output(module, case)
+    from_checkpoint = {name: blank_expert_parallel(c).state_dict() for name, c in cases.items()}
+    checkpoint.load(from_checkpoint, checkpoint_id=WRITTEN_BY_0_1 / "expert_parallel_checkpoint")
+    for name, case in cases.items():
+        for state in (case["state"], from_checkpoint[name]):
+            module = blank_expert_parallel(case)
+            module.load_state_dict(state)
+            assert_gives_stored_output(module, case)
 
 
-@pytest.mark.usefixtures("_loopback")
-def test_two_ranks_resume_from_state_dicts_and_from_a_distributed_checkpoint(tmp_path):
-    torch.multiprocessing.spawn(resume_rank, (tmp_path,), 2)
+def test_two_ranks_resume_from_state_dicts_and_from_a_distributed_checkpoint():
+    on_ranks(2, resume_rank)
 
 
 @pytest.mark.parametrize("name", CONVERSIONS)
