@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from layers import FP8_ACTIVATIONS, TOKEN_TENSORS, quantized, random_layer, with_gradients
 from operands import assert_rows_close
+from ranks import on_ranks
 from reference import raw
 from torch.distributed import checkpoint
 
@@ -66,9 +67,8 @@ def assert_a_checkpoint_keeps_every_rank(folder):
         parallel(quantized(plain, "nvfp4", nibble_order="high_first")).load_state_dict(state)
 
 
-def run_rank(rank, ranks, folder):
-    torch.set_num_threads(1)
-    join("gloo", rank, ranks, folder)
+def run_rank(folder):
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     for dtype, width in ((torch.bfloat16, 256), (torch.float32, 131)):
         torch.manual_seed(0)
         layer = random_layer(50 * (ranks - 1), EXPERTS, 3, width, 128, "cpu", dtype, biases=True)
@@ -83,13 +83,11 @@ def run_rank(rank, ranks, folder):
         parallel({name: layer[name][:3] for name in WEIGHTS})
     with pytest.raises(ValueError, match="but gate_up has format nvfp4"):
         parallel(quantized(layer, "nvfp4"), **FP8_ACTIVATIONS)
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_ranks_over_gloo_match_one_process(ranks, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(run_rank, (ranks, tmp_path), ranks)
+def test_ranks_over_gloo_match_one_process(ranks, tmp_path):
+    on_ranks(ranks, run_rank, tmp_path)
 
 
 @pytest.mark.gpu
