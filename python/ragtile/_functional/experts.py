@@ -4,7 +4,8 @@ Python checks what only it can see: the kinds of objects, gradients and leading 
 checks the layer, here from shapes alone, so that a call is refused before any of its work.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,7 +48,7 @@ class Settings(NamedTuple):
     activation_format: str | None = None  # Modules that release 0.1 pickled have none.
 
 
-def checked_settings(
+def _settings(
     activation: str,
     clamp: float | None,
     up_offset: float,
@@ -59,6 +60,19 @@ def checked_settings(
     gating = checked_gating(activation, clamp, up_offset, interleaved, gated)
     check_activation_format(activation_format)
     return Settings(gating, checked_max_sms(max_sms), activation_format)
+
+
+_remembered_settings = functools.lru_cache(typed=True)(_settings)
+
+
+def checked_settings(*options: Any) -> Settings:
+    """Checking the same options again would add a tenth to the host time of a call."""
+    if not torch.compiler.is_compiling():
+        try:
+            return _remembered_settings(*options)
+        except TypeError:
+            pass  # An option may have no hash, and the checks say what is wrong with it.
+    return _settings(*options)
 
 
 def _stack(weights: Weights) -> Tensor | Quantized:

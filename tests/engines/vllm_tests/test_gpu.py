@@ -57,6 +57,8 @@ def test_the_engine_is_batch_invariant(checkpoints, log, monkeypatch, kind, form
     if format == "mxfp4" and vllm.__version__.startswith("0.26"):
         pytest.skip("this vLLM refuses MXFP4 in that mode before it asks ragtile")
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    # vLLM's attention read the variable when an earlier test imported it.
+    monkeypatch.setattr("vllm.v1.attention.ops.triton_unified_attention.is_batch_invariant", True)
     sampling = vllm.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
 
     def first_of(llm, batch):
