@@ -68,9 +68,12 @@ void combine(const Tensor& rows, const SlotRouting& routing, const Tensor& out, 
 void refresh(const Tensor& weight, const Quantized& out, const Quantized* transposed,
              const Tensor& fingerprints, RefreshOptions options, void* stream) {
   run(weight, stream, [&] {
-    return Refresh{check_both_ways(weight, {}, &out, transposed, {}),
-                   static_cast<uint32_t*>(fingerprints.data), options.rounding, options.reads_all,
-                   options.only_records};
+    const Refresh problem{check_both_ways(weight, {}, &out, transposed, {}),
+                          static_cast<uint32_t*>(fingerprints.data), options.rounding,
+                          options.reads_all, options.only_records};
+    require(view_of(fingerprints).columns >= problem.strips(), "fingerprints has ",
+            view_of(fingerprints).columns, " entries; this weight needs ", problem.strips());
+    return problem;
   });
 }
 

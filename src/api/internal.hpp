@@ -51,7 +51,7 @@ struct RefreshOptions {
 };
 
 // As quantize_both_ways, for the strips whose fingerprints have changed. Those are contiguous
-// INT32, one for each strip of Refresh.
+// INT32, at least one for each strip of Refresh.
 void refresh(const Tensor& weight, const Quantized& out, const Quantized* transposed,
              const Tensor& fingerprints, RefreshOptions options, void* stream);
 

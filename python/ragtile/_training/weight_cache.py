@@ -133,8 +133,8 @@ class WeightCache(HasCopies):
     def _allocate(self) -> None:
         check_weight(self._values())
         self._copies = self._new_copies()
-        count, rows, _ = self._copies.data.shape
-        strips = count * ceil_div(rows, _native.STRIP_ROWS)
+        count, *sides = self._copies.data.shape  # The strips follow whichever way memory lies.
+        strips = count * ceil_div(max(sides), _native.STRIP_ROWS)
         self._fingerprints = self._copies.scales.new_zeros(strips, dtype=torch.int32)
         for tensor in self._copies:  # Compiled CUDA graphs would copy them on every replay.
             torch._dynamo.mark_static_address(tensor)

@@ -14,7 +14,8 @@ ORDER = [
 ]
 FILES = {
     ("ragtile", *path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.rglob("*.py")
-} | {("ragtile", "_native"): ROOT / "_native.pyi"}
+}
+MODULES = {*FILES, ("ragtile", "_native")}
 
 
 def imported_by(path):
@@ -25,7 +26,7 @@ def imported_by(path):
                 name = tuple(f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split("."))
                 ways = (name, (*name, "__init__"), name[:-1], (*name[:-1], "__init__"))
                 if name[0] == "ragtile":
-                    yield next(way for way in ways if way in FILES)
+                    yield next(way for way in ways if way in MODULES)
 
 
 IMPORTS = [(module, other) for module, path in FILES.items() for other in imported_by(path)]

@@ -332,5 +332,5 @@ def test_a_sharded_layer_s_result_may_be_changed_in_place(leading):
 
     plain = ragtile.nn.Experts(layer["gate_up"], layer["down"])
     with one_rank(torch.device("cpu")):
-        sharded = fully_shard(copy.deepcopy(plain))
+        sharded = fully_shard(copy.deepcopy(plain), mesh=world_mesh(plain.down.device))
         assert raw(gradient(sharded).to_local()) == raw(gradient(plain))
