@@ -39,6 +39,7 @@ void define_errors(nb::module_& module) {
 
 NB_MODULE(_native, module) {
   using namespace ragtile::binding;
+  nb::set_leak_warnings(false);  // PyTorch may keep a weight cache alive past the exit
   define_errors(module);
   define_tables(module);
   define_operands(module);

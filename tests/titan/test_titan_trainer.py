@@ -14,6 +14,8 @@ from torchtitan.config import ConfigLoader
 ranks.PRELOADED[-1:] = ["torchtitan_recipes.tests.models.qwen3"]
 
 FP8 = recipe("training.md", "--override").split()
+# Of each weight: at the start, after each step, and after the checkpoint that is saved halfway.
+QUANTIZATIONS = STEPS + 2
 
 
 def train(assets, folder, config, *flags):
@@ -41,7 +43,7 @@ def test_it_tracks_bf16_and_quantizes_once_for_each_step(config, count, assets, 
     assert expected[-1] < 0.7 * expected[0]
     assert losses == pytest.approx(expected, rel=0.01)
     assert unquantized == []
-    assert [shape[0] for shape in shapes] == [EXPERTS // count] * 2 * LAYERS * (STEPS + 1)
+    assert [shape[0] for shape in shapes] == [EXPERTS // count] * 2 * LAYERS * QUANTIZATIONS
 
 
 def test_it_resumes_with_or_without_the_override(assets, tmp_path):
@@ -56,4 +58,4 @@ def test_chosen_layers_stay_in_bf16(assets, tmp_path):
     (tmp_path / "mine.py").write_text(recipe("training.md", "fqns"))
     flags = "--override", "mine.all_but_the_first_layer"
     _, shapes = on_ranks(2, train, assets, tmp_path, "fsdp", *flags)[0]
-    assert len(shapes) == 2 * (LAYERS - 1) * (STEPS + 1)
+    assert len(shapes) == 2 * (LAYERS - 1) * QUANTIZATIONS
