@@ -103,9 +103,8 @@ void check_training_sizes(int64_t m, int64_t groups, int64_t n, int64_t k) {
   check_weight_gradient_sizes({3, {groups, n, k}});
 }
 
-void check_moe_sizes(int64_t tokens, int64_t top_k, int64_t experts, int64_t h, int64_t i) {
-  check_limits("gate_up", Shape{3, {experts, 2 * i, h}});
-  check_layer_sizes({2, {tokens, top_k}}, experts, std::max(h, 2 * i));
+void check_sort_sizes(int64_t tokens, int64_t top_k, int64_t experts) {
+  check_layer_sizes({2, {tokens, top_k}}, experts, 1);
 }
 
 void check_no_overlap(const char* output_name, const TorchTensor& output, const char* input_name,
@@ -128,7 +127,7 @@ void define_limits(nb::module_& module) {
   module.def("check_weight_sizes", check_weight_sizes, "shape"_a);
   module.def("check_grouped_rows", check_grouped_rows, "rows"_a, "columns"_a, "groups"_a);
   module.def("check_training_sizes", check_training_sizes, "m"_a, "groups"_a, "n"_a, "k"_a);
-  module.def("check_moe_sizes", check_moe_sizes, "tokens"_a, "top_k"_a, "experts"_a, "h"_a, "i"_a);
+  module.def("check_sort_sizes", check_sort_sizes, "tokens"_a, "top_k"_a, "experts"_a);
   module.def("check_no_overlap", check_no_overlap, "output_name"_a, "output"_a, "input_name"_a,
              "input"_a);
 }

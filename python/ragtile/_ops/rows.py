@@ -18,7 +18,7 @@ from ragtile._ops.operand import Operand
 def sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Returns each expert's end row, and the slot rows."""
     tokens, top_k = ids.shape
-    _native.check_moe_sizes(tokens, top_k, experts, 1, 0)
+    _native.check_sort_sizes(tokens, top_k, experts)
     ends = ids.new_empty(experts, dtype=torch.int32)
     slot_rows = ids.new_empty(ids.shape, dtype=torch.int32)
     _native.sort(ends, slot_rows, ids.resolve_neg())
