@@ -7,7 +7,7 @@ from torch import Tensor
 
 import ragtile._native as _native
 from ragtile._native import INTEGER_PARTS, UNUSED_COLUMN
-from ragtile._tensor.checks import check_no_gradient
+from ragtile._tensor.checks import check_no_gradient, check_no_tangent, in_forward_mode
 from ragtile._tensor.formats import (
     BFLOAT16,
     FORMATS,
@@ -83,12 +83,15 @@ def from_quantized(q: Quantized) -> Operand:
 
 
 def from_frozen(name: str, q: Quantized) -> Operand:
-    """Refuses a part that requires a gradient, since no operator gives it one."""
+    """Refuses a part that requires or carries a gradient, since no operator would heed that."""
     data, scales, global_scale, _ = operand = from_quantized(q)
     for part in (data, scales, global_scale):
         if part is not None and part.requires_grad:
             for key, each in q._parts().items():
                 check_no_gradient(f"{name}.{key}", each)
+    if in_forward_mode():
+        for key, each in q._parts().items():
+            check_no_tangent(f"{name}.{key}", each)
     return operand
 
 

@@ -105,6 +105,31 @@ def test_a_forward_gradient_is_not_dropped():
             ragtile.quantize(dual, "mxfp8")
 
 
+def test_a_forward_gradient_of_the_scales_is_not_dropped():
+    rows = ragtile.quantize(torch.ones(1, 1, 8), "fp8_1x128")
+    gate_up, down = (ragtile.quantize(torch.ones(1, n, 8), "fp8_128x128") for n in (16, 8))
+    counts, weights = torch.ones(1, dtype=torch.int32), torch.ones(1, 1)
+    routing = torch.zeros(1, 1, dtype=torch.int32), weights
+
+    def dual(q):
+        scales = torch.autograd.forward_ad.make_dual(q.scales.clone(), torch.ones_like(q.scales))
+        return ragtile.Quantized(q.data, scales, q.format)
+
+    with torch.autograd.forward_ad.dual_level():
+        for name, call in (
+            ("hidden", lambda: ragtile.moe(dual(rows[0]), gate_up, down, *routing)),
+            ("gate_up", lambda: ragtile.moe(torch.ones(1, 8), dual(gate_up), down, *routing)),
+            ("rows", lambda: ragtile.masked_moe(dual(rows), gate_up, down, counts)),
+            ("down", lambda: ragtile.masked_moe(rows, gate_up, dual(down), counts)),
+            ("weight", lambda: ragtile.linear(torch.ones(8), dual(down[0]))),
+            ("weight", lambda: ragtile.grouped_linear(torch.ones(1, 8), dual(down), counts)),
+            ("b", lambda: ragtile.gemm(rows[0], dual(down[0]))),
+            ("q", lambda: ragtile.dequantize(dual(down))),
+        ):
+            with pytest.raises(ValueError, match=rf"^{name}\.scales has a forward gradient"):
+                call()
+
+
 def test_a_numpy_number_is_a_global_scale():
     assert ragtile.quantize(X, "nvfp4", global_scale=np.float32(0.5)).global_scale == 0.5
 
