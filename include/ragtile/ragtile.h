@@ -72,8 +72,10 @@ typedef enum ragtile_format {
   RAGTILE_FORMAT_MXFP8 = 3,
   RAGTILE_FORMAT_MXFP4 = 4,
   RAGTILE_FORMAT_NVFP4 = 5,
-  RAGTILE_FORMAT_BFLOAT16 = 6, /* plain `data` and no scales; only for a GEMM's `a` */
-  RAGTILE_FORMAT_INT4_G32 = 7, /* multiplied and decoded, but not made by ragtile_quantize */
+  RAGTILE_FORMAT_BFLOAT16 = 6, /* plain `data` and no scales; only for a product's operands */
+  RAGTILE_FORMAT_INT4_G32 = 7,
+  RAGTILE_FORMAT_INT4_G64 = 8,
+  RAGTILE_FORMAT_INT4_G128 = 9,
 } ragtile_format;
 
 typedef enum ragtile_scale_layout {
@@ -94,12 +96,14 @@ typedef struct ragtile_quantized {
   ragtile_tensor global_scale; /* NVFP4 only: FLOAT32, one value, [G], or [R, 1] or [G, R, 1] */
   ragtile_scale_layout scale_layout;
   ragtile_nibble_order nibble_order;
-  int64_t columns; /* K, needed when FP4 data ends in half a byte; 0 means all that `data` holds */
+  int64_t columns; /* K, needed when 4-bit data ends in half a byte; 0 means all of `data` */
+  /* INT4 only, and optional: UINT8, with the shape of `scales`. Without it, each is 8. */
+  ragtile_tensor zero_points;
 } ragtile_quantized;
 
 typedef enum ragtile_quantize_method {
   RAGTILE_QUANTIZE_NEAREST = 0, /* each block's scale follows from its amax */
-  RAGTILE_QUANTIZE_SEARCH = 1,  /* MXFP4, NVFP4: the nearby scale with the least squared error */
+  RAGTILE_QUANTIZE_SEARCH = 1,  /* 4-bit formats: the nearby scale with the least squared error */
 } ragtile_quantize_method;
 
 typedef struct ragtile_quantize_options {
@@ -182,7 +186,8 @@ typedef struct ragtile_moe_gradients {
 /* In each call `options` may be NULL. No output may overlap an input or another output. */
 
 /* Fills the data and scales of `out` from `x`, which is BFLOAT16, FLOAT16 or FLOAT32.
- * Each block needs a scale of its own, and a global scale must be one value or [G]. */
+ * Each block needs a scale of its own, and a global scale must be one value or [G]. INT4 gets
+ * BFLOAT16 scales, and is symmetric unless `out` has zero points to fill. */
 RAGTILE_API ragtile_status ragtile_quantize(const ragtile_tensor* x, const ragtile_quantized* out,
                                             const ragtile_quantize_options* options, void* stream);
 
@@ -192,9 +197,9 @@ RAGTILE_API ragtile_status ragtile_dequantize(const ragtile_quantized* q, const 
 /* out[offs[g-1]:offs[g]] = a[offs[g-1]:offs[g]] * b[g]^T.
  * a: [M, K]; b: [G, N, K]; offs: INT32 [G]; out: contiguous [M, N].
  * Either a is FP8_1X128, and b is FP8_128X128, FP8_1X128 or MXFP4; or a is BFLOAT16, and b is
- * MXFP8, MXFP4, NVFP4 or INT4_G32. Scales for each channel or tensor are FP8_1X128 scales with
- * strides of 0. Each row of `a.data` and `b.data` must be contiguous and start on a multiple of 16
- * bytes. */
+ * BFLOAT16, MXFP8, MXFP4, NVFP4 or INT4. Scales for each channel or tensor are FP8_1X128 scales
+ * with strides of 0. Each row of `a.data` and `b.data` must be contiguous and start on a multiple
+ * of 16 bytes. */
 RAGTILE_API ragtile_status ragtile_grouped_gemm(const ragtile_quantized* a,
                                                 const ragtile_quantized* b,
                                                 const ragtile_tensor* offs,
@@ -220,8 +225,9 @@ RAGTILE_API ragtile_status ragtile_quantize_both_ways(
     const ragtile_tensor* x, const ragtile_tensor* offs, const ragtile_quantized* out,
     const ragtile_quantized* transposed, const ragtile_quantize_options* options, void* stream);
 
-/* Transposes weights of any format into FP8_128X128, for the gradient of their input. It quantizes
- * the values that they have in BFLOAT16. The rows of its data are as for the call above. */
+/* Transposes weights of any quantized format into FP8_128X128, for the gradient of their input. It
+ * quantizes the values that they have in BFLOAT16. The rows of its data are as for the call above.
+ */
 RAGTILE_API ragtile_status ragtile_requantize_transposed(const ragtile_quantized* weights,
                                                          const ragtile_quantized* transposed,
                                                          void* stream);
@@ -239,7 +245,7 @@ RAGTILE_API ragtile_status ragtile_bias_gradient(const ragtile_tensor* dy,
                                                  const ragtile_tensor* out, void* stream);
 
 /* A whole expert layer. hidden and out: [T, H]; gate_up: [E, 2 I, H]; down: [E, H, I];
- * the weights are in any quantized format, with contiguous, 16-byte aligned rows.
+ * the weights are in any format, with contiguous, 16-byte aligned rows.
  * topk_ids: INT32 or INT64 [T, k]; topk_weights: [T, k]. An id outside [0, E) adds nothing.
  * `workspace` is on the tensors' device, starts on a multiple of 16 bytes, overlaps none of them
  * and needs no clearing. `out` may be `hidden`. */

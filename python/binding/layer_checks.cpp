@@ -35,6 +35,7 @@ Tensor stand_in(const OptionalTensor& tensor, const char* name) {
 }
 
 Quantized stand_in(const Sizes& sizes, ragtile_format id, const char* name) {
+  if (id == formats::Plain::kId) return {id, stand_in(sizes, RAGTILE_DTYPE_BFLOAT16, name)};
   const formats::FormatInfo& format = formats::info_of(id);
   Quantized q{id, stand_in(sizes, format.data_dtype, name),
               stand_in(sizes, format.scale_dtype, name)};
@@ -74,7 +75,8 @@ struct Described {
 
 void check_stacks(const Stack& gate_up, const Stack& down, const LayerOptions& options) {
   const Described layer(gate_up, down, options);
-  const Tensor no_rows = stand_in({0, layer.gate_up.columns}, RAGTILE_DTYPE_BFLOAT16, "hidden");
+  const int64_t width = gate_up.first.empty() ? 0 : gate_up.first.back();
+  const Tensor no_rows = stand_in({0, width}, RAGTILE_DTYPE_BFLOAT16, "hidden");
   check_experts({no_rows, "hidden"}, layer.gate_up, layer.down, layer.options);
 }
 

@@ -28,17 +28,6 @@ int encoding(std::string_view format, bool swizzled, bool high_first) {
 void view_integers_as(ragtile_dtype dtype, Tensor& part) {
   const bool is_word = part.dtype == RAGTILE_DTYPE_INT32 && size_of(dtype) == 4;
   if (is_word || (part.dtype == RAGTILE_DTYPE_UINT8 && size_of(dtype) == 1)) part.dtype = dtype;
-  if (part.dtype != RAGTILE_DTYPE_UINT8 || part.rank == 0) return;
-  const int last = part.rank - 1;
-  const auto bytes = static_cast<int64_t>(size_of(dtype));
-  const auto divides = [&](int64_t count) { return count % bytes == 0; };
-  if (part.strides[last] != 1 || !divides(part.shape[last]) ||
-      !std::all_of(part.strides, part.strides + last, divides)) {
-    return;
-  }
-  part.dtype = dtype;
-  part.shape[last] /= bytes;
-  for (int axis = 0; axis < last; ++axis) part.strides[axis] /= bytes;
 }
 
 // Python keeps the scales of a channel or a tensor only once. C takes them with strides of 0.
@@ -55,15 +44,19 @@ void broadcast_scales(Quantized& q) {
 }  // namespace
 
 Quantized to_quantized_as_is(const Operand& operand, const char* name) {
-  const auto& [data, scales, global_scale, bits] = operand;
+  const auto& [data, scales, extra, bits] = operand;
   Quantized result{
       .format = static_cast<ragtile_format>(bits & kFormatMask),
       .data = to_tensor(data, name, scales ? ".data" : ""),
       .scales = to_tensor(scales, name, ".scales"),
-      .global_scale = to_tensor(global_scale, name, ".global_scale"),
       .scale_layout = (bits & kSwizzled) != 0 ? RAGTILE_SCALES_SWIZZLED : RAGTILE_SCALES_ROW_MAJOR,
       .nibble_order =
           (bits & kHighFirst) != 0 ? RAGTILE_NIBBLES_HIGH_FIRST : RAGTILE_NIBBLES_LOW_FIRST};
+  if (extra && formats::info_of(result.format).has_zero_points) {
+    result.zero_points = to_tensor(extra, name, ".zero_points");
+  } else {
+    result.global_scale = to_tensor(extra, name, ".global_scale");
+  }
   if (bits < kUnusedColumn && (bits & kIntegerParts) == 0) return result;
   const formats::FormatInfo& format = formats::info_of(result.format);
   if ((bits & kIntegerParts) != 0) {

@@ -10,7 +10,7 @@
 
 namespace ragtile::binding {
 
-// The data, the scales, the global scale and the encoding.
+// The data, the scales, the global scale or the zero points, and the encoding.
 using Operand = std::tuple<TorchTensor, OptionalTensor, OptionalTensor, int>;
 
 Quantized to_quantized(const Operand& operand, const char* name);

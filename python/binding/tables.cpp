@@ -24,7 +24,7 @@ std::vector<FormatRow> format_rows() {
     rows.emplace_back(format.name, format.block_rows, format.block_columns,
                       format.elements_per_byte, to_torch_dtype(format.data_dtype),
                       to_torch_dtype(format.scale_dtype), format.has_global_scale,
-                      format.has_encoder, format.has_search);
+                      format.has_zero_points, format.has_search);
   }
   return rows;
 }

@@ -17,8 +17,9 @@ from ragtile._parallel.expert_parallel import parallel_moe
 from ragtile._parallel.mean_gradient import with_mean_gradient
 from ragtile._parallel.mesh import checked_mesh
 from ragtile._parallel.shard import Shard
+from ragtile._tensor.formats import BFLOAT16
 from ragtile._tensor.holder import QuantizedModule, frozen
-from ragtile._tensor.quantized import Quantized
+from ragtile._tensor.quantized import Quantized, check_quantized
 from ragtile._training.module_cache import cache_weights, cached, gather_in_fp8
 from ragtile._training.weight_cache import WeightCache
 
@@ -46,6 +47,7 @@ class QuantizedLinear(QuantizedModule):
         self, weight: Quantized, bias: Tensor | None = None, *, activation_format: str | None = None
     ) -> None:
         super().__init__()
+        check_quantized("weight", weight)
         check_layer(weight, bias, activation_format)
         self._activation_format = activation_format
         self.out_features, self.in_features = weight.shape
@@ -169,7 +171,7 @@ class Experts(QuantizedModule):
             elif value is None or isinstance(value, torch.nn.Parameter):
                 self.register_parameter(name, value)
             else:
-                trains = not isinstance(down, Quantized)
+                trains = not (isinstance(down, Quantized) or experts.is_bfloat16())
                 self.register_parameter(name, torch.nn.Parameter(value.detach(), trains))
         self.register_buffer("expert_map", expert_map)
 
@@ -184,8 +186,9 @@ class Experts(QuantizedModule):
             super().__setattr__(name, value)
 
     def cache_weights(self, enabled: bool = True) -> None:
-        """As for `GroupedLinear`. It leaves `Quantized` weights alone."""
-        cache_weights(self, *() if self._encodings else self.stack_names, enabled=enabled)
+        """As for `GroupedLinear`. It leaves alone the weights that no call quantizes."""
+        as_is = self._encodings or self._settings.activation_format == BFLOAT16
+        cache_weights(self, *() if as_is else self.stack_names, enabled=enabled)
 
     def forward(
         self,
@@ -245,8 +248,9 @@ class ExpertParallel(torch.nn.Module):
         _stored.open_plain_checkpoints()
 
     def cache_weights(self, enabled: bool = True, *, automatic: bool = False) -> None:
-        """As for `GroupedLinear`. It leaves `Quantized` weights alone."""
-        self.experts.cache_weights(enabled)
+        """As for `GroupedLinear`. It leaves alone the weights that no call quantizes."""
+        as_is = _layer.Settings(*self._options).activation_format == BFLOAT16
+        self.experts.cache_weights(enabled and not as_is)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -25,7 +25,7 @@ class ChunkQuantizer {
   void run() {
     for (int row = 0; row < Format::kBlockRows; ++row) {
       read(row);
-      update_amax();
+      if constexpr (!formats::HasZeroPoints<Format>) update_amax();
     }
     write_scales();
     for (int row = 0; row < Format::kBlockRows; ++row) {
@@ -55,12 +55,27 @@ class ChunkQuantizer {
     }
   }
 
+  [[nodiscard]] formats::Reach reach_of(int block) const {
+    uint32_t below = 0;
+    uint32_t above = 0;
+#pragma omp simd reduction(max : below, above)
+    for (int i = 0; i < kWidth; ++i) {
+      below = max(below, formats::Reach::bits_below(values_[block * kWidth + i]));
+      above = max(above, formats::Reach::bits_above(values_[block * kWidth + i]));
+    }
+    return {float_of(below), float_of(above)};
+  }
+
   void write_scales() {
     const QuantizedView out = problem_.out;  // a copy, which no store below can change
     const auto context = out.context<Format>(start_.matrix, 0, problem_.pow2_scales);
     const int blocks = blocks_;
     for (int block = 0; block < blocks; ++block) {
-      scales_[block] = formats::block_scale<Format>(float_of(amax_[block]), context);
+      if constexpr (formats::HasZeroPoints<Format>) {
+        scales_[block] = Format::Scale::spanning(reach_of(block), context.symmetric);
+      } else {
+        scales_[block] = formats::block_scale<Format>(float_of(amax_[block]), context);
+      }
     }
     if constexpr (formats::Searchable<Format>) {
       if (problem_.search) search_scales(context);
@@ -69,8 +84,8 @@ class ChunkQuantizer {
       effective_scales_[block] = Format::effective_scale(scales_[block], context);
     }
     for (int block = 0; block < blocks; ++block) {
-      *out.scale_at<Format>(start_.matrix, start_.row, start_.column / kWidth + block) =
-          scales_[block];
+      out.store_scale<Format>(start_.matrix, start_.row, start_.column / kWidth + block,
+                              scales_[block]);
     }
   }
 
@@ -83,9 +98,16 @@ class ChunkQuantizer {
       importance.fill(1);
     }
     for (int block = 0; block < blocks_; ++block) {
-      scales_[block] =
-          formats::searched_scale<Format, kWidth>(scales_[block], context, &values_[block * kWidth],
-                                                  &importance[block * kWidth], std::identity{});
+      const float* const values = &values_[block * kWidth];
+      const float* const weights = &importance[block * kWidth];
+      auto& scale = scales_[block];
+      if constexpr (formats::HasZeroPoints<Format>) {
+        scale = formats::searched_grid<kWidth>(scale, reach_of(block), context.symmetric, values,
+                                               weights, std::identity{});
+      } else {
+        scale = formats::searched_scale<Format, kWidth>(scale, context, values, weights,
+                                                        std::identity{});
+      }
     }
   }
 
@@ -93,12 +115,17 @@ class ChunkQuantizer {
     for (int block = 0; block < blocks_; ++block) {
       float* const values = &values_[block * kWidth];
       const float effective_scale = effective_scales_[block];
-      if (!formats::can_divide_by(effective_scale)) {
-        std::fill_n(values, kWidth, 0.0F);
-        continue;
-      }
+      if (formats::can_divide_by(effective_scale)) {
 #pragma omp simd
-      for (int i = 0; i < kWidth; ++i) values[i] /= effective_scale;
+        for (int i = 0; i < kWidth; ++i) values[i] /= effective_scale;
+      } else {
+        std::fill_n(values, kWidth, 0.0F);
+      }
+      if constexpr (formats::HasZeroPoints<Format>) {
+        const float zero = scales_[block].zero;
+#pragma omp simd
+        for (int i = 0; i < kWidth; ++i) values[i] += zero;
+      }
     }
   }
 

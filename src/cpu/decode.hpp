@@ -28,18 +28,20 @@ void decode_floats(const QuantizedView q, Coordinate start, float* const values)
       });
   std::fill(values + bytes * Element::kPerByte, values + blocks * kWidth, 0.0F);
 
-  std::array<typename Format::Scale, kCount / kWidth> scales;
+  std::array<typename Format::Scale, kCount / kWidth> scales{};
   for (int block = 0; block < blocks; ++block) {
-    scales[block] = *q.scale_at<Format>(start.matrix, start.row / Format::kBlockRows,
-                                        start.column / kWidth + block);
+    scales[block] = q.load_scale<Format>(start.matrix, start.row / Format::kBlockRows,
+                                         start.column / kWidth + block);
   }
   const auto context = q.context<Format>(start.matrix, start.row);
-  std::array<float, kCount / kWidth> effective_scales;
+  std::array<float, kCount / kWidth> effective_scales{};
   for (int block = 0; block < blocks; ++block)
     effective_scales[block] = formats::decoding_scale<Format>(scales[block], context);
   for (int block = 0; block < blocks; ++block) {
 #pragma omp simd
-    for (int i = 0; i < kWidth; ++i) values[block * kWidth + i] *= effective_scales[block];
+    for (int i = block * kWidth; i < (block + 1) * kWidth; ++i)
+      values[i] =
+          formats::less_zero_point<Format>(values[i], scales[block]) * effective_scales[block];
   }
 }
 

@@ -44,7 +44,7 @@ void run(const QuantizeProblem& problem, InstructionSet set) {
     visit_float(problem.x.dtype,
                 [&]<class Input>(Input) { find_global_scales<Input>(problem, set); });
   }
-  visit_encodable_and_float(
+  visit_format_and_float(
       problem.out.format, problem.x.dtype, [&]<class Format, class Input>(Format, Input) {
         // The padding of swizzled scales is blocks of zeros like any other, with no codes to write.
         const View& scales = problem.out.scales;

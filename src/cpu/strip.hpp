@@ -10,13 +10,22 @@
 
 namespace ragtile::cpu {
 
+template <class Element>
+float decode_element(uint32_t bits) {
+  if constexpr (std::is_same_v<Element, formats::BFloat16>) {
+    return float_of(bits << 16);
+  } else {
+    return Element::decode(bits);
+  }
+}
+
 // Fills `strip[k][kColumns]`.
-template <class Element, int kColumns>
+template <class Format, int kColumns>
 void decode_codes(const QuantizedView& weights, int32_t matrix, int32_t first_row, int k_block,
                   float* strip) {
-  constexpr int kBytes = kBlockK / Element::kPerByte;
+  constexpr int kBytes = formats::bytes_of<Format>(kBlockK);
   constexpr int kWords = kBytes / 4;
-  constexpr int kPerWord = 4 * Element::kPerByte;
+  constexpr int kPerWord = formats::elements_in<Format>(4);
 
   // Lanes run along N but the weights along K. Transposing a word of codes at a time, and only then
   // decoding, takes a fraction of the moves.
@@ -30,22 +39,23 @@ void decode_codes(const QuantizedView& weights, int32_t matrix, int32_t first_ro
       std::fill(std::copy_n(codes, count, padded), padded + kBytes, 0);
       codes = padded;
     } else {
-      __builtin_prefetch(codes + kBytes, 0, 2);
-      __builtin_prefetch(codes + kBytes + 64, 0, 2);
+      for (int ahead = 0; ahead < max(kBytes, 128); ahead += 64)
+        __builtin_prefetch(codes + kBytes + ahead, 0, 2);
     }
 #pragma GCC unroll 32
     for (int word = 0; word < kWords; ++word) {
       std::memcpy(&words[word][column], codes + 4 * word, 4);
     }
   }
-  const int flip = Element::kPerByte == 2 && weights.high_first ? 1 : 0;
+  const int flip = kPerWord == 8 && weights.high_first ? 1 : 0;
   for (int word = 0; word < kWords; ++word) {
 #pragma GCC unroll 8
     for (int i = 0; i < kPerWord; ++i) {
       float* const decoded = &strip[(kPerWord * word + i) * kColumns];
 #pragma omp simd
       for (int column = 0; column < kColumns; ++column) {
-        decoded[column] = Element::decode(words[word][column] >> 32 / kPerWord * (i ^ flip));
+        decoded[column] = decode_element<typename Format::Element>(words[word][column] >>
+                                                                   32 / kPerWord * (i ^ flip));
       }
     }
   }
@@ -74,8 +84,7 @@ class Strip {
 
   template <class Rows, class Format>
   void decode(Rows rows, Format format) {
-    decode_codes<typename Format::Element, kColumns>(weights_, matrix_, first_row_, k_block_,
-                                                     values_);
+    decode_codes<Format, kColumns>(weights_, matrix_, first_row_, k_block_, values_);
     apply_scales(rows, format);
   }
 
@@ -92,17 +101,30 @@ class Strip {
       scales[i] = *weights_.scales.at<float>(matrix_, first_row_ + i, k_block_);
   }
 
+  void apply_scales(formats::BFloat16, formats::Plain) { std::fill_n(scales, kColumns, 1.0F); }
+
   template <class Format>
   void apply_scales(formats::BFloat16, Format) {
     for (int block = 0; block < blocks<Format>(); ++block) {
       typename Format::Scale codes[kColumns] = {};
       read_scales<Format>(block, codes);
+      if constexpr (formats::HasZeroPoints<Format>) subtract_zero_points<Format>(block, codes);
       float factors[kColumns];
       for (int i = 0; i < kColumns; ++i) factors[i] = Format::effective_scale(codes[i], {});
       multiply_block<kColumns, Format::kBlockColumns>(values_, block, factors);
     }
     for (int i = 0; i < rows_; ++i)
       scales[i] = weights_.context<Format>(matrix_, first_row_ + i).global_scale;
+  }
+
+  template <class Format>
+  void subtract_zero_points(int block, const typename Format::Scale (&grids)[kColumns]) {
+    float zeros[kColumns];
+    for (int i = 0; i < kColumns; ++i) zeros[i] = grids[i].zero;
+    for (int k = block * Format::kBlockColumns; k < (block + 1) * Format::kBlockColumns; ++k) {
+#pragma omp simd
+      for (int i = 0; i < kColumns; ++i) values_[k * kColumns + i] -= zeros[i];
+    }
   }
 
   void apply_scales(formats::Fp8_1x128, formats::Mxfp4) {
@@ -167,7 +189,7 @@ class Strip {
   void read_scales(int block, typename Format::Scale (&codes)[kColumns]) const {
     const int column = k_block_ * kBlockK / Format::kBlockColumns + block;
     for (int i = 0; i < rows_; ++i)
-      codes[i] = *weights_.scale_at<Format>(matrix_, first_row_ + i, column);
+      codes[i] = weights_.load_scale<Format>(matrix_, first_row_ + i, column);
   }
 
   const QuantizedView& weights_;

@@ -11,6 +11,7 @@ namespace ragtile::formats {
 struct ScaleContext {
   float global_scale = 1;  // NVFP4
   bool pow2 = false;       // block FP8
+  bool symmetric = true;   // INT4
 };
 
 // How many scale codes on each side of the usual one a ScaleSearch tries.
@@ -20,7 +21,7 @@ struct SearchedCodes {
 };
 
 // A block is kBlockRows by kBlockColumns elements, which share one stored record of type Scale.
-// An element decodes to its own value times the block's effective scale.
+// An element decodes to its own value, less any zero point, times the block's effective scale.
 template <class Type>
 concept BlockFormat = requires(typename Type::Scale scale, ScaleContext context, uint32_t code) {
   { Type::kId } -> std::convertible_to<ragtile_format>;
@@ -31,13 +32,29 @@ concept BlockFormat = requires(typename Type::Scale scale, ScaleContext context,
   { Type::effective_scale(scale, context) } -> std::same_as<float>;
 };
 
-// `quantize` can make it: it gives the scale for a block's amax.
 template <class Format>
-concept Encodable =
-    requires(float amax, ScaleContext context) { Format::ideal_scale(amax, context); };
+concept IsPlain = std::same_as<typename Format::Element, BFloat16>;
 
 template <class Format>
-concept Searchable = requires { Format::kSearchedCodes; };
+concept HasZeroPoints = requires(typename Format::Scale scale) { scale.zero; };
+
+template <class Format>
+concept Searchable = HasZeroPoints<Format> || requires { Format::kSearchedCodes; };
+
+// The bytes of `count` elements, and the elements in `bytes`.
+template <class Format>
+RAGTILE_HOST_DEVICE constexpr int bytes_of(int count) {
+  if constexpr (IsPlain<Format>) {
+    return count * int{sizeof(BFloat16)};
+  } else {
+    return (count + Format::Element::kPerByte - 1) / Format::Element::kPerByte;
+  }
+}
+
+template <class Format>
+RAGTILE_HOST_DEVICE constexpr int elements_in(int bytes) {
+  return bytes * 2 / bytes_of<Format>(2);
+}
 
 template <int kRows>
 struct BlockFp8 {
@@ -84,6 +101,12 @@ RAGTILE_HOST_DEVICE float decoding_scale(typename Format::Scale scale, ScaleCont
   return effective * 0 + effective;
 }
 
+template <class Format>
+RAGTILE_HOST_DEVICE float less_zero_point(float value, typename Format::Scale scale) {
+  if constexpr (HasZeroPoints<Format>) value -= scale.zero;
+  return value;
+}
+
 // `amax` is NaN or infinity if the block holds one; the scale is then NaN.
 template <class Format>
 RAGTILE_HOST_DEVICE typename Format::Scale block_scale(float amax, ScaleContext context) {
@@ -91,7 +114,7 @@ RAGTILE_HOST_DEVICE typename Format::Scale block_scale(float amax, ScaleContext 
   return Format::Scale::from(is_finite(amax) ? ideal : float_of(kFloatNan));
 }
 
-// A block whose effective scale is zero or NaN gets zero codes.
+// A block whose effective scale is zero or NaN gets the codes of zeros.
 RAGTILE_HOST_DEVICE bool can_divide_by(float effective_scale) { return fabsf(effective_scale) > 0; }
 
 RAGTILE_HOST_DEVICE uint32_t finite_magnitude_bits(float value) {

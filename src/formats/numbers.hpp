@@ -196,3 +196,18 @@ struct E8M0 {
 };
 
 }  // namespace ragtile::formats
+
+namespace ragtile {
+
+// `dtype` has passed Argument::require_float.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable  // the visitor is host code or device code, as the caller is
+#endif
+template <class Visitor>
+RAGTILE_HOST_DEVICE auto visit_float(ragtile_dtype dtype, Visitor visit) {
+  if (dtype == RAGTILE_DTYPE_BFLOAT16) return visit(formats::BFloat16{});
+  if (dtype == RAGTILE_DTYPE_FLOAT16) return visit(formats::Float16{});
+  return visit(formats::Float32{});
+}
+
+}  // namespace ragtile

@@ -4,8 +4,17 @@
 #include "core/view.hpp"
 #include "formats/fp8_128x128.hpp"
 #include "formats/fp8_1x128.hpp"
+#include "formats/int4.hpp"
 
 namespace ragtile {
+
+// `view` has passed Argument::require_float.
+RAGTILE_HOST_DEVICE float load_float(const View& view, int64_t matrix, int64_t row,
+                                     int64_t column) {
+  return visit_float(view.dtype, [&]<class Number>(Number) {
+    return view.at<Number>(matrix, row, column)->value();
+  });
+}
 
 // It is absent if its data is absent.
 struct BlockFp8View {
@@ -25,12 +34,13 @@ struct BlockFp8View {
 
 struct QuantizedView {
   ragtile_format format;
-  int32_t columns;  // elements in a row; `data.columns` counts bytes
-  View data;
+  int32_t columns;  // elements in a row
+  View data;        // as bytes, even for plain weights
   View scales;
   View global_scale;  // [1, rows, matrices]; a stride of 0 gives them all the same value
   bool swizzled;
   bool high_first;
+  View zero_points;  // absent if they are symmetric
 
   template <class Format, class Scale = typename Format::Scale>
   [[nodiscard]] RAGTILE_HOST_DEVICE Scale* scale_at(uint32_t matrix, uint32_t block_row,
@@ -40,10 +50,48 @@ struct QuantizedView {
            formats::Swizzle::offset(block_row, block_column, scales.columns);
   }
 
+  // Where a scale is stored, whatever its type.
+  template <class Format>
+  [[nodiscard]] RAGTILE_HOST_DEVICE const uint8_t* record_at(uint32_t matrix, uint32_t row,
+                                                             uint32_t column) const {
+    if constexpr (formats::HasZeroPoints<Format>) {
+      const auto* const first = static_cast<const uint8_t*>(scales.data);
+      return first + (scales.at<uint8_t>(matrix, row, column) - first) *
+                         (scales.dtype == RAGTILE_DTYPE_FLOAT32 ? 4 : 2);
+    } else {
+      return reinterpret_cast<const uint8_t*>(scale_at<Format>(matrix, row, column));
+    }
+  }
+
+  template <class Format>
+  [[nodiscard]] RAGTILE_HOST_DEVICE typename Format::Scale load_scale(uint32_t matrix, uint32_t row,
+                                                                      uint32_t column) const {
+    if constexpr (formats::HasZeroPoints<Format>) {
+      const uint8_t zero = zero_points.present() ? *zero_points.at<uint8_t>(matrix, row, column)
+                                                 : Format::Element::kSymmetricZero;
+      return {load_float(scales, matrix, row, column), static_cast<float>(zero)};
+    } else {
+      return *scale_at<Format>(matrix, row, column);
+    }
+  }
+
+  template <class Format>
+  RAGTILE_HOST_DEVICE void store_scale(uint32_t matrix, uint32_t row, uint32_t column,
+                                       typename Format::Scale scale) const {
+    if constexpr (formats::HasZeroPoints<Format>) {
+      *scales.at<formats::BFloat16>(matrix, row, column) = formats::BFloat16::from(scale.scale);
+      if (zero_points.present())
+        *zero_points.at<uint8_t>(matrix, row, column) = static_cast<uint8_t>(scale.zero);
+    } else {
+      *scale_at<Format>(matrix, row, column) = scale;
+    }
+  }
+
   template <class Format>
   [[nodiscard]] RAGTILE_HOST_DEVICE formats::ScaleContext context(uint32_t matrix, uint32_t row = 0,
                                                                   bool pow2 = false) const {
-    return {Format::kHasGlobalScale ? *global_scale.at<float>(0, row, matrix) : 1, pow2};
+    return {Format::kHasGlobalScale ? *global_scale.at<float>(0, row, matrix) : 1, pow2,
+            !zero_points.present()};
   }
 
   // FP8 weights whose scales do not change along K have one for each output channel, which can be

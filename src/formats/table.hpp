@@ -17,7 +17,7 @@ struct FormatInfo {
   ragtile_dtype data_dtype;
   ragtile_dtype scale_dtype;
   bool has_global_scale;
-  bool has_encoder;
+  bool has_zero_points;  // which are optional. Its scales may then have any float type.
   bool has_search;
 };
 
@@ -26,7 +26,7 @@ inline constexpr auto kFormatTable = std::apply(
       return std::array{
           FormatInfo{Format::kId, Format::kName, Format::kBlockRows, Format::kBlockColumns,
                      Format::Element::kPerByte, Format::Element::kDtype, Format::Scale::kDtype,
-                     Format::kHasGlobalScale, Encodable<Format>, Searchable<Format>}...};
+                     Format::kHasGlobalScale, HasZeroPoints<Format>, Searchable<Format>}...};
     },
     Formats{});
 
@@ -54,29 +54,10 @@ void visit_format(ragtile_format format, Visitor visit) {
              formats::Formats{});
 }
 
-// `dtype` has passed Argument::require_float.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable  // the visitor is host code or device code, as the caller is
-#endif
-template <class Visitor>
-RAGTILE_HOST_DEVICE auto visit_float(ragtile_dtype dtype, Visitor visit) {
-  if (dtype == RAGTILE_DTYPE_BFLOAT16) return visit(formats::BFloat16{});
-  if (dtype == RAGTILE_DTYPE_FLOAT16) return visit(formats::Float16{});
-  return visit(formats::Float32{});
-}
-
 template <class Visitor>
 void visit_format_and_float(ragtile_format format, ragtile_dtype dtype, Visitor visit) {
   visit_format(format, [&](auto format_tag) {
     visit_float(dtype, [&](auto float_tag) { visit(format_tag, float_tag); });
-  });
-}
-
-// `format` has an encoder.
-template <class Visitor>
-void visit_encodable_and_float(ragtile_format format, ragtile_dtype dtype, Visitor visit) {
-  visit_format_and_float(format, dtype, [&]<class Format>(Format tag, auto float_tag) {
-    if constexpr (formats::Encodable<Format>) visit(tag, float_tag);
   });
 }
 

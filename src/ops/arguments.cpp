@@ -74,7 +74,8 @@ void check_data(const QuantizedArgument& argument, const formats::FormatInfo& fo
 
 void check_scales(const QuantizedArgument& argument, const formats::FormatInfo& format,
                   const QuantizedView& view) {
-  argument.scales.require_dtype({format.scale_dtype});
+  format.has_zero_points ? argument.scales.require_float()
+                         : argument.scales.require_dtype({format.scale_dtype});
   argument.scales.require_same_device(argument.data);
   int64_t rows = ceil_div(view.data.rows, format.block_rows);
   int64_t columns = ceil_div(view.columns, format.block_columns);
@@ -110,6 +111,30 @@ void check_global_scale(const QuantizedArgument& argument, const formats::Format
   } else {
     scale.require_shape({1, {view.data.matrices}}, "one value for each matrix, or a single one");
   }
+}
+
+void check_zero_points(const QuantizedArgument& argument, const formats::FormatInfo& format) {
+  const Argument& zero_points = argument.zero_points;
+  if (!zero_points.view().present()) return;
+  require(format.has_zero_points, zero_points, " is given, but ", format.name, " has none");
+  zero_points.require_dtype({RAGTILE_DTYPE_UINT8});
+  zero_points.require_same_device(argument.data);
+  zero_points.require_shape(argument.scales.shape(), "one for each scale");
+}
+
+void check_plain(const QuantizedArgument& argument, int64_t stated_columns, QuantizedView& view) {
+  argument.data.require_dtype({RAGTILE_DTYPE_BFLOAT16});
+  for (const Argument* part : {&argument.scales, &argument.global_scale, &argument.zero_points})
+    require(!part->view().present(), *part, " is given, but plain weights have none");
+  View& data = view.data;
+  require(stated_columns == 0 || stated_columns == data.columns, argument.name, ".columns is ",
+          stated_columns, ", but ", argument.data, " has ", data.columns);
+  require(data.columns <= RAGTILE_MAX_COLUMNS / 2, argument.name, " has ", data.columns,
+          " columns; the limit for plain weights is ", RAGTILE_MAX_COLUMNS / 2);
+  view.columns = data.columns;
+  // Only a GEMM reads it, so its rows will have to be contiguous.
+  data = {data.data,        RAGTILE_DTYPE_UINT8,    data.matrices,       data.rows,
+          data.columns * 2, data.matrix_stride * 2, data.row_stride * 2, 1};
 }
 
 }  // namespace
@@ -235,18 +260,21 @@ void Argument::require_apart_from(std::initializer_list<const Argument*> others)
   }
 }
 
-QuantizedArgument::QuantizedArgument(const ragtile_quantized& quantized, std::string_view name)
+QuantizedArgument::QuantizedArgument(const ragtile_quantized& quantized, std::string_view name,
+                                     bool may_be_plain)
     : name(name),
       data(quantized.data, name, ".data"),
       scales(quantized.scales, name, ".scales"),
       global_scale(quantized.global_scale, name, ".global_scale"),
+      zero_points(quantized.zero_points, name, ".zero_points"),
       view{.format = quantized.format,
            .columns = 0,
            .data = data.view(),
            .scales = scales.view(),
            .global_scale = global_scale.view(),
            .swizzled = quantized.scale_layout == RAGTILE_SCALES_SWIZZLED,
-           .high_first = quantized.nibble_order == RAGTILE_NIBBLES_HIGH_FIRST} {
+           .high_first = quantized.nibble_order == RAGTILE_NIBBLES_HIGH_FIRST,
+           .zero_points = zero_points.view()} {
   require(view.swizzled || quantized.scale_layout == RAGTILE_SCALES_ROW_MAJOR, name,
           ".scale_layout is ", static_cast<int>(quantized.scale_layout),
           "; it must be a RAGTILE_SCALES value");
@@ -254,10 +282,15 @@ QuantizedArgument::QuantizedArgument(const ragtile_quantized& quantized, std::st
           ".nibble_order is ", static_cast<int>(quantized.nibble_order),
           "; it must be a RAGTILE_NIBBLES value");
   data.require_rank(2, 3, "a matrix or a stack of matrices");
+  if (may_be_plain && view.format == formats::Plain::kId) {
+    check_plain(*this, quantized.columns, view);
+    return;
+  }
   const formats::FormatInfo& format = formats::info_of(view.format);
   check_data(*this, format, quantized.columns, view);
   check_scales(*this, format, view);
   check_global_scale(*this, format, view);
+  check_zero_points(*this, format);
 }
 
 Shape QuantizedArgument::shape() const {

@@ -71,7 +71,13 @@ class Argument {
 
 // A quantized tensor whose parts fit one another and its format.
 struct QuantizedArgument {
-  QuantizedArgument(const ragtile_quantized& quantized, std::string_view name);
+  QuantizedArgument(const ragtile_quantized& quantized, std::string_view name,
+                    bool may_be_plain = false);
+
+  // The weights of a product.
+  static QuantizedArgument weights(const ragtile_quantized& quantized, std::string_view name) {
+    return {quantized, name, true};
+  }
 
   [[nodiscard]] Shape shape() const;
 
@@ -79,6 +85,7 @@ struct QuantizedArgument {
   Argument data;
   Argument scales;
   Argument global_scale;
+  Argument zero_points;
   QuantizedView view;
 };
 

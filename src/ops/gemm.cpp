@@ -61,7 +61,8 @@ MGroupedGemm check_product(ragtile_format a_format, const Argument& a, const Arg
   out.require_shape(Shape::of(a.rank(), rows.matrices, rows.rows, weights.rows),
                     "the rows of a by the rows of b");
   out.require_contiguous();
-  out.require_writable({&a, &a_scales, &b.data, &b.scales, &b.global_scale, &numbers, &bias});
+  out.require_writable(
+      {&a, &a_scales, &b.data, &b.scales, &b.global_scale, &b.zero_points, &numbers, &bias});
   const int32_t max_sms = checked_max_sms(options.max_sms);
 
   const Groups groups{.kind = kind,
@@ -93,8 +94,8 @@ MGroupedGemm check_gemm(const ragtile_quantized& a, const ragtile_quantized& b, 
                         const ragtile_tensor& numbers, const ragtile_tensor& out,
                         const ragtile_gemm_options& options) {
   const auto check = [&](const Argument& data, const Argument& scales) {
-    return check_product(a.format, data, scales, QuantizedArgument(b, "b"), kind, numbers, out,
-                         options);
+    return check_product(a.format, data, scales, QuantizedArgument::weights(b, "b"), kind, numbers,
+                         out, options);
   };
   if (a.format != formats::BFloat16::kId) {
     const QuantizedArgument rows(a, "a");

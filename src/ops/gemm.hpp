@@ -37,10 +37,10 @@ struct MGroupedGemm : GemmProblem {
   [[nodiscard]] FormatPair formats() const { return {a_format, weights.format}; }
 };
 
-// Whether scales change both from one weight row to the next and along K. On a GPU, such weights
-// take the mixed-input kernel, and the others take the block FP8 kernel.
-inline bool is_mixed_input(const QuantizedView& weights) {
-  return weights.format != RAGTILE_FORMAT_FP8_128X128 && !weights.channel_scales().present();
+// Whether the weights are FP8 whose scales do not change both from row to row and along K. A GPU
+// has a kernel of its own for those.
+inline bool is_block_fp8(const QuantizedView& weights) {
+  return weights.format == RAGTILE_FORMAT_FP8_128X128 || weights.channel_scales().present();
 }
 
 // `numbers` holds the ends or the counts, as `kind` says.

@@ -16,10 +16,12 @@ void merge_matrices(View& plain, QuantizedView& quantized) {
   const auto merged_plain = plain.as_one_matrix();
   const auto merged_data = quantized.data.as_one_matrix();
   const auto merged_scales = quantized.scales.as_one_matrix();
-  if (!merged_plain || !merged_data || !merged_scales) return;
+  const auto merged_zero_points = quantized.zero_points.as_one_matrix();
+  if (!merged_plain || !merged_data || !merged_scales || !merged_zero_points) return;
   plain = *merged_plain;
   quantized.data = *merged_data;
   quantized.scales = *merged_scales;
+  quantized.zero_points = *merged_zero_points;
 }
 
 bool is_search(ragtile_quantize_method method, ragtile_format format) {
@@ -52,8 +54,7 @@ QuantizeProblem check_quantize(const ragtile_tensor& x_tensor, const ragtile_qua
   x.require_float();
   const QuantizedArgument out(out_tensors, "out");
   out.data.require_same_device(x);
-  require(formats::info_of(out.view.format).has_encoder, "out has format ",
-          formats::name_of(out.view.format), ", which has no quantizer");
+  out.scales.require_dtype({formats::info_of(out.view.format).scale_dtype});
   if (out.view.global_scale.present()) out.global_scale.require_rank(0, 1, "[] or [G]");
 
   const View& data = out.view.data;
@@ -70,6 +71,8 @@ QuantizeProblem check_quantize(const ragtile_tensor& x_tensor, const ragtile_qua
   out.data.require_writable({&x, &out.global_scale, &importance});
   out.scales.require_writable({&x, &out.global_scale, &importance});
   out.scales.require_apart_from({&out.data});
+  out.zero_points.require_writable({&x, &importance});
+  out.zero_points.require_apart_from({&out.data, &out.scales});
 
   const char* format = formats::name_of(out.view.format);
   require(!options.pow2_scales || out.view.scales.dtype == RAGTILE_DTYPE_FLOAT32,
@@ -113,7 +116,7 @@ DequantizeProblem check_dequantize(const ragtile_quantized& q_tensors,
   out.require_float();
   out.require_same_device(q.data);
   out.require_shape(q.shape(), "the shape of q");
-  out.require_writable({&q.data, &q.scales, &q.global_scale});
+  out.require_writable({&q.data, &q.scales, &q.global_scale, &q.zero_points});
   DequantizeProblem problem{q.view, out.view()};
   merge_matrices(problem.out, problem.q);
   return problem;

@@ -135,8 +135,8 @@ Requantize check_requantize(const ragtile_quantized& weights_tensors,
                            ceil_div(view.data.rows, kBlockK),
                            "the shape of the weights, transposed");
   transposed.require_output_for(weights.data, weights.scales);
-  transposed.data.require_apart_from({&weights.global_scale});
-  transposed.scales.require_apart_from({&weights.global_scale});
+  transposed.data.require_apart_from({&weights.global_scale, &weights.zero_points});
+  transposed.scales.require_apart_from({&weights.global_scale, &weights.zero_points});
   return {
       view, {view.data.matrices, view.columns, {.total_rows = view.data.rows}}, transposed.view};
 }

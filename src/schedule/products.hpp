@@ -101,18 +101,18 @@ struct Gated : Gathering {
 
 // The rows may have no scales, so the kernel's geometry sets the depth of a k block.
 template <class Geometry>
-struct MixedInput : MGrouped {
-  RAGTILE_HOST_DEVICE explicit MixedInput(const GemmProblem& problem)
+struct MGroupedIn : MGrouped {
+  RAGTILE_HOST_DEVICE explicit MGroupedIn(const GemmProblem& problem)
       : MGrouped(ceil_div(problem.a.columns, Geometry::kBlockK)) {}
 };
 
 // The first GEMM of an expert, where neighbouring columns of a tile are a gate and its up value.
 template <class Geometry>
-struct GatedMixedInput : MixedInput<Geometry> {
+struct InterleavedGated : MGroupedIn<Geometry> {
   static constexpr bool kGathersA = true;
   static constexpr bool kInterleavesB = true;
 
-  using MixedInput<Geometry>::MixedInput;
+  using MGroupedIn<Geometry>::MGroupedIn;
 };
 
 // The weight gradient: a group is some columns of two transposed copies, and one whole matrix of

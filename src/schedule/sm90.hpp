@@ -30,6 +30,12 @@ using Wide = StagedGeometry<128, 4, 1>;
 using Narrow = StagedGeometry<32, 8, 1>;
 using Medium = StagedGeometry<64, 6, 1>;
 
+// With plain weights, the same bytes hold half as many elements.
+template <class Base>
+struct PlainGeometry : Base {
+  static constexpr int kBlockK = kSharedRowBytes / sizeof(formats::BFloat16);
+};
+
 // BF16 rows take so much of a stage that only 64 bytes of each weight row fit beside them.
 template <class Rows, class Format>
 struct MixedInputGeometry : Wide {
@@ -60,7 +66,7 @@ void choose_wide_or_paired(const RowGroups& groups, int columns, int sms, Launch
 // is quicker than a wide one. With one m subtile it takes about half as long, so two waves still
 // pay.
 template <class Launch>
-void choose_fp8_geometry(const Groups& groups, int columns, int sms, Launch launch) {
+void choose_geometry(const Groups& groups, int columns, int sms, Launch launch) {
   const int waves = groups.total_rows <= kSubtileRows ? 2 : 1;
   const int64_t narrow_tiles = most_tiles<Narrow>(groups, columns);
   // Where only medium tiles are few enough to be split, each half is one wgmma wide and not two.

@@ -19,7 +19,7 @@ struct Variant {
 template <class Format>
 auto round_trip(const Backend& backend, ragtile_format format, int64_t rows, int64_t columns,
                 Variant variant = {}) {
-  constexpr bool kWideScales = sizeof(typename Format::Scale) == 4;
+  constexpr bool kWideScales = sizeof(typename Format::Scale) > 1;
   constexpr bool kFp4 = Format::Element::kPerByte == 2;
   const bool nvfp4 = format == RAGTILE_FORMAT_NVFP4;
   const Device device = backend.device;
@@ -44,10 +44,11 @@ auto round_trip(const Backend& backend, ragtile_format format, int64_t rows, int
                     {2, rows, ceil_div(columns, Format::Element::kPerByte)});
   const Buffer scales =
       kWideScales
-          ? Buffer(device, RAGTILE_DTYPE_FLOAT32, {2, ceil_div(rows, Format::kBlockRows), across})
+          ? Buffer(device, Format::Scale::kDtype, {2, ceil_div(rows, Format::kBlockRows), across})
           : Buffer(device, nvfp4 ? RAGTILE_DTYPE_FLOAT8_E4M3 : RAGTILE_DTYPE_FLOAT8_E8M0,
                    {2, round_up(rows, 128), round_up(across, 4)});
   const Buffer global_scale(device, RAGTILE_DTYPE_FLOAT32, {2});
+  const Buffer zero_points(device, RAGTILE_DTYPE_UINT8, {2, rows, across});
   const Buffer decoded(device, RAGTILE_DTYPE_FLOAT16, {2, rows, columns});
 
   const Quantized q{
@@ -56,7 +57,8 @@ auto round_trip(const Backend& backend, ragtile_format format, int64_t rows, int
       .scales = scales.view,
       .global_scale = nvfp4 ? global_scale.view : Tensor{},
       .scale_layout = kWideScales ? RAGTILE_SCALES_ROW_MAJOR : RAGTILE_SCALES_SWIZZLED,
-      .columns = columns};
+      .columns = columns,
+      .zero_points = formats::HasZeroPoints<Format> && rows % 2 == 1 ? zero_points.view : Tensor{}};
   const QuantizeOptions options{
       .find_global_scale = nvfp4,
       .method = variant.search ? RAGTILE_QUANTIZE_SEARCH : RAGTILE_QUANTIZE_NEAREST,
@@ -76,7 +78,7 @@ using Quantizers = OnBackend;
 void expect_bytes_of_baseline(const Backend& backend, Variant variant) {
   const Variant contiguous{.search = variant.search, .weighted = variant.weighted};
   for (const formats::FormatInfo& format : formats::kFormatTable) {
-    if (!format.has_encoder || (variant.search && !format.has_search)) continue;
+    if (variant.search && !format.has_search) continue;
     visit_format(format.id, [&]<class Format>(Format) {
       for (const auto& [rows, columns] :
            {std::pair{129, 80}, {3, 1101}, {1, 1}, {128, 256}, {136, 131}}) {
@@ -163,20 +165,21 @@ struct Pair {
 
 constexpr Pair kBlockFp8{{RAGTILE_FORMAT_FP8_1X128}, {RAGTILE_FORMAT_FP8_128X128}};
 
-// The pairs of the table whose weights have scales for each row, in each of their layouts.
+// The pairs of the table but for block FP8, in each of their layouts.
 std::vector<Pair> row_scaled_pairs() {
   std::vector<Pair> pairs;
   for (const auto [a, b] : kGemmPairs) {
-    const formats::FormatInfo& format = formats::info_of(b);
-    if (format.block_rows > 1) continue;
+    if (b == RAGTILE_FORMAT_FP8_128X128) continue;
     pairs.push_back({{a}, {b}});
+    if (b == RAGTILE_FORMAT_BFLOAT16) continue;
+    const formats::FormatInfo& format = formats::info_of(b);
     if (b == RAGTILE_FORMAT_FP8_1X128) {
       pairs.push_back({{a}, {b, Sharing::kRow}});
       pairs.push_back({{a}, {b, Sharing::kMatrix}});
     } else {
-      pairs.push_back(
-          {{a},
-           {b, Sharing::kBlock, size_of(format.scale_dtype) == 1, format.elements_per_byte == 2}});
+      pairs.push_back({{a},
+                       {b, Sharing::kBlock, size_of(format.scale_dtype) == 1,
+                        format.elements_per_byte == 2, format.has_zero_points}});
     }
   }
   return pairs;

@@ -18,6 +18,7 @@ struct OperandKind {
   Sharing sharing = Sharing::kBlock;
   bool is_swizzled = false;
   bool is_high_first = false;
+  bool has_zero_points = false;
 };
 
 // A stack [matrices, rows, columns]. NVFP4 gets a global scale for each row.
@@ -44,6 +45,9 @@ class ExactOperand {
       }
       if constexpr (std::same_as<typename Format::Scale, formats::Float32>) {
         view.scales = fp8_scales(kind);
+      } else if constexpr (formats::HasZeroPoints<Format>) {
+        if (kind.has_zero_points) view.zero_points = zero_points(Format::kBlockColumns);
+        view.scales = microscales<formats::BFloat16>(Format::kBlockColumns, false);
       } else {
         view.scales = microscales<typename Format::Scale>(Format::kBlockColumns, kind.is_swizzled);
       }
@@ -56,7 +60,7 @@ class ExactOperand {
   // The only matrix of the stack.
   [[nodiscard]] Quantized matrix() const {
     Quantized result = view;
-    for (Tensor* part : {&result.data, &result.scales}) {
+    for (Tensor* part : {&result.data, &result.scales, &result.zero_points}) {
       if (part->rank == 0) continue;
       *part = tensor(part->data, part->dtype, {part->shape[1], part->shape[2]}, device_);
     }
@@ -100,6 +104,16 @@ class ExactOperand {
       bytes[i / 2] |= code << ((i % 2 == 0) == high_first ? 4 : 0);
     }
     return store(bytes, RAGTILE_DTYPE_UINT8, rows_, columns_ / 2);
+  }
+
+  // Draws a zero point for each group, and moves the symmetric values to it.
+  Tensor zero_points(int64_t width) {
+    const int64_t across = ceil_div(columns_, width);
+    std::vector<uint8_t> zeros(matrices_ * rows_ * across);
+    std::ranges::generate(zeros, [&] { return static_cast<uint8_t>(random_() % 16); });
+    for (int64_t i = 0; i < std::ssize(values); ++i)
+      values[i] += static_cast<float>(8 - zeros[i / columns_ * across + i % columns_ / width]);
+    return store(zeros, RAGTILE_DTYPE_UINT8, rows_, across);
   }
 
   // Draws a scale for each block, and multiplies the values by it.

@@ -15,7 +15,7 @@ from ragtile._checkpoints.readers.contents import Headers, Weight
 from ragtile._checkpoints.writers import comfyui, compressed_tensors, deepseek, gpt_oss
 from ragtile._checkpoints.writers.common import Layers, Tensors, Writer, scheme_of
 from ragtile._tensor.checks import check_choice
-from ragtile._tensor.formats import ENCODED_FORMATS, FORMATS, FP8_1X128, FP8_128X128
+from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
 from ragtile._tensor.quantized import Quantized, is_per_tensor
 from ragtile._tensor.rearrange import transposed
 
@@ -25,7 +25,7 @@ def writer_for(format: str, target: str) -> Writer:
     if target == "comfyui":
         check_choice("--format, for ComfyUI,", format, comfyui.WRITTEN_FORMATS)
         return comfyui
-    check_choice("--format", format, ENCODED_FORMATS)
+    check_choice("--format", format, FORMATS)
     return deepseek if format == FP8_128X128 else compressed_tensors
 
 

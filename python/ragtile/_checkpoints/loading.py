@@ -24,7 +24,7 @@ from ragtile._tensor.checks import (
     check_method,
     check_takes_activations,
 )
-from ragtile._tensor.formats import ENCODED_FORMATS
+from ragtile._tensor.formats import FORMATS
 from ragtile._tensor.holder import QuantizedModule
 
 
@@ -50,7 +50,7 @@ class Options:
     ) -> None:
         check_activation_format(activation_format)
         if format is not None:
-            check_choice("format", format, ENCODED_FORMATS)
+            check_choice("format", format, FORMATS)
             check_method("method", method, format)
         elif method != "nearest":
             raise ValueError(

@@ -20,10 +20,10 @@ from ragtile._checkpoints.readers.contents import Headers
 from ragtile._checkpoints.report import printable
 from ragtile._checkpoints.writers.common import FP8_PER_TENSOR
 from ragtile._functional.machine import runs_on_gpu, why_gpu_is_unusable
-from ragtile._tensor.formats import ENCODED_FORMATS, SEARCHED_FORMATS
+from ragtile._tensor.formats import FORMATS, SEARCHED_FORMATS
 
 _FORMAT_HELP = (
-    f"One of {', '.join(ENCODED_FORMATS)}; or {FP8_PER_TENSOR} (one scale per matrix), "
+    f"One of {', '.join(FORMATS)}; or {FP8_PER_TENSOR} (one scale per matrix), "
     "for --target comfyui only."
 )
 

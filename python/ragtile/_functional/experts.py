@@ -15,7 +15,7 @@ from ragtile._functional.gating import Gating, checked_gating
 from ragtile._functional.grouped_linear import check_accumulator, result_dtype
 from ragtile._functional.weights import Weights, operands_of, uncached
 from ragtile._ops.moe import ExpertOperands, LayerOptions, Routing
-from ragtile._ops.operand import encoding_of, from_frozen
+from ragtile._ops.operand import PLAIN, encoding_of, from_frozen, from_plain
 from ragtile._ops.registry import can_skip_dispatcher
 from ragtile._ops.training import check_apart
 from ragtile._tensor.checks import (
@@ -24,6 +24,7 @@ from ragtile._tensor.checks import (
     check_activation_format,
     check_device,
     check_format,
+    check_inference,
     check_no_gradient,
     check_no_tangent,
     check_sizes,
@@ -31,9 +32,10 @@ from ragtile._tensor.checks import (
     checked_max_sms,
     has_tangent,
 )
-from ragtile._tensor.formats import FP8_1X128, FP8_128X128
+from ragtile._tensor.formats import BFLOAT16, FP8_1X128, FP8_128X128
 from ragtile._tensor.quantized import Quantized
 
+_ROWS_AS = {None: 0, BFLOAT16: PLAIN, FP8_1X128: encoding_of(FP8_1X128)}
 IDS = (torch.int32, torch.int64)
 # Where to add the gradient of each of the two weights.
 Accumulators = tuple[Tensor | None, Tensor | None]
@@ -92,12 +94,20 @@ class Experts(NamedTuple):
     def down_shape(self) -> torch.Size:
         return _stack(self.down).shape
 
+    def is_bfloat16(self) -> bool:
+        """Whether plain weights are multiplied as they are, and not in FP8."""
+        return self.settings.activation_format == BFLOAT16 and not isinstance(self.down, Quantized)
+
     def options(self) -> LayerOptions:
         gating, max_sms, rows_as = self.settings
-        encoding = 0 if rows_as is None else encoding_of(rows_as)
-        return LayerOptions(self.gate_up_bias, self.down_bias, *gating, max_sms, encoding)
+        return LayerOptions(self.gate_up_bias, self.down_bias, *gating, max_sms, _ROWS_AS[rows_as])
 
     def operands(self) -> ExpertOperands:
+        if self.is_bfloat16():
+            first, second = (
+                from_plain(self.plain_tensors()[name].detach()) for name in self.stacks()
+            )
+            return ExpertOperands(first, second, self.options())
         gate_up, down = operands_of(self.gate_up), operands_of(self.down)
         return ExpertOperands(gate_up.straight, down.straight, self.options())
 
@@ -105,11 +115,6 @@ class Experts(NamedTuple):
         """Those that can get a gradient."""
         named = self.stacks() | {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
         return {k: v for k, v in named.items() if not (v is None or isinstance(v, Quantized))}
-
-
-def _described(weights: Weights) -> _Described:
-    stack = _stack(weights)
-    return stack.shape, stack.format if isinstance(stack, Quantized) else FP8_128X128
 
 
 def _check_kinds(experts: Experts, **others: Tensor | Quantized | None) -> bool:
@@ -122,6 +127,8 @@ def _check_kinds(experts: Experts, **others: Tensor | Quantized | None) -> bool:
             from_frozen(name, value)
         else:
             check_tensor(name, value, FLOATS)
+    for name, stack in experts.stacks().items() if experts.is_bfloat16() else ():
+        check_tensor(f"with activation_format={BFLOAT16!r}, {name}", stack, (torch.bfloat16,))
     named |= {name: value for name, value in others.items() if value is not None}
     for name, value in named.items():
         check_device(name, value.device, named["gate_up"].device)
@@ -129,7 +136,12 @@ def _check_kinds(experts: Experts, **others: Tensor | Quantized | None) -> bool:
 
 
 def _description(experts: Experts) -> tuple[_Described, _Described, LayerOptions]:
-    return _described(experts.gate_up), _described(experts.down), experts.options()
+    plain_as = BFLOAT16 if experts.is_bfloat16() else FP8_128X128
+    gate_up, down = (
+        (stack.shape, stack.format if isinstance(stack, Quantized) else plain_as)
+        for stack in experts.stacks().values()
+    )
+    return gate_up, down, experts.options()
 
 
 def check_experts(experts: Experts) -> None:
@@ -158,9 +170,13 @@ def dtype_for(rows: Tensor | Quantized) -> torch.dtype:
 
 
 def _check_no_gradients(experts: Experts, **others: Tensor | None) -> None:
-    for name, tensor in (others | experts.plain_tensors()).items():
-        check_no_gradient(name, tensor)
-        check_no_tangent(name, tensor)
+    tensors = others | experts.plain_tensors()
+    if experts.is_bfloat16():
+        check_inference(**tensors)
+    else:
+        for name, tensor in tensors.items():
+            check_no_gradient(name, tensor)
+            check_no_tangent(name, tensor)
 
 
 def wants_gradients(experts: Experts, hidden: Tensor, weights: Tensor) -> bool:
@@ -210,7 +226,7 @@ def checked_call(
     routing = Routing(ids, weights, expert_map)
     if can_check:
         _native.check_moe(rows, *_description(experts), *routing)
-    if out is not None or isinstance(hidden, Quantized):
+    if out is not None or isinstance(hidden, Quantized) or experts.is_bfloat16():
         _check_no_gradients(experts, hidden=rows, topk_weights=weights, out=out)
     return rows, routing
 

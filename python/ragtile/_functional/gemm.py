@@ -18,7 +18,7 @@ from ragtile._tensor.checks import (
     checked_max_sms,
 )
 from ragtile._tensor.formats import BFLOAT16, ROW_FORMATS
-from ragtile._tensor.quantized import Quantized, check_quantized
+from ragtile._tensor.quantized import Quantized, check_quantized, weight_format
 
 _DEFAULTS = GemmOptions()
 
@@ -37,13 +37,17 @@ def _checked_operand(name: str, q: Quantized, formats: Collection[str]) -> Opera
     return from_frozen(name, q)
 
 
+def _checked_plain(name: str, tensor: Tensor) -> Operand:
+    check_input(name, tensor, (torch.bfloat16,))
+    if not 2 <= tensor.dim() <= 3:
+        raise _rank_error(name, tensor.shape)
+    return from_plain(tensor)
+
+
 def _checked_rows(a: Any, b_format: str) -> Operand:
     formats = ROW_FORMATS[b_format]
     if BFLOAT16 in formats and not isinstance(a, Quantized):
-        check_input("a", a, (torch.bfloat16,))
-        if not 2 <= a.dim() <= 3:
-            raise _rank_error("a", a.shape)
-        return from_plain(a)
+        return _checked_plain("a", a)
     if formats == (BFLOAT16,):
         raise ValueError(
             f"b has format {b_format}, so a must be a plain BF16 tensor, not quantized"
@@ -54,7 +58,7 @@ def _checked_rows(a: Any, b_format: str) -> Operand:
 def _multiply(
     operators: Gemm,
     a: Quantized | Tensor,
-    b: Quantized,
+    b: Quantized | Tensor,
     groups: Tensor | None,
     bias: Tensor | None,
     out: Tensor | None,
@@ -63,8 +67,11 @@ def _multiply(
     validate: bool,
     max_sms: int | None,
 ) -> Tensor:
-    weights = _checked_operand("b", b, ROW_FORMATS)
-    operands = _checked_rows(a, b.format), weights, groups
+    if isinstance(b, Quantized):
+        format, weights = b.format, _checked_operand("b", b, ROW_FORMATS)
+    else:
+        format, weights = weight_format("b", b), _checked_plain("b", b)
+    operands = _checked_rows(a, format), weights, groups
     default_result = bias is None and out is None and out_dtype is None
     if default_result and zero_tail is True and validate is False and max_sms is None:
         return operators.returning(torch.bfloat16, *operands, _DEFAULTS)
@@ -87,7 +94,7 @@ def _multiply(
 
 def grouped_gemm(
     a: Quantized | Tensor,
-    b: Quantized,
+    b: Quantized | Tensor,
     offs: Tensor,
     *,
     bias: Tensor | None = None,
@@ -102,7 +109,7 @@ def grouped_gemm(
     Args:
         a: `[M, K]`, the groups' rows back to back.
         b: `[G, N, K]`. With `a` in `fp8_1x128` it is `fp8_128x128`, `fp8_1x128` or `mxfp4`. With
-            `a` a plain BF16 tensor it is `mxfp8`, `mxfp4`, `nvfp4` or `int4_g32`.
+            `a` a plain BF16 tensor it is one too, or is `mxfp8`, `mxfp4`, `nvfp4` or INT4.
         offs: int32 `[G]`, each group's end row.
         bias: `[G, N]`, added in FP32.
         out: a contiguous `[M, N]` to write into.
@@ -117,7 +124,7 @@ def grouped_gemm(
 
 def masked_grouped_gemm(
     a: Quantized | Tensor,
-    b: Quantized,
+    b: Quantized | Tensor,
     counts: Tensor,
     *,
     bias: Tensor | None = None,
@@ -138,7 +145,7 @@ def masked_grouped_gemm(
 
 def gemm(
     a: Quantized | Tensor,
-    b: Quantized,
+    b: Quantized | Tensor,
     *,
     bias: Tensor | None = None,
     out: Tensor | None = None,

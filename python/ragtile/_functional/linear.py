@@ -20,6 +20,7 @@ from ragtile._tensor.checks import (
     check_activation_format,
     check_device,
     check_first_derivative,
+    check_inference,
     check_like,
     check_no_tangent,
     check_sizes,
@@ -28,7 +29,7 @@ from ragtile._tensor.checks import (
     in_forward_mode,
 )
 from ragtile._tensor.formats import BFLOAT16, FP8_1X128, row_format
-from ragtile._tensor.quantized import Quantized, check_quantized
+from ragtile._tensor.quantized import Quantized, weight_format
 
 _ALL_FLOATS = (*FLOATS, torch.float64)
 
@@ -43,7 +44,7 @@ def _product(
     if rows_as == BFLOAT16:
         rows = from_plain(x.bfloat16())
     else:
-        data, scales, _ = quantize(x, None, encoding_of(rows_as), False, False, None)
+        data, scales, _ = quantize(x, None, encoding_of(rows_as), False, False, None, True)
         rows = from_block_fp8(rows_as, data, scales)
     return SINGLE.returning(dtype, rows, weight, None, GemmOptions(bias))
 
@@ -77,28 +78,30 @@ class _FrozenLinear(torch.autograd.Function):
         return dx, dbias, None, None, None, None
 
 
-def check_layer(weight: Quantized, bias: Tensor | None, activation_format: str | None) -> None:
-    check_quantized("weight", weight)
+def check_layer(
+    weight: Quantized | Tensor, bias: Tensor | None, activation_format: str | None
+) -> None:
+    format = weight_format("weight", weight)
     check_sizes("weight", weight.shape, {"N": None, "K": None})
     if bias is not None:
         check_like("bias", bias, _ALL_FLOATS, {"N": weight.shape[0]}, weight.device)
     check_activation_format(activation_format)
-    check_takes_activations("weight", weight.format, activation_format)
+    check_takes_activations("weight", format, activation_format)
 
 
 def linear(
     x: Tensor,
-    weight: Quantized,
+    weight: Quantized | Tensor,
     bias: Tensor | None = None,
     *,
     activation_format: str | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.linear` with a quantized weight. `x` and `bias` get gradients.
+    """`torch.nn.functional.linear` with a frozen weight. `x` and `bias` get gradients.
 
     Args:
         x: `[..., K]`, of any float type. It is quantized to `fp8_1x128` for weights in block FP8,
             and rounded to BF16 for the others. The result has its dtype, or autocast's.
-        weight: `[N, K]`, in any format.
+        weight: `[N, K]`, in any format, or a plain BF16 tensor. With that there are no gradients.
         bias: `[N]`, added in FP32.
         activation_format: as in `moe`.
     """
@@ -107,7 +110,7 @@ def linear(
 
 
 def run_checked_layer(
-    x: Tensor, weight: Quantized, bias: Tensor | None, activation_format: str | None
+    x: Tensor, weight: Quantized | Tensor, bias: Tensor | None, activation_format: str | None
 ) -> Tensor:
     check_tensor("x", x, _ALL_FLOATS)
     if in_forward_mode():
@@ -124,7 +127,11 @@ def run_checked_layer(
     bias = None if bias is None else _at_most_float32(bias)
     dtype = torch.float64 if x.dtype == torch.float64 else result_dtype(x)
     out_dtype = dtype if dtype in FLOATS else torch.float32
-    operands = row_format(weight.format, activation_format), from_frozen("weight", weight)
+    if isinstance(weight, Quantized):
+        operands = row_format(weight.format, activation_format), from_frozen("weight", weight)
+    else:
+        check_inference(x=x, weight=weight, bias=bias)
+        operands = BFLOAT16, from_plain(weight)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         values = None if bias is None else bias.detach()
         result = _FrozenLinear.apply(matrix, gradient_target(bias), *operands, values, out_dtype)

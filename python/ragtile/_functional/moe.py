@@ -1,5 +1,7 @@
 """`moe`: chooses between the inference operator and the autograd node."""
 
+from typing import TypeGuard
+
 import torch
 from torch import Tensor
 
@@ -26,12 +28,20 @@ from ragtile._tensor.formats import FP8_1X128
 from ragtile._tensor.quantized import Quantized
 
 
+def _is_bfloat16(stack: Weights) -> TypeGuard[Tensor]:
+    return isinstance(stack, Tensor) and stack.dtype == torch.bfloat16
+
+
 def _direct_call(
     experts: Experts, hidden: Tensor | Quantized, routing: Routing, out: Tensor | None
 ) -> Tensor | None:
     """Eager inference, with the least host time. None if C++ cannot take the call as it stands."""
     gate_up, down, (ids, weights, id_map) = experts.gate_up, experts.down, routing
-    if not (isinstance(gate_up, Quantized) and isinstance(down, Quantized)):
+    if isinstance(gate_up, Quantized) and isinstance(down, Quantized):
+        stacks = from_quantized(gate_up), from_quantized(down)
+    elif experts.is_bfloat16() and _is_bfloat16(gate_up) and _is_bfloat16(down):
+        stacks = from_plain(gate_up), from_plain(down)
+    else:
         return None
     if type(hidden) is Tensor and hidden.dtype in FLOATS:
         rows = from_plain(hidden)
@@ -39,7 +49,7 @@ def _direct_call(
         rows = from_quantized(hidden)
     else:
         return None
-    operands = ExpertOperands(from_quantized(gate_up), from_quantized(down), experts.options())
+    operands = ExpertOperands(*stacks, experts.options())
     if not (
         type(ids) is type(weights) is Tensor
         and ids.dtype in IDS
@@ -126,8 +136,9 @@ def moe(
         up_offset: added to up after the clamp.
         interleaved: gate and up rows alternate.
         max_sms: on a GPU, each GEMM uses at most this many multiprocessors.
-        activation_format: `fp8_1x128` multiplies MXFP4 weights by FP8 activations. By default,
-            plain weights and block FP8 take FP8 activations, and the other formats take BF16.
+        activation_format: `fp8_1x128` multiplies MXFP4 weights by FP8 activations. `bfloat16`
+            multiplies plain BF16 weights as they are, with no gradients. By default, plain weights
+            and block FP8 take FP8 activations, and the other formats take BF16.
         gated: if False, `gate_up` is `[E, I, H]`, and an expert computes `down(activation(gate))`.
         expert_map: int32, with the expert that each id stands for, or -1 for none.
         out: where to write the result, in any float type. It may be `hidden`.

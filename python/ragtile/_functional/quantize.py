@@ -47,30 +47,34 @@ def quantize(
     nibble_order: str = "low_first",
     method: str = "nearest",
     importance: Tensor | None = None,
+    symmetric: bool = True,
 ) -> Quantized:
     """Quantizes `x` in blocks along its last dimension.
 
     Args:
         x: BF16, FP16 or FP32, with any strides and any leading dimensions.
-        format: `fp8_1x128`, `fp8_128x128`, `mxfp8`, `mxfp4` or `nvfp4`.
+        format: `fp8_1x128`, `fp8_128x128`, `mxfp8`, `mxfp4`, `nvfp4`, `int4_g32`, `int4_g64` or
+            `int4_g128`.
         global_scale: for `nvfp4`, one value or one for each matrix. By default each matrix gets
             its finite amax divided by 2688, or by 1536 for the search.
         pow2_scales: for block FP8, round each scale up to a power of two.
         scale_layout: `swizzled` gives the one-byte scales in the tiles that cuBLAS reads.
-        nibble_order: for FP4, which half of a byte holds the even element.
-        method: `nearest` takes each block's scale from its amax. `search`, for `mxfp4` and
-            `nvfp4`, also tries the scales next to that one, and keeps the least squared error.
+        nibble_order: for 4 bits, which half of a byte holds the even element.
+        method: `nearest` takes each block's scale from its amax. `search`, for the 4-bit
+            formats, also tries the scales near that one, and keeps the least squared error.
         importance: for the search, the weight of each column's squared error: `[K]`, or `[G, K]`
             with the leading dimensions of `x`. Checking its values waits for a GPU once.
+        symmetric: for INT4, False gives each group a zero point of its own.
     """
     spec = checked_format(format, scale_layout, nibble_order)
-    if not spec.has_encoder:
-        raise ValueError(f"format is {format!r}, which has no quantizer")
     check_input("x", x, FLOATS)
     check_rank("x", x, format, scale_layout)
     check_flag("pow2_scales", pow2_scales)
     if pow2_scales and spec.scale_dtype != torch.float32:
         raise ValueError(f"pow2_scales is True, but {format} has no such option")
+    check_flag("symmetric", symmetric)
+    if not (symmetric or spec.has_zero_points):
+        raise ValueError(f"symmetric is False, but {format} has no zero points")
     given = checked_global_scale(global_scale, format, x)
     check_no_gradient("global_scale", given)
     check_method("method", method, format)
@@ -79,13 +83,14 @@ def quantize(
 
     encoding = encoding_of(format, scale_layout, nibble_order, x.shape[-1])
     data, scales, found = operators.quantize(
-        x, given, encoding, pow2_scales, method == "search", importance
+        x, given, encoding, pow2_scales, method == "search", importance, symmetric
     )
     return Quantized(
         data,
         scales,
         format,
         global_scale=found if spec.has_global_scale and given is None else given,
+        zero_points=None if symmetric else found,
         scale_layout=scale_layout,
         nibble_order=nibble_order,
         shape=x.shape,

@@ -17,13 +17,13 @@ class Kept(NamedTuple):
 
     data: Tensor | None = None
     scales: Tensor | None = None
-    global_scale: Tensor | None = None
+    extra: Tensor | None = None
     encoding: int = 0
     is_transposed: bool = False
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         """For `save_for_backward`. `Kept(*tensors, *settings)` is this again."""
-        return self.data, self.scales, self.global_scale
+        return self.data, self.scales, self.extra
 
     def settings(self) -> tuple[int, bool]:
         return self.encoding, self.is_transposed
@@ -31,7 +31,7 @@ class Kept(NamedTuple):
     def transposed(self) -> Operand:
         """The weight's transpose in fp8_128x128, for the gradient of its input."""
         assert self.data is not None
-        operand = Operand(self.data, self.scales, self.global_scale, self.encoding)
+        operand = Operand(self.data, self.scales, self.extra, self.encoding)
         if self.is_transposed:
             return operand
         if self.scales is None:

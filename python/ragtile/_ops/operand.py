@@ -23,17 +23,19 @@ from ragtile._tensor.quantized import Quantized
 
 
 class Operand(NamedTuple):
-    """The parts of a `Quantized`. Plain BF16 rows are an operand with no scales.
+    """The parts of a `Quantized`. A plain BF16 tensor is an operand with no scales.
 
     All else is in one integer, because each argument of an operator costs host time.
     """
 
     data: Tensor
     scales: Tensor | None
-    global_scale: Tensor | None
+    extra: Tensor | None  # the global scale, or the zero points
     encoding: int
 
     def logical_shape(self) -> tuple[int, ...]:
+        if self.scales is None:
+            return tuple(self.data.shape)
         per_byte, unused = layout_of(self.encoding).format.per_byte, self.encoding // UNUSED_COLUMN
         return *self.data.shape[:-1], self.data.shape[-1] * per_byte - unused
 
@@ -59,7 +61,7 @@ _LAYOUTS = {
     for integers in (0, INTEGER_PARTS)
 }
 _SWIZZLED = frozenset(encoding for encoding, layout in _LAYOUTS.items() if layout.swizzled)
-_PLAIN = _native.encoding(BFLOAT16, False, False)
+PLAIN = _native.encoding(BFLOAT16, False, False)
 
 
 def layout_of(encoding: int) -> Layout:
@@ -70,22 +72,26 @@ def encoding_of(
     format: str, scale_layout: str = "row_major", nibble_order: str = "low_first", columns: int = 0
 ) -> int:
     encoding = _ENCODINGS[format, scale_layout, nibble_order]
-    # Only FP4 looks at `columns`, so a compiled graph of another format has no guard on it.
+    # Only a 4-bit format looks at `columns`, so any other's compiled graph has no guard on it.
     return encoding + UNUSED_COLUMN if FORMATS[format].per_byte == 2 and columns % 2 else encoding
 
 
 def from_quantized(q: Quantized) -> Operand:
     if isinstance(q, Held):
         encoding = _ENCODINGS[q.format, q.scale_layout, q.nibble_order] + INTEGER_PARTS
-        return Operand(*q.integers, encoding + q.unused_columns * UNUSED_COLUMN)
+        data, scales, extra = q.integers
+        if q.chosen_scale_dtype is not None:
+            scales = scales.view(q.chosen_scale_dtype)
+        return Operand(data, scales, extra, encoding + q.unused_columns * UNUSED_COLUMN)
     encoding = encoding_of(q.format, q.scale_layout, q.nibble_order, q.shape[-1])
-    return Operand(q.data, q.scales, q.global_scale, encoding)
+    extra = q.zero_points if q.global_scale is None else q.global_scale
+    return Operand(q.data, q.scales, extra, encoding)
 
 
 def from_frozen(name: str, q: Quantized) -> Operand:
     """Refuses a part that requires or carries a gradient, since no operator would heed that."""
-    data, scales, global_scale, _ = operand = from_quantized(q)
-    for part in (data, scales, global_scale):
+    data, scales, extra, _ = operand = from_quantized(q)
+    for part in (data, scales, extra):
         if part is not None and part.requires_grad:
             for key, each in q._parts().items():
                 check_no_gradient(f"{name}.{key}", each)
@@ -99,15 +105,19 @@ def from_block_fp8(format: str, data: Tensor, scales: Tensor) -> Operand:
     return Operand(data, scales, None, _ENCODINGS[format, "row_major", "low_first"])
 
 
-def from_plain(rows: Tensor) -> Operand:
-    return Operand(rows, None, None, _PLAIN)
+def from_plain(tensor: Tensor) -> Operand:
+    return Operand(tensor, None, None, PLAIN)
+
+
+def _is_for_each_matrix(extra: Tensor, q: Operand) -> bool:
+    return layout_of(q.encoding).format.has_global_scale and not is_per_row(extra, q.data)
 
 
 def for_native(operand: Operand) -> Operand:
     """C++ takes swizzled scales only if contiguous, and a scale for each matrix as a vector."""
-    data, scales, global_scale, encoding = operand
-    if global_scale is not None and global_scale.dim() > 1 and not is_per_row(global_scale, data):
-        operand = operand._replace(global_scale=global_scale.flatten())
+    _, scales, extra, encoding = operand
+    if extra is not None and extra.dim() > 1 and _is_for_each_matrix(extra, operand):
+        operand = operand._replace(extra=extra.flatten())
     if encoding % UNUSED_COLUMN in _SWIZZLED and scales is not None:
         operand = operand._replace(scales=scales.contiguous())
     return operand

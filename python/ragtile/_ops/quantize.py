@@ -21,25 +21,28 @@ def _as_stack(tensor: Tensor) -> Tensor:
 
 
 def _stacked(operand: Operand) -> Operand:
-    data, scales, global_scale, encoding = operand = for_native(operand)
+    data, scales, extra, encoding = operand = for_native(operand)
     if 2 <= data.dim() <= 3:
         return operand
-    if global_scale is not None and global_scale.dim() > 3:
-        global_scale = _as_stack(global_scale)
+    if extra is not None and (extra.dim() > 3 or layout_of(encoding).format.has_zero_points):
+        extra = _as_stack(extra)
     scales = None if scales is None else _as_stack(scales)
-    return Operand(_as_stack(data), scales, global_scale, encoding)
+    return Operand(_as_stack(data), scales, extra, encoding)
 
 
 def _empty_quantized(
-    x: Tensor, global_scale: Tensor | None, encoding: int, **_: object
+    x: Tensor, global_scale: Tensor | None, encoding: int, symmetric: bool, **_: object
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The last result is the global scale if it has to be found, and otherwise has no elements."""
+    """The last result is the zero points, or a global scale that has to be found, or else empty."""
     format, swizzled = layout_of(encoding)
+    blocks = format.scale_shape(x.shape, swizzled)
     find = format.has_global_scale and global_scale is None
     return (
         empty_aligned(format.data_shape(x.shape), format.data_dtype, x.device),
-        x.new_empty(format.scale_shape(x.shape, swizzled), dtype=format.scale_dtype),
-        x.new_empty(x.shape[:-2] if find else (0,), dtype=torch.float32),
+        x.new_empty(blocks, dtype=format.scale_dtype),
+        x.new_empty(x.shape[:-2] if find else (0,), dtype=torch.float32)
+        if symmetric
+        else x.new_empty(blocks, dtype=torch.uint8),
     )
 
 
@@ -59,11 +62,14 @@ def quantize(
     pow2_scales: bool,
     search: bool,
     importance: Tensor | None,
+    symmetric: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     _native.check_limits("x", x.shape)
-    data, scales, found = _empty_quantized(x, global_scale, encoding)
+    data, scales, found = _empty_quantized(x, global_scale, encoding, symmetric)
     find = global_scale is None and layout_of(encoding).format.has_global_scale
-    out = _stacked(Operand(data, scales, found if find else global_scale, encoding))
+    out = _stacked(
+        Operand(data, scales, found if find or not symmetric else global_scale, encoding)
+    )
     if importance is not None:
         importance = _checked_importance(importance)
     _native.quantize(out, _as_stack(x), pow2_scales, find, False, search, importance)
@@ -74,10 +80,11 @@ def quantize_into(out: Operand, x: Tensor, zero_extend: bool) -> None:
     """With `zero_extend`, `out` may have more rows and columns than the matrix `x`."""
     out = for_native(out)
     # C++ cannot see the negative bit, and no dispatcher resolves it on this path.
-    if out.global_scale is not None and out.global_scale.is_neg():
-        out = out._replace(global_scale=out.global_scale.resolve_neg())
+    if out.extra is not None and out.extra.is_neg():
+        out = out._replace(extra=out.extra.resolve_neg())
     _native.quantize(out, x.resolve_neg(), False, False, zero_extend)
-    torch.autograd.graph.increment_version((out.data, out.scales))  # type: ignore[arg-type]
+    written = out[:3] if layout_of(out.encoding).format.has_zero_points else out[:2]
+    torch.autograd.graph.increment_version([part for part in written if part is not None])
 
 
 @operator("dequantize", lambda q, dtype: q.data.new_empty(q.logical_shape(), dtype=dtype))

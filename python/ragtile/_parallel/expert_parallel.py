@@ -37,7 +37,7 @@ class _Call:
 
     def _send(self, tokens: Tensor, experts: Experts) -> Operand:
         shape, weights = (sum(self.route.sent), tokens.shape[1]), experts.gate_up
-        if (
+        if experts.is_bfloat16() or (
             isinstance(weights, Quantized)
             and row_format(weights.format, experts.settings.activation_format) == BFLOAT16
         ):

@@ -12,8 +12,8 @@ from ragtile._functional.weights import Weights
 from ragtile._parallel.mesh import as_dtensor, check_own, mesh_on
 from ragtile._parallel.shard_guards import check_saver, watch_ddp
 from ragtile._tensor.distributed import is_dtensor, local_part
-from ragtile._tensor.holder import Held, as_integers, check_bits, encoding_of
-from ragtile._tensor.quantized import PARTS, Quantized
+from ragtile._tensor.holder import Held, as_integers, check_bits, encoding_of, part_names
+from ragtile._tensor.quantized import Quantized
 from ragtile._training.module_cache import cache_weights, cached
 
 _STACKS = ("gate_up", "down")
@@ -38,7 +38,8 @@ class QuantizedBuffers(torch.nn.Module):
             )
 
     def forward(self) -> Quantized:
-        return Held(self._encoding, *[local_part(getattr(self, part)) for part in PARTS])
+        parts = [local_part(getattr(self, part)) for part in part_names(self._encoding)]
+        return Held(self._encoding, *parts)
 
 
 class Shard(torch.nn.Module):

@@ -6,7 +6,7 @@ from numbers import Integral
 import torch
 from torch.autograd import forward_ad
 
-from ragtile._tensor.formats import FP8_1X128, METHODS, ROW_FORMATS, SEARCHED_FORMATS
+from ragtile._tensor.formats import BFLOAT16, FP8_1X128, METHODS, ROW_FORMATS, SEARCHED_FORMATS
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -79,6 +79,17 @@ def check_no_tangent(name: str, tensor: torch.Tensor | None) -> None:
         raise ValueError(f"{name} has a forward gradient, which this function cannot carry")
 
 
+def check_inference(**tensors: torch.Tensor | None) -> None:
+    """For a product with plain BF16 weights."""
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, but plain BF16 weights are multiplied for inference "
+                "only; call under torch.no_grad(), or to train use FP8 or quantized weights"
+            )
+        check_no_tangent(name, tensor)
+
+
 def check_input(name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype]) -> None:
     check_tensor(name, tensor, dtypes)
     check_no_gradient(name, tensor)
@@ -98,13 +109,15 @@ def check_format(name: str, format: str, formats: Collection[str]) -> None:
 def check_method(name: str, method: object, format: str) -> None:
     check_choice(name, method, METHODS)
     if method == "search" and format not in SEARCHED_FORMATS:
-        able = " and ".join(SEARCHED_FORMATS)
+        able = ", ".join(SEARCHED_FORMATS)
         raise ValueError(f"{name} is 'search', but {format} has no search; only {able} have one")
 
 
 def check_activation_format(value: object) -> None:
-    if value is not None and not (isinstance(value, str) and value == FP8_1X128):
-        raise ValueError(f"activation_format is {value!r}; it must be None or {FP8_1X128!r}")
+    if value is not None and not (isinstance(value, str) and value in (FP8_1X128, BFLOAT16)):
+        raise ValueError(
+            f"activation_format is {value!r}; it must be None, {FP8_1X128!r} or {BFLOAT16!r}"
+        )
 
 
 def check_takes_activations(name: str, format: str, activation_format: str | None) -> None:

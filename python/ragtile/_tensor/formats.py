@@ -8,11 +8,12 @@ import torch
 from ragtile import _native
 from ragtile._native import ROW_ALIGNMENT, SWIZZLE_COLUMNS, SWIZZLE_ROWS
 
-BFLOAT16 = "bfloat16"  # a GEMM's plain rows, which have no scales
+BFLOAT16 = "bfloat16"  # a GEMM's plain rows or weights, which have no scales
 FP8_1X128 = "fp8_1x128"
 FP8_128X128 = "fp8_128x128"
 SCALE_LAYOUTS = ("row_major", "swizzled")
 NIBBLE_ORDERS = ("low_first", "high_first")
+SYMMETRIC_ZERO = 8
 METHODS = ("nearest", "search")
 
 
@@ -31,7 +32,7 @@ class Format(NamedTuple):
     data_dtype: torch.dtype
     scale_dtype: torch.dtype
     has_global_scale: bool
-    has_encoder: bool
+    has_zero_points: bool  # They are optional, and its scales may have any float type.
     has_search: bool
 
     def data_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -48,7 +49,6 @@ class Format(NamedTuple):
 
 
 FORMATS = {row[0]: Format(*row[1:]) for row in _native.formats()}
-ENCODED_FORMATS = tuple(name for name, format in FORMATS.items() if format.has_encoder)
 SEARCHED_FORMATS = tuple(name for name, format in FORMATS.items() if format.has_search)
 
 GEMM_PAIRS = _native.gemm_pairs()

@@ -12,24 +12,34 @@ from torch import Tensor
 
 from ragtile._native import ROW_ALIGNMENT
 from ragtile._tensor.formats import FORMATS
-from ragtile._tensor.quantized import PARTS, Quantized, check_quantized
+from ragtile._tensor.quantized import PARTS, Quantized, check_quantized, parts_of
 from ragtile._tensor.rearrange import in_default_layout
 
-# The format, the scale layout, the nibble order and K.
-Encoding = tuple[str, str, str, int]
+# The format, the scale layout, the nibble order and K. INT4 adds the type of its scales.
+Encoding = tuple[str, str, str, int, *tuple[str, ...]]
 
 
 def encoding_of(q: Quantized) -> Encoding:
-    return q.format, q.scale_layout, q.nibble_order, q.shape[-1]
+    encoding = q.format, q.scale_layout, q.nibble_order, q.shape[-1]
+    if FORMATS[q.format].has_zero_points:
+        return *encoding, str(q.scales.dtype).removeprefix("torch.")
+    return encoding
+
+
+def part_names(encoding: Encoding) -> tuple[str, str, str]:
+    """Integers do not say which type of scales they hold, so the name does if there is a choice."""
+    data, scales, extra = parts_of(encoding[0])
+    return data, "_".join((*encoding[4:], scales)), extra
 
 
 def as_integers(q: Quantized) -> dict[str, Tensor | None]:
-    parts: dict[str, Tensor | None] = dict.fromkeys(PARTS)
+    names = dict(zip(parts_of(q.format), part_names(encoding_of(q)), strict=True))
+    parts: dict[str, Tensor | None] = dict.fromkeys(names.values())
     for name, part in q._parts().items():
         bits = part.detach().contiguous()
         bits = bits.view(torch.int32 if bits.element_size() == 4 else torch.uint8)
         gap = -bits.shape[-1] % ROW_ALIGNMENT if name == "data" else 0
-        parts[name] = torch.nn.functional.pad(bits, (0, gap)) if gap else bits
+        parts[names[name]] = torch.nn.functional.pad(bits, (0, gap)) if gap else bits
     return parts
 
 
@@ -55,13 +65,14 @@ class Held(Quantized):
     Keeping typed views instead would hold on to the memory of a module that is offloaded.
     """
 
-    data, scales, global_scale = map(_typed_part, PARTS)
+    data, scales, global_scale, zero_points = map(_typed_part, PARTS)
 
     def __init__(
-        self, encoding: Encoding, data: Tensor, scales: Tensor, global_scale: Tensor | None
+        self, encoding: Encoding, data: Tensor, scales: Tensor, extra: Tensor | None
     ) -> None:
-        self.format, self.scale_layout, self.nibble_order, columns = encoding
-        self.integers = data, scales, global_scale
+        self.format, self.scale_layout, self.nibble_order, columns, *chosen = encoding
+        self.chosen_scale_dtype: torch.dtype | None = getattr(torch, *chosen) if chosen else None
+        self.integers = data, scales, extra
         self.shape = data.shape[:-1] + (columns,)  # noqa: RUF005  (it stays a torch.Size)
         self.unused_columns = -columns % (ROW_ALIGNMENT * FORMATS[self.format].per_byte)
 
@@ -70,14 +81,16 @@ class Held(Quantized):
         return self.integers[0].device
 
     def typed(self) -> Quantized:
-        spec, (data, scales, global_scale) = FORMATS[self.format], self.integers
+        spec, (data, scales, extra) = FORMATS[self.format], self.integers
+        global_scale = extra if spec.has_global_scale else None
         if global_scale is not None and (data.dim(), global_scale.dim()) == (2, 1):
             global_scale = global_scale.view(())
         return Quantized(
             data[..., : spec.data_shape(self.shape)[-1]].view(spec.data_dtype),
-            scales.view(spec.scale_dtype),
+            scales.view(self.chosen_scale_dtype or spec.scale_dtype),
             self.format,
             global_scale=None if global_scale is None else global_scale.view(torch.float32),
+            zero_points=extra if spec.has_zero_points else None,
             scale_layout=self.scale_layout,
             nibble_order=self.nibble_order,
             shape=self.shape,
@@ -97,9 +110,9 @@ class QuantizedModule(torch.nn.Module):
 
     @staticmethod
     def state_of(name: str, weight: Quantized) -> dict[str, Tensor | None]:
-        """The entries that `hold` puts in the state. Their shapes tell the formats apart."""
+        """The entries that `hold` puts in the state. Their names and shapes tell the format."""
         parts = as_integers(in_default_layout(weight))
-        if (scale := parts["global_scale"]) is not None:
+        if (scale := parts.get("global_scale")) is not None:
             parts["global_scale"] = torch.atleast_1d(scale)  # FSDP2 refuses a scalar parameter.
         return {f"{name}_{part}": tensor for part, tensor in parts.items()}
 
@@ -110,7 +123,10 @@ class QuantizedModule(torch.nn.Module):
     def hold(self, name: str, weight: Quantized) -> None:
         """The parts become frozen parameters, because accelerate does not offload buffers."""
         check_quantized(name, weight)
-        self._encodings[name] = weight.format, "row_major", "low_first", weight.shape[-1]
+        weight = in_default_layout(weight)
+        for key in self._keys(name) if name in self._encodings else ():
+            self._parameters.pop(key, None)
+        self._encodings[name] = encoding_of(weight)
         for key, part in self.state_of(name, weight).items():
             self.register_parameter(key, frozen(part))
 
@@ -123,14 +139,19 @@ class QuantizedModule(torch.nn.Module):
         return self._held(name).shape
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        for key in (f"{name}_{part}" for name in self._encodings for part in PARTS):
+        for key in (key for name in self._encodings for key in self._keys(name)):
             check_bits(prefix + key, state.get(prefix + key), self._parameters.get(key))
         super()._load_from_state_dict(state, prefix, *arguments)
 
     def _held(self, name: str) -> Held:
         """The same, with no views made and nothing checked, for a call that is about to use it."""
-        data, scales = self._tensor(name + "_data"), self._tensor(name + "_scales")
-        return Held(self._encodings[name], data, scales, self._tensor(name + "_global_scale"))
+        data, scales, extra = self._keys(name)
+        tensor = self._tensor
+        return Held(self._encodings[name], tensor(data), tensor(scales), tensor(extra))
+
+    def _keys(self, name: str) -> tuple[str, str, str]:
+        data, scales, extra = part_names(self._encodings[name])
+        return f"{name}_{data}", f"{name}_{scales}", f"{name}_{extra}"
 
     def _tensor(self, name: str) -> Any:
         """`getattr`, which takes a module several times as long."""

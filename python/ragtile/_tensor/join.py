@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from ragtile._native import SWIZZLE_COLUMNS, SWIZZLE_ROWS, check_limits
 from ragtile._tensor.checks import are_concrete
-from ragtile._tensor.formats import FORMATS, FP8_1X128, with_aligned_rows
+from ragtile._tensor.formats import FORMATS, FP8_1X128, SYMMETRIC_ZERO, with_aligned_rows
 from ragtile._tensor.quantized import Quantized, as_movable, check_quantized, global_scale_column
 
 _REQUANTIZE = "dequantize the parts, join them with torch.cat, and quantize the result"
@@ -42,7 +42,29 @@ def _checked_parts(qs: Iterable[Quantized], *, same_rows: bool) -> list[Quantize
         joined = [*leading, sum(part.shape[-2] for part in parts), columns]
     if are_concrete(*joined):
         check_limits("the result", joined)
-    return parts
+    return _on_common_grids(parts) if FORMATS[parts[0].format].has_zero_points else parts
+
+
+def zero_points_of(q: Quantized) -> Tensor:
+    if q.zero_points is None:
+        return q.data.new_full((), SYMMETRIC_ZERO).expand(q.scales.shape)
+    return q.zero_points
+
+
+def common_grid(qs: Sequence[Quantized]) -> tuple[torch.dtype, bool]:
+    """The type of scales that holds all of theirs, and whether all are symmetric."""
+    dtypes = {q.scales.dtype for q in qs}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32, all(
+        q.zero_points is None for q in qs
+    )
+
+
+def _on_common_grids(qs: Sequence[Quantized]) -> list[Quantized]:
+    dtype, symmetric = common_grid(qs)
+    return [
+        q._with_parts(q.data, q.scales.to(dtype), None, None if symmetric else zero_points_of(q))
+        for q in qs
+    ]
 
 
 def _joined_scales(scales: Sequence[Tensor], parts: Sequence[Quantized]) -> Tensor:
@@ -115,4 +137,6 @@ def cat(qs: Iterable[Quantized]) -> Quantized:
     joined = {"data": with_aligned_rows(data), "scales": scales}
     if parts[0].global_scale is not None:
         joined["global_scale"] = _joined_scales([global_scale_column(q) for q in parts], parts)
+    if parts[0].zero_points is not None:
+        joined["zero_points"] = torch.cat([zero_points_of(q) for q in parts], -2)
     return parts[0]._with_matrices(joined)

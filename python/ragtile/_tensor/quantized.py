@@ -1,6 +1,5 @@
 """`Quantized`, and the checks that its parts fit."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -9,8 +8,9 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from ragtile._tensor.checks import check_choice, check_device, check_tensor
+from ragtile._tensor.checks import FLOATS, check_choice, check_device, check_tensor
 from ragtile._tensor.formats import (
+    BFLOAT16,
     FORMATS,
     FP8_1X128,
     NIBBLE_ORDERS,
@@ -21,8 +21,13 @@ from ragtile._tensor.formats import (
     with_aligned_rows,
 )
 
-PARTS = ("data", "scales", "global_scale")
+PARTS = ("data", "scales", "global_scale", "zero_points")
 _FLOAT32 = torch.finfo(torch.float32)
+
+
+def parts_of(format: str) -> tuple[str, str, str]:
+    """No format has more than three. The last may be None."""
+    return "data", "scales", "zero_points" if FORMATS[format].has_zero_points else "global_scale"
 
 
 def checked_format(format: str, scale_layout: str, nibble_order: str) -> Format:
@@ -92,9 +97,21 @@ def _check_scales(scales: torch.Tensor, format: str, shape: Sequence[int], layou
     )
 
 
+def _check_zero_points(zero_points: torch.Tensor, format: str, scales: torch.Tensor) -> None:
+    if not FORMATS[format].has_zero_points:
+        raise ValueError(f"zero_points is given, but {format} has none")
+    check_tensor("zero_points", zero_points, (torch.uint8,))
+    if zero_points.shape != scales.shape:
+        raise ValueError(
+            f"zero_points has shape {list(zero_points.shape)}; it must be {list(scales.shape)}, "
+            "one for each scale"
+        )
+    check_device("zero_points", zero_points.device, scales.device)
+
+
 def _as_dtype(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Undoes `as_movable`. A view to the same type would drop a gradient without a word."""
-    return part if part.dtype == dtype else part.view(dtype)
+    return part.view(dtype) if part.dtype == torch.uint8 != dtype else part
 
 
 def as_movable(part: torch.Tensor) -> torch.Tensor:
@@ -110,13 +127,17 @@ class Quantized:
     Args:
         data: `float8_e4m3fn`, or `uint8` with two 4-bit codes in each byte.
         scales: one for each block. `fp8_1x128` also takes one for each row, `[..., N, 1]`, or for
-            each matrix, `[..., 1, 1]`.
-        format: `fp8_1x128`, `fp8_128x128`, `mxfp8`, `mxfp4`, `nvfp4` or `int4_g32`.
+            each matrix, `[..., 1, 1]`. INT4 takes BF16, FP16 or FP32.
+        format: `fp8_1x128`, `fp8_128x128`, `mxfp8`, `mxfp4`, `nvfp4`, `int4_g32`, `int4_g64` or
+            `int4_g128`.
         global_scale: for `nvfp4`, one value, one for each matrix, or `[..., N, 1]` for each row.
+        zero_points: for INT4, `uint8` with the shape of `scales`. Without them, each is 8.
         scale_layout: `row_major` or `swizzled`.
         nibble_order: `low_first` or `high_first`.
         shape: the logical shape, needed only for 4-bit codes with an odd last dimension.
     """
+
+    zero_points: torch.Tensor | None = None  # Older pickles have none.
 
     def __init__(
         self,
@@ -125,13 +146,14 @@ class Quantized:
         format: str,
         *,
         global_scale: torch.Tensor | float | None = None,
+        zero_points: torch.Tensor | None = None,
         scale_layout: str = "row_major",
         nibble_order: str = "low_first",
         shape: Sequence[int] | None = None,
     ) -> None:
         spec = checked_format(format, scale_layout, nibble_order)
         check_tensor("data", data, (spec.data_dtype,))
-        check_tensor("scales", scales, (spec.scale_dtype,))
+        check_tensor("scales", scales, FLOATS if spec.has_zero_points else (spec.scale_dtype,))
         check_rank("data", data, format, scale_layout)
         check_device("scales", scales.device, data.device)
         if shape is None:
@@ -146,11 +168,14 @@ class Quantized:
         _check_scales(scales, format, shape, scale_layout)
         if global_scale is None and spec.has_global_scale:
             raise ValueError(f"global_scale is None; {format} needs one")
+        if zero_points is not None:
+            _check_zero_points(zero_points, format, scales)
 
         self.data = data
         self.scales = scales
         self.format = format
         self.global_scale = checked_global_scale(global_scale, format, data, allow_per_row=True)
+        self.zero_points = zero_points
         self.scale_layout = scale_layout
         self.nibble_order = nibble_order
         self.shape = torch.Size(shape)
@@ -161,7 +186,7 @@ class Quantized:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the data and all scales, without the gaps that align the rows."""
+        """The bytes of all its parts, without the gaps that align the rows."""
         return sum(part.nbytes for _, part in _leaves(self))
 
     def __getitem__(self, index: Any) -> "Quantized":
@@ -212,10 +237,14 @@ class Quantized:
         scale = parts.get("global_scale")
         if scale is not None and scale.shape[-2] == 1:
             scale = scale[..., 0, 0]
-        return self._with_parts(parts["data"], parts["scales"], scale)
+        return self._with_parts(parts["data"], parts["scales"], scale, parts.get("zero_points"))
 
     def _with_parts(
-        self, data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None = None
+        self,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        global_scale: torch.Tensor | None = None,
+        zero_points: torch.Tensor | None = None,
     ) -> "Quantized":
         """Other matrices in this format and layout, with the same K."""
         spec = FORMATS[self.format]
@@ -224,6 +253,7 @@ class Quantized:
             _as_dtype(scales, spec.scale_dtype),
             self.format,
             global_scale=global_scale,
+            zero_points=zero_points,
             scale_layout=self.scale_layout,
             nibble_order=self.nibble_order,
             shape=(*data.shape[:-1], self.shape[-1]),
@@ -258,7 +288,7 @@ def _from_leaves(leaves: Iterable[Any], context: tuple[str, str, str, bool]) -> 
     """Checks nothing, since tools that map over a tree put any object in place of its leaves."""
     q = Quantized.__new__(Quantized)
     q.format, q.scale_layout, q.nibble_order, is_odd = context
-    vars(q).update(itertools.zip_longest(PARTS, leaves))
+    vars(q).update(dict.fromkeys(PARTS), **dict(zip(parts_of(q.format), leaves, strict=False)))
     *leading, width = q.data.shape if isinstance(q.data, torch.Tensor) and q.data.dim() else [0]
     q.shape = torch.Size((*leading, width * FORMATS[q.format].per_byte - int(is_odd)))
     return q
@@ -294,3 +324,15 @@ def check_quantized(name: str, value: object) -> None:
             f"{name} is of type {type(value).__name__}; it must be a Quantized, "
             "as ragtile.quantize returns"
         )
+
+
+def weight_format(name: str, weight: object) -> str:
+    """The format of a product's weight, which may be plain BF16."""
+    if isinstance(weight, Quantized):
+        return weight.format
+    if not isinstance(weight, torch.Tensor):
+        raise TypeError(
+            f"{name} is of type {type(weight).__name__}; it must be a Quantized or a BF16 tensor"
+        )
+    check_tensor(name, weight, (torch.bfloat16,))
+    return BFLOAT16

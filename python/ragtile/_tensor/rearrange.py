@@ -8,20 +8,28 @@ import torch
 from torch import Tensor
 
 from ragtile._tensor.formats import FORMATS, FP8_1X128
-from ragtile._tensor.join import row_major_scales
+from ragtile._tensor.join import common_grid, row_major_scales, zero_points_of
 from ragtile._tensor.quantized import Quantized, as_movable, global_scale_column, is_per_tensor
 
 
 def empty(
-    shape: Sequence[int], format: str, device: torch.device | str, **layout: str
+    shape: Sequence[int],
+    format: str,
+    device: torch.device | str,
+    *,
+    scale_dtype: torch.dtype | None = None,
+    symmetric: bool = True,
+    **layout: str,
 ) -> Quantized:
     spec, swizzled = FORMATS[format], layout.get("scale_layout") == "swizzled"
     global_scale = torch.empty(shape[:-2], dtype=torch.float32, device=device)
+    blocks = spec.scale_shape(shape, swizzled)
     return Quantized(
         torch.empty(spec.data_shape(shape), dtype=spec.data_dtype, device=device),
-        torch.empty(spec.scale_shape(shape, swizzled), dtype=spec.scale_dtype, device=device),
+        torch.empty(blocks, dtype=scale_dtype or spec.scale_dtype, device=device),
         format,
         global_scale=global_scale if spec.has_global_scale else None,
+        zero_points=None if symmetric else torch.empty(blocks, dtype=torch.uint8, device=device),
         shape=tuple(shape),
         **layout,
     )
@@ -30,7 +38,12 @@ def empty(
 def in_default_layout(q: Quantized) -> Quantized:
     data = q.data if q.nibble_order == "low_first" else q.data << 4 | q.data >> 4
     return Quantized(
-        data, row_major_scales(q), q.format, global_scale=q.global_scale, shape=q.shape
+        data,
+        row_major_scales(q),
+        q.format,
+        global_scale=q.global_scale,
+        zero_points=q.zero_points,
+        shape=q.shape,
     )
 
 
@@ -101,7 +114,8 @@ class RowSource:
             )
             if not all(map(_are_uniform, blocks[rows].split(spec.block_rows, -1))):
                 return None
-        header = empty((*rows.shape, first.shape[-1]), first.format, "meta")
+        shape, (dtype, symmetric) = (*rows.shape, first.shape[-1]), common_grid(self._headers)
+        header = empty(shape, first.format, "meta", scale_dtype=dtype, symmetric=symmetric)
         scales, each = header.scales, header.global_scale
         if all(map(is_per_tensor, self._headers)) and self._keeps_matrices_apart(rows):
             scales = scales[..., :1, :1]
@@ -109,7 +123,7 @@ class RowSource:
             scales = scales[..., :1]
         if each is not None and not self._share_global_scales(rows, global_scale):
             each = each.new_empty(*rows.shape, 1)
-        return header._with_parts(header.data, scales, each)
+        return header._with_parts(header.data, scales, each, header.zero_points)
 
     def take(self, rows: Tensor, header: Quantized) -> Quantized:
         """`rows` as a weight on the CPU, with the shapes of a `header` that can hold them."""
@@ -131,8 +145,8 @@ def _are_uniform(values: Tensor) -> bool:
     return bool((values == values[..., :1]).all())
 
 
-def _shapes(q: Quantized) -> list[torch.Size]:
-    return [part.shape for part in q._parts().values()]
+def _shapes(q: Quantized) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(part.shape, part.dtype) for part in q._parts().values()]
 
 
 def _copy_rows(result: Quantized, places: Tensor, source: Quantized, rows: Tensor) -> None:
@@ -143,6 +157,8 @@ def _copy_rows(result: Quantized, places: Tensor, source: Quantized, rows: Tenso
         _as_rows(to).index_copy_(0, _rows_in(to, result, places), scales.expand(-1, width))
 
     _as_rows(result.data).index_copy_(0, places, _as_rows(source.data).index_select(0, rows))
-    copy_scales(result.scales, source.scales)
+    copy_scales(result.scales, source.scales.to(result.scales.dtype))
+    if result.zero_points is not None:
+        copy_scales(result.zero_points, zero_points_of(source))
     if result.global_scale is not None:
         copy_scales(global_scale_column(result), global_scale_column(source))

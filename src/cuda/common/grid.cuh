@@ -59,6 +59,15 @@ class PatchGrid {
 // their input, so that memory stays busy between the two.
 constexpr int kEarlyBlocks = 1024;
 
+// The sum of the team's values, in pairs, in every member. The team is at most a warp.
+template <int kTeam, class Number>
+__device__ __forceinline__ Number team_sum(Number value) {
+#pragma unroll
+  for (int distance = 1; distance < kTeam; distance *= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
 // The largest of the team's values, in every member.
 template <int kTeam>
 __device__ __forceinline__ uint32_t team_max(uint32_t value) {

@@ -145,10 +145,7 @@ struct WarpTeam {
 
   template <class Number>
   __device__ __forceinline__ Number sum(Number value) const {
-#pragma unroll
-    for (int distance = 1; distance < kSize; distance *= 2)
-      value += __shfl_xor_sync(kAllLanes, value, distance);
-    return value;
+    return team_sum<kSize>(value);
   }
 };
 

@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "formats/numbers.hpp"
+#include "formats/int4.hpp"
 
 namespace ragtile::gpu::ptx {
 
@@ -108,6 +108,13 @@ __device__ __forceinline__ uint32_t encode_word(formats::E2M1, const float* x) {
     top_nibbles = __funnelshift_l(bits_of(x[i]), top_nibbles, 4);
   }
   return (biased - bits_of(formats::E2M1::kRounder) * 0x1111'1111) | (top_nibbles & 0x8888'8888);
+}
+
+__device__ __forceinline__ uint32_t encode_word(formats::Int4, const float* x) {
+  uint32_t biased = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; --i) biased = biased * 16 + bits_of(formats::Int4::biased_code(x[i]));
+  return biased - bits_of(formats::Int4::kRounder) * 0x1111'1111;
 }
 
 // Turns the first or second half of a word of E4M3 into two Float16 that are exactly

@@ -178,6 +178,13 @@ __device__ __forceinline__ void tma_load_multicast(void* destination, const CUte
                             {start.column, start.row, start.matrix}, &full.state, uint16_t{0b11});
 }
 
+__device__ __forceinline__ void tma_load_4d_multicast(void* destination, const CUtensorMap& map,
+                                                      BoxStart start, Mbarrier& full) {
+  isa::cp_async_bulk_tensor(isa::space_cluster, isa::space_global, destination, &map,
+                            {start.column, 0, start.row, start.matrix}, &full.state,
+                            uint16_t{0b11});
+}
+
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, BoxStart start,
                                           const void* source) {
   isa::cp_async_bulk_tensor(isa::space_global, isa::space_shared, &map,

@@ -68,12 +68,20 @@ __device__ __forceinline__ void fence_operand(Fragment<kColumns>& result) {
   RAGTILE_TEXT_64                                                                    \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define RAGTILE_TEXT_256                                                           \
+  RAGTILE_TEXT_128                                                                 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76"              \
+  ", %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89"              \
+  ", %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102"           \
+  ", %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115" \
+  ", %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define RAGTILE_VALUES_8(i) \
   "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3])
 #define RAGTILE_VALUES_16(i) RAGTILE_VALUES_8(i), RAGTILE_VALUES_8(i + 4)
 #define RAGTILE_VALUES_32(i) RAGTILE_VALUES_16(i), RAGTILE_VALUES_16(i + 8)
 #define RAGTILE_VALUES_64(i) RAGTILE_VALUES_32(i), RAGTILE_VALUES_32(i + 16)
 #define RAGTILE_VALUES_128(i) RAGTILE_VALUES_64(i), RAGTILE_VALUES_64(i + 32)
+#define RAGTILE_VALUES_256(i) RAGTILE_VALUES_128(i), RAGTILE_VALUES_128(i + 64)
 
 #define RAGTILE_WGMMA(width, types, operands, flag, options, ...)                          \
   asm volatile("{\n .reg .pred accumulate;\n setp.ne.b32 accumulate, " flag                \
@@ -106,6 +114,17 @@ RAGTILE_DEFINE_WIDTH(16, "{%8, %9, %10, %11}, %12", "%13")
 RAGTILE_DEFINE_WIDTH(32, "{%16, %17, %18, %19}, %20", "%21")
 RAGTILE_DEFINE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")
 RAGTILE_DEFINE_WIDTH(128, "{%64, %65, %66, %67}, %68", "%69")
+
+// d += a * b^T in BF16, with `a` in shared memory.
+#define RAGTILE_DEFINE_SHARED_WIDTH(width, operands)                                        \
+  __device__ __forceinline__ void wgmma_bf16(Fragment<width>& d, uint64_t a, uint64_t b) {  \
+    RAGTILE_WGMMA(width, "k16.f32.bf16.bf16", operands, "1", "1, 1, 0, 0", "l"(a), "l"(b)); \
+  }
+
+RAGTILE_DEFINE_SHARED_WIDTH(32, "%16, %17")
+RAGTILE_DEFINE_SHARED_WIDTH(64, "%32, %33")
+RAGTILE_DEFINE_SHARED_WIDTH(128, "%64, %65")
+RAGTILE_DEFINE_SHARED_WIDTH(256, "%128, %129")
 
 // Starts product = a * b^T over those elements, as one commit.
 template <int kColumns>

@@ -14,12 +14,13 @@ class EncodedVector {
   static __device__ __forceinline__ void prefetch(const QuantizedView& q, Coordinate first) {
     // One row asks for a shared scale, or all would queue at its line.
     if ((q.scales.row_stride == 0 ? first.row : first.row % Format::kBlockRows) == 0)
-      ptx::prefetch_to_l2(scale_of(q, first));
+      ptx::prefetch_to_l2(
+          q.record_at<Format>(first.matrix, block_row(first), block_column(q, first)));
     Codes::prefetch(q.data, codes_of(first));
   }
 
   __device__ __forceinline__ void load(const QuantizedView& q, Coordinate first) {
-    scale_ = *scale_of(q, first);
+    scale_ = q.load_scale<Format>(first.matrix, block_row(first), block_column(q, first));
     codes_.load(q.data, codes_of(first));
   }
 
@@ -33,7 +34,8 @@ class EncodedVector {
     }
     const float effective_scale = formats::decoding_scale<Format>(scale_, context);
 #pragma unroll
-    for (float& value : values) value *= effective_scale;
+    for (float& value : values)
+      value = formats::less_zero_point<Format>(value, scale_) * effective_scale;
   }
 
  private:
@@ -41,9 +43,9 @@ class EncodedVector {
     return {first.matrix, first.row, first.column / Format::Element::kPerByte};
   }
 
-  static __device__ __forceinline__ auto* scale_of(const QuantizedView& q, Coordinate first) {
-    const uint32_t block_column = ::min(first.column, q.columns - 1) / Format::kBlockColumns;
-    return q.scale_at<Format>(first.matrix, first.row / Format::kBlockRows, block_column);
+  static __device__ uint32_t block_row(Coordinate first) { return first.row / Format::kBlockRows; }
+  static __device__ uint32_t block_column(const QuantizedView& q, Coordinate first) {
+    return ::min(first.column, q.columns - 1) / Format::kBlockColumns;
   }
 
   Codes codes_;

@@ -13,13 +13,35 @@ template <class Input>
 using InputVector = Vector<Input, kQuantizedVectorLength>;
 using Floats = float[kQuantizedVectorLength];
 
-// A method improves on the scale that a block's amax gives it. Every thread of a warp calls it.
+template <class Team>
+__device__ __forceinline__ formats::Reach reach_of(const Floats& values) {
+  uint32_t below = 0;
+  uint32_t above = 0;
+#pragma unroll
+  for (const float value : values) {
+    below = max(below, formats::Reach::bits_below(value));
+    above = max(above, formats::Reach::bits_above(value));
+  }
+  return {float_of(team_max<Team::kSize>(below)), float_of(team_max<Team::kSize>(above))};
+}
+
+// A method chooses a block's scale, from its amax and from the thread's first vector of it. Every
+// thread of a warp calls it.
+template <class Format>
 struct Nearest {
   __device__ Nearest(const QuantizeProblem&, Coordinate) {}
 
-  template <class Team, class Input, class Scale>
-  __device__ Scale improve(Scale scale, formats::ScaleContext, const InputVector<Input>&) const {
-    return scale;
+  template <class Team, class Input>
+  static __device__ __forceinline__ auto choose(float amax, formats::ScaleContext context,
+                                                const InputVector<Input>& input) {
+    if constexpr (formats::HasZeroPoints<Format>) {
+      if (context.symmetric) return Format::Scale::spanning({amax, amax}, true);
+      Floats values;
+      input.unpack(values);
+      return Format::Scale::spanning(reach_of<Team>(values), false);
+    } else {
+      return formats::block_scale<Format>(amax, context);
+    }
   }
 };
 
@@ -37,16 +59,21 @@ class Search {
     for (float& value : importance_) value = 1;
   }
 
-  template <class Team, class Input, class Scale>
-  __device__ __forceinline__ Scale improve(Scale scale, formats::ScaleContext context,
-                                           const InputVector<Input>& input) const {
-    static_assert(Team::kVectorsEach == 1 && Team::kSize <= 2);
+  template <class Team, class Input>
+  __device__ __forceinline__ auto choose(float amax, formats::ScaleContext context,
+                                         const InputVector<Input>& input) const {
+    static_assert(Team::kVectorsEach == 1);
+    const auto usual = Nearest<Format>::template choose<Team>(amax, context, input);
+    const auto sum = [](float own) { return team_sum<Team::kSize>(own); };
     Floats values;
     input.unpack(values);
-    return formats::searched_scale<Format, kQuantizedVectorLength>(
-        scale, context, values, importance_, [](float own) {
-          return Team::kSize == 1 ? own : own + __shfl_xor_sync(kAllLanes, own, 1);
-        });
+    if constexpr (formats::HasZeroPoints<Format>) {
+      return formats::searched_grid<kQuantizedVectorLength>(
+          usual, reach_of<Team>(values), context.symmetric, values, importance_, sum);
+    } else {
+      return formats::searched_scale<Format, kQuantizedVectorLength>(usual, context, values,
+                                                                     importance_, sum);
+    }
   }
 
  private:
@@ -63,7 +90,8 @@ struct Parameters {
 template <class Format, class Method>
 __device__ __forceinline__ void divide(Floats& values, typename Format::Scale scale,
                                        const formats::Divider& divider) {
-  if constexpr (std::same_as<Method, Nearest> && requires { Format::inverse_scale(scale); }) {
+  if constexpr (std::same_as<Method, Nearest<Format>> &&
+                requires { Format::inverse_scale(scale); }) {
 #pragma unroll
     for (float& value : values) value *= Format::inverse_scale(scale);
   } else {
@@ -84,14 +112,13 @@ __device__ __forceinline__ void quantize_block(const InputVector<Input>* inputs,
     own_amax = max(own_amax, inputs[vector].amax_bits());
   }
   const float amax = float_of(team_max<Team::kSize>(own_amax));
-  const auto scale =
-      method.template improve<Team>(formats::block_scale<Format>(amax, context), context, *inputs);
+  const auto scale = method.template choose<Team>(amax, context, *inputs);
   const uint32_t block_row = Team::block_row(thread, block);
   if (!thread.has_patch || block_row >= out.scales.rows) return;
 
   // The padding of swizzled scales is blocks of zeros like any other, with no codes to write.
   if (thread.member == 0)
-    *out.scale_at<Format>(thread.matrix, block_row, thread.patch_column) = scale;
+    out.store_scale<Format>(thread.matrix, block_row, thread.patch_column, scale);
 
   const float effective_scale = Format::effective_scale(scale, context);
   const bool divides = formats::can_divide_by(effective_scale);
@@ -103,11 +130,18 @@ __device__ __forceinline__ void quantize_block(const InputVector<Input>* inputs,
       Floats values;
       inputs[vector].unpack(values);
       divide<Format, Method>(values, scale, divider);
+      if constexpr (formats::HasZeroPoints<Format>) {
+#pragma unroll
+        for (float& value : values) value += scale.zero;
+      }
 #pragma unroll
       for (int word = 0; word < Codes::kWords; ++word) {
         codes.words[word] =
             ptx::encode_word(Element{}, &values[word * kQuantizedVectorLength / Codes::kWords]);
       }
+    } else if constexpr (formats::HasZeroPoints<Format>) {
+#pragma unroll
+      for (uint32_t& word : codes.words) word = Element::kSymmetricZero * 0x1111'1111U;
     }
     reorder_nibbles<Format>(codes, out);
     Coordinate coordinate = Team::coordinate(thread, block * Team::kVectorsEach + vector);
@@ -144,9 +178,9 @@ void launch_method(const DeviceScope& scope, const QuantizeProblem& problem) {
     launch(scope, quantize_kernel<Format, Input, Team, Method>, teams.shape(),
            Parameters<Team>{problem, teams});
   };
-  // FP4 has the most arithmetic for each byte, so its teams spread their indexing over two blocks.
+  // 4 bits have the most arithmetic for each byte, so teams spread their indexing over two blocks.
   // A search has no registers for the second.
-  constexpr int kBlocks = std::same_as<Method, Nearest> ? Format::Element::kPerByte : 1;
+  constexpr int kBlocks = std::same_as<Method, Nearest<Format>> ? Format::Element::kPerByte : 1;
   const View& scales = problem.out.scales;
   problem.x.is_column_major() ? launch_teams(ColumnMajorTeam<Format>(scales))
                               : launch_teams(RowMajorTeam<Format, kBlocks>(scales));
@@ -158,13 +192,14 @@ void run(const QuantizeProblem& problem, Queue queue) {
   const DeviceScope scope(queue);
   if (problem.find != Find::kNone) find_global_scale(scope, problem);
   if (problem.out.scales.empty()) return;
-  visit_encodable_and_float(
-      problem.out.format, problem.x.dtype, [&]<class Format, class Input>(Format, Input) {
-        if constexpr (formats::Searchable<Format>) {
-          if (problem.search) return launch_method<Format, Input, Search<Format>>(scope, problem);
-        }
-        launch_method<Format, Input, Nearest>(scope, problem);
-      });
+  visit_format_and_float(problem.out.format, problem.x.dtype,
+                         [&]<class Format, class Input>(Format, Input) {
+                           if constexpr (formats::Searchable<Format>) {
+                             if (problem.search)
+                               return launch_method<Format, Input, Search<Format>>(scope, problem);
+                           }
+                           launch_method<Format, Input, Nearest<Format>>(scope, problem);
+                         });
 }
 
 }  // namespace ragtile::gpu

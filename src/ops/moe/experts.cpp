@@ -66,8 +66,8 @@ UpRows check_up_rows(const ragtile_gating& gating, bool ungated) {
 Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up_tensors,
                       const ragtile_quantized& down_tensors, const ragtile_moe_options& options) {
   const BlockFp8View input = check_hidden(hidden, options.hidden_scales);
-  const QuantizedArgument gate_up(gate_up_tensors, "gate_up");
-  const QuantizedArgument down(down_tensors, "down");
+  const auto gate_up = QuantizedArgument::weights(gate_up_tensors, "gate_up");
+  const auto down = QuantizedArgument::weights(down_tensors, "down");
   const ragtile_format hidden_format =
       row_format_for(gate_up.view.format, gate_up.name, options.activation_format);
   const ragtile_format gated_format =

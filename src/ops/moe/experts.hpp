@@ -15,7 +15,7 @@ struct Projection {
   View bias;
 
   [[nodiscard]] bool has_plain_rows() const { return row_format == RAGTILE_FORMAT_BFLOAT16; }
-  [[nodiscard]] bool is_mixed_input() const { return ragtile::is_mixed_input(weights); }
+  [[nodiscard]] bool is_block_fp8() const { return ragtile::is_block_fp8(weights); }
 
   [[nodiscard]] MGroupedGemm product(const BlockFp8View& rows, const View& out,
                                      const Groups& groups, int32_t max_sms) const {

@@ -5,7 +5,7 @@ namespace {
 
 bool can_fuse_gating(const Experts& experts) {
   if (experts.up_rows == UpRows::kNone) return false;
-  if (experts.gate_up.is_mixed_input()) return !experts.preactivations.present();
+  if (!experts.gate_up.is_block_fp8()) return !experts.preactivations.present();
   if (experts.down.has_plain_rows()) return false;
   // A tile is one k block of the second GEMM's rows: 128 gate rows, and their up rows.
   return experts.up_rows == UpRows::kAfterGate &&
@@ -38,8 +38,8 @@ void GroupedProducts::plan_first(const BlockFp8View& rows, const int32_t* row_to
     ops_.emplace_back(product(rows, gate_up, both));
     return plan_gate(experts_, both, gated_, ops_, groups_);
   }
-  // The mixed-input kernel writes only BF16, so FP8 takes one more pass.
-  const bool quantizes_after = gate_up.is_mixed_input() && gated_.scales.present();
+  // The other kernels write only BF16, so FP8 takes one more pass.
+  const bool quantizes_after = !gate_up.is_block_fp8() && gated_.scales.present();
   const BlockFp8View out =
       quantizes_after
           ? workspace_.take_rows(RAGTILE_FORMAT_BFLOAT16, gated_.data.rows, gated_.data.columns)

@@ -36,6 +36,7 @@ void for_each_operand(const Experts& experts, Visitor visit) {
     visit(projection->weights.data, name, ".data");
     visit(projection->weights.scales, name, ".scales");
     visit(projection->weights.global_scale, name, ".global_scale");
+    visit(projection->weights.zero_points, name, ".zero_points");
     visit(projection->bias, name, "_bias");
   }
 }

@@ -13,7 +13,7 @@ int32_t most_streaming_tokens(const Layer& layer, bool on_gpu) {
   if (layer.has_own_routing()) return 0;
   const int64_t weight_count =
       int64_t{3} * layer.experts() * layer.hidden.data.columns * layer.down.weights.columns;
-  const int rows_each = layer.gate_up.is_mixed_input() || weight_count <= 500'000'000 ? 8 : 6;
+  const int rows_each = layer.gate_up.is_block_fp8() && weight_count > 500'000'000 ? 6 : 8;
   return min(rows_each * layer.experts(), StreamingGemm::kMostSlots) / top_k;
 }
 

@@ -22,8 +22,8 @@ struct GatedOutput {
 };
 
 // An expert's first GEMM, with the gating in its epilogue. `gemm.b` is [G, 2 I, K], and `gemm.out`
-// is [1, M, I]. For mixed input it is BF16. Otherwise it is block FP8, the gate rows must come
-// first, and I must be a multiple of 128. K is never 0.
+// is [1, M, I]. It is BF16, unless the weights are block FP8. Then so is it, the gate rows must
+// come first, and I must be a multiple of 128. K is never 0.
 struct GatedGemm {
   static constexpr bool kGpuOnly = true;  // the CPU gains nothing by fusing
 

@@ -14,7 +14,9 @@ from ragtile._tensor.formats import FORMATS, GEMM_PAIRS
 from reference import raw
 from torch.utils import _pytree as pytree
 
-each_pair = pytest.mark.parametrize(("rows_as", "format"), GEMM_PAIRS)
+each_pair = pytest.mark.parametrize(
+    ("rows_as", "format"), [p for p in GEMM_PAIRS if p[1] in FORMATS]
+)
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 import ragtile
-from ragtile._tensor.formats import ENCODED_FORMATS
+from ragtile._tensor.formats import FORMATS
 
 COMFY_FORMATS = ("mxfp8", "nvfp4")
 
 # Other ways to call `quantize`, with their formats. In each, NVFP4 finds its own global scale.
 _VARIANTS = {
     "default": ["nvfp4"],
-    "transposed": list(ENCODED_FORMATS),
+    "transposed": list(FORMATS),
     "search": ["mxfp4", "nvfp4"],
     "weighted-search": ["mxfp4", "nvfp4"],
 }
@@ -49,7 +49,7 @@ def conversions(device: torch.device) -> list[Conversion]:
     return [
         Conversion(direction, format, *shape)
         for shape, direction, format in itertools.product(
-            _shapes(device), ("quantize", "dequantize"), ENCODED_FORMATS
+            _shapes(device), ("quantize", "dequantize"), FORMATS
         )
     ]
 

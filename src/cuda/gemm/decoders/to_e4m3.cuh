@@ -6,7 +6,7 @@
 // byte)` that of a byte of a block of 32 elements, in the first or second of a thread's rows.
 #pragma once
 
-#include "cuda/gemm/decoders/decoder.cuh"
+#include "cuda/gemm/decoders/records.cuh"
 #include "cuda/ptx/convert.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/shared.cuh"
@@ -75,7 +75,8 @@ class Decoder<formats::Fp8_1x128, formats::Mxfp4> {
   __device__ Decoder(const Tables& tables, bool high_first)
       : tables_(tables), high_first_(high_first) {}
 
-  static __device__ __forceinline__ Staged stage(uint32_t exponents, int = 0) {
+  static __device__ __forceinline__ Staged stage(const QuantizedView&, uint32_t exponents,
+                                                 int = 0) {
     const uint32_t first = ptx::prmt(exponents, 0, 0x4140);
     const uint32_t second = ptx::prmt(exponents, 0, 0x4342);
     const uint32_t greater = __vmaxu2(first, second);
@@ -98,12 +99,14 @@ class Decoder<formats::Fp8_1x128, formats::Mxfp4> {
   static __device__ __forceinline__ void revise(Staged& staged, const QuantizedView& weights,
                                                 uint32_t matrix, uint32_t row, int k_block) {
     const uint32_t exponents = Records<Format>::gather<Folded::kBlocks>(
+        weights,
         [&](int byte) {
           return Records<Format>::at(weights, matrix, row, k_block * Folded::kBlocks + byte);
         },
         static_cast<int>(Records<Format>::row_bytes(weights)) - k_block * Folded::kBlocks);
     if (doubts(staged, exponents) != 0)
-      staged = stage(Folded::without_zero_blocks(exponents, weights, matrix, row, k_block));
+      staged =
+          stage(weights, Folded::without_zero_blocks(exponents, weights, matrix, row, k_block));
   }
 
   __device__ __forceinline__ void decode(auto, auto codes_at, const Staged (&scales)[2],

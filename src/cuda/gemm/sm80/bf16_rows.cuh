@@ -13,10 +13,10 @@ class Bf16Rows {
   using Number = formats::BFloat16;
   using Decoder = gpu::Decoder<Number, Format>;
 
-  static constexpr int kStageK = max(Geometry::kWeightRowBytes * Format::Element::kPerByte, 64);
+  static constexpr int kStageK = max(formats::elements_in<Format>(Geometry::kWeightRowBytes), 64);
 
   struct Stage {
-    SharedMatrix<Geometry::kSubtileColumns, kStageK / Format::Element::kPerByte> b;
+    SharedMatrix<Geometry::kSubtileColumns, formats::bytes_of<Format>(kStageK)> b;
     SharedMatrix<Geometry::kRows, kStageK * sizeof(Number)> a;
     StagedScales<Decoder, kStageK> b_scales[Geometry::kSubtileColumns];
   };
@@ -27,10 +27,15 @@ class Bf16Rows {
   static __device__ __forceinline__ void multiply(const Decoder& decoder,
                                                   Accumulators<Geometry>& accumulators,
                                                   Stage& stage) {
-    const auto decode = [&](int own, int mma) {
-      return decoder.decode(
-          *stage.b.template at<uint4>(own_place<Geometry>(), 0, mma / Decoder::kMmas, own * 8), mma,
-          stage.b_scales[own_place<Geometry>(own)]);
+    const auto decode = [&](int product, int mma) {
+      const auto codes_at = [&](int half, int piece) {
+        return *stage.b.template at<uint4>(own_place<Geometry>(), 0, piece,
+                                           (2 * product + half) * 8);
+      };
+      const auto scales_of = [&](int half) -> auto& {
+        return stage.b_scales[own_place<Geometry>(2 * product + half)];
+      };
+      return decoder.fragment(mma, matrices_of<Geometry>(stage.b, product), codes_at, scales_of);
     };
     // One ldmatrix serves two MMAs. They lie along K, unless registers are too scarce to hold the
     // weights of both.
@@ -45,11 +50,7 @@ class Bf16Rows {
 #pragma unroll
       for (int product = 0; product < kWarpProducts<Geometry>; ++product) {
 #pragma unroll
-        for (int i = 0; i < kAlongK; ++i) {
-          const uint2 upper = decode(2 * product, mma + i);
-          const uint2 lower = decode(2 * product + 1, mma + i);
-          weights[product][i] = {upper.x, lower.x, upper.y, lower.y};
-        }
+        for (int i = 0; i < kAlongK; ++i) weights[product][i] = decode(product, mma + i);
       }
 #pragma unroll
       for (int row = 0; row < kWidth; row += kAlongRows * ptx::kMmaN) {

@@ -59,17 +59,13 @@ class Fp8Rows {
       for (int half = 0; half < 2; ++half)
         scales[product][half] =
             stage.b_scales[own_place<Geometry>(2 * (first + product) + half)].each[0];
-      const auto matrices_at = [&](int mma) {
-        const uint32_t place =
-            threadIdx.x / kWarpThreads * Geometry::kWarpColumns + ptx::lane() % 16;
-        return stage.b.address(place, ptx::lane() / 16, 2 * mma, (first + product) * ptx::kMmaM);
-      };
       const auto codes_at = [&](int half, int block, uint32_t byte) {
         return stage.b.template at<char>(own_place<Geometry>(), 0, block,
                                          (2 * (first + product) + half) * 8) +
                byte;
       };
-      decoder.decode(matrices_at, codes_at, scales[product], codes[product]);
+      decoder.decode(matrices_of<Geometry>(stage.b, first + product), codes_at, scales[product],
+                     codes[product]);
     }
     ptx::Fragment<kWidth> partials[kProducts] = {};
 #pragma unroll

@@ -55,11 +55,11 @@ class Producer {
   using Geometry = typename Pair::Geometry;
   using Stage = typename Pair::Stage;
   using Number = typename Pair::Number;
+  using Format = typename Pair::Decoder::Format;
   using WeightCopy = typename decltype(Stage::b)::template Copy<Geometry>;
   using RowCopy = typename decltype(Stage::a)::template Copy<Geometry>;
 
   static constexpr int kStages = Pipeline<Pair>::kStages;
-  static constexpr int kPerByte = Pair::Decoder::Format::Element::kPerByte;
 
  public:
   __device__ Producer(const Operands& operands, const Work& work, Pipeline<Pair>& pipeline)
@@ -122,10 +122,10 @@ class Producer {
     const int64_t pair_stride =
         operands_.interleaving.stored_row(2) * operands_.weights.data.row_stride;
     WeightCopy::template start<kWhole>(
-        stage.b, (k_left + kPerByte - 1) / kPerByte,
+        stage.b, formats::bytes_of<Format>(k_left),
         [&](int down) { return static_cast<int32_t>(column_at<Geometry>(down)) < columns_left_; },
         [&](int down) { return weights_ + column_at<Geometry>(down) / 2 * pair_stride; });
-    weights_ += Pair::kStageK / kPerByte;
+    weights_ += formats::bytes_of<Format>(Pair::kStageK);
 
     const int32_t rows_left = work_.rows.count - static_cast<int32_t>(RowCopy::first_row());
     uint32_t numbers[RowCopy::kCount];  // read together, so that their latencies overlap

@@ -2,7 +2,7 @@
 // and `finish` one stage's time later.
 #pragma once
 
-#include "cuda/gemm/decoders/decoder.cuh"
+#include "cuda/gemm/decoders/records.cuh"
 #include "cuda/gemm/sm80/stage.cuh"
 
 namespace ragtile::gpu::sm80 {
@@ -35,11 +35,11 @@ class FloatScaleLoader {
 
 // Records may have any alignment, so they pass through registers. A thread loads some pieces of one
 // weight row.
-template <class Geometry, WeightDecoder Decoder, int kStageK>
+template <class Geometry, WeightDecoder Decoder, int kStageK, Part kPart>
 class RecordLoader {
-  using Records = gpu::Records<typename Decoder::Format>;
+  using Records = gpu::Records<typename Decoder::Format, kPart>;
 
-  static constexpr int kPieceK = 64;
+  static constexpr int kPieceK = Records::kPieceK;
   static constexpr int kPieceBytes = Records::bytes_for(kPieceK);
   static constexpr int kOwnK =
       max(kStageK * Geometry::kSubtileColumns / kRoleThreads<Geometry>, Decoder::kStagedK);
@@ -51,13 +51,15 @@ class RecordLoader {
   // prefetched.
   __device__ __forceinline__ void begin_subtile(const StageCoordinate& at) {
     const QuantizedView& weights = at.operands.weights;
+    if (Records::are_absent(weights)) return;
     const auto row_for = [&](uint32_t column) {
       return Records::at(weights, at.work.matrix,
                          weight_row<Geometry>(at.operands, column, place()), 0);
     };
     row_ = row_for(at.column);
     column_ = at.column;
-    const bool aligned = step(weights) == 1 && reinterpret_cast<uintptr_t>(row_) % kPieceBytes == 0;
+    const bool aligned =
+        Records::step(weights) == 1 && reinterpret_cast<uintptr_t>(row_) % kPieceBytes == 0;
     aligned_bytes_ = aligned ? Records::row_bytes(weights) : 0;
     const uint32_t next = at.column + Geometry::kSubtileColumns;
     if (next < at.work.end_column) ptx::prefetch_to_l2(row_for(next));
@@ -67,10 +69,17 @@ class RecordLoader {
   __device__ __forceinline__ void start(const StageCoordinate& at, auto&) {
     if (!takes_part()) return;
     const QuantizedView& weights = at.operands.weights;
+    if (Records::are_absent(weights)) {
+#pragma unroll
+      for (auto& piece : pieces_) piece[0] = Records::kDefaultWord;
+      return;
+    }
     index_ = at.index;
     const uint32_t first = (at.index * kRowThreads + own_part()) * kPieces * kPieceBytes;
     const auto offset = [&](uint32_t byte) {
-      return weights.swizzled ? static_cast<uint32_t>(formats::Swizzle::offset(0, byte, 0)) : byte;
+      return Records::are_swizzled(weights)
+                 ? static_cast<uint32_t>(formats::Swizzle::offset(0, byte, 0))
+                 : byte;
     };
     if (first + kPieces * kPieceBytes <= aligned_bytes_) {
 #pragma unroll
@@ -82,7 +91,7 @@ class RecordLoader {
     for (int i = 0; i < kPieces; ++i) {
       const uint32_t own = first + i * kPieceBytes;
       pieces_[i][0] = Records::template gather<kPieceBytes>(
-          [&](int byte) { return row_ + offset(own + byte) * step(weights); },
+          weights, [&](int byte) { return row_ + offset(own + byte) * Records::step(weights); },
           static_cast<int>(Records::row_bytes(weights) - own));
     }
   }
@@ -93,8 +102,8 @@ class RecordLoader {
     constexpr int kJoined = max(Decoder::kStagedK / kPieceK, 1);  // the pieces of one staged scale
     constexpr int kEach = kJoined * kPieceK / Decoder::kStagedK;
     static_assert(kJoined == 1 || (kJoined == 2 && kPieceBytes == 2));
-    auto* const own = &scales[place()].each[own_part() * kOwnK / Decoder::kStagedK];
-    Stager<Decoder> stage;
+    Stager<Decoder, kPart> stage(operands.weights);
+    auto* const own = &stage.part_of(scales[place()]).each[own_part() * kOwnK / Decoder::kStagedK];
 #pragma unroll
     for (int i = 0; i < kPieces; i += kJoined) {
       const uint32_t word = kJoined == 1
@@ -103,7 +112,7 @@ class RecordLoader {
 #pragma unroll
       for (int j = 0; j < kEach; ++j) own[i / kJoined * kEach + j] = stage(&word, j);
     }
-    stage.revise(operands.weights, 1, [&](int, auto revise) {
+    stage.revise(1, [&](int, auto revise) {
       revise(*own, work.matrix, weight_row<Geometry>(operands, column_, place()), index_);
     });
   }
@@ -115,9 +124,6 @@ class RecordLoader {
     return kRowThreads * Geometry::kSubtileColumns >= kRoleThreads<Geometry> ||
            place() < Geometry::kSubtileColumns;
   }
-  static __device__ int64_t step(const QuantizedView& weights) {
-    return weights.swizzled ? 1 : weights.scales.column_stride;
-  }
 
   const uint8_t* row_ = nullptr;
   uint32_t aligned_bytes_ = 0;
@@ -126,8 +132,36 @@ class RecordLoader {
   int32_t index_ = 0;
 };
 
+// Runs any number of those loaders.
+template <class... Loaders>
+struct Each : Loaders... {
+  __device__ __forceinline__ void begin_subtile([[maybe_unused]] const StageCoordinate& at) {
+    (Loaders::begin_subtile(at), ...);
+  }
+  __device__ __forceinline__ void start([[maybe_unused]] const StageCoordinate& at, auto& scales) {
+    (Loaders::start(at, scales), ...);
+  }
+  __device__ __forceinline__ void finish([[maybe_unused]] const Operands& operands,
+                                         [[maybe_unused]] const Work& work, auto& scales) const {
+    (Loaders::finish(operands, work, scales), ...);
+  }
+};
+
 template <class Geometry, WeightDecoder Decoder, int kStageK>
-using WeightScaleLoader = std::conditional_t<CopiesScales<Decoder>, FloatScaleLoader<Geometry>,
-                                             RecordLoader<Geometry, Decoder, kStageK>>;
+__device__ auto loaders_for() {
+  if constexpr (HasNoScales<Decoder>) {
+    return Each<>{};
+  } else if constexpr (CopiesScales<Decoder>) {
+    return FloatScaleLoader<Geometry>{};
+  } else if constexpr (StagesZeroPoints<Decoder>) {
+    return Each<RecordLoader<Geometry, Decoder, kStageK, Part::kScales>,
+                RecordLoader<Geometry, Decoder, kStageK, Part::kZeroPoints>>{};
+  } else {
+    return RecordLoader<Geometry, Decoder, kStageK, Part::kScales>{};
+  }
+}
+
+template <class Geometry, WeightDecoder Decoder, int kStageK>
+using WeightScaleLoader = decltype(loaders_for<Geometry, Decoder, kStageK>());
 
 }  // namespace ragtile::gpu::sm80

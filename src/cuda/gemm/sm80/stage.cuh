@@ -157,4 +157,13 @@ class alignas(128) SharedMatrix {
   uint4 pieces_[kPieces / kLinePieces][kRows][kLinePieces];
 };
 
+// Gives the address that this lane passes to ldmatrix, for each MMA of one of its warp's products.
+template <class Geometry>
+__device__ __forceinline__ auto matrices_of(const auto& weights, int product) {
+  return [&weights, product](int mma) {
+    const uint32_t place = threadIdx.x / kWarpThreads * Geometry::kWarpColumns + ptx::lane() % 16;
+    return weights.address(place, ptx::lane() / 16, 2 * mma, product * ptx::kMmaM);
+  };
+}
+
 }  // namespace ragtile::gpu::sm80

@@ -14,9 +14,9 @@ void run(const DeviceScope& scope, const MGroupedGemm& problem, int sms) {
     const StreamingGemm dense = StreamingGemm::dense(problem);
     if (streaming::pays_for(dense, sms)) return run(scope, dense, sms);
   }
-  if (is_mixed_input(problem.weights))
+  if (!is_block_fp8(problem.weights))
     return launch_for_pair<Kernels>(problem.formats(), scope, problem, sms);
-  choose_fp8_geometry(problem.groups, problem.out.columns, sms, [&]<class Geometry>(Geometry) {
+  choose_geometry(problem.groups, problem.out.columns, sms, [&]<class Geometry>(Geometry) {
     BlockFp8Kernel<Geometry, MGrouped>::launch(scope, problem, sms);
   });
 }
@@ -37,7 +37,7 @@ void run(const DeviceScope& scope, const GatheringGemm& problem, int sms) {
 
 void run(const DeviceScope& scope, const GatedGemm& problem, int sms) {
   const MGroupedGemm& gemm = problem.gemm;
-  if (is_mixed_input(gemm.weights))
+  if (!is_block_fp8(gemm.weights))
     return launch_for_pair<Kernels>(gemm.formats(), scope, problem, sms);
   choose_wide_or_paired(gemm.groups, gemm.b.rows, sms, [&]<class Geometry>(Geometry) {
     BlockFp8LayerKernels<Geometry>::launch(scope, problem, sms);

@@ -4,6 +4,8 @@
 #include "cuda/gemm/sm90/block_fp8/gated_epilogue.cuh"
 #include "cuda/gemm/sm90/block_fp8/roles.cuh"
 #include "cuda/gemm/sm90/mixed_input/roles.cuh"
+#include "cuda/gemm/sm90/plain/gated_epilogue.cuh"
+#include "cuda/gemm/sm90/plain/roles.cuh"
 #include "cuda/gemm/sm90/streaming/bf16_rows.cuh"
 #include "cuda/gemm/sm90/streaming/fp8_rows.cuh"
 #include "cuda/gemm/sm90/streaming/kernel.cuh"
@@ -40,25 +42,43 @@ void BlockFp8LayerKernels<Geometry>::launch(const DeviceScope& scope, const Gate
 
 template <class Rows, class Format>
 void Kernels<Rows, Format>::launch(const DeviceScope& scope, const MGroupedGemm& problem, int sms) {
-  using Geometry = MixedInputGeometry<Rows, Format>;
-  const MixedInputParameters parameters{
-      describe_loads(scope, problem, Geometry::kSubtileColumns, Geometry::kWeightRowBytes),
-      problem.weights};
   visit_float(problem.out.dtype, [&]<class Out>(Out) {
-    using Epilogue = PlainTransposedEpilogue<Out, MixedInputParameters>;
-    launch_roles<MixedInputRoles<Rows, Format, MixedInput, Epilogue>>(scope, parameters, sms);
+    if constexpr (formats::IsPlain<Format>) {
+      choose_geometry(problem.groups, problem.out.columns, sms, [&]<class Base>(Base) {
+        using Geometry = PlainGeometry<Base>;
+        using Product = MGroupedIn<Geometry>;
+        launch_roles<PlainRoles<Geometry, Product, PlainEpilogue<Out, Geometry, Product>>>(
+            scope, describe_loads_and_stores(scope, problem, Geometry::kSubtileColumns), sms);
+      });
+    } else {
+      using Geometry = MixedInputGeometry<Rows, Format>;
+      using Epilogue = PlainTransposedEpilogue<Out, MixedInputParameters>;
+      const MixedInputParameters parameters{
+          describe_loads(scope, problem, Geometry::kSubtileColumns, Geometry::kWeightRowBytes),
+          problem.weights};
+      launch_roles<MixedInputRoles<Rows, Format, MGroupedIn, Epilogue>>(scope, parameters, sms);
+    }
   });
 }
 
 template <class Rows, class Format>
 void Kernels<Rows, Format>::launch(const DeviceScope& scope, const GatedGemm& problem, int sms) {
-  using Roles = MixedInputRoles<Rows, Format, GatedMixedInput,
-                                GatedTransposedEpilogue<GatedMixedInputParameters>>;
-  const GatedMixedInputParameters parameters{
-      {describe_loads<typename Roles::Geometry, typename Roles::Product>(scope, problem),
-       problem.gemm.weights},
-      problem.output.gating};
-  launch_roles<Roles>(scope, parameters, sms);
+  if constexpr (formats::IsPlain<Format>) {
+    choose_wide_or_paired(problem.gemm.groups, problem.gemm.b.rows, sms, [&]<class Base>(Base) {
+      using Geometry = PlainGeometry<Base>;
+      using Product = InterleavedGated<Geometry>;
+      launch_roles<PlainRoles<Geometry, Product, InterleavedGatedEpilogue<Geometry>>>(
+          scope, {describe_loads<Geometry, Product>(scope, problem), problem.output}, sms);
+    });
+  } else {
+    using Roles = MixedInputRoles<Rows, Format, InterleavedGated,
+                                  GatedTransposedEpilogue<GatedMixedInputParameters>>;
+    const GatedMixedInputParameters parameters{
+        {describe_loads<typename Roles::Geometry, typename Roles::Product>(scope, problem),
+         problem.gemm.weights},
+        problem.output.gating};
+    launch_roles<Roles>(scope, parameters, sms);
+  }
 }
 
 template <class Rows, class Format>
@@ -76,7 +96,7 @@ void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm
       };
       if (problem.weights.format == formats::Fp8_128x128::kId) {
         launch_for.template operator()<E4M3Weights<formats::Fp8_128x128>>();
-      } else if (is_mixed_input(problem.weights)) {
+      } else if (!is_block_fp8(problem.weights)) {
         launch_for.template operator()<E4M3Weights<Format>>();
       } else {
         launch_for.template operator()<PerChannelWeights>();

@@ -28,11 +28,12 @@ template <int kColumns>
 class ColumnValues {
  public:
   template <class Number>
-  __device__ __forceinline__ void load(const View& view, int group, int first_column) {
+  __device__ __forceinline__ void load(const View& view, int group, int first_column,
+                                       Interleaving order = {}) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const int column = min(first_column + i * kWarpThreads + lane_, view.columns - 1);
-      loaded_[i] = view.at<Number>(0, group, column)->value();
+      loaded_[i] = view.at<Number>(0, group, order.stored_row(column))->value();
     }
   }
 
@@ -60,10 +61,10 @@ class ColumnValues {
 
 template <int kColumns>
 __device__ __forceinline__ void add_bias(ptx::Fragment<kColumns>& accumulator, const View& bias,
-                                         int group, int first_column) {
+                                         int group, int first_column, Interleaving order = {}) {
   ColumnValues<kColumns> values;
   visit_float(bias.dtype, [&]<class Number>(Number) {
-    values.template load<Number>(bias, group, first_column);
+    values.template load<Number>(bias, group, first_column, order);
   });
   values.apply_to(accumulator, [](float& sum, float value) { sum += value; });
 }
@@ -82,6 +83,27 @@ __device__ __forceinline__ void apply_channel_scales(
   for (int i = 0; i < kSubtiles; ++i)
     values[i].apply_to(accumulator[i],
                        [](float& sum, float scale) { sum = __fmul_rn(sum, scale); });
+}
+
+// Writes a thread's part of one box.
+template <class Out, int kBoxValues>
+__device__ __forceinline__ void stage_box(const float* values, uint8_t* box) {
+  const int lane = ptx::laneid();
+  if constexpr (sizeof(Out) == 2) {
+#pragma unroll
+    for (int i = 0; i < kBoxValues; i += 8) {
+      const auto pair = [&](int j) {
+        return ptx::pack_halves<Out>(values[i + j], values[i + j + 1]);
+      };
+      ptx::stmatrix_x4(ptx::shared_address(box) + ptx::swizzled(lane % 16, i / 4 + lane / 16),
+                       {pair(0), pair(2), pair(4), pair(6)});
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kBoxValues; i += 2) {
+      *reinterpret_cast<float2*>(box + ptx::offset_of_floats(lane, i)) = {values[i], values[i + 1]};
+    }
+  }
 }
 
 template <class Out, class Geometry, class Product>
@@ -117,32 +139,12 @@ class PlainEpilogue : public TileStore<Out, Geometry, Product> {
       this->wait_for_staging();
 #pragma unroll
       for (int box = 0; box < Base::kStagingBoxes; ++box) {
-        stage(&accumulator.values[(pass * Base::kStagingBoxes + box) * kBoxValues],
-              this->staging_.boxes[box].bytes);
+        stage_box<Out, kBoxValues>(
+            &accumulator.values[(pass * Base::kStagingBoxes + box) * kBoxValues],
+            this->staging_.boxes[box].bytes);
       }
       this->send(to);
       to.column += Base::kPassColumns;
-    }
-  }
-
- private:
-  static __device__ __forceinline__ void stage(const float* values, uint8_t* box) {
-    const int lane = ptx::laneid();
-    if constexpr (sizeof(Out) == 2) {
-#pragma unroll
-      for (int i = 0; i < kBoxValues; i += 8) {
-        const auto pair = [&](int j) {
-          return ptx::pack_halves<Out>(values[i + j], values[i + j + 1]);
-        };
-        ptx::stmatrix_x4(ptx::shared_address(box) + ptx::swizzled(lane % 16, i / 4 + lane / 16),
-                         {pair(0), pair(2), pair(4), pair(6)});
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kBoxValues; i += 2) {
-        *reinterpret_cast<float2*>(box + ptx::offset_of_floats(lane, i)) = {values[i],
-                                                                            values[i + 1]};
-      }
     }
   }
 };

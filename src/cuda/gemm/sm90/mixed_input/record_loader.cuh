@@ -1,6 +1,7 @@
 // Brings the weights' scale records, and stages them.
 #pragma once
 
+#include "cuda/gemm/decoders/records.cuh"
 #include "cuda/gemm/sm90/mixed_input/storage.cuh"
 
 namespace ragtile::gpu::sm90 {
@@ -8,10 +9,10 @@ namespace ragtile::gpu::sm90 {
 // One warp serves one n subtile. A lane takes whole rows. It loads for several k blocks at once,
 // since a load takes about as long as a k block. It loads only half of its rows at a time, since
 // more lines than the L1 can have in flight would hold up the consumers' reads of shared memory.
-template <class Operands, class Product>
+template <class Operands, class Product, Part kPart = Part::kScales>
 class RecordLoader {
   using Decoder = typename Operands::Decoder;
-  using Records = gpu::Records<typename Decoder::Format>;
+  using Records = gpu::Records<typename Decoder::Format, kPart>;
   using Geometry = typename Operands::Geometry;
   static constexpr int kRowsEach = 2;
   static constexpr int kBlockBytes = Records::bytes_for(Geometry::kBlockK);
@@ -37,33 +38,39 @@ class RecordLoader {
 
   // Returns a function that loads a tile's rounds in turn. It takes a round's first k block, and
   // `scales_at`, which gives the scales of that k block and the next ones.
-  __device__ __forceinline__ auto rounds_of(const Tile& tile) const {
+  __device__ __forceinline__ auto rounds_of(const Tile& tile, int first_round = 0) const {
     const int first_row = tile.column + n_subtile_ * Geometry::kSubtileColumns + ptx::laneid();
     const int rows = n_subtile_ < tile.n_subtiles ? weights_.data.rows - first_row : 0;
-    const uint8_t* first = record_at(tile.group, first_row, 0);
+    const uint8_t* first = record_at(tile.group, first_row, first_round * kBlockBytes);
     return [=, this, &tile](int round, auto scales_at) mutable {
-      Stager<Decoder> stage;
+      Stager<Decoder, kPart> stage(weights_);
 #pragma unroll 1
       for (int row = 0; row < Geometry::kSubtileColumns; row += kRowsEach * kWarpThreads) {
         Words words = {};
         const auto start_of = [&](int i) {
           return below(first, first_row, row + i * kWarpThreads);
         };
-        load(start_of, rows - row, row_bytes_ - round * kBlockBytes, words);
+        if (Records::are_absent(weights_)) {
+#pragma unroll
+          for (int i = 0; i < kRowsEach * kWords; ++i)
+            words[i / kWords][i % kWords] = Records::kDefaultWord;
+        } else {
+          load(start_of, rows - row, row_bytes_ - round * kBlockBytes, words);
+        }
 #pragma unroll
         for (int k_block = 0; k_block < kBlocksPerRound; ++k_block) {
           auto* const out = own_scales(scales_at(k_block)) + row;
 #pragma unroll
           for (int i = 0; i < kRowsEach; ++i) {
-            typename Operands::WeightScales scales;
+            StagedRecords<Decoder, Geometry::kBlockK> scales;
 #pragma unroll
             for (int j = 0; j < scales.kCount; ++j)
               scales.each[j] = stage(words[i], k_block * scales.kCount + j);
-            out[i * kWarpThreads] = scales;
+            stage.part_of(out[i * kWarpThreads]) = scales;
           }
         }
       }
-      stage.revise(weights_, Geometry::kSubtileColumns / kWarpThreads * kBlocksPerRound,
+      stage.revise(Geometry::kSubtileColumns / kWarpThreads * kBlocksPerRound,
                    [&](uint32_t i, auto revise) {
                      const int row = i / kBlocksPerRound * kWarpThreads;
                      if (row >= rows) return;
@@ -88,7 +95,7 @@ class RecordLoader {
   // The record that is a multiple of 32 rows below one in row `row`. Interleaved rows are not
   // evenly spaced in the swizzled layout.
   [[nodiscard]] __device__ const uint8_t* below(const uint8_t* record, int row, int rows) const {
-    if (!Product::kInterleavesB || !weights_.swizzled)
+    if (!Product::kInterleavesB || !Records::are_swizzled(weights_))
       return record + rows / kWarpThreads * row_step_;
     return record + (record_at(0, row + rows, 0) - record_at(0, row, 0));
   }
@@ -99,6 +106,7 @@ class RecordLoader {
 
   // Asks the L2 for a round's scales. Lanes differ in their word, to cover a swizzle's lines too.
   __device__ __forceinline__ void prefetch(const Tile& tile, int round) const {
+    if (Records::are_absent(weights_)) return;
     const int lane = ptx::laneid();
     const int row = tile.column + n_subtile_ * Geometry::kSubtileColumns + lane;
     const int byte = round * kBlockBytes + lane % kWords * Records::kWord;
@@ -130,10 +138,13 @@ class RecordLoader {
         for (int byte = 0; byte < Records::kWord; byte += kBytes) {
           if (i * Records::kWord + byte >= inside) continue;
           uint32_t piece[kStride];
-          ptx::ld_global_l2_128b<kBytes>(
-              word + (kBytes > Records::kSize ? byte
-                                              : byte / Records::kSize * step_to(0, Records::kSize)),
-              piece);
+          const uint8_t* const source =
+              word + (kBytes > Records::kSize ? byte : byte * Records::step(weights_));
+          if constexpr (kBytes == Records::kSize && Records::kMayBeWide) {
+            piece[0] = Records::load(weights_, source);
+          } else {
+            ptx::ld_global_l2_128b<kBytes>(source, piece);
+          }
 #pragma unroll
           for (int j = 0; j < kStride; ++j) words[row][i + j] |= piece[j] << 8 * byte;
         }
@@ -148,6 +159,33 @@ class RecordLoader {
   int piece_bytes_;
   int64_t row_step_ = step_to(kWarpThreads, 0);
   int64_t word_step_ = step_to(0, Records::kWord);
+};
+
+// Registers are too scarce to keep a loader for each part, so each round makes them anew.
+template <class Operands, class Product>
+class ScaleAndZeroPointLoader {
+  template <Part kPart>
+  using Loader = RecordLoader<Operands, Product, kPart>;
+
+ public:
+  __device__ ScaleAndZeroPointLoader(const MixedInputParameters& parameters, int n_subtile)
+      : parameters_(parameters), n_subtile_(n_subtile) {}
+
+  __device__ __forceinline__ void prefetch_start(const Tile& tile) const {
+    Loader<Part::kScales>(parameters_, n_subtile_).prefetch_start(tile);
+    Loader<Part::kZeroPoints>(parameters_, n_subtile_).prefetch_start(tile);
+  }
+
+  __device__ __forceinline__ auto rounds_of(const Tile& tile) const {
+    return [this, &tile](int round, auto scales_at) {
+      Loader<Part::kScales>(parameters_, n_subtile_).rounds_of(tile, round)(round, scales_at);
+      Loader<Part::kZeroPoints>(parameters_, n_subtile_).rounds_of(tile, round)(round, scales_at);
+    };
+  }
+
+ private:
+  const MixedInputParameters& parameters_;
+  int n_subtile_;
 };
 
 }  // namespace ragtile::gpu::sm90

@@ -54,7 +54,10 @@ class FloatScaleLoader {
 template <class Operands, class Product>
 using WeightScaleLoader =
     std::conditional_t<CopiesScales<typename Operands::Decoder>,
-                       FloatScaleLoader<Operands, Product>, RecordLoader<Operands, Product>>;
+                       FloatScaleLoader<Operands, Product>,
+                       std::conditional_t<StagesZeroPoints<typename Operands::Decoder>,
+                                          ScaleAndZeroPointLoader<Operands, Product>,
+                                          RecordLoader<Operands, Product>>>;
 
 // The scales of a lane's two FP8 rows in one tile.
 template <class Operands, class Product>

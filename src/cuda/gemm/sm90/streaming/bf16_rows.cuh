@@ -16,14 +16,17 @@ struct Bf16RowOperands {
   static constexpr bool kReadsStageByLoads = true;
   static constexpr bool kHasGlobalScale = Format::kHasGlobalScale;
   static constexpr float kNoBias = 0;
-  static constexpr int kStageK = kSharedRowBytes * Format::Element::kPerByte;
+  // One box of plain weights would be too little work for a stage.
+  static constexpr int kWeightBoxes = HasNoScales<Decoder> ? 2 : 1;
+  static constexpr int kStageK = formats::elements_in<Format>(kWeightBoxes * kSharedRowBytes);
 
-  using Stage = StageBoxes<Geometry, 1, kStageK * sizeof(Number) / kSharedRowBytes>;
-  using WeightScaleLoader = RecordLoader<Decoder, kStageK>;
+  using Stage = StageBoxes<Geometry, kWeightBoxes, kStageK * sizeof(Number) / kSharedRowBytes>;
+  using RowScales = StagedScales<Decoder, kStageK>;
+  using WeightScaleLoader = ScaleLoader<Decoder, kStageK>;
   using Tables = typename Decoder::Tables;
 
   struct Scales {
-    typename WeightScaleLoader::Scales b;
+    RowScales b[kTileColumns];
   };
 
   static __device__ __forceinline__ void load_rows(const StreamingGemm& problem,
@@ -41,7 +44,7 @@ struct Bf16RowOperands {
     static constexpr int kMmaK = Decoder::kMmaK;
     static constexpr int kMmaRows = 8;
     static constexpr int kBoxMmas = kSharedRowBytes / sizeof(Number) / kMmaK;
-    using OwnScales = typename WeightScaleLoader::Row[2];
+    using OwnScales = RowScales[2];
 
    public:
     __device__ Consumer(const StreamingGemm& problem, const Tables& tables)
@@ -76,15 +79,17 @@ struct Bf16RowOperands {
    private:
     [[nodiscard]] __device__ __forceinline__ uint4 decode(const Stage& stage,
                                                           const OwnScales& scales, int mma) const {
-      const uint8_t* const first =
-          stage.b[0].bytes + ptx::swizzled(own_column(), mma / Decoder::kMmas);
-      const auto in_row = [&](int half) {
-        const uint4 codes = *reinterpret_cast<const uint4*>(first + half * sizeof(Box<8>));
-        return decoder_.decode(codes, mma, scales[half]);
+      const auto matrices_at = [&](int mma) {
+        const uint32_t row = threadIdx.x / kWarpThreads * ptx::kMmaM + ptx::lane() % ptx::kMmaM;
+        return ptx::shared_address(&stage.b[mma / kBoxMmas]) +
+               ptx::swizzled(row, mma % kBoxMmas * 2 + ptx::lane() / ptx::kMmaM);
       };
-      const uint2 upper = in_row(0);
-      const uint2 lower = in_row(1);
-      return {upper.x, lower.x, upper.y, lower.y};
+      const auto codes_at = [&](int half, int piece) {
+        return *reinterpret_cast<const uint4*>(
+            stage.b[0].bytes + ptx::swizzled(own_column(), piece) + half * sizeof(Box<8>));
+      };
+      return decoder_.fragment(mma, matrices_at, codes_at,
+                               [&](int half) -> auto& { return scales[half]; });
     }
 
     Decoder decoder_;

@@ -1,18 +1,18 @@
 // Brings the weights' scale records to the streaming kernel, and stages them.
 #pragma once
 
-#include "cuda/gemm/decoders/decoder.cuh"
+#include "cuda/gemm/decoders/records.cuh"
 #include "cuda/gemm/sm90/streaming/operands.cuh"
 
 namespace ragtile::gpu::sm90::streaming {
 
 // The host makes it, and a whole warp uses it.
-template <WeightDecoder Decoder, int kStageK>
+template <WeightDecoder Decoder, int kStageK, Part kPart = Part::kScales>
 class RecordLoader {
-  using Records = gpu::Records<typename Decoder::Format>;
+  using Records = gpu::Records<typename Decoder::Format, kPart>;
 
   // A few lanes share a row's records, so that one load touches few cache lines.
-  static constexpr int kPieceK = 64;
+  static constexpr int kPieceK = Records::kPieceK;
   static constexpr int kPieceBytes = Records::bytes_for(kPieceK);
   static constexpr int kRowLanes = kStageK / kPieceK;
   static constexpr int kRowsAtOnce = kWarpThreads / kRowLanes;
@@ -30,9 +30,9 @@ class RecordLoader {
 
   explicit RecordLoader(const StreamingGemm& problem) {
     const QuantizedView& weights = problem.weights;
-    const bool even = weights.swizzled
-                          ? problem.interleaving.first_up_row % kRunRows == 0
-                          : weights.scales.row_stride < INT32_MAX / kTileColumns / Records::kSize;
+    const bool even = weights.swizzled ? problem.interleaving.first_up_row % kRunRows == 0
+                                       : Records::view(weights).row_stride <
+                                             INT32_MAX / kTileColumns / Records::kSize;
     has_even_pieces_ = even && Records::longest_load(weights) >= kPieceBytes;
     const auto step = [&](int row) {
       return static_cast<int32_t>(record_at(problem, 0, row, 0) - record_at(problem, 0, 0, 0));
@@ -46,6 +46,11 @@ class RecordLoader {
     const uint32_t byte = (at.index * kRowLanes + own_piece()) * kPieceBytes;
     const auto inside = static_cast<int>(Records::row_bytes(problem.weights) - byte);
     Pending pending = {};
+    if (Records::are_absent(problem.weights)) {
+#pragma unroll
+      for (auto& piece : pending.pieces) piece[0] = Records::kDefaultWord;
+      return pending;
+    }
     if (inside <= 0) return pending;
     if (has_even_pieces_ && at.column + kTileColumns <= problem.weights.data.rows) {
       const uint8_t* const first =
@@ -57,13 +62,13 @@ class RecordLoader {
       }
       return pending;
     }
-    const int64_t step = record_at(problem, 0, 0, Records::kSize) - record_at(problem, 0, 0, 0);
+    const int64_t step = Records::step(problem.weights);
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const uint32_t row = min<uint32_t>(at.column + own_row(i), problem.weights.data.rows - 1);
       const uint8_t* const first = record_at(problem, at.chunk.expert, row, byte);
       pending.pieces[i][0] = Records::template gather<kPieceBytes>(
-          [&](int next) { return first + next / Records::kSize * step; }, inside);
+          problem.weights, [&](int next) { return first + next * step; }, inside);
     }
     return pending;
   }
@@ -76,10 +81,10 @@ class RecordLoader {
     constexpr int kEach = kLanes * kPieceK / Decoder::kStagedK;
     static_assert(kLanes == 1 || (kLanes == 2 && kPieceBytes == 2));
     const uint32_t member = own_piece() % kLanes;
+    Stager<Decoder, kPart> stage(problem.weights);
     const auto own_scales = [&](uint32_t load) {
-      return &scales[own_row(load + member)].each[own_piece() / kLanes * kEach];
+      return &stage.part_of(scales[own_row(load + member)]).each[own_piece() / kLanes * kEach];
     };
-    Stager<Decoder> stage;
 #pragma unroll
     for (int i = 0; i < kLoads; i += kLanes) {
       uint32_t word = pending.pieces[i][0];
@@ -90,7 +95,7 @@ class RecordLoader {
 #pragma unroll
       for (int j = 0; j < kEach; ++j) own_scales(i)[j] = stage(&word, j);
     }
-    stage.revise(problem.weights, kLoads / kLanes, [&](int i, auto revise) {
+    stage.revise(kLoads / kLanes, [&](int i, auto revise) {
       revise(*own_scales(i * kLanes), at.chunk.expert,
              weight_row(problem, at.column + own_row(i * kLanes + member)),
              (at.index * kRowLanes + own_piece()) / kLanes);
@@ -108,10 +113,58 @@ class RecordLoader {
     return Records::at(problem.weights, expert, problem.interleaving.stored_row(row), byte);
   }
 
-  bool
-      has_even_pieces_;  // each lane's records in a row are one aligned piece, a step from the next
+  // Each lane's records in a row are one aligned piece, a step from the next.
+  bool has_even_pieces_;
   int32_t load_step_;
   int32_t run_step_;
+};
+
+// A RecordLoader for each part that the format has.
+template <WeightDecoder Decoder, int kStageK>
+struct ScaleLoader : RecordLoader<Decoder, kStageK> {
+  using RecordLoader<Decoder, kStageK>::RecordLoader;
+};
+
+template <WeightDecoder Decoder, int kStageK>
+  requires StagesZeroPoints<Decoder>
+struct ScaleLoader<Decoder, kStageK> {
+  using First = RecordLoader<Decoder, kStageK>;
+  using Second = RecordLoader<Decoder, kStageK, Part::kZeroPoints>;
+
+  struct Pending {
+    typename First::Pending scales;
+    typename Second::Pending zero_points;
+  };
+
+  explicit ScaleLoader(const StreamingGemm& problem) : scales(problem), zero_points(problem) {}
+
+  __device__ __forceinline__ Pending start(const StreamingGemm& problem, const StageCoordinate& at,
+                                           auto& staged) const {
+    return {scales.start(problem, at, staged), zero_points.start(problem, at, staged)};
+  }
+
+  static __device__ __forceinline__ void finish(const StreamingGemm& problem,
+                                                const StageCoordinate& at, const Pending& pending,
+                                                auto& staged) {
+    First::finish(problem, at, pending.scales, staged);
+    Second::finish(problem, at, pending.zero_points, staged);
+  }
+
+  First scales;
+  Second zero_points;
+};
+
+template <WeightDecoder Decoder, int kStageK>
+  requires HasNoScales<Decoder>
+struct ScaleLoader<Decoder, kStageK> {
+  struct Pending {};
+
+  explicit ScaleLoader(const StreamingGemm&) {}
+
+  static __device__ Pending start(const StreamingGemm&, const StageCoordinate&, auto&) {
+    return {};
+  }
+  static __device__ void finish(const StreamingGemm&, const StageCoordinate&, Pending, auto&) {}
 };
 
 }  // namespace ragtile::gpu::sm90::streaming
