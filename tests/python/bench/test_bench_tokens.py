@@ -18,12 +18,12 @@ def test_tokens_suite_times_each_format(device, tmp_path):
     plot = tmp_path / "plot.svg"
     report = report_of(f"--suite tokens --device {device} --match {match} --plot {plot}")
     formats = [row["problem"]["format"] for row in report["rows"]]
-    mxfp4 = ["mxfp4", "mxfp4-fp8"]
-    assert formats[::2] == formats[1::2] == ["fp8_128x128", *mxfp4, "nvfp4", *mxfp4]
+    mxfp4, others = ["mxfp4", "mxfp4-fp8"], ["nvfp4", "int4_g32", "int4_g128", "bf16"]
+    assert formats[::2] == formats[1::2] == ["fp8_128x128", *mxfp4, *others, *mxfp4]
     for row in report["rows"]:
         assert ("vLLM" in row["microseconds"]) != ("vLLM" in row["unavailable"])
     assert report["summary"]["4-bit, 256+ tokens: x floor, geometric mean"] > 0
-    assert plot.read_text().count('<g id="axes_') == 6
+    assert plot.read_text().count('<g id="axes_') == 9
 
 
 def test_the_floor_counts_only_live_experts():
@@ -57,7 +57,7 @@ def test_the_check_notices_a_missing_part_of_gpt_oss(monkeypatch, dropped):
 
 def test_routings_are_repeatable_and_skewed():
     problems = {problem.name: problem for problem in tokens.tokens_problems(CUDA)}
-    assert len(problems) == 98
+    assert len(problems) == 161
     routings = torch.stack(problems["qwen30b-mxfp4-t64"].routings())
     assert routings.shape == (16, 64, 8)
     assert torch.equal(routings, torch.stack(problems["qwen30b-nvfp4-t64"].routings()))
@@ -86,6 +86,9 @@ def test_dense_suite_gives_each_call_its_peer(device, tmp_path):
         "fp8_128x128-gemm": ["ragtile", "DeepGEMM"],
         "fp8_128x128-linear": ["ragtile", "torch BF16"],
         "nvfp4-linear": ["ragtile", "torch BF16"],
+        "int4_g32-linear": ["ragtile", "torch BF16"],
+        "int4_g128-linear": ["ragtile", "torch BF16"],
+        "bf16-linear": ["ragtile", "torch BF16"],
     }
-    assert plot.read_text().count('<g id="axes_') == 3
-    assert len({problem.name for problem in dense_problems(CUDA)}) == 60
+    assert plot.read_text().count('<g id="axes_') == 6
+    assert len({problem.name for problem in dense_problems(CUDA)}) == 120

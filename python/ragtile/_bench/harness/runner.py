@@ -1,5 +1,6 @@
 """Runs a suite's problems, and keeps what has been measured when one of them fails."""
 
+import dataclasses
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +27,7 @@ def run_suite(
     name: str, suite: Suite[Any], problems: Sequence[Any], conditions: Conditions
 ) -> Report:
     """Prints each row to stderr as it finishes."""
+    conditions = dataclasses.replace(conditions, problems=problems)
     rows: list[Row] = []
     failures: list[str] = []
     summary: dict[str, float] = {}

@@ -29,6 +29,8 @@ class Conditions:
     device: torch.device
     peers: Collection[str]
     sustained: bool
+    # All of the run's, for a suite that prepares them ahead.
+    problems: Sequence[Any] = ()
     _kept: dict[Hashable, Any] = field(default_factory=dict)
 
     @functools.cached_property

@@ -28,6 +28,10 @@ class Timing:
     least: float
     most: float
 
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> "Timing":
+        return cls(statistics.median(seconds) * 1e6, min(seconds) * 1e6, max(seconds) * 1e6)
+
 
 def input_sets(touched_bytes: int, device: torch.device) -> int:
     """How many sets it takes for each to have left the GPU's cache before its next turn."""
@@ -102,10 +106,7 @@ def run_timers(timers: Mapping[str, Timer], sustained: bool = False) -> dict[str
                 time.sleep(REST_SECONDS)
                 samples[name].append(timers[name]())
             order.reverse()
-    return {
-        name: Timing(statistics.median(seconds) * 1e6, min(seconds) * 1e6, max(seconds) * 1e6)
-        for name, seconds in samples.items()
-    }
+    return {name: Timing.of(seconds) for name, seconds in samples.items()}
 
 
 def host_microseconds(call: Callable[[], object]) -> float:

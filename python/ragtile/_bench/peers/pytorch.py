@@ -7,6 +7,7 @@ from ragtile._bench.harness.candidate import Candidate, Unavailable
 from ragtile._bench.problems.dense import DenseOperands
 from ragtile._bench.problems.grouped import Operands
 from ragtile._bench.problems.training import FP8_ERROR, TrainingInputs
+from ragtile._bench.problems.weights import values_of
 
 # These start from the unquantized values, so they differ from the reference by FP8's rounding.
 _OTHER_ROUNDING = 0.1
@@ -78,7 +79,7 @@ def dequantize_then_matmul(operands: Operands) -> Candidate:
 
 
 def linear_bf16(operands: DenseOperands) -> Candidate:
-    weight = ragtile.dequantize(operands.weight)
+    weight = values_of(operands.weight, torch.bfloat16)
     return Candidate(
         lambda: torch.nn.functional.linear(operands.x, weight), tolerance=_OTHER_ROUNDING
     )

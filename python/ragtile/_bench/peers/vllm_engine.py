@@ -5,16 +5,18 @@ import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 
 from ragtile._bench.peers.vllm_runtime import OFFLINE
-from ragtile._bench.problems.serving import DECODE_BATCHES, PREFILL_LENGTH, Model
+from ragtile._bench.problems.random_checkpoints import random_checkpoint
+from ragtile._bench.problems.serving import DECODE_BATCHES, LONG_PROMPT, Model, Workload
 
 _Result = TypeVar("_Result")
 
@@ -23,24 +25,22 @@ _OPTIONS = {
     "load_format": "ragtile_random",
     "skip_tokenizer_init": True,
     "enable_prefix_caching": False,  # the rounds repeat their prompts
-    "max_model_len": PREFILL_LENGTH + 64,
+    "max_model_len": LONG_PROMPT + 64,
+    "gpu_memory_utilization": 0.05,  # only checked against free memory, which other engines share
 }
 _GPU_OPTIONS = {
-    "attention_backend": "TRITON_ATTN",
     "max_num_seqs": max(DECODE_BATCHES),
     "max_num_batched_tokens": 8192,
     "compilation_config": {"cudagraph_capture_sizes": list(DECODE_BATCHES)},
-    # Two engines share the GPU.
-    "kv_cache_memory_bytes": 2 << 30,
-    "gpu_memory_utilization": 0.4,
 }
 _CPU_OPTIONS = {
     "compilation_config": {"mode": 0, "custom_ops": ["none"]},
     "kernel_config": {"enable_jit_warmup": False},
     "max_num_seqs": 4,
-    "kv_cache_memory_bytes": 1 << 24,
-    "gpu_memory_utilization": 0.1,
 }
+_FIRST_STEPS = 5  # by then, every request is past its prompt
+_TIMED_STEPS = 16
+_TIMED_REPLAYS = 4
 
 _llm: Any = None  # in an engine's process
 
@@ -55,6 +55,13 @@ class StartUp:
     experts: set[str]
 
 
+@dataclass(frozen=True)
+class Seconds:
+    whole: float  # for all the prompts of a prefill, or for one step of decoding
+    # For that step's CUDA graph, which leaves out the output head, the sampler and the host.
+    graph: float | None = None
+
+
 def _load_random_weights(model: Model, device: torch.device) -> None:
     """vLLM's dummy weights are too small to route by, and differ with a kernel's padding."""
     from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
@@ -65,7 +72,7 @@ def _load_random_weights(model: Model, device: torch.device) -> None:
 
         def load_weights(self, module: Any, model_config: Any) -> None:
             with device:
-                module.load_weights(model.checkpoint())
+                module.load_weights(random_checkpoint(model.config))
 
     register_model_loader(_OPTIONS["load_format"])(Loader)
 
@@ -76,72 +83,132 @@ def _expert_classes(module: torch.nn.Module) -> set[str]:
     return {type(kernel.fused_experts).__name__ for kernel in kernels if kernel is not None}
 
 
-def _start(model: Model, device: torch.device, folder: Path, plug_in: bool) -> StartUp:
-    global _llm
+def _import_vllm(model: Model, plug_in: bool) -> None:
     os.dup2(2, 1)  # vLLM logs to stdout, where the report goes
     os.environ.update(
         OFFLINE,
         RAGTILE_VLLM=str(int(plug_in)),
         RAGTILE_PORTABLE_KERNELS="1",
+        VLLM_BATCH_INVARIANT=str(int(model.batch_invariant)),
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_USE_FLASHINFER_SAMPLER="0",
-        # Neither engine may start faster by what the other has compiled.
-        VLLM_CACHE_ROOT=str(folder / "vllm"),
-        TRITON_CACHE_DIR=str(folder / "triton"),
-        TORCHINDUCTOR_CACHE_DIR=str(folder / "inductor"),
+        VLLM_DEEP_GEMM_WARMUP="skip",  # it compiles for every batch size, and we use a few
     )
-    start = time.perf_counter()
+    from vllm import ModelRegistry
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    # Given the class, vLLM needs no second process to inspect it.
+    (name,) = model.config["architectures"]
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
+def _start(model: Model, device: torch.device, store: Path, work: Sequence[Workload]) -> StartUp:
+    global _llm
     import vllm
+    from vllm import envs
     from vllm.v1.executor import uniproc_executor
 
+    start = time.perf_counter()
     # vLLM 0.26 would open a port, even for one rank.
-    uniproc_executor.get_distributed_init_method = lambda *_: f"file://{folder}/store"
+    uniproc_executor.get_distributed_init_method = lambda *_: f"file://{store}"
     _load_random_weights(model, device)
+    # The path is part of the key of vLLM's compiled graphs, which a second run should find.
+    folder = Path(envs.VLLM_CACHE_ROOT, "ragtile_bench", model.name, os.environ["RAGTILE_VLLM"])
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(model.config))
-    on_gpu = device.type == "cuda"
-    _llm = vllm.LLM(str(folder), **_OPTIONS, **(_GPU_OPTIONS if on_gpu else _CPU_OPTIONS))
-    return StartUp(
+    options = _OPTIONS | (_GPU_OPTIONS if device.type == "cuda" else _CPU_OPTIONS)
+    _llm = vllm.LLM(str(folder), kv_cache_memory_bytes=model.cache_bytes, **options)
+    start_up = StartUp(
         time.perf_counter() - start,
         torch.cuda.memory_allocated(),
         torch.cuda.memory_reserved(),
         _llm.apply_model(_expert_classes)[0],
     )
+    for workload in work:  # the first run compiles kernels, which all engines then do at once
+        run(workload)
+    return start_up
 
 
-def _generate(prompts: list[list[int]], tokens: int, **options: Any) -> Any:
+def _requests(prompts: list[list[int]], tokens: int, **options: Any) -> tuple[Any, Any]:
     from vllm import SamplingParams
 
     sampling = SamplingParams(
         temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options
     )
-    return _llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
+    return [{"prompt_token_ids": ids} for ids in prompts], sampling
 
 
-def seconds_to_generate(prompts: list[list[int]], tokens: int) -> float:
+def _graph_seconds() -> float | None:
+    """Takes a step, and replays its graph on the same inputs. None unless it is one whole graph."""
+    kind = torch.cuda.CUDAGraph
+    with mock.patch.object(kind, "replay", autospec=True, side_effect=kind.replay) as replays:
+        _llm.llm_engine.step()
+    if replays.call_count != 1:
+        return None
+    (graph,) = replays.call_args.args
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    graph.replay()  # the GPU is then busy while the host launches the timed ones
+    start.record()
+    for _ in range(_TIMED_REPLAYS):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3 / _TIMED_REPLAYS
+
+
+def _decode(prompts: list[list[int]]) -> Seconds:
+    engine = _llm.llm_engine
+    _llm.enqueue(*_requests(prompts, _FIRST_STEPS + _TIMED_STEPS + 2), use_tqdm=False)
+    for _ in range(_FIRST_STEPS):
+        engine.step()
     start = time.perf_counter()
-    _generate(prompts, tokens)
-    return time.perf_counter() - start
+    for _ in range(_TIMED_STEPS):
+        engine.step()
+    seconds = Seconds((time.perf_counter() - start) / _TIMED_STEPS, _graph_seconds())
+    _llm.wait_for_completion(use_tqdm=False)
+    return seconds
+
+
+def run(workload: Workload) -> Seconds:
+    prompts = workload.prompts()
+    if workload.phase != "prefill":
+        return _decode(prompts)
+    start = time.perf_counter()
+    _llm.generate(*_requests(prompts, 1), use_tqdm=False)
+    return Seconds(time.perf_counter() - start)
 
 
 def log_probabilities(prompt: list[int]) -> list[float]:
     """Those of each token but the first."""
-    steps = _generate([prompt], 1, prompt_logprobs=0)[0].prompt_logprobs
+    (result,) = _llm.generate(*_requests([prompt], 1, prompt_logprobs=0), use_tqdm=False)
+    steps = result.prompt_logprobs
     return [step[token].logprob for token, step in zip(prompt[1:], steps[1:], strict=True)]
 
 
 class Engine:
-    """It starts in the background, and stops when it is dropped."""
+    """It imports vLLM at once, loads its model after `start`, and does both in the background."""
 
-    def __init__(self, model: Model, device: torch.device, plug_in: bool) -> None:
+    start_up: Future[StartUp]
+
+    def __init__(self, model: Model, plug_in: bool) -> None:
+        self._model = model
         self._folder = tempfile.TemporaryDirectory()
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        folder = Path(self._folder.name)
-        self.start_up = self._process.submit(_start, model, device, folder, plug_in)
+        self._imported = self._process.submit(_import_vllm, model, plug_in)
+
+    def start(self, device: torch.device, work: Sequence[Workload]) -> None:
+        store = Path(self._folder.name, "store")
+        self.start_up = self._process.submit(_start, self._model, device, store, work)
 
     def call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        self._imported.result()
         self.start_up.result()
         return self._process.submit(function, *arguments).result()
 
-    def __del__(self) -> None:
+    def stop(self) -> None:
         self._process.shutdown()  # waits, so that the next engine finds the memory free
         self._folder.cleanup()
+
+    __del__ = stop

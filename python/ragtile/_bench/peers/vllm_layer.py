@@ -1,4 +1,4 @@
-"""vLLM 0.26's own expert layer, given ragtile's quantized bits, where it can be imported."""
+"""vLLM 0.26's own expert layer, given the bits of ragtile's weights, where it can be imported."""
 
 import json
 from collections.abc import Callable
@@ -13,14 +13,22 @@ from torch import Tensor
 from ragtile._bench.harness.candidate import Unavailable
 from ragtile._bench.peers import vllm_runtime
 from ragtile._bench.problems.tokens import MXFP4_BY_FP8, Batch, Experts
-from ragtile._bench.problems.weights import BLOCK_FP8
+from ragtile._bench.problems.weights import BF16, BLOCK_FP8, INT4, Weights
+
+_TRITON_FORMATS = (BLOCK_FP8, BF16)
 
 
 def _quantization(experts: Experts) -> Any:
-    from vllm.model_executor.layers.quantization import fp8, modelopt, mxfp4
+    from vllm.model_executor.layers.quantization import auto_gptq, fp8, modelopt, mxfp4
 
     if experts.model.gpt_oss:
         return mxfp4.GptOssMxfp4Config()
+    if experts.format == BF16:
+        return None
+    if experts.format in INT4:  # as GPTQ, since vLLM 0.26 gives Humming no compressed-tensors INT4
+        group = int(experts.format.removeprefix("int4_g"))
+        settings = {"bits": 4, "group_size": group, "desc_act": False, "sym": True}
+        return auto_gptq.AutoGPTQConfig.from_config(settings)
     if experts.format == "nvfp4":
         return modelopt.ModelOptNvFp4Config("NVFP4", True)
     stored = {BLOCK_FP8: None, "mxfp4": "mxfp4"}[experts.format]
@@ -35,20 +43,34 @@ def fill(target: Tensor, source: Tensor, parts: int) -> None:
     target[tuple(map(slice, source.shape))].copy_(source)
 
 
+def _load_stack(layer: Any, prefix: str, weights: Weights, parts: int) -> None:
+    def parameter(name: str) -> Tensor:
+        tensor: Tensor = getattr(layer, f"{prefix}_{name}").data
+        return tensor
+
+    if isinstance(weights, Tensor):
+        fill(parameter("weight"), weights, parts)
+    elif weights.format in INT4:  # GPTQ's tensors are transposed
+        parameter("qweight").copy_(weights.data.view(torch.int32).mT)
+        parameter("scales").copy_(weights.scales.mT)
+    else:
+        fill(parameter("weight"), weights.data, parts)
+        scales = "weight_scale_inv" if weights.format == BLOCK_FP8 else "weight_scale"
+        fill(parameter(scales), weights.scales, parts)
+        if weights.global_scale is not None:
+            second = parameter("weight_scale_2").view(weights.shape[0], -1)
+            second.copy_(weights.global_scale.reshape(-1, 1))
+            parameter("input_scale").fill_(1)
+
+
 def _load(layer: Any, experts: Experts) -> None:
-    scale = "weight_scale_inv" if experts.format == BLOCK_FP8 else "weight_scale"
     for prefix, weights, bias, parts in (
         ("w13", experts.gate_up, "gate_up_bias", 1 if experts.model.gpt_oss else 2),
         ("w2", experts.down, "down_bias", 1),
     ):
-        sources = {"weight": weights.data, scale: weights.scales, "bias": experts.biases.get(bias)}
-        for name, source in sources.items():
-            if source is not None:
-                fill(getattr(layer, f"{prefix}_{name}").data, source, parts)
-        if weights.global_scale is not None:
-            second = getattr(layer, f"{prefix}_weight_scale_2").data.view(weights.shape[0], -1)
-            second.copy_(weights.global_scale.reshape(-1, 1))
-            getattr(layer, f"{prefix}_input_scale").data.fill_(1)
+        _load_stack(layer, prefix, weights, parts)
+        if bias in experts.biases:
+            fill(getattr(layer, f"{prefix}_bias").data, experts.biases[bias], parts)
     layer.quant_method.process_weights_after_loading(layer)
 
 
@@ -103,7 +125,7 @@ def _call(batch: Batch, backend: str, applies: bool, only: str) -> Callable[[], 
 
 
 def triton(batch: Batch) -> Callable[[], Tensor]:
-    return _call(batch, "triton", batch.experts.format == BLOCK_FP8, "block FP8")
+    return _call(batch, "triton", batch.experts.format in _TRITON_FORMATS, "block FP8 and BF16")
 
 
 def triton_with_h200_tiles(batch: Batch) -> Callable[[], Tensor]:
@@ -112,8 +134,9 @@ def triton_with_h200_tiles(batch: Batch) -> Callable[[], Tensor]:
     from vllm.model_executor.layers import fused_moe
 
     model = batch.experts.model
-    name = f"E={model.experts},N={model.i},device_name=NVIDIA_H200,dtype=fp8_w8a8"
-    path = Path(fused_moe.__file__).parent / "configs" / f"{name},block_shape=[128,128].json"
+    dtype = "" if batch.experts.format == BF16 else ",dtype=fp8_w8a8,block_shape=[128,128]"
+    name = f"E={model.experts},N={model.i},device_name=NVIDIA_H200{dtype}.json"
+    path = Path(fused_moe.__file__).parent / "configs" / name
     if not path.exists():
         raise Unavailable("it has no H200 tiles for this shape")
     tuned = json.loads(path.read_text())
@@ -127,14 +150,14 @@ def triton_with_h200_tiles(batch: Batch) -> Callable[[], Tensor]:
 
 
 def marlin(batch: Batch) -> Callable[[], Tensor]:
-    return _call(batch, "marlin", batch.experts.format != BLOCK_FP8, "4-bit weights")
+    return _call(batch, "marlin", batch.experts.format not in _TRITON_FORMATS, "4-bit weights")
 
 
 def humming(batch: Batch) -> Callable[[], Tensor]:
     """Later releases of vLLM choose it by default for most 4-bit weights."""
     if find_spec("humming") is None:
         raise Unavailable("No module named 'humming'")
-    return _call(batch, "humming", batch.experts.format != BLOCK_FP8, "4-bit weights")
+    return _call(batch, "humming", batch.experts.format not in _TRITON_FORMATS, "4-bit weights")
 
 
 def matmul_ogs(batch: Batch) -> Callable[[], Tensor]:

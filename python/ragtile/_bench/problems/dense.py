@@ -7,10 +7,18 @@ from torch import Tensor
 
 import ragtile
 from ragtile._bench.harness.timing import input_sets
-from ragtile._bench.problems.weights import BLOCK_FP8, as_multiplied, random_weights
+from ragtile._bench.problems.weights import (
+    BF16,
+    BLOCK_FP8,
+    INT4,
+    Weights,
+    as_multiplied,
+    random_weights,
+    values_of,
+)
 
 # A "gemm" starts from quantized rows, and a "linear" from BF16 ones.
-_KINDS = ((BLOCK_FP8, "gemm"), (BLOCK_FP8, "linear"), ("nvfp4", "linear"))
+_KINDS = ((BLOCK_FP8, "gemm"), *((f, "linear") for f in (BLOCK_FP8, "nvfp4", *INT4, BF16)))
 _GPU_SHAPES = ((4096, 4096), (2112, 7168), (7168, 2048), (24576, 1536))
 
 
@@ -38,7 +46,7 @@ class DenseProblem:
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
 
-    def weights(self, device: torch.device) -> list[ragtile.Quantized]:
+    def weights(self, device: torch.device) -> list[Weights]:
         """Enough of them to exceed the cache, however few the rows are."""
         first = random_weights((self.n, self.k), self.format, device)
         others = range(input_sets(first.nbytes, device) - 1)
@@ -57,7 +65,7 @@ def dense_problems(device: torch.device) -> list[DenseProblem]:
 
 
 class DenseOperands:
-    def __init__(self, problem: DenseProblem, weight: ragtile.Quantized) -> None:
+    def __init__(self, problem: DenseProblem, weight: Weights) -> None:
         self.problem, self.weight = problem, weight
         self.x = torch.randn(problem.m, problem.k, dtype=torch.bfloat16, device=weight.device)
         self.a = ragtile.quantize(self.x, "fp8_1x128")
@@ -68,5 +76,4 @@ class DenseOperands:
         return rows + self.weight.nbytes + 2 * self.problem.m * self.problem.n
 
     def reference(self) -> Tensor:
-        weight = ragtile.dequantize(self.weight, torch.float32)
-        return as_multiplied(self.x, self.weight.format == BLOCK_FP8) @ weight.T
+        return as_multiplied(self.x, self.problem.format == BLOCK_FP8) @ values_of(self.weight).T

@@ -1,19 +1,24 @@
 """Whole models with random weights, and the work that an engine does with them."""
 
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
-
-import ragtile
 
 DECODE_BATCHES = (1, 4, 16, 64, 256)
-PREFILL_LENGTH = 1024
+LONG_PROMPT = 1024
+_SHORT_PROMPT = 16
+_CACHED_TOKENS = 20 * LONG_PROMPT
 
-Checkpoint = Iterator[tuple[str, Tensor]]
-
+_BLOCK_FP8 = {
+    "quantization_config": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": [f"model.layers.{layer}.mlp.gate" for layer in range(48)],
+    }
+}
 _QWEN = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
@@ -27,12 +32,23 @@ _QWEN = {
     "moe_intermediate_size": 768,
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
-    "quantization_config": {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-        "modules_to_not_convert": [f"model.layers.{layer}.mlp.gate" for layer in range(48)],
-    },
+}
+_GLM_AIR = {
+    "architectures": ["Glm4MoeForCausalLM"],
+    "model_type": "glm4_moe",
+    "vocab_size": 151552,
+    "num_hidden_layers": 5,  # of 46
+    "first_k_dense_replace": 0,
+    "num_nextn_predict_layers": 0,
+    "hidden_size": 4096,
+    "num_attention_heads": 96,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "attention_bias": True,
+    "n_routed_experts": 128,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 1408,
+    "num_experts_per_tok": 8,
 }
 _GPT_OSS = {
     "architectures": ["GptOssForCausalLM"],
@@ -60,74 +76,18 @@ _TINY = _GPT_OSS | {
 }
 
 
-def _normal(*shape: int) -> Tensor:
-    """A matrix like this keeps the size of what it multiplies."""
-    return torch.randn(shape, dtype=torch.bfloat16).mul_(shape[-1] ** -0.5)
-
-
-def _ones(size: int) -> Tensor:
-    return torch.ones(size, dtype=torch.bfloat16)
-
-
-def _block_fp8(name: str, q: ragtile.Quantized) -> Checkpoint:
-    yield f"{name}.weight", q.data
-    yield f"{name}.weight_scale_inv", q.scales
-
-
-def _attention(config: dict[str, Any]) -> Checkpoint:
-    h, head = config["hidden_size"], config["head_dim"]
-    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    yield "self_attn.q_proj", _normal(queries, h)
-    yield "self_attn.k_proj", _normal(keys, h)
-    yield "self_attn.v_proj", _normal(keys, h)
-    # Random attention gives all tokens much the same result, and so would route them alike.
-    yield "self_attn.o_proj", _normal(h, queries) / 16
-
-
-def _qwen_layer(config: dict[str, Any]) -> Checkpoint:
-    experts, h, i = config["num_experts"], config["hidden_size"], config["moe_intermediate_size"]
-    for name, weight in _attention(config):
-        yield from _block_fp8(name, ragtile.quantize(weight, "fp8_128x128"))
-    yield "self_attn.q_norm.weight", _ones(config["head_dim"])
-    yield "self_attn.k_norm.weight", _ones(config["head_dim"])
-    yield "mlp.gate.weight", _normal(experts, h)
-    for name, shape in {"gate": (i, h), "up": (i, h), "down": (h, i)}.items():
-        stack = ragtile.quantize(_normal(experts, *shape) * 0.75, "fp8_128x128")
-        for expert in range(experts):
-            yield from _block_fp8(f"mlp.experts.{expert}.{name}_proj", stack[expert])
-
-
-def _gpt_oss_layer(config: dict[str, Any]) -> Checkpoint:
-    experts, h, i = config["num_local_experts"], config["hidden_size"], config["intermediate_size"]
-    for name, weight in (*_attention(config), ("mlp.router", _normal(experts, h))):
-        yield f"{name}.weight", weight
-        yield f"{name}.bias", _normal(len(weight)) / 16
-    yield "self_attn.sinks", _ones(config["num_attention_heads"])
-    for name, (n, k) in {"gate_up": (2 * i, h), "down": (h, i)}.items():
-        stack = ragtile.quantize(_normal(experts, n, k) * 0.5, "mxfp4")
-        yield f"mlp.experts.{name}_proj_blocks", stack.data.view(experts, n, -1, 16)
-        yield f"mlp.experts.{name}_proj_scales", stack.scales.view(torch.uint8)
-        yield f"mlp.experts.{name}_proj_bias", _normal(experts, n)
-
-
 @dataclass(frozen=True)
 class Model:
     name: str
     config: dict[str, Any] = field(compare=False)
+    weight_bytes: float  # about
+    batch_invariant: bool = False
 
-    def checkpoint(self) -> Checkpoint:
-        """The same tensors in every process, on the default device, under their published names."""
-        torch.manual_seed(0)
-        words, h = self.config["vocab_size"], self.config["hidden_size"]
-        yield "model.embed_tokens.weight", _normal(words, h) * h**0.5
-        make_layer = _gpt_oss_layer if self.config["model_type"] == "gpt_oss" else _qwen_layer
-        for layer in range(self.config["num_hidden_layers"]):
-            for name, tensor in make_layer(self.config):
-                yield f"model.layers.{layer}.{name}", tensor
-            yield f"model.layers.{layer}.input_layernorm.weight", _ones(h)
-            yield f"model.layers.{layer}.post_attention_layernorm.weight", _ones(h)
-        yield "model.norm.weight", _ones(h)
-        yield "lm_head.weight", _normal(words, h)
+    @property
+    def cache_bytes(self) -> int:
+        """For the keys and values of the largest workload, in BF16."""
+        sizes = ("num_hidden_layers", "num_key_value_heads", "head_dim")
+        return 2 * 2 * _CACHED_TOKENS * math.prod(int(self.config[size]) for size in sizes)
 
     def prompts(self, count: int, length: int) -> list[list[int]]:
         generator = torch.Generator().manual_seed(count)
@@ -135,10 +95,21 @@ class Model:
         return torch.randint(words, (count, length), generator=generator).tolist()
 
 
+# Some have fewer layers than the published models, so that four engines start at once on an H100.
+_SHORT_QWEN = _QWEN | {"num_hidden_layers": 10}
+_GPU_MODELS = (
+    Model("qwen30b", _QWEN | _BLOCK_FP8, 31.2e9),
+    Model("gpt-oss-20b", _GPT_OSS, 14.5e9),
+    Model("glm-air", _GLM_AIR | _BLOCK_FP8, 14.2e9),
+    Model("qwen30b-bf16", _SHORT_QWEN, 13.7e9),
+    Model("qwen30b-bf16-invariant", _SHORT_QWEN, 13.7e9, batch_invariant=True),
+)
+
+
 @dataclass(frozen=True)
 class Workload:
     model: Model
-    phase: str  # "decode" or "prefill"
+    phase: str  # "decode", "long-decode" or "prefill"
     requests: int
     length: int  # of a prompt
 
@@ -146,16 +117,21 @@ class Workload:
     def name(self) -> str:
         return f"{self.model.name}-{self.phase}-{self.requests}"
 
+    def prompts(self) -> list[list[int]]:
+        return self.model.prompts(self.requests, self.length)
+
 
 def workloads(device: torch.device) -> list[Workload]:
+    """Those of one model are consecutive."""
     if device.type != "cuda":
-        tiny = Model("tiny", _TINY)
-        return [Workload(tiny, "decode", 1, 16), Workload(tiny, "prefill", 2, 32)]
+        tiny = Model("tiny", _TINY, 2e6)
+        return [Workload(tiny, "decode", 1, _SHORT_PROMPT), Workload(tiny, "prefill", 2, 32)]
     return [
         workload
-        for model in (Model("qwen30b", _QWEN), Model("gpt-oss-20b", _GPT_OSS))
+        for model in _GPU_MODELS
         for workload in (
-            *(Workload(model, "decode", batch, 16) for batch in DECODE_BATCHES),
-            Workload(model, "prefill", 32, PREFILL_LENGTH),
+            *(Workload(model, "decode", batch, _SHORT_PROMPT) for batch in DECODE_BATCHES),
+            *(Workload(model, "long-decode", batch, LONG_PROMPT) for batch in (1, 16)),
+            Workload(model, "prefill", 32, LONG_PROMPT),
         )
     ]

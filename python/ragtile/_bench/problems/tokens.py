@@ -1,4 +1,4 @@
-"""Expert layers of real models at every batch size, with quantized weights."""
+"""Expert layers of real models at every batch size, with weights in each format."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,12 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import ragtile
 from ragtile._bench.problems.layers import POPULARITY_SIGMA
-from ragtile._bench.problems.weights import BLOCK_FP8, as_multiplied, random_weights
+from ragtile._bench.problems.weights import (
+    BF16,
+    BLOCK_FP8,
+    INT4,
+    Weights,
+    as_multiplied,
+    random_weights,
+    values_of,
+)
 
 MXFP4_BY_FP8 = "mxfp4-fp8"  # MXFP4 weights, which multiply FP8 activations
-_FORMATS = (BLOCK_FP8, "mxfp4", MXFP4_BY_FP8, "nvfp4")
+_FORMATS = (BLOCK_FP8, "mxfp4", MXFP4_BY_FP8, "nvfp4", *INT4, BF16)
 _GPT_OSS_CLAMP = 7.0
 _GPT_OSS_GATING = {
     "activation": "quick_gelu",
@@ -102,6 +109,8 @@ class Experts:
         self.options: dict[str, Any] = {**self.biases, **_GPT_OSS_GATING} if model.gpt_oss else {}
         if format == MXFP4_BY_FP8:
             self.options["activation_format"] = "fp8_1x128"
+        elif format == BF16:
+            self.options["activation_format"] = "bfloat16"
         # What each peer has made of these weights, so that it converts them once.
         self.converted: dict[str, Any] = {}
 
@@ -132,9 +141,9 @@ class Batch:
         slot_experts, slots = self.ids.flatten().long().sort()
         sizes = slot_experts.bincount(minlength=experts.model.experts).tolist()
 
-        def product(rows: Tensor, weights: ragtile.Quantized, bias: str) -> Tensor:
+        def product(rows: Tensor, weights: Weights, bias: str) -> Tensor:
             groups = as_multiplied(rows, experts.has_fp8_rows).split(sizes)
-            pairs = zip(groups, ragtile.dequantize(weights, torch.float32), strict=True)
+            pairs = zip(groups, values_of(weights), strict=True)
             result = torch.cat([group @ matrix.T for group, matrix in pairs if len(group)])
             return result + experts.biases[bias][slot_experts] if experts.biases else result
 

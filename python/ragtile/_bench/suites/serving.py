@@ -2,29 +2,32 @@
 
 import functools
 import statistics
+from concurrent import futures
+
+import torch
 
 from ragtile._bench.harness.candidate import WrongResult
 from ragtile._bench.harness.report import OURS, Row
 from ragtile._bench.harness.suite import Conditions, Suite
-from ragtile._bench.harness.timing import run_timers
-from ragtile._bench.peers.vllm_engine import Engine, log_probabilities, seconds_to_generate
+from ragtile._bench.harness.timing import ROUNDS, Timing, run_timers
+from ragtile._bench.peers.vllm_engine import Engine, log_probabilities, run
 from ragtile._bench.problems.serving import Model, Workload, workloads
 
 _STOCK = "vLLM"
-_FIRST_STEPS = 4
-_TIMED_STEPS = 32
+_WORKING_BYTES = 4e9  # what an engine needs beside its weights and its cache
 _GREATEST_GAP = 0.3  # FP8 rounding changes some routings, which gives about 0.1 over 48 layers
 
 
 class _Engines:
-    """A model's engines, which start at the same time."""
+    """A model's engines, with and without the plug-in."""
 
     def __init__(self, model: Model, conditions: Conditions) -> None:
         self.model = model
         self.by_name = {
-            name: Engine(model, conditions.device, plug_in)
+            name: Engine(model, plug_in)
             for name, plug_in in conditions.selected({OURS: True, _STOCK: False}).items()
         }
+        self.nbytes = len(self.by_name) * (model.weight_bytes + model.cache_bytes + _WORKING_BYTES)
         self.has_reported = False
 
     @functools.cached_property
@@ -55,34 +58,74 @@ class _Engines:
         return row
 
 
-def _seconds(engine: Engine, workload: Workload) -> float:
-    """For all the prompts of a prefill, or for one step of decoding."""
-    prompts = workload.model.prompts(workload.requests, workload.length)
-    if workload.phase == "prefill":
-        return engine.call(seconds_to_generate, prompts, 1)
-    short = engine.call(seconds_to_generate, prompts, _FIRST_STEPS)
-    long = engine.call(seconds_to_generate, prompts, _FIRST_STEPS + _TIMED_STEPS)
-    return (long - short) / _TIMED_STEPS
+class _Fleet:
+    """Starting takes longer than measuring, so all the engines that fit start at the same time."""
+
+    def __init__(self, conditions: Conditions) -> None:
+        self._conditions = conditions
+        models = dict.fromkeys(workload.model for workload in conditions.problems)
+        self._waiting = [_Engines(model, conditions) for model in models]
+        self._running: dict[Model, _Engines] = {}
+
+    def engines(self, model: Model) -> _Engines:
+        if model not in self._running:
+            with futures.ThreadPoolExecutor() as threads:
+                list(threads.map(Engine.stop, (engine for _, engine in self._each_running())))
+            self._start_next()
+        return self._running[model]
+
+    def _each_running(self) -> list[tuple[Model, Engine]]:
+        return [
+            (m, engine) for m, both in self._running.items() for engine in both.by_name.values()
+        ]
+
+    def _start_next(self) -> None:
+        device, problems = self._conditions.device, self._conditions.problems
+        on_gpu = device.type == "cuda"
+        room = 0.95 * torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
+        self._running = {}
+        while self._waiting and (not self._running or self._waiting[0].nbytes <= room):
+            engines = self._waiting.pop(0)
+            self._running[engines.model] = engines
+            room -= engines.nbytes
+        for model, engine in self._each_running():
+            engine.start(device, [workload for workload in problems if workload.model == model])
+        # An engine that is still starting would disturb the times of the others.
+        futures.wait([engine.start_up for _, engine in self._each_running()])
+
+
+def _timed_rows(workload: Workload, engines: _Engines, sustained: bool) -> list[Row]:
+    graphs: dict[str, list[float]] = {}
+
+    def seconds(name: str) -> float:
+        result = engines.by_name[name].call(run, workload)
+        if result.graph is not None:
+            graphs.setdefault(name, []).append(result.graph)
+        return result.whole
+
+    def row(job: str, times: dict[str, Timing]) -> Row:
+        facts = {"requests": workload.requests, "prompt length": workload.length}
+        return Row(f"{job}-{workload.requests}", times, problem=facts, job=job)
+
+    job = f"{workload.model.name}-{workload.phase}"
+    timers = {name: functools.partial(seconds, name) for name in engines.by_name}
+    whole = row(job, run_timers(timers, sustained))
+    tokens = workload.requests * (workload.length if workload.phase == "prefill" else 1)
+    whole.figures["ragtile (tokens/s)"] = tokens / whole.microseconds[OURS].median * 1e6
+    if OURS not in graphs:
+        return [whole]
+    times = {name: Timing.of(samples[-ROUNDS:]) for name, samples in graphs.items()}
+    return [whole, row(f"{job}-graph", times)]
 
 
 def _rows(workload: Workload, conditions: Conditions) -> list[Row]:
-    engines = conditions.shared(workload.model, lambda: _Engines(workload.model, conditions))
+    engines = conditions.shared(_Fleet, lambda: _Fleet(conditions)).engines(workload.model)
     engines.check()
-    timers = {
-        name: functools.partial(_seconds, engine, workload)
-        for name, engine in engines.by_name.items()
-    }
-    for timer in timers.values():
-        timer()  # the first run may compile kernels
-    times = run_timers(timers, conditions.sustained)
-    facts = {"requests": workload.requests, "prompt length": workload.length}
-    row = Row(workload.name, times, problem=facts, job=f"{workload.model.name}-{workload.phase}")
-    tokens = workload.requests * (workload.length if workload.phase == "prefill" else 1)
-    row.figures["ragtile (tokens/s)"] = tokens / times[OURS].median * 1e6
+    rows = _timed_rows(workload, engines, conditions.sustained)
     if engines.has_reported:
-        return [row]
+        return rows
     engines.has_reported = True
-    return [engines.start_up_row(), row]
+    return [engines.start_up_row(), *rows]
 
 
 SUITE = Suite(problems=workloads, peers=lambda _: [_STOCK], rows=_rows, needs_package="vllm")

@@ -1,4 +1,4 @@
-"""Checks and times the quantized expert layer at every batch size, beside vLLM's."""
+"""Checks and times the expert layer at every batch size, beside vLLM's."""
 
 import functools
 import statistics
@@ -23,12 +23,16 @@ from ragtile._bench.problems.tokens import (
     TokensProblem,
     tokens_problems,
 )
-from ragtile._bench.problems.weights import BLOCK_FP8
+from ragtile._bench.problems.weights import BF16, BLOCK_FP8, INT4
 
 # An amax that rounds the other way changes a block's scale, and with it how every FP8 code of the
 # second product's input is rounded. That alone moves a row by about 4%.
 _FP8_ERROR = 0.08
 _BF16_ERROR = 0.02
+
+# The summary averages over these.
+_KINDS = {BLOCK_FP8: "FP8", MXFP4_BY_FP8: "MXFP4 by FP8", BF16: "BF16"}
+_KINDS |= dict.fromkeys(("mxfp4", "nvfp4"), "4-bit") | {format: format for format in INT4}
 
 _Call = Callable[[], Tensor]
 
@@ -59,10 +63,8 @@ _MAKERS: Makers[Batch] = {
 
 
 def _job(problem: TokensProblem) -> str:
-    """The summary averages over these."""
-    weights = {BLOCK_FP8: "FP8", MXFP4_BY_FP8: "MXFP4 by FP8"}.get(problem.format, "4-bit")
     tokens = "1-4" if problem.tokens <= 4 else "16-64" if problem.tokens <= 64 else "256+"
-    return f"{weights}, {tokens} tokens"
+    return f"{_KINDS[problem.format]}, {tokens} tokens"
 
 
 def _rows(problem: TokensProblem, conditions: Conditions) -> list[Row]:
