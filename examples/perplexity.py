@@ -116,7 +116,7 @@ def compare(model: nn.Module, folder: Path) -> str:
 
 def print_row(label: str, folder: Path, score: float, kl: float, notes: str = "") -> None:
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    print(f"{label:<40}{size / 1e6:6.0f}{score:12.2f}{kl:8.4f}  {notes}", flush=True)
+    print(f"{label:<44}{size / 1e6:6.0f}{score:12.2f}{kl:8.4f}  {notes}", flush=True)
 
 
 def print_exponent_range(model: nn.Module) -> None:
@@ -146,7 +146,8 @@ def compare_activations(source: Path, windows: Tensor) -> None:
 def conversions(model: nn.Module) -> dict[str, tuple[str, Decoder | None]]:
     """The options of each, with the library that reads its result."""
     methods = ("", " --method search", " --calibration FILE")
-    options = [format + method for format in ("nvfp4", "mxfp4") for method in methods]
+    integers = [f"int4_g{size}{zeros}" for size in (32, 64, 128) for zeros in ("", " --asymmetric")]
+    options = [format + method for format in ("nvfp4", "mxfp4", *integers) for method in methods]
     options += ["fp8_128x128", "fp8_1x128", "mxfp8"]
     if any("experts" in name for name, _ in model.named_parameters()):
         return dict.fromkeys(options, ("ragtile", None))
@@ -172,7 +173,7 @@ def convert(source: Path, folder: Path, options: str, text: Path) -> None:
 def compare_conversions(source: Path, windows: Tensor, match: str, text: Path) -> None:
     model = load_model(source)
     runs, original = conversions(model), predictions(model, windows)
-    print(f"{'format':<40}{'MB':>6}{'perplexity':>12}{'KL':>8}  {'read by':<20}same as ragtile's")
+    print(f"{'format':<44}{'MB':>6}{'perplexity':>12}{'KL':>8}  {'read by':<20}same as ragtile's")
     print_row("bf16", source, perplexity(original, windows), 0)
     for options in filter(re.compile(match).search, runs):
         reader, decode = runs[options]

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,7 +7,13 @@ import torch
 if not hasattr(torch.jit, "script"):
     torch.jit.script = lambda function: function
 
+# GPTQModel takes half the cores, and fails if that is fewer than two.
+os.environ["GPTQMODEL_CPU_WORKERS"] = "2"
+# It would otherwise spend most of the run on compiling C++ and graphs.
+os.environ |= {"GPTQMODEL_DISABLE_PACK_EXT": "1", "TORCH_COMPILE_DISABLE": "1"}
+
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _seed_and_leave_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # Some writers leave logs.
     torch.manual_seed(0)

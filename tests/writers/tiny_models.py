@@ -1,6 +1,7 @@
 """Models that are small enough to quantize in a second, and checks of what `load` gives."""
 
 import ragtile
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -40,6 +41,17 @@ def new_model(kind, folder, **settings):
     return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
+def new_tokenizer(folder):
+    """Some writers ask for one even though their samples are tokens already."""
+    characters = tokenizers.models.BPE({chr(code): code for code in range(128)}, [])
+    special = {"pad_token": "\0", "bos_token": "\1", "eos_token": "\2"}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(characters), **special
+    )
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
 def stored(folder):
     return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
 
@@ -52,7 +64,7 @@ def values(q):
     return ragtile.dequantize(q, torch.float32)
 
 
-def assert_near_original(q, original):
+def assert_near_original(q, original, limit=None):
     """Holds only if the name and the orientation are right too."""
-    limit = 0.2 if q.format.endswith("fp4") else 0.06
+    limit = limit or (0.06 if "fp8" in q.format else 0.2)
     assert (values(q) - original).norm() < limit * original.float().norm()

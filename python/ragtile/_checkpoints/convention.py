@@ -13,7 +13,7 @@ from ragtile._checkpoints.readers import stacks
 from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.readers.contents import Headers, Weight
 from ragtile._checkpoints.writers import comfyui, compressed_tensors, deepseek, gpt_oss
-from ragtile._checkpoints.writers.common import Layers, Tensors, Writer, scheme_of
+from ragtile._checkpoints.writers.common import Layers, Tensors, Writer, is_integer, scheme_of
 from ragtile._tensor.checks import check_choice
 from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
 from ragtile._tensor.quantized import Quantized, is_per_tensor
@@ -27,6 +27,12 @@ def writer_for(format: str, target: str) -> Writer:
         return comfyui
     check_choice("--format", format, FORMATS)
     return deepseek if format == FP8_128X128 else compressed_tensors
+
+
+def check_symmetric(request: str, symmetric: bool, format: str) -> None:
+    """`request` says how the caller asked for zero points."""
+    if not (symmetric or is_integer(format)):
+        raise ValueError(f"{request}, but only INT4 has zero points, and the format is {format}")
 
 
 class Convention:

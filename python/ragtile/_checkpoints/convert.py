@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ragtile._checkpoints import advice
-from ragtile._checkpoints.convention import Convention, writer_for
+from ragtile._checkpoints.convention import Convention, check_symmetric, writer_for
 from ragtile._checkpoints.files import destination
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.files.entries import KEY, refusal
@@ -23,6 +23,7 @@ from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Source, cache_scheme
 from ragtile._checkpoints.weights import WeightQuantizer
 from ragtile._checkpoints.writers import comfyui
+from ragtile._checkpoints.writers.common import WITH_ZERO_POINTS
 from ragtile._tensor.checks import check_method
 
 
@@ -42,6 +43,7 @@ class Conversion:
         describe: Callable[[Json, Headers], Architecture | str],
         format: str,
         method: str,
+        symmetric: bool,
         target: str,
         include: Sequence[str],
         exclude: Sequence[str],
@@ -49,6 +51,7 @@ class Conversion:
     ) -> None:
         writer, kind = writer_for(format, target), checkpoint.config.get("model_type")
         check_method("--method", method, format)
+        check_symmetric("--asymmetric is given", symmetric, format)
         self.source = source = Source(Contents(checkpoint), format)
         found: Architecture | str = f"{checkpoint.folder} has no {CONFIG} with a model_type"
         if writer is comfyui:
@@ -59,11 +62,12 @@ class Conversion:
         self.model = None if isinstance(found, str) else found
         self.why_no_model = found if isinstance(found, str) else ""
         self.selection = selection = Selection(source, self.model, format, writer, include, exclude)
-        layout = comfyui.layout(format) if writer is comfyui else {}
-        self.quantizer = WeightQuantizer(source, selection, format, method, layout, device)
+        options = comfyui.layout(format) if writer is comfyui else {"symmetric": symmetric}
+        self.quantizer = WeightQuantizer(source, selection, format, method, options, device)
         headers, cache = self.quantizer.headers, cache_scheme(checkpoint)
         self._convention = Convention(headers, self.model, kind, cache, selection.even, target)
-        self.report = Report(format, method, self._convention.writer.NAME, device.type)
+        scheme = format if symmetric else format + WITH_ZERO_POINTS
+        self.report = Report(scheme, method, self._convention.writer.NAME, device.type)
         self._names_in = defaultdict(list)
         for name in source.headers:
             self._names_in[checkpoint.tensors[source.contents.parts[name][0]].shard].append(name)

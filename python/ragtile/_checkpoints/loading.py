@@ -8,11 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ragtile._checkpoints.convention import writer_for
+from ragtile._checkpoints.convention import check_symmetric, writer_for
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.model import Architecture, Recipe
+from ragtile._checkpoints.patterns import is_conv1d
 from ragtile._checkpoints.placement import Route, Weights, place
+from ragtile._checkpoints.readers.common import unreadable
 from ragtile._checkpoints.readers.contents import Contents
+from ragtile._checkpoints.readers.parts import packed_like_gptq
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Source, decoded, is_activation_scale, is_cache_scale
 from ragtile._checkpoints.storage import Storage, any_quantized
@@ -34,16 +37,20 @@ class Options:
     Args:
         format: quantize to this while loading, as `ragtile quantize` would.
         method: with `format`, `nearest` or `search`, as in `quantize`.
+        symmetric: with an INT4 `format`, false gives each group a zero point.
         include: with `format`, patterns of tensors to quantize as well.
         exclude: with `format`, patterns of tensors to keep.
         activation_format: `fp8_1x128` multiplies every MXFP4 weight by FP8 activations.
     """
+
+    symmetric = True  # for the pickles of release 0.2
 
     def __init__(
         self,
         format: str | None = None,
         *,
         method: str = "nearest",
+        symmetric: bool = True,
         include: Sequence[str] = (),
         exclude: Sequence[str] = (),
         activation_format: str | None = None,
@@ -52,6 +59,9 @@ class Options:
         if format is not None:
             check_choice("format", format, FORMATS)
             check_method("method", method, format)
+            check_symmetric("symmetric is False", symmetric, format)
+        elif not symmetric:
+            raise ValueError("symmetric is False; it chooses how to quantize, so it needs a format")
         elif method != "nearest":
             raise ValueError(
                 f"method is {method!r}; it chooses how to quantize, so it needs a format"
@@ -59,13 +69,24 @@ class Options:
         elif include or exclude:
             raise ValueError("include and exclude choose what to quantize, so they need a format")
         self.format, self.method, self.activation_format = format, method, activation_format
+        self.symmetric = symmetric
         self.include, self.exclude = (
             [each] if isinstance(each, str) else list(each) for each in (include, exclude)
         )
 
 
+def _check_orientation(contents: Contents) -> None:
+    """GPTQ turns the weights of GPT-2's kind of layer, and a square one would not show it."""
+    checkpoint = contents.checkpoint
+    for name in packed_like_gptq(checkpoint).keys() & contents.headers.keys():
+        if is_conv1d(name, checkpoint.config):
+            refusal = unreadable("INT4 weights in Conv1D layers", f"{name} is one")
+            raise ValueError(f"{checkpoint.path} {refusal}")
+
+
 def _weights_for(contents: Contents, model: Architecture, options: Options) -> Weights:
     contents.check(model.used)
+    _check_orientation(contents)
     if (format := options.format) is None:
         if any_quantized(contents.headers):
             return contents
@@ -77,7 +98,8 @@ def _weights_for(contents: Contents, model: Architecture, options: Options) -> W
     model = model.with_headers(source.headers)
     selection = Selection(source, model, format, writer, options.include, options.exclude)
     device = torch.device("cuda" if runs_on_gpu() else "cpu")
-    return WeightQuantizer(source, selection, format, options.method, {}, device)
+    parts = {"symmetric": options.symmetric}
+    return WeightQuantizer(source, selection, format, options.method, parts, device)
 
 
 class Loading:

@@ -14,7 +14,7 @@ from ragtile._checkpoints.readers.contents import Headers, Weight
 from ragtile._checkpoints.selection import obstacle_in_model
 from ragtile._checkpoints.source import is_cache_scale
 from ragtile._checkpoints.writers import deepseek
-from ragtile._checkpoints.writers.common import UNQUANTIZED, is_four_bit, scheme_of
+from ragtile._checkpoints.writers.common import UNQUANTIZED, is_four_bit, is_integer, scheme_of
 from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
 from ragtile._tensor.quantized import Quantized
 
@@ -52,12 +52,16 @@ def _scheme(weight: Weight) -> str:
 
 
 def _converts_rightly(weight: Weight, scheme: str | None) -> bool:
-    """It broadcasts FP8's scales, drops NVFP4's global scale, and in MXFP4 drops plain tensors."""
+    """It broadcasts FP8's scales, and drops a third part, such as a global scale or zero points.
+
+    In the 4-bit schemes that it does read, it drops plain tensors.
+    """
+    reads_packed = scheme == "mxfp4" or (scheme in FORMATS and is_integer(scheme))
     if not isinstance(weight, Quantized):
-        return scheme != "mxfp4"
+        return not reads_packed
     if weight.format == FP8_1X128:
         return not is_four_bit(scheme or "") and weight.scales.shape[-1] == 1
-    return weight.format == scheme == "mxfp4"
+    return reads_packed and scheme_of(weight) == scheme
 
 
 class Verdict(NamedTuple):
@@ -132,12 +136,16 @@ class StockLoader:
     def _in_compressed_tensors(self, scheme: str | None, quantizes_cache: bool) -> Faults:
         for name, weight in self._converted.items():
             if not _converts_rightly(weight, scheme):
-                kind = weight.format if isinstance(weight, Quantized) else UNQUANTIZED
-                yield f"{kind} experts, or other layers that it joins", name
+                yield f"experts, or other layers that it joins, that are {_scheme(weight)}", name
         for name, weight in self._quantized.items():
             has_partial_rows = scheme_of(weight) == FP8_1X128 and weight.shape[-1] % _BLOCK
             if has_partial_rows or (weight.format == FP8_128X128 and _partial_dims(weight)):
                 yield _PARTIAL_BLOCKS, name
+            if (
+                is_integer(weight.format)
+                and weight.shape[-1] % FORMATS[weight.format].block_columns
+            ):
+                yield "partial groups of INT4", name
         if quantizes_cache:  # It then does so too, by scales that are the attention's own.
             scales = list(filter(is_cache_scale, self._headers))
             if not any(name.endswith("attn.k_scale") for name in scales):

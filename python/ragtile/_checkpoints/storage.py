@@ -14,7 +14,7 @@ from ragtile._checkpoints.placement import Route, Weights
 from ragtile._checkpoints.readers.contents import Contents, Headers, Weight
 from ragtile._checkpoints.source import cache_scheme, decoded, is_activation_scale
 from ragtile._tensor.distributed import is_dtensor
-from ragtile._tensor.holder import Held, QuantizedModule, encoding_of
+from ragtile._tensor.holder import Held, QuantizedModule, encoding_of, part_names
 from ragtile._tensor.quantized import Quantized
 
 
@@ -34,9 +34,9 @@ def _pop(state: dict[str, Tensor], name: str, header: Quantized) -> Quantized:
             raise ValueError(f"the model cannot be saved without a {key} of {list(part.shape)}")
         if part is not None and state[key].dtype != part.dtype:
             raise TypeError(f"{key} was cast, but it must hold a weight's bits as {part.dtype}")
-    data, scales = (state.pop(f"{name}_{part}") for part in ("data", "scales"))
-    global_scale = state.pop(f"{name}_global_scale", None)
-    return Held(encoding_of(header), data, scales, global_scale).typed()
+    encoding = encoding_of(header)
+    data, scales, extra = (f"{name}_{part}" for part in part_names(encoding))
+    return Held(encoding, state.pop(data), state.pop(scales), state.pop(extra, None)).typed()
 
 
 def _apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -51,6 +51,9 @@ def _with_scales(piece: Tensor, scales: Tensor) -> Quantized:
 class WeightQuantizer:
     """The source as it will be once it is quantized.
 
+    Args:
+        options: those of `quantize` that decide a weight's parts and their layout.
+
     Attributes:
         headers: every weight on the meta device.
         importance: for the search, that of the weights that have one.
@@ -62,11 +65,11 @@ class WeightQuantizer:
         selection: Selection,
         format: str,
         method: str,
-        layout: dict[str, str],
+        options: dict[str, Any],
         device: torch.device,
     ) -> None:
         self._source, self._selection = source, selection
-        self._format, self._layout, self._device = format, layout, device
+        self._format, self._options, self._device = format, options, device
         self._method = method
         self.importance: dict[str, Tensor] = {}
         # Not tensors: a small one kept for each weight would fragment the heap.
@@ -83,7 +86,7 @@ class WeightQuantizer:
     def _empty(self, name: str, device: str) -> Quantized:
         format = FP8_128X128 if self._format == FP8_PER_TENSOR else self._format
         shape = self._oriented(name, self._source.headers[name]).shape
-        return empty(shape, format, device, **self._layout)
+        return empty(shape, format, device, **self._options)
 
     def _pieces(self, name: str) -> Iterator[tuple[int, Tensor]]:
         """Whole matrices of a stack, or a multiple of 128 rows, so that no block is split.
@@ -131,7 +134,7 @@ class WeightQuantizer:
     def _quantize_piece(
         self, name: str, piece: Tensor, rows: slice, global_scale: Tensor | None
     ) -> Quantized:
-        options: dict[str, Any] = {"method": self._method, **self._layout}
+        options: dict[str, Any] = {"method": self._method, **self._options}
         for_each_matrix = {"global_scale": global_scale, "importance": self.importance.get(name)}
         for option, value in for_each_matrix.items():
             if value is not None:
@@ -152,6 +155,8 @@ class WeightQuantizer:
                 q = self._quantize_piece(name, piece, rows, weight.global_scale)
             weight.data[rows] = q.data
             weight.scales[scale_rows : scale_rows + len(q.scales)] = q.scales
+            if weight.zero_points is not None and q.zero_points is not None:
+                weight.zero_points[rows] = q.zero_points
             scale_rows += len(q.scales)
             yield piece, q
 

@@ -36,9 +36,9 @@ def _read_calibration(path: Path, method: str, format: str) -> str:
     if method == "nearest":
         raise ValueError("--calibration guides the search, but --method is nearest")
     if format not in SEARCHED_FORMATS:
-        able = " or ".join(SEARCHED_FORMATS)
+        able = ", ".join(SEARCHED_FORMATS)
         raise ValueError(
-            f"--calibration guides the search, so --format must be {able}, not {format}"
+            f"--calibration guides the search, so --format must be one of {able}, not {format}"
         )
     try:
         text = path.read_text(encoding="utf-8-sig").strip()
@@ -97,10 +97,16 @@ def quantize(
     method: Annotated[
         str | None,
         typer.Option(
-            help="nearest, or search, which loses less in mxfp4 and nvfp4. "
+            help="nearest, or search, which loses less in 4 bits. "
             "By default nearest, or search with --calibration."
         ),
     ] = None,
+    asymmetric: Annotated[
+        bool,
+        typer.Option(
+            "--asymmetric", help="Give each group of INT4 a zero point, which loses less."
+        ),
+    ] = False,
     calibration: Annotated[
         Path | None,
         typer.Option(
@@ -122,9 +128,8 @@ def quantize(
         check_free(destination)  # before a download, not after
         text = _read_calibration(calibration, method, format) if calibration else ""
         checkpoint = Checkpoint(source, other_models=not is_safetensors(destination.name))
-        conversion = Conversion(
-            checkpoint, _describe, format, method, target, include or [], exclude or [], device
-        )
+        choices = format, method, not asymmetric, target, include or [], exclude or []
+        conversion = Conversion(checkpoint, _describe, *choices, device)
         with progress:
             if calibration:
                 _calibrate(conversion, text, calibration, device, progress)

@@ -62,7 +62,7 @@ def share_of_same_scales(q, original, importance):
     return (q.scales.view(torch.uint8) == expected.scales.view(torch.uint8)).double().mean()
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4_g64"])
 @pytest.mark.usefixtures("_on_device")
 def test_the_search_is_that_of_quantize(tmp_path, monkeypatch, format):
     monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 1)
@@ -81,6 +81,7 @@ def test_the_search_is_that_of_quantize(tmp_path, monkeypatch, format):
     [
         *((kind, "nvfp4") for kind in ("llama", "qwen3_moe", "granitemoe", "llama4_text")),
         *((kind, "mxfp4") for kind in ("mixtral", "gpt_oss")),
+        ("qwen3_moe", "int4_g32"),
     ],
 )
 @pytest.mark.usefixtures("_on_device")
@@ -206,7 +207,7 @@ def test_a_bad_file_is_named(refused, text, content, problem):
         ("nvfp4 --method gptq", "--method is 'gptq'; it must be one of nearest, search"),
         ("mxfp8 --method search", "--method is 'search', but mxfp8 has no search"),
         ("fp8 --target comfyui --method search", "but fp8 has no search"),
-        ("mxfp8 --calibration {}", "--format must be mxfp4 or nvfp4, not mxfp8"),
+        ("mxfp8 --calibration {}", "search, so --format must be one of mxfp4, nvfp4, int4_g32"),
         ("nvfp4 --method nearest --calibration {}", "but --method is nearest"),
         ("nvfp4 --target comfyui --calibration {}", "in transformers, but --target is comfyui"),
     ],

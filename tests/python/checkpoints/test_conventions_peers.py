@@ -4,6 +4,7 @@ import pytest
 import ragtile
 import torch
 from checkpoints import quantized_names, stored, write_model
+from int4_writers import marker_of, random_int4, tensors_of
 from published import FP8, PER_ROW, PER_TENSOR, assert_decodes_to, compressed, marked, sample
 
 transformers = pytest.importorskip("transformers")
@@ -123,3 +124,17 @@ def test_experts_that_compressed_tensors_packed_into_stacks(tmp_path, block):
 
     joined = torch.cat([torch.stack(matrices) for matrices in expected.values()], 1)
     assert_decodes_to(loaded, "fp8_1x128", joined)
+
+
+def test_int4_experts_that_compressed_tensors_packed_into_stacks(tmp_path):
+    tensors, expected = {}, []
+    for expert in range(3):
+        halves = {half: random_int4((24, 96)) for half in ("gate", "up")}
+        for half, q in halves.items():
+            tensors |= tensors_of("compressed-tensors", f"mlp.experts.{expert}.{half}_proj", q)
+        expected.append(torch.cat([q.values for q in halves.values()]))
+    folder = marked(tmp_path, marker_of("compressed-tensors"), tensors)
+    packer = converters.MoEExpertPacker.from_pretrained(folder)
+    converters.convert_checkpoint(folder, tmp_path / "packed", packer, max_workers=1, device="cpu")
+    loaded = ragtile.load(tmp_path / "packed")["mlp.experts.gate_up_proj.weight"]
+    assert_decodes_to(loaded, "int4_g32", torch.stack(expected))

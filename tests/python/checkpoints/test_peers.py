@@ -110,7 +110,12 @@ def test_block_fp8_fits_the_modules_that_transformers_uses_on_a_gpu(tmp_path, op
 
 
 @pytest.mark.parametrize(
-    "options", [*FORMATS[1:], "mxfp4 --calibration {}", "nvfp4 --calibration {}"]
+    "options",
+    [
+        *FORMATS[1:],
+        *("mxfp4 --calibration {}", "nvfp4 --calibration {}"),
+        *("int4_g32", "int4_g128 --asymmetric --calibration {}"),
+    ],
 )
 def test_compressed_tensors_decodes_our_experts(tmp_path, options):
     from calibration import random_text, save_tokenizer

@@ -1,6 +1,7 @@
 """ComfyUI's convention: padded data, swizzled scales, and a marker for each layer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -30,7 +31,7 @@ def padded_data_shape(shape: Sequence[int], format: str) -> tuple[int, ...]:
     return spec.data_shape([round_up(size, spec.block_columns) for size in shape])
 
 
-def layout(format: str) -> dict[str, str]:
+def layout(format: str) -> dict[str, Any]:
     order = "high_first" if format == "nvfp4" else "low_first"
     return {"scale_layout": "swizzled", "nibble_order": order}
 

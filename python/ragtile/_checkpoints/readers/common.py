@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ragtile._checkpoints.files.checkpoint import Checkpoint
+from ragtile._tensor.formats import ceil_div
 from ragtile._tensor.quantized import Quantized
 
 # Gives the stored tensor of a name, which may be on the meta device, or raises KeyError.
@@ -14,6 +15,25 @@ Take = Callable[[str], Tensor]
 Reader = Callable[[Take], Quantized]
 # The rows and columns that share a scale.
 Block = tuple[int, int]
+# The group size of a weight that has one scale for each row.
+WHOLE_ROW = -1
+REQUANTIZE = "convert the unquantized model with `ragtile quantize`"
+_LEAST_GROUP = 32
+
+
+class Groups(NamedTuple):
+    """How INT4 codes share their scales. `has_index` means that a `g_idx` must be stored."""
+
+    size: int
+    is_symmetric: bool
+    has_index: bool
+
+    def number(self, columns: int) -> int:
+        return 1 if self.size == WHOLE_ROW else ceil_div(columns, self.size)
+
+    def of(self, columns: Tensor) -> Tensor:
+        """The group that each of these columns is in."""
+        return columns * 0 if self.size == WHOLE_ROW else columns // self.size
 
 
 class Scheme(NamedTuple):
@@ -27,11 +47,21 @@ class Scheme(NamedTuple):
     target: str
     block: Block | None = None
     refusal: str | None = None
+    groups: Groups | None = None
 
 
 def unreadable(kind: str, evidence: str) -> str:
     """It follows the file's name in an error."""
-    return f"has {kind}, which ragtile cannot read ({evidence})"
+    return f"has {kind}, which ragtile cannot read ({evidence}); {REQUANTIZE} instead"
+
+
+def integer_obstacle(bits: object, size: object) -> str | None:
+    """What to call integer weights with these settings, unless they can be read."""
+    if bits != 4:
+        return f"INT{bits} weights"
+    if type(size) is int and (size == WHOLE_ROW or (size > 0 and size % _LEAST_GROUP == 0)):
+        return None
+    return f"INT4 weights in groups of {size!r}"
 
 
 def layer_of(name: str) -> str:

@@ -10,7 +10,7 @@ from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.readers import refusals, stacks
 from ragtile._checkpoints.readers.common import Reader, dtype_of, layer_of
 from ragtile._checkpoints.readers.markers import Marker
-from ragtile._checkpoints.readers.parts import GLOBAL_SCALES, group
+from ragtile._checkpoints.readers.parts import GLOBAL_SCALES, IntegerParts
 from ragtile._tensor.formats import with_aligned_rows
 from ragtile._tensor.quantized import Quantized
 
@@ -19,7 +19,7 @@ Headers = Mapping[str, Weight]
 
 
 class Contents:
-    """Made from the headers alone, so what cannot be read is refused before any work.
+    """Made from headers and small tensors, so what cannot be read is refused before any work.
 
     It does not change once it is made, so several threads may call `read`.
 
@@ -69,12 +69,16 @@ class Contents:
 
     def _quantized_headers(self, marker: Marker) -> dict[str, Quantized]:
         checkpoint, path, headers = self.checkpoint, self.checkpoint.path, {}
-        weights = {name: own for name, own in group(checkpoint).items() if marker.covers(name)}
+        weights = marker.weights()
         for name in weights:
             if refusal := marker.refusal(name):
                 self._refuse(name, f"{path} {refusal}")
-        scales = {parts.scale for parts in weights.values()}
-        others = [name for name in checkpoint.tensors if name not in scales]
+        known = {
+            part
+            for parts in weights.values()
+            for part in (parts if isinstance(parts, IntegerParts) else [parts.scale])
+        }
+        others = [name for name in checkpoint.tensors if name not in known]
         for name, refusal in refusals.foreign(checkpoint, others).items():
             self._refuse(name, f"{path} {refusal}")
         readers = {name: marker.reader(name, parts) for name, parts in weights.items()}

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.files.entries import KEY
@@ -14,15 +14,23 @@ from ragtile._checkpoints.files.layout import (
     parse_object,
     read_optional_object,
 )
-from ragtile._checkpoints.readers import assembly, comfyui, refusals, schemes
+from ragtile._checkpoints.readers import assembly, comfyui, gptq, int4, refusals, schemes
 from ragtile._checkpoints.readers.common import Reader, Scheme, holds_codes, layer_of
-from ragtile._checkpoints.readers.parts import Parts
+from ragtile._checkpoints.readers.packings import Int4Packing
+from ragtile._checkpoints.readers.parts import (
+    IntegerParts,
+    Parts,
+    group,
+    pack_quantized,
+    packed_like_gptq,
+)
 from ragtile._checkpoints.readers.schemes import MODELOPT
 
 _METHODS: dict[str, Callable[[Json], Iterable[Scheme]]] = {
     **dict.fromkeys(("fp8", "mxfp8", "mxfp4"), schemes.of_deepseek),
     schemes.COMPRESSED_TENSORS: schemes.of_compressed_tensors,
     MODELOPT: schemes.of_modelopt,
+    **dict.fromkeys(gptq.WRITERS, gptq.schemes),
 }
 
 
@@ -44,6 +52,7 @@ def quantization_config(checkpoint: Checkpoint) -> Json | None:
     marker = _in_header(checkpoint)
     if marker is None:
         marker = _in_config(checkpoint)
+    marker = gptq.completed(checkpoint, marker) or marker
     if marker is not None and "quant_method" in marker:
         return marker
     # Older releases of ModelOpt wrote no quant_method, and kept the details in their own file.
@@ -61,6 +70,7 @@ class Marker:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._method = checkpoint, ""
         self.settings: Json = {}
+        self._integers: dict[str, IntegerParts] = {}
         header, found = _in_header(checkpoint) or {}, []
         # ModelOpt can add ComfyUI's marker to its own, but does not use ComfyUI's nibble order.
         if header.get("quant_method") == MODELOPT and "producer" in header:
@@ -75,9 +85,16 @@ class Marker:
             self._method = re.sub("(?<=^modelopt)_.*", "", str(marker.get("quant_method")))
             if self._method not in _METHODS:
                 raise ValueError(f"{checkpoint.path} {refusals.unknown_method(checkpoint, marker)}")
-            if refusal := schemes.whole_refusal(marker):
+            refusal = schemes.whole_refusal(marker)
+            if self._method in gptq.WRITERS:
+                refusal = refusal or gptq.whole_refusal(checkpoint, marker)
+                self._integers = packed_like_gptq(checkpoint)
+            elif self._method == schemes.COMPRESSED_TENSORS:
+                self._integers = pack_quantized(checkpoint)
+            if refusal:
                 raise ValueError(f"{checkpoint.path} {refusal}")
             found += _METHODS[self._method](marker)
+        self._all_groups = list({scheme.groups for scheme in found if scheme.groups})
         self._schemes = defaultdict(list)
         for scheme in found:
             self._schemes[scheme.target].append(scheme)
@@ -85,6 +102,10 @@ class Marker:
             self._patterns = {t: re.compile(t[3:]) for t in self._schemes if t.startswith("re:")}
         except re.error as error:
             raise ValueError(f"{KEY} has the invalid target {error.pattern!r}: {error}") from None
+
+    @cached_property
+    def _packing(self) -> Int4Packing:
+        return gptq.int4_packing(self.settings)
 
     def _schemes_of(self, name: str) -> list[Scheme]:
         """A layer's own entry comes first, then a pattern, and then the modules around it."""
@@ -96,12 +117,23 @@ class Marker:
 
     def covers(self, name: str) -> bool:
         """Without a marker, nothing says that scales multiply, or in which order they are."""
+        if self._method in gptq.WRITERS:
+            return name in self._integers
         return bool(self._method) or layer_of(name) in self._comfyui
+
+    def weights(self) -> dict[str, Parts | IntegerParts]:
+        """The quantized weights that it covers."""
+        found = group(self._checkpoint).items()
+        return {**{name: parts for name, parts in found if self.covers(name)}, **self._integers}
 
     def refusal(self, name: str) -> str | None:
         return next((own.refusal for own in self._schemes_of(name) if own.refusal), None)
 
-    def reader(self, name: str, parts: Parts) -> Reader:
+    def reader(self, name: str, parts: Parts | IntegerParts) -> Reader:
+        if isinstance(parts, IntegerParts):
+            # A target may be a layer's name in the model, and not the name that it is stored under.
+            own = [scheme.groups for scheme in self._schemes_of(name) if scheme.groups]
+            return int4.Reader(self._checkpoint, parts, self._packing, own or self._all_groups)
         if self._comfyui:
             return partial(comfyui.read, self._comfyui[layer_of(name)], parts)
         blocks = [scheme.block for scheme in self._schemes_of(name) if scheme.block]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ragtile._checkpoints.files.checkpoint import Checkpoint
-from ragtile._checkpoints.readers.common import holds_codes, is_layer_weight
+from ragtile._checkpoints.readers.common import dtype_of, holds_codes, is_layer_weight, stems
 
 # What follows a weight's name. Every scale multiplies, even `_scale_inv`, except `DIVISOR`.
 DIVISOR = "_global_scale"
@@ -24,6 +24,16 @@ class Parts(NamedTuple):
     scale: str
     global_scale: str
     shards: Sequence[str] = ()  # of the table that it is a shard of, in order
+
+
+class IntegerParts(NamedTuple):
+    """The same for packed integers. The last three need not exist."""
+
+    data: str
+    scale: str
+    zero_points: str
+    g_idx: str
+    shape: str = ""
 
 
 def _tables(checkpoint: Checkpoint) -> dict[str, tuple[str, list[str]]]:
@@ -60,4 +70,23 @@ def group(checkpoint: Checkpoint) -> dict[str, Parts]:
             scale = scale or name + ("_scales" if is_in_blocks else "_scale")
             usual = name + DIVISOR if data.endswith("_packed") else f"{scale}_2"
             found[name] = Parts(data, scale, global_scale or usual, shards)
+    return found
+
+
+def packed_like_gptq(checkpoint: Checkpoint) -> dict[str, IntegerParts]:
+    """A layer that has only some of the parts is listed too."""
+    words = (".qweight", ".scales", ".qzeros", ".g_idx")
+    layers = (layer for last in (words[0], *words[2:]) for layer in stems(checkpoint.tensors, last))
+    return {f"{layer}.weight": IntegerParts(*(layer + last for last in words)) for layer in layers}
+
+
+def pack_quantized(checkpoint: Checkpoint) -> dict[str, IntegerParts]:
+    """compressed-tensors' integers. Its FP4 has the same names, but is stored as bytes."""
+    words = ("_packed", "_scale", "_zero_point", "_g_idx", "_shape")
+    tensors, found = checkpoint.tensors, {}
+    for name in stems(tensors, "_packed") + stems(tensors, "_shape"):
+        dtype = dtype_of(checkpoint, f"{name}_packed")
+        holds_words = dtype == "I32" if dtype else name not in tensors
+        if holds_words and (is_layer_weight(name) or f"{name}_scale" in tensors):
+            found[name] = IntegerParts(*(name + last for last in words))
     return found

@@ -8,7 +8,7 @@ from ragtile._checkpoints.readers import parts
 from ragtile._checkpoints.readers.common import dtype_of, holds_codes, is_layer_weight, unreadable
 
 SMOOTHED = "smoothed weights"
-_INTEGER_METHODS = {"gptq": "GPTQ", "awq": "AWQ", "auto-round": "AutoRound"}
+_LIKE_GPTQ = ("qweight", "qzeros")
 # The last words of the names that only one family of writers uses.
 _FOREIGN_PARTS = {
     "bitsandbytes__nf4": "NF4 weights from bitsandbytes",
@@ -23,7 +23,9 @@ _FOREIGN_PARTS = {
 }
 # An ordinary parameter could have these names too, so they count only where they hold codes.
 _FOREIGN_DATA = {
-    **dict.fromkeys(("qweight", "qzeros"), "INT4 or other integer weights from GPTQ or AWQ"),
+    **dict.fromkeys(
+        _LIKE_GPTQ, "INT4 or other integer weights from GPTQ or AWQ, without their marker"
+    ),
     "W_q": "integer weights from HQQ",
     **dict.fromkeys(("q_weight", "trellis"), "weights from ExLlama"),
 }
@@ -42,7 +44,7 @@ def _foreign_kind(checkpoint: Checkpoint, name: str) -> str | None:
     ):
         return "NF4 or FP4 weights from bitsandbytes"
     if last == "weight_packed" and dtype_of(checkpoint, name) == "I32":
-        return "INT4 or other integer weights that are pack-quantized"
+        return "INT4 or other integer weights that are pack-quantized, without their marker"
     if last == "scales" and dtype_of(checkpoint, f"{owner}.weight") == "U32":
         return "INT4 or other packed weights from MLX"
     if last == "codebooks" and holds_codes(checkpoint, f"{owner}.codes"):
@@ -75,10 +77,9 @@ def unknown_method(checkpoint: Checkpoint, marker: Json) -> str:
     """The refusal of a marker that no reader knows, with the best name that can be found."""
     method = marker.get("quant_method")
     evidence = f"quant_method is {method!r}"
-    if isinstance(method, str) and method in _INTEGER_METHODS:
-        bits = marker.get("bits", marker.get("w_bit", 4))
-        return unreadable(f"INT{bits} weights from {_INTEGER_METHODS[method]}", evidence)
-    if found := foreign(checkpoint, checkpoint.tensors):
+    # Other methods, such as ParoQuant, use GPTQ's names for weights that mean something else.
+    others = [name for name in checkpoint.tensors if name.rpartition(".")[2] not in _LIKE_GPTQ]
+    if found := foreign(checkpoint, others):
         return next(iter(found.values()))
     if method is None:
         evidence = "it has quantization_config, but no quant_method"

@@ -4,13 +4,21 @@ from collections.abc import Iterator
 
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.files.layout import Json, as_object
-from ragtile._checkpoints.readers.common import Scheme, layer_of, unreadable
+from ragtile._checkpoints.readers.common import (
+    WHOLE_ROW,
+    Groups,
+    Scheme,
+    integer_obstacle,
+    layer_of,
+    unreadable,
+)
 from ragtile._checkpoints.readers.parts import group
 from ragtile._checkpoints.readers.refusals import SMOOTHED
 from ragtile._checkpoints.readers.scales import GROUP_BLOCK, MX_BLOCK, SQUARE_BLOCK, WIDTHS
 from ragtile._tensor.formats import FORMATS
 
 COMPRESSED_TENSORS, MODELOPT = "compressed-tensors", "modelopt"
+PACK_QUANTIZED = "pack-quantized"
 STORAGE = {
     "fp8_1x128": "float-quantized",
     "mxfp8": "mxfp8-quantized",
@@ -19,6 +27,7 @@ STORAGE = {
 }
 # FP8 weights are "naive-quantized" where the activations are not quantized.
 _READABLE_STORAGE = (*STORAGE.values(), "naive-quantized", "mixed-precision")
+_UNCOMPRESSED = "weights that were calibrated but saved uncompressed"
 _GROUP_SIZES = {8: (None, -1, 32, 128), 4: (16, 32)}
 _BLOCKS = {"128x128": SQUARE_BLOCK} | {
     str(list(block)): block for block in (MX_BLOCK, GROUP_BLOCK, SQUARE_BLOCK)
@@ -31,7 +40,7 @@ _ALGORITHMS = {
     **dict.fromkeys(("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8"), 16),
 }
 _UNREADABLE = {
-    **dict.fromkeys(("W4A16_AWQ", "W4A8_AWQ"), "INT4 weights"),
+    **dict.fromkeys(("W4A16_AWQ", "W4A8_AWQ"), "INT4 weights from ModelOpt"),
     **dict.fromkeys(("W8A16", "W8A8_SQ_PER_CHANNEL"), "INT8 weights"),
     **dict.fromkeys(("NVFP4_AWQ", "NVFP4_SVD"), SMOOTHED),
 }
@@ -50,8 +59,6 @@ def of_deepseek(marker: Json) -> list[Scheme]:
 
 def _unreadable_kind(weights: Json, storage: object) -> str | None:
     bits, size, block = (weights.get(key) for key in ("num_bits", "group_size", "block_structure"))
-    if weights.get("type") == "int":
-        return f"INT{bits} weights"
     if weights.get("type") != "float":
         return f"weights of type {weights.get('type')!r}"
     if bits not in (4, 8):
@@ -63,8 +70,26 @@ def _unreadable_kind(weights: Json, storage: object) -> str | None:
     if weights.get("symmetric") is False:
         return f"FP{bits} weights with zero points"
     if storage == "dense":
-        return "weights that were calibrated but saved uncompressed"
+        return _UNCOMPRESSED
     return None if storage in _READABLE_STORAGE else "weights in an unknown packing"
+
+
+def _integer_groups(own: Json, storage: object) -> Groups | str:
+    """Or what to call the weights, if they cannot be read."""
+    weights, inputs = own["weights"], as_object(own.get("input_activations") or {}, "activations")
+    bits, size = weights.get("num_bits"), weights.get("group_size") or WHOLE_ROW
+    if obstacle := integer_obstacle(bits, size):
+        return obstacle
+    if block := weights.get("block_structure"):
+        return f"INT4 weights in blocks of {block}"
+    if inputs:
+        return f"INT4 weights for quantized activations, W4A{inputs.get('num_bits')}"
+    if storage == "dense":
+        return _UNCOMPRESSED
+    if storage not in (PACK_QUANTIZED, "mixed-precision"):
+        return "INT4 weights in another packing"
+    has_index = weights.get("actorder") in (True, "group", "dynamic")
+    return Groups(size, weights.get("symmetric") is not False, has_index)
 
 
 def whole_refusal(marker: Json) -> str | None:
@@ -83,12 +108,14 @@ def of_compressed_tensors(marker: Json) -> Iterator[Scheme]:
             continue
         weights = as_object(own["weights"], f"weights in {name}")
         storage = own.get("format") or marker.get("format")
-        kind = _unreadable_kind(weights, storage)
+        is_integer = weights.get("type") == "int"
+        found = _integer_groups(own, storage) if is_integer else _unreadable_kind(weights, storage)
+        groups, kind = (found, None) if isinstance(found, Groups) else (None, found)
         refusal = kind and unreadable(kind, f"{COMPRESSED_TENSORS}' format {storage!r} in {name}")
         block = _BLOCKS.get(str(weights.get("block_structure") or [1, weights.get("group_size")]))
         for target in map(str, own.get("targets") or [""]):
             is_class = target[:1].isupper() and "." not in target  # A file records no classes.
-            yield Scheme("" if is_class else target, block, refusal)
+            yield Scheme("" if is_class else target, block, refusal, groups)
 
 
 def _of_algorithm(target: str, entry: Json) -> Scheme:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ragtile._checkpoints.files.layout import Json, as_object
 from ragtile._checkpoints.readers.common import Reader, Take
-from ragtile._tensor.formats import FORMATS, is_per_row
+from ragtile._tensor.formats import FORMATS
 from ragtile._tensor.quantized import Quantized, is_per_tensor
 
 # In the marker: for each stack that was split, its `usual_name`.
@@ -39,10 +39,10 @@ def _rows_of(matrix: Tensor | Quantized, start: int, count: int) -> Tensor | Qua
         return matrix[rows].contiguous()
     height = FORMATS[matrix.format].block_rows
     blocks = slice(None) if is_per_tensor(matrix) else slice(start // height, rows.stop // height)
-    global_scale = matrix.global_scale
-    if global_scale is not None and is_per_row(global_scale, matrix.data):
-        global_scale = global_scale[rows]
-    return matrix._with_parts(matrix.data[rows].contiguous(), matrix.scales[blocks], global_scale)
+    parts = matrix._matrices()
+    taken = {name: part[rows] if len(part) > 1 else part for name, part in parts.items()}
+    taken |= {"data": taken["data"].contiguous(), "scales": parts["scales"][blocks]}
+    return matrix._with_matrices(taken)
 
 
 def split(usual: str, stack: Tensor | Quantized) -> dict[str, Tensor | Quantized]:
@@ -55,6 +55,14 @@ def split(usual: str, stack: Tensor | Quantized) -> dict[str, Tensor | Quantized
     }
 
 
+def _parts_with_rows(q: Quantized) -> dict[str, Tensor]:
+    return {name: part for name, part in q._parts().items() if name != "global_scale"}
+
+
+def _kind(q: Quantized) -> tuple[object, ...]:
+    return q.shape, q.format, *(part.dtype for part in q._parts().values())
+
+
 def _joined(readers: dict[str, Reader], layers: list[list[str]], take: Take) -> Quantized:
     stack = None
     for expert, names in enumerate(layers):
@@ -62,10 +70,10 @@ def _joined(readers: dict[str, Reader], layers: list[list[str]], take: Take) -> 
             layer = readers[name](take)
             if stack is None:
                 first, stack = layer, _empty_stack(layer, len(layers), len(names))
-            if (layer.shape, layer.format) != (first.shape, first.format):
+            if _kind(layer) != _kind(first):
                 raise ValueError(f"{name} is {layer}, but {layers[0][0]} is {first}")
-            stack.data[expert].chunk(len(names))[number].copy_(layer.data)
-            stack.scales[expert].chunk(len(names))[number].copy_(layer.scales)
+            for part, rows in _parts_with_rows(layer).items():
+                getattr(stack, part)[expert].chunk(len(names))[number].copy_(rows)
             if stack.global_scale is None or layer.global_scale is None or layer.data.is_meta:
                 continue
             if number and stack.global_scale[expert] != layer.global_scale:
@@ -76,14 +84,13 @@ def _joined(readers: dict[str, Reader], layers: list[list[str]], take: Take) -> 
 
 
 def _empty_stack(layer: Quantized, experts: int, layers: int) -> Quantized:
-    data, scales = (
-        part.new_empty(experts, layers * len(part), part.shape[1])
-        for part in (layer.data, layer.scales)
-    )
-    global_scale = layer.global_scale
-    if global_scale is not None:
-        global_scale = global_scale.new_empty(experts, device=data.device)
-    return layer._with_parts(data, scales, global_scale)
+    parts = {
+        name: part.new_empty(experts, layers * len(part), part.shape[1])
+        for name, part in _parts_with_rows(layer).items()
+    }
+    if layer.global_scale is not None:
+        parts["global_scale"] = layer.global_scale.new_empty(experts, device=layer.device)
+    return layer._with_parts(**parts)
 
 
 def rejoined(readers: dict[str, Reader], marker: Json) -> dict[str, Reader]:

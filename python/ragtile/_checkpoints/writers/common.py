@@ -15,15 +15,23 @@ Shapes = Mapping[str, Sequence[int]]
 FP8_PER_TENSOR = "fp8"
 # The cases of fp8_1x128 that a marker tells apart, under compressed-tensors' names.
 PER_CHANNEL, PER_TENSOR = "channel", "tensor"
+WITH_ZERO_POINTS = " with zero points"
 UNQUANTIZED = "unquantized"
 
 
-def is_four_bit(format: str) -> bool:
+def is_four_bit(scheme: str) -> bool:
+    format = scheme.removesuffix(WITH_ZERO_POINTS)
     return format in FORMATS and FORMATS[format].per_byte > 1
 
 
+def is_integer(scheme: str) -> bool:
+    return scheme.startswith("int4")
+
+
 def scheme_of(weight: Quantized) -> str:
-    """Its format, unless its scales are too few for that."""
+    """Its format, unless it has zero points, or its scales are too few for that."""
+    if weight.zero_points is not None:
+        return weight.format + WITH_ZERO_POINTS
     if weight.format != FP8_1X128:
         return weight.format
     has_groups = weight.scales.shape[-1] > 1 or weight.shape[-1] == FORMATS[FP8_1X128].block_columns

@@ -2,21 +2,25 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ragtile._checkpoints.files.layout import Json
 from ragtile._checkpoints.readers.assembly import has_joined_halves
+from ragtile._checkpoints.readers.packings import PER_WORD
 from ragtile._checkpoints.readers.scales import SQUARE_BLOCK
-from ragtile._checkpoints.readers.schemes import COMPRESSED_TENSORS, STORAGE
+from ragtile._checkpoints.readers.schemes import COMPRESSED_TENSORS, PACK_QUANTIZED, STORAGE
 from ragtile._checkpoints.writers.common import (
     PER_CHANNEL,
     PER_TENSOR,
     UNQUANTIZED,
+    WITH_ZERO_POINTS,
     Layers,
     Shapes,
     Tensors,
     is_four_bit,
+    is_integer,
 )
-from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
+from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128, ceil_div
 from ragtile._tensor.quantized import Quantized, global_scale_column, is_per_tensor
 
 NAME = COMPRESSED_TENSORS
@@ -40,7 +44,37 @@ def _global_scales(name: str, weight: Quantized) -> Tensor:
     return runs[..., 0] if is_halved else runs[..., 0].reshape(-1)
 
 
+def _words(pairs: Tensor) -> Tensor:
+    gap = -pairs.shape[-1] % 4
+    whole = pad(pairs, (0, gap)) if gap else pairs
+    return whole.contiguous().view(-1).view(torch.int32).view(*pairs.shape[:-1], -1)
+
+
+def _packed_zero_points(name: str, zeros: Tensor) -> Tensor:
+    """They are packed along N."""
+    *leading, rows, groups = zeros.shape
+    if zeros.is_meta:  # Arithmetic there would import PyTorch's compiler, which takes seconds.
+        return zeros.new_empty(*leading, ceil_div(rows, PER_WORD), groups, dtype=torch.int32)
+    if zeros.max() > 15:
+        raise ValueError(f"{name} has a zero point above 15, which {NAME} cannot store")
+    even, odd = pad(zeros.mT, (0, rows % 2)).unflatten(-1, (-1, 2)).unbind(-1)
+    return _words(even | odd << 4).mT.contiguous()
+
+
+def _pack_integers(name: str, weight: Quantized) -> Tensors:
+    tensors = {
+        f"{name}_packed": _words(weight.data),
+        f"{name}_scale": weight.scales,
+        f"{name}_shape": torch.tensor(weight.shape, device="cpu"),
+    }
+    if weight.zero_points is not None:
+        tensors[f"{name}_zero_point"] = _packed_zero_points(name, weight.zero_points)
+    return tensors
+
+
 def pack(name: str, weight: Quantized) -> Tensors:
+    if is_integer(weight.format):
+        return _pack_integers(name, weight)
     scales = weight.scales.view(torch.uint8) if weight.format.startswith("mx") else weight.scales
     if is_per_tensor(weight) and len(weight.shape) == 2:
         scales = scales.reshape(1)
@@ -50,7 +84,17 @@ def pack(name: str, weight: Quantized) -> Tensors:
     return tensors
 
 
+def _integer_group(scheme: str, targets: list[str]) -> Json:
+    format = scheme.removesuffix(WITH_ZERO_POINTS)
+    weights: Json = {"type": "int", "num_bits": 4, "strategy": "group"}
+    weights["group_size"] = FORMATS[format].block_columns
+    weights |= {"symmetric": scheme == format, "dynamic": False}
+    return {"targets": targets, "format": PACK_QUANTIZED, "weights": weights}
+
+
 def _group(format: str, targets: list[str]) -> Json:
+    if is_integer(format):
+        return _integer_group(format, targets)
     weights: Json = {"type": "float", "num_bits": 4 if is_four_bit(format) else 8}
     if format == FP8_128X128:
         weights |= {"strategy": "block", "block_structure": list(SQUARE_BLOCK)}

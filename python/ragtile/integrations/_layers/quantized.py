@@ -15,7 +15,9 @@ from ragtile.integrations._layers.unfused import Projection, adapters_of, unfuse
 from ragtile.integrations._layers.weight import VisibleWeight
 from ragtile.nn import QuantizedModule
 
-_PARTS = ("data", "scales", "global_scale")
+
+def _is_part(key: str, weight: str) -> bool:
+    return key.startswith(f"{weight}_") and key != f"{weight}_bias"
 
 
 def uncounted_weights(model: torch.nn.Module) -> int:
@@ -23,8 +25,9 @@ def uncounted_weights(model: torch.nn.Module) -> int:
     count = 0
     for layer in (module for module in model.modules() if isinstance(module, QuantizedModule)):
         for name in layer.held_names:
-            parts = (getattr(layer, f"{name}_{part}") for part in _PARTS)
-            count += layer.held_shape(name).numel() - sum(p.numel() for p in parts if p is not None)
+            own = layer.named_parameters(recurse=False)
+            parts = (part for key, part in own if _is_part(key, name))
+            count += layer.held_shape(name).numel() - sum(part.numel() for part in parts)
     return count
 
 

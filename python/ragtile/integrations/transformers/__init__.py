@@ -19,6 +19,7 @@ def from_pretrained(
     *,
     format: str | None = None,
     method: str = "nearest",
+    symmetric: bool = True,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     activation_format: str | None = None,
@@ -26,10 +27,15 @@ def from_pretrained(
 ) -> Any:
     """A transformers model whose quantized weights stay so and run on ragtile.
 
-    `name` is a folder or a name on the Hugging Face hub. The next five arguments are as in
+    `name` is a folder or a name on the Hugging Face hub. The next six arguments are as in
     `checkpoints.Options`, and `options` are transformers' own, such as `device_map` and `dtype`.
     """
     choices = RagtileConfig(
-        format, method=method, include=include, exclude=exclude, activation_format=activation_format
+        format,
+        method=method,
+        symmetric=symmetric,
+        include=include,
+        exclude=exclude,
+        activation_format=activation_format,
     )
     return load_model(name, choices, options)
