@@ -1,5 +1,6 @@
-"""Tiny models with quantized experts, and what transformers makes of their decoded weights."""
+"""Tiny models with experts in each format, and what transformers makes of their decoded weights."""
 
+import functools
 import json
 import re
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 import ragtile
 import torch
 import transformers
+from int4_writers import Int4, marker_of, tensors_of
 from ragtile._cli import app
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
@@ -43,7 +45,7 @@ _MODELS = {
 # The engines' dense quantized layers need their compiled kernels.
 _DENSE = ("self_attn", "shared_experts")
 _EXPERT = re.compile(r".*\.experts\.\d+\.\w+\.weight")
-_IGNORED = ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"]
+_IGNORED = ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$", "re:.*shared_experts.*"]
 
 
 @dataclass
@@ -127,6 +129,20 @@ def _modelopt_nvfp4(weight):
     return parts, ragtile.dequantize(q, torch.float32)
 
 
+def _int4(writer, size, symmetric, weight):
+    groups = weight.float().unflatten(1, (-1, size))
+    scales = (groups.abs().amax(2) / 6).bfloat16().half()
+    zeros = torch.full(scales.shape, 8) if symmetric else torch.randint(6, 10, scales.shape)
+    codes = ((groups / scales[..., None]).round() + zeros[..., None]).flatten(1).long()
+    q = Int4(codes, scales, zeros, torch.arange(weight.shape[1]) // size)
+    return {name[1:]: part for name, part in tensors_of(writer, "", q).items()}, q.values
+
+
+def _int4_writer(writer, size, symmetric, **settings):
+    marker = marker_of(writer, size, symmetric) | settings
+    return functools.partial(_int4, writer, size, symmetric), marker
+
+
 def _compressed_tensors(weights, inputs):
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
     group = {
@@ -153,16 +169,17 @@ _BLOCKS = _compressed_tensors(
 )
 _CHANNELS = _compressed_tensors({"strategy": "channel"}, {"strategy": "token", "dynamic": True})
 _TENSORS = _compressed_tensors({"strategy": "tensor"}, {"strategy": "tensor"})
-_VLLM_FP8 = {
-    "quant_method": "fp8",
-    "activation_scheme": "static",
-    "ignored_layers": [
-        f"model.layers.{layer}.{name}"
-        for layer in range(2)
-        for name in ("mlp.gate", *(f"self_attn.{part}_proj" for part in "qkvo"))
-    ],
+_DENSE_LAYERS = [
+    f"model.layers.{layer}.{name}"
+    for layer in range(2)
+    for name in ("mlp.gate", *(f"self_attn.{part}_proj" for part in "qkvo"))
+]
+_VLLM_FP8 = {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": _DENSE_LAYERS}
+_AUTO_ROUND = {
+    "block_name_to_quantize": "model.layers",
+    "extra_config": {name: {"bits": 16} for name in _DENSE_LAYERS},
 }
-# What `ragtile quantize` does not write. Gate and up get different scales in all of these.
+# As other tools write them. Gate and up get different scales in all of these.
 _OTHER_WRITERS = {
     "per_block_fp8": (_per_block, _BLOCKS),
     "per_channel_fp8": (_per_channel, _CHANNELS),
@@ -171,6 +188,18 @@ _OTHER_WRITERS = {
     "modelopt_fp8": (_per_tensor, _modelopt("FP8")),
     "modelopt_nvfp4": (_modelopt_nvfp4, _modelopt("NVFP4")),
 }
+INT4_FORMATS = {
+    "w4a16": _int4_writer("compressed-tensors", 32, True, ignore=_IGNORED),
+    "w4a16_asymmetric": _int4_writer("compressed-tensors", 128, False, ignore=_IGNORED),
+    "awq": _int4_writer("awq", 128, False),
+    "gptq": _int4_writer("gptqmodel", 128, True, desc_act=False),
+    "gptq_v2": _int4_writer(
+        "gptq_v2", 64, True, desc_act=False, modules_in_block_to_quantize=["mlp.experts"]
+    ),
+    "auto_round_gptq": _int4_writer("auto_round:auto_gptq", 128, False, **_AUTO_ROUND),
+    "auto_round_awq": _int4_writer("auto_round:auto_awq", 32, True, **_AUTO_ROUND),
+}
+_OTHER_WRITERS |= INT4_FORMATS
 
 
 def _write(source, folder, encode, marker):
@@ -215,7 +244,9 @@ class Checkpoints:
         source, folder = self._root / kind, self._root / f"{kind}-{format}"
         if not source.exists():
             _save_model(kind, source)
-        if format in _OTHER_WRITERS:
+        if format == "bf16":
+            folder, decoded = source, load_file(source / "model.safetensors")
+        elif format in _OTHER_WRITERS:
             decoded = _write(source, folder, *_OTHER_WRITERS[format])
         else:
             decoded = _convert(source, folder, format)

@@ -11,12 +11,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import ragtile
 
 FP8_ACTIVATIONS = "RAGTILE_FP8_ACTIVATIONS"
 PORTABLE_KERNELS = "RAGTILE_PORTABLE_KERNELS"
+BF16 = "bfloat16"  # as the format of weights that are not quantized
 
 
 class CannotServeError(Exception):
@@ -52,18 +52,11 @@ def take_over(method: Any, ours: type) -> None:
     method.__class__ = _subclass(ours, method.__class__)
 
 
-def view_of(
-    data: Tensor, scales: Tensor, format: str, global_scale: Tensor | None = None
-) -> ragtile.Quantized:
-    """For one call. An engine may move a parameter between calls, as when it offloads."""
-    scales = scales.data.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales.data
-    return ragtile.Quantized(data.data, scales, format, global_scale=global_scale)
-
-
-def activation_format(weight_format: str, device: torch.device | str) -> str | None:
-    """What multiplies these weights: `fp8_1x128`, or None for BF16."""
+def activation_format(weight_format: str, device: torch.device | str) -> str:
+    """What multiplies these weights: `fp8_1x128` or `bfloat16`."""
     fp8 = (is_on(FP8_ACTIVATIONS) and weight_format == "mxfp4") or weight_format.startswith("fp8")
-    if not ragtile.supports("fp8_1x128" if fp8 else "bfloat16", weight_format, device):
+    rows = "fp8_1x128" if fp8 else BF16
+    if not ragtile.supports(rows, weight_format, device):
         raise CannotServeError(
             f"this build cannot multiply {weight_format} weights on {device}; see `ragtile info`"
         )
@@ -72,12 +65,12 @@ def activation_format(weight_format: str, device: torch.device | str) -> str | N
             f"{device} would run the portable kernels, whose speed there is unmeasured; "
             f"set {PORTABLE_KERNELS}=1 to use them"
         )
-    return "fp8_1x128" if fp8 else None
+    return rows
 
 
 def check_alignment(weight_format: str, hidden: int, intermediate: int) -> None:
     """Rows that are not 16-byte aligned would be copied by every call."""
-    multiple = 32 if weight_format in ("mxfp8", "mxfp4", "nvfp4") else 16
+    multiple = 8 if weight_format == BF16 else 16 if weight_format.startswith("fp8") else 32
     if hidden % multiple or intermediate % multiple:
         raise CannotServeError(
             f"H is {hidden} and I is {intermediate} on each rank; both must be multiples of "
@@ -117,8 +110,8 @@ class Log:
         self._served: dict[str, list[str]] = {}
         self._reasons: set[str] = set()
 
-    def serve(self, layer: str, weights: str, activations: str | None) -> None:
-        kind = f"{weights} weights, {'FP8' if activations else 'BF16'} activations"
+    def serve(self, layer: str, weights: str, activations: str) -> None:
+        kind = f"{weights} weights, {'BF16' if activations == BF16 else 'FP8'} activations"
         self._served.setdefault(kind, []).append(layer)
 
     def decline(self, layer: str, reason: CannotServeError) -> None:

@@ -17,6 +17,11 @@ from torch.nn.functional import pad
         ("glm4_moe", "fp8_128x128", {"tp_size": 2, "ep_size": 2}, "block FP8 weights, FP8"),
         # That runner is SGLang's choice for gpt-oss on Hopper.
         ("gpt_oss", "mxfp4", {"moe_runner_backend": "marlin"}, "MXFP4 weights, BF16"),
+        ("glm4_moe", "bf16", {}, "BF16 weights, BF16"),
+        ("gpt_oss", "bf16", {}, "BF16 weights, BF16"),
+        ("qwen3_moe", "w4a16", {}, "INT4 weights, BF16"),
+        # The shards cut its groups.
+        ("qwen3_moe", "w4a16_asymmetric", {"tp_size": 2}, "INT4 weights, BF16"),
     ],
 )
 def test_a_checkpoint_runs_on_ragtile(checkpoints, kind, format, options, description):
@@ -36,8 +41,9 @@ def _generate_as_on_a_gpu(runner):
         return generate(runner)
 
 
-def test_on_a_gpu_the_router_applies_the_routed_scaling_factor(checkpoints):
-    checkpoint = checkpoints("glm4_moe", "fp8_128x128")
+@pytest.mark.parametrize("format", ["fp8_128x128", "bf16", "w4a16"])
+def test_on_a_gpu_the_router_applies_the_routed_scaling_factor(checkpoints, format):
+    checkpoint = checkpoints("glm4_moe", format)
     with (
         mock.patch("ragtile.integrations.sglang._plan.is_cpu", return_value=False),
         mock.patch("ragtile.supports", return_value=True),
@@ -68,7 +74,10 @@ def test_rows_that_sglang_has_quantized_are_used(checkpoints, kind, format):
 
 
 _DECLINED = {
-    "its weights are not quantized": {"quant_config": None},
+    "its weights are torch.float16; try --dtype bfloat16": {
+        "quant_config": None,
+        "params_dtype": torch.float16,
+    },
     "its checkpoint is not FP8 in blocks of [128, 128]": {"quant_config": Fp8Config(True)},
     "it has biases, in block FP8": {"with_bias": True},
     "the model sums the experts' results itself": {"no_combine": True, "inplace": False},

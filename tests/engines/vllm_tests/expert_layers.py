@@ -17,6 +17,8 @@ _SHARD_IDS = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 def quant_config(format, block=128):
+    if format == "bf16":
+        return None
     if format == "nvfp4":
         return ModelOptNvFp4Config.from_config({"quant_method": "modelopt", "quant_algo": "NVFP4"})
     return Fp8Config(True, "dynamic", weight_block_size=[block, block])
@@ -39,12 +41,18 @@ def build(config, intermediate=128, *, rank=0, ranks=1, top_k=2, parallel=None, 
             top_k,
             HIDDEN,
             intermediate,
-            params_dtype=torch.bfloat16,
             quant_config=config,
             tp_size=ranks,
             prefix=NAME,
-            **options,
+            **{"params_dtype": torch.bfloat16} | options,
         ).routed_experts
+
+
+def dirty(layer):
+    """As vLLM 0.26 leaves a layer that it is about to reload."""
+    for parameter in layer.parameters():
+        parameter.data.view(-1).view(torch.uint8).fill_(0xFF)  # NaN in every float type
+    return layer
 
 
 def random_weights(format, intermediate=128, *, gated=True):
@@ -56,20 +64,26 @@ def random_weights(format, intermediate=128, *, gated=True):
         # Each block of 128 gets a size of its own, so that a misplaced scale shows.
         sizes = torch.rand(EXPERTS, -(-rows // 128), -(-columns // 128)) + 0.3
         sizes = sizes.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :rows, :columns]
-        weights[name] = ragtile.quantize(torch.randn(sizes.shape) * sizes * 0.1, format)
+        values = torch.randn(sizes.shape) * sizes * 0.1
+        weights[name] = values.bfloat16() if format == "bf16" else ragtile.quantize(values, format)
     return weights
+
+
+def _parts(q):
+    if isinstance(q, dict):
+        return q
+    if isinstance(q, torch.Tensor):
+        return {"weight": q}
+    if q.format == "nvfp4":
+        return {"weight": q.data, "weight_scale": q.scales, "weight_scale_2": q.global_scale}
+    return {"weight": q.data, "weight_scale_inv": q.scales}
 
 
 def deliver(layer, weights):
     """Through vLLM's own loader, which takes this rank's part."""
     for name, stack in weights.items():
         for expert in range(EXPERTS):
-            q = stack[expert]
-            parts = {"weight": q.data, "weight_scale_inv": q.scales}
-            if q.format == "nvfp4":
-                parts = {"weight": q.data, "weight_scale": q.scales}
-                parts["weight_scale_2"] = q.global_scale
-            for part, tensor in parts.items():
+            for part, tensor in _parts(stack[expert]).items():
                 key = f"{'w2' if name == 'down' else 'w13'}_{part}"
                 parameter = getattr(layer, key)
                 parameter.weight_loader(parameter, tensor, key, _SHARD_IDS[name], expert)
@@ -86,8 +100,12 @@ def random_call(tokens=9, top_k=2):
     return torch.randn(tokens, HIDDEN, dtype=torch.bfloat16), weights, ids.int()
 
 
+def _values(q):
+    return (q if isinstance(q, torch.Tensor) else ragtile.dequantize(q, torch.float32)).double()
+
+
 def reference(weights, x, topk_weights, topk_ids, activation=lambda gate, up: silu(gate) * up):
-    matrices = {k: ragtile.dequantize(q, torch.float32).double() for k, q in weights.items()}
+    matrices = {k: _values(q) for k, q in weights.items()}
     down = matrices.pop("down")[topk_ids]
     halves = [torch.einsum("th,tkih->tki", x.double(), m[topk_ids]) for m in matrices.values()]
     return torch.einsum("tki,tkhi,tk->th", activation(*halves), down, topk_weights.double())
@@ -95,4 +113,6 @@ def reference(weights, x, topk_weights, topk_ids, activation=lambda gate, up: si
 
 def assert_close(result, expected, format):
     """FP8 activations cost about 4.5%, and BF16 ones under 1%."""
-    assert (result - expected).norm() < (0.01 if format == "nvfp4" else 0.07) * expected.norm()
+    assert (result - expected).norm() < (
+        0.07 if format.startswith("fp8") else 0.01
+    ) * expected.norm()

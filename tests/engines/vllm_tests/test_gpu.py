@@ -3,7 +3,7 @@
 import pytest
 import torch
 import vllm
-from tiny_checkpoints import PROMPT
+from tiny_checkpoints import INT4_FORMATS, PROMPT
 from vllm.v1.executor import uniproc_executor
 from whole_engine import engine, generate
 
@@ -31,6 +31,13 @@ def _one_process(monkeypatch, tmp_path):
     monkeypatch.setattr(uniproc_executor, "get_distributed_init_method", lambda *_: store, False)
 
 
+def test_an_fp16_model_with_int4_experts(checkpoints, log):
+    checkpoint = checkpoints("qwen3_moe", "awq")
+    with engine(checkpoint, dtype="float16", **_OPTIONS) as llm:
+        checkpoint.assert_matches(*generate(llm))
+    assert "runs 2 expert layers" in log[0]
+
+
 @pytest.mark.parametrize(
     ("kind", "format"),
     [
@@ -42,6 +49,8 @@ def _one_process(monkeypatch, tmp_path):
         ("qwen3_moe", "modelopt_nvfp4"),
         ("glm4_moe", "fp8_128x128"),
         ("gpt_oss", "mxfp4"),
+        *((kind, "bf16") for kind in ("qwen3_moe", "glm4_moe", "gpt_oss")),
+        *(("qwen3_moe", format) for format in INT4_FORMATS),
     ],
 )
 def test_a_captured_model_matches(checkpoints, log, kind, format):
@@ -52,7 +61,15 @@ def test_a_captured_model_matches(checkpoints, log, kind, format):
     assert "runs 2 expert layers" in log[0]
 
 
-@pytest.mark.parametrize(("kind", "format"), [("qwen3_moe", "fp8_128x128"), ("gpt_oss", "mxfp4")])
+@pytest.mark.parametrize(
+    ("kind", "format"),
+    [
+        ("qwen3_moe", "fp8_128x128"),
+        ("qwen3_moe", "bf16"),
+        ("qwen3_moe", "w4a16"),
+        ("gpt_oss", "mxfp4"),
+    ],
+)
 def test_the_engine_is_batch_invariant(checkpoints, log, monkeypatch, kind, format):
     if format == "mxfp4" and vllm.__version__.startswith("0.26"):
         pytest.skip("this vLLM refuses MXFP4 in that mode before it asks ragtile")

@@ -13,6 +13,7 @@ from expert_layers import (
     assert_close,
     build,
     deliver,
+    dirty,
     load,
     quant_config,
     random_call,
@@ -22,41 +23,22 @@ from expert_layers import (
 from ragtile.integrations.vllm import _plan
 from ragtile.integrations.vllm._method import RagtileMethod, check_interfaces
 from torch.nn.functional import gelu, pad, relu, silu
-from vllm import distributed, envs
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm import envs
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
-from vllm.model_executor.layers.quantization.online.requantization import (
-    skip_checkpoint_backend_selection,
-)
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts as GptOssExperts
-from vllm.plugins import load_general_plugins
 from vllm.ray.ray_env import get_env_vars_to_copy
 from vllm.v1.worker import ubatching
 
 FP8 = "fp8_128x128"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _one_rank(tmp_path_factory):
-    load_general_plugins()
-    store = tmp_path_factory.mktemp("rank") / "store"
-    with set_current_vllm_config(VllmConfig()):
-        distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
-        distributed.initialize_model_parallel()
-    yield
-    distributed.cleanup_dist_env_and_memory()
-
-
-def _dirty(layer):
-    """As vLLM 0.26 leaves a layer that it is about to reload."""
-    for parameter in layer.parameters():
-        parameter.data.view(-1).view(torch.uint8).fill_(0xFF)  # NaN in every float type
-    return layer
+pytestmark = pytest.mark.usefixtures("one_rank")
 
 
 def _clamped(gate, up, limit, alpha=1.0, beta=0.0):
@@ -92,15 +74,15 @@ def test_activations(options, activation):
 
 
 @pytest.mark.parametrize("ranks", [4, 8])
-@pytest.mark.parametrize("format", [FP8, "nvfp4"])
+@pytest.mark.parametrize("format", [FP8, "nvfp4", "bf16"])
 def test_tensor_parallel_shards_of_192_and_96_add_up(format, ranks):
     weights, call = random_weights(format, 768), random_call()
     layers = [build(quant_config(format), 768, rank=rank, ranks=ranks) for rank in range(ranks)]
-    total = sum(load(_dirty(layer), weights).forward_modular(*call).double() for layer in layers)
+    total = sum(load(dirty(layer), weights).forward_modular(*call).double() for layer in layers)
     assert_close(total, reference(weights, *call), format)
 
 
-@pytest.mark.parametrize("format", [FP8, "nvfp4"])
+@pytest.mark.parametrize("format", [FP8, "nvfp4", "bf16"])
 def test_expert_parallel_ranks_add_up(format):
     weights, call = random_weights(format), random_call()
     parallel = {"enable_expert_parallel": True}
@@ -120,14 +102,14 @@ def test_routing_weights_on_the_input():
     assert "aten::fill_" not in {event.name for event in profile.events()}
 
 
-@pytest.mark.parametrize("format", [FP8, "nvfp4"])
+@pytest.mark.parametrize("format", [FP8, "nvfp4", "bf16"])
 def test_a_dispatchers_padding_of_the_hidden_size_is_zeroed_by_each_load(format):
     round_up = "ragtile.integrations.vllm._method.maybe_roundup_layer_hidden_size"
     with mock.patch(round_up, return_value=HIDDEN + 128):
         layer = build(quant_config(format))
     for _ in range(2):
         weights, (x, *routing) = random_weights(format), random_call()
-        result = load(_dirty(layer), weights).forward_modular(pad(x, (0, 128)), *routing)
+        result = load(dirty(layer), weights).forward_modular(pad(x, (0, 128)), *routing)
         assert_close(result[:, :HIDDEN], reference(weights, x, *routing), format)
         assert not result[:, HIDDEN:].any()
 
@@ -145,7 +127,7 @@ def test_gpt_osss_padded_shards_add_up_in_dirty_memory(intermediate):
     }
     total, call = 0, random_call()
     for rank in range(4):
-        layer = _dirty(_gpt_oss(intermediate, rank=rank, ranks=4))
+        layer = dirty(_gpt_oss(intermediate, rank=rank, ranks=4))
         for name, q in stacks.items():
             parts = {"weight": q.data, "weight_scale": q.scales.view(torch.uint8)}
             for part, tensor in (parts | {"bias": torch.zeros(q.shape[:2])}).items():
@@ -198,7 +180,12 @@ class _Fp8Dispatcher(BatchedPrepareAndFinalize):
 
 
 @pytest.mark.parametrize(
-    ("format", "dispatcher"), [("nvfp4", BatchedPrepareAndFinalize), (FP8, _Fp8Dispatcher)]
+    ("format", "dispatcher"),
+    [
+        ("nvfp4", BatchedPrepareAndFinalize),
+        ("bf16", BatchedPrepareAndFinalize),
+        (FP8, _Fp8Dispatcher),
+    ],
 )
 def test_batched_dispatch(format, dispatcher):
     weights, call = random_weights(format), random_call()
@@ -210,7 +197,9 @@ def test_batched_dispatch(format, dispatcher):
     assert masked_moe.call_count == 1
 
 
-@pytest.mark.parametrize(("format", "dtype"), [(FP8, torch.float8_e4m3fn), ("nvfp4", None)])
+@pytest.mark.parametrize(
+    ("format", "dtype"), [(FP8, torch.float8_e4m3fn), ("nvfp4", None), ("bf16", None)]
+)
 def test_deepep_is_asked_for_fp8_only_if_the_experts_take_it(format, dtype):
     layer = build(quant_config(format))
     parallel = layer.moe_config.moe_parallel_config
@@ -220,7 +209,7 @@ def test_deepep_is_asked_for_fp8_only_if_the_experts_take_it(format, dtype):
     assert (config.quant_dtype, config.block_shape) == (dtype, dtype and [128, 128])
 
 
-@pytest.mark.parametrize("format", [FP8, "nvfp4"])
+@pytest.mark.parametrize("format", [FP8, "nvfp4", "bf16"])
 def test_batch_invariant_mode(format, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     assert envs.VLLM_BATCH_INVARIANT
@@ -240,11 +229,12 @@ def _reload_layerwise(layer, weights):
 
 
 @pytest.mark.parametrize("reload", [load, _reload_layerwise])
-@pytest.mark.parametrize("format", [FP8, "nvfp4"])
+@pytest.mark.parametrize("format", [FP8, "nvfp4", "bf16"])
 def test_weights_are_used_in_place_and_a_reload_keeps_every_address(format, reload):
     def addresses(layer):
         gate_up, down, _ = layer.quant_method.plan.operands(layer)
-        parts = [part for q in (gate_up, down) for part in (q.data, q.scales, q.global_scale)]
+        names = ("data", "scales", "global_scale")
+        parts = [getattr(q, name, None) for q in (gate_up, down) for name in names]
         return [part.data_ptr() for part in parts if part is not None]
 
     layer = build(quant_config(format))
@@ -253,7 +243,7 @@ def test_weights_are_used_in_place_and_a_reload_keeps_every_address(format, relo
     before = addresses(load(layer, random_weights(format)))
     weights, call = random_weights(format), random_call()
     assert addresses(reload(layer, weights)) == before
-    assert created < set(before)
+    assert created <= set(before)
     assert_close(layer.forward_modular(*call), reference(weights, *call), format)
 
 
@@ -262,13 +252,6 @@ def test_a_call_runs_no_operator_but_ragtiles():
     with mock.patch("ragtile.moe") as moe, torch.profiler.profile() as profile:
         assert layer.forward_modular(*call) is moe.return_value
     assert {event.name for event in profile.events()} <= {"aten::detach", "detach"}
-
-
-@pytest.fixture
-def any_vllm_kernel():
-    """None of vLLM's kernels is compiled here, so its choice among them would fail."""
-    with skip_checkpoint_backend_selection():
-        yield
 
 
 class _OwnKernels(RoutedExperts):
@@ -284,7 +267,8 @@ class _OwnMethod(RoutedExperts):
 @pytest.mark.parametrize(
     ("config", "options", "reason"),
     [
-        (lambda: None, {}, "its weights are not quantized"),
+        (lambda: None, {"params_dtype": torch.float16}, "are torch.float16; try --dtype bfloat16"),
+        (lambda: None, {"intermediate": 100}, "must be multiples of 8 for bfloat16"),
         (lambda: quant_config(FP8, block=64), {}, "its FP8 blocks are [64, 64], not [128, 128]"),
         (lambda: quant_config(FP8), {"intermediate": 192}, "I is 192, which is not whole FP8"),
         (lambda: quant_config("nvfp4"), {"intermediate": 48}, "must be multiples of 32 for nvfp4"),

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import ragtile
 import torch
-from tiny_checkpoints import PROMPT
+from tiny_checkpoints import INT4_FORMATS, PROMPT
 from whole_engine import engine, generate
 
 
@@ -15,6 +15,7 @@ from whole_engine import engine, generate
         ("qwen3_moe", "fp8_128x128", "block FP8 weights, FP8"),
         ("qwen3_moe", "nvfp4", "NVFP4 weights, BF16"),
         ("qwen3_moe", "mxfp4", "MXFP4 weights, BF16"),
+        ("qwen3_moe", "int4_g128", "INT4 weights, BF16"),
         ("qwen3_moe", "mxfp8", "MXFP8 weights, BF16"),
         ("qwen3_moe", "per_block_fp8", "block FP8 weights, FP8"),
         ("qwen3_moe", "vllm_fp8", "per-tensor FP8 weights, FP8"),
@@ -24,6 +25,8 @@ from whole_engine import engine, generate
         ("qwen3_moe", "modelopt_nvfp4", "NVFP4 weights, BF16"),
         ("glm4_moe", "fp8_128x128", "block FP8 weights, FP8"),
         ("gpt_oss", "mxfp4", "MXFP4 weights, BF16"),
+        *((kind, "bf16", "BF16 weights, BF16") for kind in ("qwen3_moe", "glm4_moe", "gpt_oss")),
+        *(("qwen3_moe", format, "INT4 weights, BF16") for format in INT4_FORMATS),
     ],
 )
 def test_a_checkpoint_runs_on_ragtile(checkpoints, log, kind, format, description):
@@ -35,6 +38,18 @@ def test_a_checkpoint_runs_on_ragtile(checkpoints, log, kind, format, descriptio
         f"ragtile {ragtile.__version__} runs 2 expert layers: "
         f"model.layers.{{0-1}}.mlp.experts ({description} activations)"
     ]
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [("awq", {"dtype": "float16"}), ("gptq_v2", {"quantization": "moe_wna16"})],
+    ids=["an FP16 model", "moe_wna16"],
+)
+def test_int4_with_other_options(checkpoints, log, format, options):
+    checkpoint = checkpoints("qwen3_moe", format)
+    with engine(checkpoint, **options) as llm:
+        checkpoint.assert_matches(*generate(llm))
+    assert "runs 2 expert layers" in log[0]
 
 
 def test_fp8_activations_for_mxfp4(checkpoints, log, monkeypatch):

@@ -89,6 +89,7 @@ def dense(operands: DenseOperands) -> Candidate:
     """The kernel alone, on rows quantized beforehand, with their scales in its layout."""
     deep_gemm = import_deepgemm(operands.x.device)
     rows = (operands.a.data, deep_gemm.get_mn_major_tma_aligned_tensor(operands.a.scales))
+    assert isinstance(operands.weight, ragtile.Quantized)
     weight = (operands.weight.data, operands.weight.scales)
 
     def run() -> torch.Tensor:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import tempfile
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
@@ -187,6 +188,11 @@ def log_probabilities(prompt: list[int]) -> list[float]:
     return [step[token].logprob for token, step in zip(prompt[1:], steps[1:], strict=True)]
 
 
+def _stop(process: ProcessPoolExecutor, folder: tempfile.TemporaryDirectory[str]) -> None:
+    process.shutdown()  # waits, so that the next engine finds the memory free
+    folder.cleanup()
+
+
 class Engine:
     """It imports vLLM at once, loads its model after `start`, and does both in the background."""
 
@@ -196,6 +202,7 @@ class Engine:
         self._model = model
         self._folder = tempfile.TemporaryDirectory()
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.stop = weakref.finalize(self, _stop, self._process, self._folder)
         self._imported = self._process.submit(_import_vllm, model, plug_in)
 
     def start(self, device: torch.device, work: Sequence[Workload]) -> None:
@@ -206,9 +213,3 @@ class Engine:
         self._imported.result()
         self.start_up.result()
         return self._process.submit(function, *arguments).result()
-
-    def stop(self) -> None:
-        self._process.shutdown()  # waits, so that the next engine finds the memory free
-        self._folder.cleanup()
-
-    __del__ = stop

@@ -33,8 +33,8 @@ def _linears(config: dict[str, Any], names: list[str], stack: Tensor) -> Checkpo
 def _mlps(config: dict[str, Any], names: list[str]) -> Checkpoint:
     h, i = config["hidden_size"], config["moe_intermediate_size"]
     for part, shape in {"gate": (i, h), "up": (i, h), "down": (h, i)}.items():
-        stack = _normal(len(names), *shape).mul_(0.75)
-        yield from _linears(config, [f"mlp.{name}.{part}_proj" for name in names], stack)
+        layers = [f"mlp.{name}.{part}_proj" for name in names]
+        yield from _linears(config, layers, _normal(len(names), *shape).mul_(0.75))
 
 
 def _attention(config: dict[str, Any]) -> Checkpoint:

@@ -62,7 +62,7 @@ class _Fleet:
     """Starting takes longer than measuring, so all the engines that fit start at the same time."""
 
     def __init__(self, conditions: Conditions) -> None:
-        self._conditions = conditions
+        self._device, self._workloads = conditions.device, conditions.problems
         models = dict.fromkeys(workload.model for workload in conditions.problems)
         self._waiting = [_Engines(model, conditions) for model in models]
         self._running: dict[Model, _Engines] = {}
@@ -70,7 +70,8 @@ class _Fleet:
     def engines(self, model: Model) -> _Engines:
         if model not in self._running:
             with futures.ThreadPoolExecutor() as threads:
-                list(threads.map(Engine.stop, (engine for _, engine in self._each_running())))
+                for _, engine in self._each_running():
+                    threads.submit(engine.stop)
             self._start_next()
         return self._running[model]
 
@@ -80,7 +81,7 @@ class _Fleet:
         ]
 
     def _start_next(self) -> None:
-        device, problems = self._conditions.device, self._conditions.problems
+        device, problems = self._device, self._workloads
         on_gpu = device.type == "cuda"
         room = 0.95 * torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
         self._running = {}

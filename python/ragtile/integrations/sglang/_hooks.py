@@ -1,4 +1,4 @@
-"""Takes over a quantization method. SGLang's own still creates and loads the weights."""
+"""Takes over a quantization method. SGLang still loads the weights."""
 
 import pkgutil
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
+from sglang.srt.layers.quantization.compressed_tensors.schemes import CompressedTensorsMoEScheme
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 import ragtile
-from ragtile.integrations._engines import CannotServeError, Log, take_over, view_of
+from ragtile.integrations._engines import BF16, CannotServeError, Log, take_over
+from ragtile.integrations._int4 import ExpertSizes, create_int4_weights
+from ragtile.integrations._layouts import read_stack
 from ragtile.integrations.sglang._plan import Plan, make_plan
 
 LOG = Log("SGLang")
@@ -23,9 +26,8 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
         LOG.summarize()
 
-    def _read_stack(self, layer: Any, stack: str) -> ragtile.Quantized:
-        scales = getattr(layer, f"{stack}_{self.plan.scales}")
-        return view_of(getattr(layer, f"{stack}_weight"), scales, self.plan.format)
+    def restore_weights_before_loading(self, layer: Any) -> None:
+        """They have not been repacked."""
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         routing, options = dispatch_output.topk_output, self.plan.options
@@ -34,7 +36,7 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
                 "gate_up_bias": layer.w13_weight_bias.data,
                 "down_bias": layer.w2_weight_bias.data,
             }
-        gate_up, down = self._read_stack(layer, "w13"), self._read_stack(layer, "w2")
+        gate_up, down = (read_stack(layer, self.plan.layout, stack) for stack in ("w13", "w2"))
         # The dispatcher has made the ids local, with -1 for other ranks' experts.
         ids, weights = routing.topk_ids, routing.topk_weights
         rows = hidden = dispatch_output.hidden_states
@@ -43,9 +45,25 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
             data, scales = (part[: len(hidden)] for part in quantized)
             rows = ragtile.Quantized(data, scales, "fp8_1x128")
             options = options | {"out": torch.empty_like(hidden)}
-            if options["activation_format"] is None:
+            if options["activation_format"] == BF16:
                 rows = ragtile.dequantize(rows, hidden.dtype)
         return StandardCombineInput(ragtile.moe(rows, gate_up, down, ids, weights, **options))
+
+
+class _Int4Scheme(CompressedTensorsMoEScheme):  # type: ignore[misc]
+    """Goes before SGLang's scheme under another name, since its loader transposes for that name."""
+
+    plan: Plan
+
+    def create_weights(
+        self, layer: Any, num_experts: int, params_dtype: torch.dtype, weight_loader: Any, **_: Any
+    ) -> None:
+        layout, hidden = self.plan.layout, layer.hidden_size
+        assert layout.int4 is not None
+        shard, gated = layer.intermediate_size_per_partition, layer.moe_runner_config.is_gated
+        whole = shard if layer.use_presharded_weights else shard * layer.moe_tp_size
+        sizes = ExpertSizes(num_experts, hidden, shard, gated, hidden, whole)
+        create_int4_weights(layer, layout.int4, layout.block[1], sizes, params_dtype, weight_loader)
 
 
 def _offer(layer: Any) -> None:
@@ -63,7 +81,11 @@ def _offer(layer: Any) -> None:
     method.plan = plan
     method.use_marlin = False  # it would have the weights padded
     method.fuse_routed_scaling_factor_in_topk = plan.router_scales
-    LOG.serve(name, plan.label, plan.options["activation_format"])
+    if plan.layout.int4:
+        scheme = layer.scheme
+        scheme.__class__ = type("RagtileInt4MoE", (_Int4Scheme, type(scheme)), {})
+        scheme.plan, scheme.fuse_routed_scaling_factor_in_topk = plan, plan.router_scales
+    LOG.serve(name, plan.layout.label, plan.options["activation_format"])
 
 
 def _before_weights(method: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -72,18 +94,25 @@ def _before_weights(method: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
 
 def _after_layer(result: None, layer: Any, *args: Any, **kwargs: Any) -> None:
     _offer(layer)  # a layer with any other method gets its warning here
-    if isinstance(layer.quant_method, RagtileMethod) and layer.quant_method.plan.format == "mxfp4":
+    method = layer.quant_method
+    if isinstance(method, RagtileMethod) and method.plan.layout.format == "mxfp4":
         # SGLang pads I with scales of 1. With FP8 activations, those would round the small weights
         # that share their 128 columns.
         layer.w2_weight_scale.data.zero_()
 
 
 def install() -> None:
-    hooks = {
-        "quantization.fp8.Fp8MoEMethod.create_weights": (_before_weights, HookType.BEFORE),
-        "quantization.mxfp4.Mxfp4MoEMethod.create_weights": (_before_weights, HookType.BEFORE),
-        "moe.fused_moe_triton.layer.FusedMoE.__init__": (_after_layer, HookType.AFTER),
+    methods = (
+        "unquant.UnquantizedFusedMoEMethod",
+        "fp8.Fp8MoEMethod",
+        "mxfp4.Mxfp4MoEMethod",
+        "compressed_tensors.compressed_tensors.CompressedTensorsFusedMoEMethod",
+    )
+    hooks: dict[str, tuple[Any, Any]] = {
+        f"quantization.{method}.create_weights": (_before_weights, HookType.BEFORE)
+        for method in methods
     }
+    hooks["moe.fused_moe_triton.layer.FusedMoE.__init__"] = (_after_layer, HookType.AFTER)
     # SGLang only logs a hook whose target is missing, and never misses an unused override.
     for name in (*hooks, "moe.fused_moe_triton.layer._fuses_routed_scaling_factor_in_topk"):
         pkgutil.resolve_name(f"sglang.srt.layers.{name}")

@@ -4,30 +4,38 @@ from dataclasses import dataclass
 from typing import Any
 
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_backend
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsFusedMoEMethod,
+)
 from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4MoEMethod
-from sglang.srt.runtime_context import get_lora
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from sglang.srt.runtime_context import get_lora, process_model_config
 from sglang.srt.utils import is_cpu
 
 from ragtile.integrations._engines import CannotServeError, activation_format, check_alignment
+from ragtile.integrations._int4 import Int4Source
+from ragtile.integrations._layouts import Layout, int4_layout, plain_layout
 
-# The others change what the router and the dispatcher deliver. Marlin is gpt-oss's default.
-_RUNNERS = {Fp8MoEMethod: ["auto", "triton"], Mxfp4MoEMethod: ["auto", "triton", "marlin"]}
+# The others change what the router and the dispatcher deliver. Marlin is the default for 4 bits.
+_RUNNERS = {
+    UnquantizedFusedMoEMethod: ["auto", "triton"],
+    Fp8MoEMethod: ["auto", "triton"],
+    Mxfp4MoEMethod: ["auto", "triton", "marlin"],
+    CompressedTensorsFusedMoEMethod: ["auto", "triton", "marlin"],
+}
+_INT4_SCHEMES = ("CompressedTensorsWNA16MoE", "CompressedTensorsWNA16TritonMoE")
 
 
 @dataclass(frozen=True)
 class Plan:
-    label: str
-    format: str
-    scales: str  # the parameter's name, without `w13_` or `w2_`
+    layout: Layout
     options: dict[str, Any]  # for `moe`
     router_scales: bool  # the router must apply the routed scaling factor
 
 
 def _check_engine(layer: Any) -> None:
     method, config = type(layer.quant_method), layer.moe_runner_config
-    if method.__name__ == "UnquantizedFusedMoEMethod":
-        raise CannotServeError("its weights are not quantized")
     if method not in _RUNNERS:
         raise CannotServeError(f"ragtile does not read the weights of {method.__name__}")
     if not get_moe_a2a_backend().is_none():
@@ -38,6 +46,8 @@ def _check_engine(layer: Any) -> None:
         raise CannotServeError("LoRA is enabled")
     if type(layer).__name__ != "FusedMoE":
         raise CannotServeError(f"{type(layer).__name__} chooses its own kernels")
+    if process_model_config().hf_config.model_type.startswith("inkling"):
+        raise CannotServeError("the model chooses its own kernels")
     if config.no_combine or config.no_combine_rows:
         raise CannotServeError("the model sums the experts' results itself")
     if config.apply_router_weight_on_input:
@@ -79,20 +89,37 @@ def _check_block_fp8(layer: Any) -> None:
         )
 
 
+def _int4_layout(layer: Any) -> Layout:
+    if (name := type(layer.scheme).__name__) not in _INT4_SCHEMES:
+        raise CannotServeError(f"ragtile does not read the weights of {name}")
+    if layer.with_bias:
+        raise CannotServeError("it has biases, in INT4")
+    source = Int4Source.of_compressed_tensors(layer.scheme, layer.scheme.sym)
+    return int4_layout(source, layer.hidden_size, layer.intermediate_size_per_partition)
+
+
+def _layout(layer: Any) -> Layout:
+    method = type(layer.quant_method)
+    if method is UnquantizedFusedMoEMethod:
+        return plain_layout(layer.params_dtype)
+    if method is Fp8MoEMethod:
+        _check_block_fp8(layer)
+        return Layout("block FP8", "fp8_128x128", scales="weight_scale_inv")
+    if method is Mxfp4MoEMethod:
+        return Layout("MXFP4", "mxfp4")
+    return _int4_layout(layer)
+
+
 def make_plan(layer: Any) -> Plan:
     """Changes nothing, so that SGLang can still take the layer."""
     _check_engine(layer)
     config, intermediate = layer.moe_runner_config, layer.intermediate_size_per_partition
-    if type(layer.quant_method) is Fp8MoEMethod:
-        _check_block_fp8(layer)
-        label, format, scales = "block FP8", "fp8_128x128", "weight_scale_inv"
-    else:
-        label, format, scales = "MXFP4", "mxfp4", "weight_scale"
-        if not is_cpu():
-            intermediate += -intermediate % 64  # SGLang pads it with zeros
-    check_alignment(format, layer.hidden_size, intermediate)
+    layout = _layout(layer)
+    if layout.format == "mxfp4" and not is_cpu():
+        intermediate += -intermediate % 64  # SGLang pads it with zeros
+    check_alignment(layout.format, layer.hidden_size, intermediate)
     options = _gating(config)
-    options["activation_format"] = activation_format(format, "cpu" if is_cpu() else "cuda")
+    options["activation_format"] = activation_format(layout.format, "cpu" if is_cpu() else "cuda")
     # On a CPU, SGLang's models apply this factor to the result themselves.
     router_scales = not is_cpu() and config.routed_scaling_factor not in (None, 1)
-    return Plan(label, format, scales, options, router_scales)
+    return Plan(layout, options, router_scales)

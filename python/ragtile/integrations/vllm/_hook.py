@@ -33,15 +33,22 @@ def _chooses_own_kernels(layer: Any) -> bool:
     return type(layer)._get_quant_method is not RoutedExperts._get_quant_method
 
 
+def _without_kernel(make_method: Callable[[], Any]) -> Any:
+    """vLLM raises if none of its own kernels fits, as in batch-invariant mode for some formats."""
+    try:
+        with _without_kernel_choice():
+            return make_method()
+    except AssertionError:  # with one integer scale in each row, it asserts that it chose Marlin
+        return make_method()
+
+
 def _offer(original: Method, layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
     make_method = functools.partial(original, layer, prefix, quant_config, moe_config)
     if _chooses_own_kernels(layer):
         return make_method()
     try:
         check_engine(layer.moe_config)
-        # vLLM raises if none of its own kernels fits, as in batch-invariant mode for some formats.
-        with _without_kernel_choice():
-            method = make_method()
+        method = _without_kernel(make_method)
         plan = make_plan(layer, method)
     except CannotServeError as reason:
         LOG.decline(prefix, reason)

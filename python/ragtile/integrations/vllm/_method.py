@@ -1,4 +1,4 @@
-"""Takes over a quantization method. vLLM's own still creates and loads the weights."""
+"""Takes over a quantization method. vLLM still loads the weights."""
 
 import inspect
 from typing import Any
@@ -19,6 +19,7 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndF
 
 import ragtile
 from ragtile.integrations._engines import Log, take_over
+from ragtile.integrations._int4 import ExpertSizes, create_int4_weights
 from ragtile.integrations.vllm._experts import RagtileBatchedExperts, RagtileExperts
 from ragtile.integrations.vllm._plan import DEEPEP, Plan
 from ragtile.integrations.vllm._weights import keep, spread_matrix_scales, zero_padding
@@ -38,7 +39,6 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
     skip_forward_padding = False
     has_unpadded_output = False
     supports_eplb = True  # `make_plan` declines the layers for which it is not so
-    supports_pre_processed_weights = False  # they may be packed for another kernel
 
     def maybe_roundup_sizes(
         self,
@@ -49,6 +49,25 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
     ) -> tuple[int, int]:
         hidden_size = maybe_roundup_layer_hidden_size(hidden_size, act_dtype, moe_parallel_config)
         return hidden_size, self.plan.intermediate
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        layout, config = self.plan.layout, self.moe
+        shard = num_experts, hidden_size, intermediate_size_per_partition
+        if layout.int4 is None:
+            super().create_weights(layer, *shard, params_dtype, **extra_weight_attrs)
+            return
+        whole = config.hidden_dim_unpadded, config.intermediate_size
+        sizes = ExpertSizes(*shard, config.is_act_and_mul, *whole)
+        loader = extra_weight_attrs["weight_loader"]
+        create_int4_weights(layer, layout.int4, layout.block[1], sizes, params_dtype, loader)
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """What the dispatcher does to the tokens. ragtile quantizes any that arrive plain."""
@@ -138,6 +157,7 @@ def check_interfaces() -> None:
 def adopt(method: Any, plan: Plan) -> Any:
     take_over(method, RagtileMethod)
     method.plan = plan
+    method.supports_pre_processed_weights = False  # they may be packed for another kernel
     method.experts_cls = RagtileExperts  # models look here before they use a kernel's extras
     if plan.layout.format == "fp8_128x128" and method.moe.intermediate_size_per_partition % 128:
         # vLLM would split the blocks to fit the shards. Have it deal out whole ones instead.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_ep_group
@@ -12,7 +13,8 @@ from vllm.v1.worker.ubatching import dbo_enabled
 
 from ragtile import Quantized
 from ragtile.integrations._engines import CannotServeError, activation_format, check_alignment
-from ragtile.integrations.vllm._weights import Layout, layout_of, read_stack
+from ragtile.integrations._layouts import Layout, read_stack
+from ragtile.integrations.vllm._weights import layout_of
 
 DEEPEP = ("deepep_high_throughput", "deepep_low_latency")
 _DISPATCHERS = ("allgather_reducescatter", *DEEPEP)
@@ -39,7 +41,7 @@ class Plan:
     filled: int | None  # the part of that which is not padding, if the loader zeroes none
     has_bias: bool
 
-    def operands(self, layer: Any) -> tuple[Quantized, Quantized, dict[str, Any]]:
+    def operands(self, layer: Any) -> tuple[Tensor | Quantized, Tensor | Quantized, dict[str, Any]]:
         """`gate_up`, `down` and the options."""
         options = self.options
         if self.has_bias:
@@ -104,12 +106,12 @@ def _intermediate(config: Any, method: Any, layout: Layout) -> int:
 
 def make_plan(layer: Any, method: Any) -> Plan:
     """Changes nothing, so that vLLM can still take the layer."""
-    config, layout = layer.moe_config, layout_of(method)
+    config, layout = layer.moe_config, layout_of(layer, method)
     options = _gating(layer)
     options["activation_format"] = activation_format(layout.format, config.device)
     if config.has_bias and not layout.biases:
-        raise CannotServeError(f"it has biases, which {type(method).__name__} does not load")
-    if layout.matrix_scales and options.get("interleaved"):
+        raise CannotServeError(f"it has biases, which ragtile does not load beside {layout.label}")
+    if (layout.matrix_scales or layout.int4) and options.get("interleaved"):
         raise CannotServeError(f"its gate and up rows alternate, in {layout.label}")
     is_gpt_oss = type(method).__name__ == _GPT_OSS
     if config.moe_parallel_config.enable_eplb:

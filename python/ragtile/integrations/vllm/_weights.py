@@ -1,31 +1,15 @@
-"""Where each of vLLM's quantization methods keeps its weights, which ragtile reads in place."""
+"""The layout of each of vLLM's quantization methods, and what its weights need once loaded."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import ceil
 from typing import Any
 
 from torch import Tensor
 
-from ragtile import Quantized
-from ragtile.integrations._engines import CannotServeError, view_of
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The parameters' names, without `w13_` for gate and up or `w2_` for down."""
-
-    label: str
-    format: str
-    data: str = "weight"
-    scales: str | None = "weight_scale"
-    matrix_scales: str | None = None  # [E, 2] for gate and up, and [E] for down
-    reciprocal: bool = False  # the matrix scales divide
-    biases: bool = False  # the method loads them
-
-
-# The rows and columns that share a scale.
-_BLOCKS = {"fp8_128x128": (128, 128), "fp8_1x128": (1, 128), "nvfp4": (1, 16)}
-_BLOCKS |= dict.fromkeys(("mxfp8", "mxfp4"), (1, 32))
+from ragtile.checkpoints import Int4Packing, int4_packing
+from ragtile.integrations._engines import CannotServeError
+from ragtile.integrations._int4 import Int4Source
+from ragtile.integrations._layouts import Layout, int4_layout, plain_layout
 
 _BLOCK_FP8 = Layout("block FP8", "fp8_128x128")
 _CHANNEL_FP8 = Layout("per-channel FP8", "fp8_1x128")
@@ -57,8 +41,44 @@ def _fp8_layout(block: list[int] | None, without_blocks: Layout) -> Layout:
     return _BLOCK_FP8
 
 
-def layout_of(method: Any) -> Layout:
+def _zero_point_packing(layer: Any) -> Int4Packing:
+    """GPTQ's writers differ in it."""
+    config = layer.quant_config
+    if hasattr(config, "packing_format"):
+        marker = {"quant_method": "auto-round", "packing_format": config.packing_format}
+    else:
+        marker = config.full_config
+    try:
+        return int4_packing(marker)
+    except ValueError as error:
+        raise CannotServeError(str(error)) from error
+
+
+def _int4_source(layer: Any, method: Any) -> Int4Source | None:
     name = type(method).__name__
+    if name in ("CompressedTensorsWNA16MoEMethod", "CompressedTensorsWNA16MarlinMoEMethod"):
+        return Int4Source.of_compressed_tensors(method.weight_quant, method.weight_quant.symmetric)
+    if name not in ("AutoAWQMoEMethod", "AutoGPTQMoEMethod", "MoeWNA16Method"):
+        return None
+    config = method.quant_config
+    packing: Int4Packing
+    if name == "AutoAWQMoEMethod":
+        packing, symmetric, reordered = "awq", not config.zero_point, False
+    elif name == "AutoGPTQMoEMethod":
+        packing, symmetric, reordered = "gptq", config.is_sym, config.desc_act
+    else:
+        packing = "gptq" if config.linear_quant_method == "gptq" else "awq"
+        symmetric, reordered = not config.has_zp, config.full_config.get("desc_act", False)
+    if packing == "gptq" and not symmetric:
+        packing = _zero_point_packing(layer)
+    return Int4Source.of(packing, config.weight_bits, config.group_size, symmetric, reordered)
+
+
+def layout_of(layer: Any, method: Any) -> Layout:
+    name = type(method).__name__
+    if source := _int4_source(layer, method):
+        config = layer.moe_config
+        return int4_layout(source, config.hidden_dim, config.intermediate_size_per_partition)
     if name == "Fp8MoEMethod":
         layout = replace(_fp8_layout(method.weight_block_size, _TENSOR_FP8), biases=True)
         return replace(layout, scales="weight_scale_inv") if method.block_quant else layout
@@ -66,7 +86,7 @@ def layout_of(method: Any) -> Layout:
         per_channel = method.weight_quant.strategy == "channel"
         return _fp8_layout(method.weight_block_size, _CHANNEL_FP8 if per_channel else _TENSOR_FP8)
     if name == "UnquantizedFusedMoEMethod":
-        raise CannotServeError("its weights are not quantized")
+        return plain_layout(layer.params_dtype)
     if name == "ModelOptNvFp4FusedMoE" and method.quant_config.group_size != 16:
         raise CannotServeError(f"its NVFP4 blocks are {method.quant_config.group_size}, not 16")
     if name not in _LAYOUTS:
@@ -88,8 +108,9 @@ def zero_padding(layer: Any, layout: Layout, intermediate: int | None) -> None:
 
     DeepEP pads H. `intermediate` is the part of I that gpt-oss's loader fills, if it pads I.
     """
-    hidden, per_byte = layer.moe_config.hidden_dim_unpadded, 2 if "fp4" in layout.format else 1
-    units = {layout.data: (1, per_byte), layout.scales: _BLOCKS[layout.format], "bias": (1, 1)}
+    hidden = layer.moe_config.hidden_dim_unpadded
+    packed = 8 if layout.int4 else 2 if "fp4" in layout.format else 1
+    units = {layout.data: (1, packed), layout.scales: layout.block, "bias": (1, 1)}
     gate_up_rows = None if intermediate is None else 2 * intermediate  # gate and up alternate
     for stack, rows, columns in (("w13", gate_up_rows, hidden), ("w2", hidden, intermediate)):
         for part, (height, width) in units.items():
@@ -112,11 +133,3 @@ def spread_matrix_scales(layer: Any, layout: Layout) -> None:
         if scales.shape[1] == 2:
             scales = scales.repeat_interleave(rows // 2, 1)
         keep(layer, f"{stack}_ragtile_scales", scales)
-
-
-def read_stack(layer: Any, layout: Layout, stack: str) -> Quantized:
-    data = getattr(layer, f"{stack}_{layout.data}")
-    spread: Any = getattr(layer, f"{stack}_ragtile_scales") if layout.matrix_scales else None
-    if layout.scales is None:
-        return view_of(data, spread, layout.format)
-    return view_of(data, getattr(layer, f"{stack}_{layout.scales}"), layout.format, spread)

@@ -33,9 +33,15 @@ def _topk_softmax(weights, ids, _, logits, renormalize=False, *args, **kwargs):
     ids.copy_(chosen.indices)
 
 
+def _auto_round_method(scheme, layer):
+    build = scheme._build_gptq_method if scheme.layer_config.is_gptq else scheme._build_awq_method
+    return build(layer)
+
+
 def install():
     from vllm import _custom_ops
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.model_executor.layers.quantization.inc.schemes.inc_wna16_moe import INCWNA16MoEScheme
     from vllm.model_executor.models import registry
     from vllm.v1.attention.backends.cpu_attn import ops as attention
 
@@ -45,6 +51,8 @@ def install():
     attention.cpu_attn_reshape_and_cache = _store
     attention.cpu_attention_with_kv_cache = _attend
     _custom_ops.topk_softmax = _topk_softmax
+    # On a CPU, vLLM would build AutoRound's experts as if they were not quantized.
+    INCWNA16MoEScheme._build_cpu_method = _auto_round_method
     # Ranks then talk over gloo, and not through the compiled shared memory.
     CpuCommunicator._all_group_ranks_share_shm_group_name = lambda self: False
     # A new process to inspect each architecture would double the tests' time.
