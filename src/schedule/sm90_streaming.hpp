@@ -20,8 +20,9 @@ using Regular = Geometry<16, 4, 2>;
 using Tall = Geometry<32, 4, 2>;
 using Deep = Geometry<16, 8, 1>;
 
+// For FP8 and plain weights, whose stages are twice as large.
 template <class Launch>
-void choose_fp8_geometry(const StreamingGemm& problem, Launch launch) {
+void choose_undecoded_geometry(const StreamingGemm& problem, Launch launch) {
   problem.is_dense() ? launch(Deep{}) : launch(Regular{});
 }
 
@@ -43,7 +44,9 @@ inline bool pays_for(const StreamingGemm& dense, int sms) {
   const auto runs_at_once = [&]<class Geometry>(Geometry) {
     return most_tiles<Geometry>(dense) <= Geometry::kBlocksPerSm * sms;
   };
-  return dense.a_format == RAGTILE_FORMAT_BFLOAT16 ? runs_at_once(Tall{}) : runs_at_once(Deep{});
+  const bool decodes_to_bf16 =
+      dense.a_format == RAGTILE_FORMAT_BFLOAT16 && dense.weights.format != RAGTILE_FORMAT_BFLOAT16;
+  return decodes_to_bf16 ? runs_at_once(Tall{}) : runs_at_once(Deep{});
 }
 
 // The scales of a third block on an SM overflow its L1, so one is added only where it saves a round

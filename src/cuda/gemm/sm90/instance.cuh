@@ -85,12 +85,16 @@ template <class Rows, class Format>
 void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm& problem,
                                    int sms) {
   using namespace streaming;
-  if constexpr (std::same_as<Rows, formats::BFloat16>) {
+  if constexpr (formats::IsPlain<Format>) {
+    choose_undecoded_geometry(problem, [&]<class Geometry>(Geometry) {
+      launch_operands<streaming::Bf16RowOperands<Geometry, Format>>(scope, problem, sms);
+    });
+  } else if constexpr (std::same_as<Rows, formats::BFloat16>) {
     choose_mixed_input_geometry(problem, [&]<class Geometry>(Geometry) {
       launch_operands<streaming::Bf16RowOperands<Geometry, Format>>(scope, problem, sms);
     });
   } else if constexpr (std::same_as<Format, formats::Fp8_1x128>) {
-    streaming::choose_fp8_geometry(problem, [&]<class Geometry>(Geometry) {
+    choose_undecoded_geometry(problem, [&]<class Geometry>(Geometry) {
       const auto launch_for = [&]<class Weights>() {
         launch_operands<streaming::Fp8RowOperands<Geometry, Weights>>(scope, problem, sms);
       };
