@@ -13,6 +13,11 @@ os.environ["GPTQMODEL_CPU_WORKERS"] = "2"
 os.environ |= {"GPTQMODEL_DISABLE_PACK_EXT": "1", "TORCH_COMPILE_DISABLE": "1"}
 
 
+def pytest_collection_modifyitems(items):
+    """AutoRound and GPTQModel replace transformers' classes for good, so they come last."""
+    items.sort(key=lambda item: item.path.name == "test_int4_writers.py")
+
+
 @pytest.fixture(autouse=True)
 def _seed_and_leave_the_checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # Some writers leave logs.

@@ -76,10 +76,17 @@ def test_an_engine_can_unpack_one_tensor_at_a_time(writer, device):
     ("writer", "in_config", "file", "settings"),
     [
         ("autogptq", None, "quantize_config.json", {"bits": 4, "group_size": 64, "desc_act": True}),
+        ("autogptq", None, "quantize_config.json", {"bits": "4", "group_size": 64.0}),
         ("awq", None, "quant_config.json", {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}),
         ("awq", None, "quant_config.json", {"w_bit": 4, "q_group_size": 64, "zero_point": True}),
         ("auto_round", None, "quantization_config.json", marker_of("auto_round", 64)),
         ("gptq_v2", marker_of("autogptq", 64), "quantize_config.json", {"format": "gptq_v2"}),
+        (
+            "autogptq",
+            marker_of("autogptq", 64),
+            "quantization_config.json",
+            marker_of("auto_round"),
+        ),
         ("awq", marker_of("awq", 64), "quant_config.json", {"version": "GEMM", "w_bit": 4}),
     ],
 )
@@ -123,6 +130,13 @@ def test_a_layer_may_have_settings_of_its_own(tmp_path, writer, overrides):
     assert_decodes_to(result["l.0.up.weight"], "int4_g128", usual.values)
     assert_decodes_to(result["l.1.up.weight"], "int4_g32", own.values)
     assert torch.equal(result["l.attn.weight"], tensors["l.attn.weight"])
+
+
+def test_settings_under_the_layers_name_in_the_model(tmp_path):
+    q, own = random_int4((8, 256), 32), {"extra_config": {"model.text.up": {"group_size": 32}}}
+    tensors = tensors_of("auto_round", "text.model.up", q)
+    result = loaded(tmp_path, marker_of("auto_round", 128) | own, tensors)
+    assert_decodes_to(result["text.model.up.weight"], "int4_g32", q.values)
 
 
 def test_kimis_experts_beside_other_schemes(tmp_path):

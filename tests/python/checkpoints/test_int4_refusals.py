@@ -74,6 +74,11 @@ def test_awqs_scaled_activation(tmp_path):
     )
 
 
+def test_an_unknown_part(tmp_path):
+    message = refusal(tmp_path, "awq", change=lambda t: t.update({"a.theta": torch.rand(8)}))
+    assert "is a part of the quantized a.weight" in message
+
+
 PARTS = [
     *(("gptqmodel", part) for part in ("qweight", "qzeros", "scales", "g_idx")),
     *(("awq", part) for part in ("qweight", "qzeros", "scales")),
@@ -83,7 +88,8 @@ PARTS = [
 
 @pytest.mark.parametrize(("writer", "part"), PARTS)
 def test_a_missing_part(tmp_path, writer, part):
-    message = refusal(tmp_path, writer, {"desc_act": True}, lambda t: t.pop(f"a.{part}"))
+    marker = {"desc_act": True, "sym": True}
+    message = refusal(tmp_path, writer, marker, lambda tensors: tensors.pop(f"a.{part}"))
     assert f"lacks 'a.{part}'" in message
 
 

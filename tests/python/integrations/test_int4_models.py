@@ -1,11 +1,14 @@
 """Models in INT4, from other writers and from the converter."""
 
+import json
+from contextlib import nullcontext
+
 import pytest
 import ragtile
 import torch
 import transformers
 from checkpoints import convert, marker, quantized_names, run, stored, values, weight, write_model
-from int4_writers import write_int4_model
+from int4_writers import marker_of, random_int4, tensors_of, write_int4_model
 from lora import adapter_weights, error, with_one_adapter
 from ragtile.integrations.transformers import RagtileConfig, from_pretrained
 from sweep import assert_runs_as, check, stock_outcome
@@ -49,6 +52,59 @@ def test_an_fp16_model_through_an_auto_class(tmp_path, device):
     assert model.model.layers[0].self_attn.q_proj.weight.format == "int4_g32"
     assert_runs_as(model, expected, "int4")
     assert_runs_as(model.dequantize(), expected, "int4", rtol=2**-10)
+
+
+def test_autogptqs_zero_biases_and_quantized_router(tmp_path):
+    expected = write_int4_model(tmp_path, tiny_model("mixtral"), "autogptq", only="_moe.")
+    tensors, config = stored(tmp_path / "int4"), (tmp_path / "int4/config.json").read_text()
+    for name in [name for name in tensors if name.endswith(".scales")]:
+        tensors[name.replace(".scales", ".bias")] = torch.zeros_like(tensors[name][0])
+    folder = write_model(tmp_path / "biased", tensors, config=json.loads(config))
+    with pytest.warns(UserWarning, match=r"such as .*\.gate\.weight, are decoded"):
+        model = from_pretrained(folder)
+    assert model.model.layers[0].mlp.experts.down_proj.format == "int4_g32"
+    assert_runs_as(model, expected, "int4")
+
+
+def test_stacks_under_gptqs_names(tmp_path):
+    model = tiny_model("qwen3_moe")
+    tensors = model.state_dict()
+    for name in [name for name in tensors if ".experts." in name]:
+        q = random_int4(tensors[name].shape, scale=0.01)
+        tensors.pop(name).copy_(q.values)
+        tensors |= tensors_of("gptq_v2", name, q)
+    config = model.config.to_dict() | {"quantization_config": marker_of("gptq_v2")}
+    ours = from_pretrained(write_model(tmp_path / "int4", tensors, config=config))
+    assert_runs_as(ours, model, "int4")
+    ours.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(from_pretrained(tmp_path / "saved")), logits(ours))
+
+
+@pytest.mark.parametrize(
+    ("unusual", "stock"),
+    [("self_attn.", "right"), (".down_proj", "refused"), (".experts.1.up_proj", "refused")],
+)
+@pytest.mark.parametrize("size", [64, 32])
+def test_layers_that_differ_keep_their_values(tmp_path, unusual, stock, size):
+    """Some have zero points and BF16 scales, and may have smaller groups."""
+    model = tiny_model("qwen3_moe")
+    model.save_pretrained(tmp_path / "plain")
+    plain, tensors, own = stored(tmp_path / "plain"), stored(tmp_path / "plain"), {}
+    for layer in [name.removesuffix(".weight") for name in plain if "_proj" in name]:
+        settings = (size, False, torch.bfloat16) if unusual in layer else (64, True, torch.float16)
+        q = random_int4(tensors.pop(f"{layer}.weight").shape, *settings, scale=0.01)
+        plain[f"{layer}.weight"], own[layer] = q.values, {"group_size": settings[0]}
+        tensors |= tensors_of("auto_round", layer, q)
+    config, quantization = model.config.to_dict(), marker_of("auto_round") | {"extra_config": own}
+    expected = type(model).from_pretrained(write_model(tmp_path / "decoded", plain, config=config))
+    write_model(tmp_path / "int4", tensors, config=config | {"quantization_config": quantization})
+    is_decoded = size == 32 and "experts" in unusual  # A stack has one size of groups.
+    with pytest.warns(UserWarning, match="are decoded") if is_decoded else nullcontext():
+        ours = from_pretrained(tmp_path / "int4")
+    ours.save_pretrained(tmp_path / "saved")
+    for each in (ours, from_pretrained(tmp_path / "saved")):
+        assert_runs_as(each, expected, "int4")
+    assert stock_outcome(expected, tmp_path / "saved").startswith("right" if is_decoded else stock)
 
 
 def test_partial_groups_are_saved_with_a_refusal(tmp_path):

@@ -23,10 +23,9 @@ _OWN_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.
 _SYNONYMS = {
     "w_bit": "bits",
     "q_group_size": "group_size",
-    "method": "quant_method",
     **dict.fromkeys(("checkpoint_format", "version"), "format"),
 }
-_DECISIVE = ("quant_method", "bits", "group_size", "format", "packing_format")
+_DECISIVE = ("bits", "group_size", "format", "packing_format")
 _ROTATIONS = ("rotation", "rotation_config", "spinquant_config", "hadamard_config")
 _AUTO_ROUND_PACKINGS: dict[str, Int4Packing] = {
     **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
@@ -37,13 +36,16 @@ _AUTO_ROUND_PACKINGS: dict[str, Int4Packing] = {
 
 def _in_usual_words(entries: Json) -> Json:
     found = {key: value for key, value in entries.items() if value is not None}
-    if found.keys() & {"w_bit", "q_group_size"}:
-        found.setdefault("quant_method", "awq")
+    if "method" in found or found.keys() & {"w_bit", "q_group_size"}:
+        found.setdefault("quant_method", found.get("method", "awq"))
     found |= {usual: found[key] for key, usual in _SYNONYMS.items() if key in found}
     if "zero_point" in found:
-        found.setdefault("sym", not found["zero_point"])
+        found["sym"] = not found["zero_point"]
     if found.get("is_marlin_format"):
         found["format"] = "marlin"
+    for key in found.keys() & {"bits", "group_size"}:
+        if re.fullmatch(r"-?\d+(\.0)?", str(found[key])):
+            found[key] = int(float(found[key]))
     for key in found.keys() & {"quant_method", "format"}:
         found[key] = str(found[key]).lower().removeprefix("intel/")
     return found
@@ -58,6 +60,8 @@ def completed(checkpoint: Checkpoint, marker: Json | None) -> Json | None:
     has_codes = any(holds_codes(checkpoint, name) for name in checkpoint.tensors)
     for name in _OWN_FILES if has_codes else ():
         own = _in_usual_words(read_optional_object(checkpoint.folder / name))
+        if len({each["quant_method"] for each in (own, found) if "quant_method" in each}) > 1:
+            continue  # AutoRound's models are often given GPTQ's marker, and keep their own file.
         for key in (key for key in _DECISIVE if key in own and key in found):
             if own[key] != found[key]:
                 raise ValueError(

@@ -39,12 +39,16 @@ def _row_major(part: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Reader:
-    """`choices` are the groups that the marker allows this weight."""
+    """`own` are the groups that the marker gives this weight, and `others` all that it has.
+
+    Those are tried next, because it may know a layer by its name in the model, not as it is stored.
+    """
 
     checkpoint: Checkpoint
     parts: IntegerParts
     packing: Int4Packing
-    choices: Sequence[Groups]
+    own: Sequence[Groups]
+    others: Sequence[Groups]
 
     def __call__(self, take: Take) -> Quantized:
         words, scales = take(self.parts.data), take(self.parts.scale)
@@ -104,18 +108,21 @@ class Reader:
         return shape
 
     def _groups(self, shape: Sequence[int], scales: Tensor) -> Groups:
-        if not self.choices:
+        def fitting(choices: Sequence[Groups]) -> list[Groups]:
+            return [g for g in choices if scales.shape == (*shape[:-1], g.number(shape[-1]))]
+
+        if not self.others:
             raise ValueError("it holds packed integers, but its marker has no scheme for INT4")
-        fits = {own for own in self.choices if scales.shape == (*shape[:-1], own.number(shape[-1]))}
+        fits = fitting(self.own) or fitting(self.others)
         if len({own.size for own in fits}) != 1:
-            sizes = " or ".join(sorted({str(own.size) for own in self.choices}))
+            sizes = " or ".join(sorted({str(own.size) for own in self.own or self.others}))
             stored = self.checkpoint.tensors[self.parts.scale].shape
             raise ValueError(
                 f"{self.parts.scale} has shape {list(stored)}, which does not settle the groups of "
                 f"INT4 of shape {list(shape)} where the marker's group_size is {sizes}; the file "
                 "is damaged, or the marker is wrong"
             )
-        return max(fits)
+        return max(fits, key=lambda own: own.is_symmetric)  # Its tensors then decide.
 
     def _check_order(self, index: Tensor | None, groups: Groups, columns: int) -> None:
         # compressed-tensors fills an index that it does not use with -1.
@@ -137,9 +144,10 @@ class Reader:
         self, take: Take, groups: Groups, scales: Tensor, shape: Sequence[int]
     ) -> Tensor | None:
         """In the shape of `scales`, or None for a symmetric weight."""
-        name = self.parts.zero_points
+        # The other writers store them even for a symmetric weight.
+        name, is_optional = self.parts.zero_points, self.packing == "compressed-tensors"
         if (stored := self._values(take, name)) is None:
-            if groups.is_symmetric:
+            if is_optional and groups.is_symmetric:
                 return None
             raise KeyError(name)
         zeros = self._unpacked(stored, scales, shape)
@@ -149,8 +157,7 @@ class Reader:
                 f"its marker says that it is symmetric, but all of {name} decode to {least} and "
                 f"not {SYMMETRIC_ZERO}; correct the marker's checkpoint_format or packing_format"
             )
-        # The other writers store them even for a symmetric weight.
-        is_wanted = self.packing == "compressed-tensors" and not groups.is_symmetric
+        is_wanted = is_optional and not groups.is_symmetric
         return None if least == most == SYMMETRIC_ZERO and not is_wanted else zeros
 
     def _unpacked(self, stored: Tensor, scales: Tensor, shape: Sequence[int]) -> Tensor:

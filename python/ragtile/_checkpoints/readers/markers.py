@@ -131,9 +131,8 @@ class Marker:
 
     def reader(self, name: str, parts: Parts | IntegerParts) -> Reader:
         if isinstance(parts, IntegerParts):
-            # A target may be a layer's name in the model, and not the name that it is stored under.
             own = [scheme.groups for scheme in self._schemes_of(name) if scheme.groups]
-            return int4.Reader(self._checkpoint, parts, self._packing, own or self._all_groups)
+            return int4.Reader(self._checkpoint, parts, self._packing, own, self._all_groups)
         if self._comfyui:
             return partial(comfyui.read, self._comfyui[layer_of(name)], parts)
         blocks = [scheme.block for scheme in self._schemes_of(name) if scheme.block]

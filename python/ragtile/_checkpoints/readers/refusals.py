@@ -5,7 +5,13 @@ from collections.abc import Collection
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.files.layout import Json
 from ragtile._checkpoints.readers import parts
-from ragtile._checkpoints.readers.common import dtype_of, holds_codes, is_layer_weight, unreadable
+from ragtile._checkpoints.readers.common import (
+    dtype_of,
+    holds_codes,
+    is_layer_weight,
+    layer_of,
+    unreadable,
+)
 
 SMOOTHED = "smoothed weights"
 _LIKE_GPTQ = ("qweight", "qzeros")
@@ -102,6 +108,9 @@ def owner_of(checkpoint: Checkpoint, name: str, quantized: Collection[str]) -> s
     weight = name.removesuffix(last) + "weight"
     if last in (*parts.LAYER_SCALES, "scales") and weight not in quantized:
         return weight if holds_codes(checkpoint, weight) else None
+    # Variants of GPTQ and AWQ keep a rotation or a correction beside the usual parts.
+    if f"{layer_of(name)}.qweight" in checkpoint.tensors and not last.endswith(("bias", "_scale")):
+        return weight
     if name.endswith("proj_blocks") and holds_codes(checkpoint, name):
         return name.removesuffix("_blocks")
     return None
