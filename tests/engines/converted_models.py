@@ -60,10 +60,24 @@ def has_refusal(checkpoint):
     return "transformers_weights" in json.loads((checkpoint.folder / "config.json").read_text())
 
 
+def _int4_values(words, scales, zero_points):
+    def nibbles(words):
+        return (words[..., None] >> torch.arange(0, 32, 4) & 15).flatten(-2)
+
+    if zero_points is None or not zero_points.numel():
+        zero_points = torch.full(scales.shape, 8)
+    elif zero_points.dtype == torch.int32:  # the plug-ins have unpacked them
+        zero_points = nibbles(zero_points.mT).mT
+    groups = nibbles(words).unflatten(-1, (scales.shape[-1], -1))
+    return ((groups - zero_points[..., None]) * scales[..., None]).flatten(-2)
+
+
 def _decoded(parts, name):
     data = parts.pop(name) if name in parts else parts.pop(f"{name}_packed")
     if f"{name}_scale_inv" in parts:
         q = ragtile.Quantized(data, parts.pop(f"{name}_scale_inv"), "fp8_128x128")
+    elif data.dtype == torch.int32:
+        return _int4_values(data, parts.pop(f"{name}_scale"), parts.pop(f"{name}_zero_point", None))
     elif f"{name}_global_scale" in parts:
         inverse = parts.pop(f"{name}_global_scale").view(*data.shape[:-2], -1)
         assert (inverse == inverse[..., :1]).all()  # Engines take one for all that they fuse.

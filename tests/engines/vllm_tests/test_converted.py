@@ -51,6 +51,10 @@ def loaded(checkpoint):
     ("kind", "options"),
     [
         *((kind, format) for kind in ("llama", "qwen3_moe", "granitemoe") for format in FORMATS),
+        ("llama", "int4_g128 --asymmetric"),
+        ("qwen3_moe", "int4_g32"),
+        ("qwen3_moe", "int4_g128 --asymmetric"),
+        ("granitemoe", "int4_g64"),
         ("qwen3_moe", "nvfp4 --exclude experts"),
         ("granitemoe", "mxfp8 --exclude layers.0"),
         ("granitemoe", "fp8_128x128 --exclude layers.0"),
