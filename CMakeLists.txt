@@ -18,17 +18,23 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 # Everything behind the C interface. The shared library, the Python module and the tests link it.
 add_library(ragtile_core STATIC
   src/api/api.cpp
+  src/api/dense.cpp
   src/api/internal.cpp
   src/api/moe.cpp
   src/core/overlap.cpp
   src/cpu/bias_gradient.cpp
   src/cpu/both_ways.cpp
+  src/cpu/choice.cpp
   src/cpu/dequantize.cpp
   src/cpu/gemm.cpp
   src/cpu/instruction_set.cpp
+  src/cpu/normalize.cpp
   src/cpu/quantize.cpp
   src/cpu/row_ops.cpp
   src/ops/arguments.cpp
+  src/ops/dense/linear_plan.cpp
+  src/ops/dense/norm.cpp
+  src/ops/dense/route_plan.cpp
   src/ops/gemm.cpp
   src/ops/gemm_pairs.cpp
   src/ops/limits.cpp
@@ -50,6 +56,8 @@ target_link_libraries(ragtile_core PUBLIC OpenMP::OpenMP_CXX)
 if(RAGTILE_HAS_CUDA)
   include(cmake/gemm_kernels.cmake)
   target_sources(ragtile_core PRIVATE
+    src/cuda/dense/normalize.cu
+    src/cuda/dense/route.cu
     src/cuda/gemm/dispatch.cpp
     src/cuda/moe/row_ops.cu
     src/cuda/moe/sort.cu

@@ -24,6 +24,9 @@ extern "C" {
 #define RAGTILE_MAX_ROWS INT32_MAX
 #define RAGTILE_MAX_COLUMNS (1 << 30)
 #define RAGTILE_MAX_ELEMENTS ((int64_t)1 << 40)
+#define RAGTILE_MAX_NORM_COLUMNS 16384
+#define RAGTILE_MAX_ROUTER_EXPERTS 1024
+#define RAGTILE_MAX_ROUTER_GROUPS 32
 
 typedef enum ragtile_status {
   RAGTILE_OK = 0,
@@ -132,6 +135,40 @@ typedef struct ragtile_weight_gradient_options {
   int32_t max_sms;
 } ragtile_weight_gradient_options;
 
+/* What a call may first do to its BFLOAT16 rows x, [T, K]: s = x + residual, rounded to BFLOAT16,
+ * and then s / sqrt(mean(s^2) + eps) * weight, rounded again. */
+typedef struct ragtile_norm {
+  ragtile_tensor weight; /* [K], of any float type; without it there is no norm */
+  float eps;
+  ragtile_tensor residual; /* optional, as x */
+  ragtile_tensor sum;      /* gets s, if there is a residual */
+} ragtile_norm;
+
+typedef struct ragtile_linear_options {
+  ragtile_tensor bias;              /* optional, [N] */
+  ragtile_format activation_format; /* as in ragtile_moe_options */
+  ragtile_norm norm;
+} ragtile_linear_options;
+
+typedef enum ragtile_scoring {
+  RAGTILE_SCORING_SOFTMAX = 0,
+  RAGTILE_SCORING_SIGMOID = 1,
+} ragtile_scoring;
+
+typedef struct ragtile_route_options {
+  ragtile_tensor bias; /* optional, [E]: added to the logits */
+  ragtile_scoring scoring;
+  bool keep_scores;           /* do not divide the chosen scores by their sum */
+  ragtile_tensor choice_bias; /* optional, [E]: added to the scores for the choice alone */
+  /* The experts form `groups` equal ranges, and only those in the best `top_groups` are chosen. A
+   * group counts as the sum of its two best. 0 means 1. */
+  int32_t groups;
+  int32_t top_groups;
+  float scale; /* multiplies the weights; 0 means 1 */
+  ragtile_norm norm;
+  ragtile_quantized normalized; /* with a norm, gets its result, in BFLOAT16 or FP8_1X128 */
+} ragtile_route_options;
+
 typedef enum ragtile_activation {
   RAGTILE_ACTIVATION_SILU = 0,
   RAGTILE_ACTIVATION_GELU = 1,
@@ -169,6 +206,12 @@ typedef struct ragtile_moe_options {
   ragtile_tensor routing;        /* INT32 [E + 2 T k] */
   ragtile_tensor preactivations; /* BFLOAT16 [T k, rows of gate_up], 16-byte aligned */
   bool is_sorted; /* `routing` is as an earlier call left it, so the ids are not read */
+  /* Optional, and only without `routing` and not for ragtile_masked_moe: an expert that every token
+   * takes too, with the same gating. Its weights are [2 I, H] and [H, I], with an I of their own.
+   */
+  ragtile_quantized shared_gate_up;
+  ragtile_quantized shared_down;
+  ragtile_tensor shared_weights; /* optional, [T]: multiplies its result */
 } ragtile_moe_options;
 
 /* Each has the shape of its tensor. An absent one is not computed. */
@@ -215,6 +258,33 @@ RAGTILE_API ragtile_status ragtile_masked_grouped_gemm(
 RAGTILE_API ragtile_status ragtile_gemm(const ragtile_quantized* a, const ragtile_quantized* b,
                                         const ragtile_tensor* out,
                                         const ragtile_gemm_options* options, void* stream);
+
+/* ragtile_gemm on plain rows x, [T, K], of any float type and layout, which it brings to the format
+ * that the weight multiplies. The workspace is as for ragtile_moe. */
+RAGTILE_API ragtile_status ragtile_linear(const ragtile_tensor* x, const ragtile_quantized* weight,
+                                          const ragtile_tensor* out, void* workspace,
+                                          size_t workspace_bytes,
+                                          const ragtile_linear_options* options, void* stream);
+
+RAGTILE_API ragtile_status ragtile_linear_workspace_size(const ragtile_tensor* x,
+                                                         const ragtile_quantized* weight,
+                                                         const ragtile_linear_options* options,
+                                                         size_t* bytes);
+
+/* Chooses each token's k best experts, best first, by the FP32 logits hidden * weight^T. Ties go to
+ * the lower id, and a NaN counts as the best. hidden: [T, H] and weight: [E, H], of any float
+ * types; topk_weights (FLOAT32) and topk_ids (INT32): contiguous [T, k]. The workspace is as for
+ * ragtile_moe. */
+RAGTILE_API ragtile_status ragtile_route(const ragtile_tensor* hidden, const ragtile_tensor* weight,
+                                         const ragtile_tensor* topk_weights,
+                                         const ragtile_tensor* topk_ids, void* workspace,
+                                         size_t workspace_bytes,
+                                         const ragtile_route_options* options, void* stream);
+
+RAGTILE_API ragtile_status ragtile_route_workspace_size(const ragtile_tensor* hidden,
+                                                        const ragtile_tensor* weight,
+                                                        const ragtile_route_options* options,
+                                                        size_t* bytes);
 
 /* Reads `x` once and quantizes both it and its transpose to block FP8. Either result may be NULL,
  * and the rows of their data must be contiguous and 16-byte aligned.

@@ -15,6 +15,8 @@ using Quantized = ragtile_quantized;
 using QuantizeOptions = ragtile_quantize_options;
 using GemmOptions = ragtile_gemm_options;
 using WeightGradientOptions = ragtile_weight_gradient_options;
+using LinearOptions = ragtile_linear_options;
+using RouteOptions = ragtile_route_options;
 using MoeOptions = ragtile_moe_options;
 using MoeGradients = ragtile_moe_gradients;
 
@@ -80,6 +82,33 @@ inline void masked_grouped_gemm(const Quantized& a, const Quantized& b, const Te
 inline void gemm(const Quantized& a, const Quantized& b, const Tensor& out,
                  const GemmOptions& options = {}, void* stream = nullptr) {
   detail::check(ragtile_gemm(&a, &b, &out, &options, stream));
+}
+
+inline std::size_t linear_workspace_size(const Tensor& x, const Quantized& weight,
+                                         const LinearOptions& options = {}) {
+  std::size_t bytes = 0;
+  detail::check(ragtile_linear_workspace_size(&x, &weight, &options, &bytes));
+  return bytes;
+}
+
+inline void linear(const Tensor& x, const Quantized& weight, const Tensor& out, void* workspace,
+                   std::size_t workspace_bytes, const LinearOptions& options = {},
+                   void* stream = nullptr) {
+  detail::check(ragtile_linear(&x, &weight, &out, workspace, workspace_bytes, &options, stream));
+}
+
+inline std::size_t route_workspace_size(const Tensor& hidden, const Tensor& weight,
+                                        const RouteOptions& options = {}) {
+  std::size_t bytes = 0;
+  detail::check(ragtile_route_workspace_size(&hidden, &weight, &options, &bytes));
+  return bytes;
+}
+
+inline void route(const Tensor& hidden, const Tensor& weight, const Tensor& topk_weights,
+                  const Tensor& topk_ids, void* workspace, std::size_t workspace_bytes,
+                  const RouteOptions& options = {}, void* stream = nullptr) {
+  detail::check(ragtile_route(&hidden, &weight, &topk_weights, &topk_ids, workspace,
+                              workspace_bytes, &options, stream));
 }
 
 // Any of the three pointers may be null.

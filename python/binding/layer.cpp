@@ -34,10 +34,14 @@ void add_saved(const Saved& saved, MoeOptions& options) {
   options.preactivations = to_tensor(saved.second, "preactivations");
 }
 
+// Its two weights, and what multiplies its result.
+using Shared = std::tuple<Operand, Operand, OptionalTensor>;
+
 TorchTensor run_moe(const Allocate& allocate, const Operand& hidden, const Operand& gate_up,
                     const Operand& down, const LayerOptions& common, const TorchTensor& topk_ids,
                     const TorchTensor& topk_weights, const OptionalTensor& expert_map,
-                    const std::optional<Saved>& saved, bool is_sorted) {
+                    const std::optional<Shared>& shared, const std::optional<Saved>& saved,
+                    bool is_sorted) {
   const Quantized tokens = to_quantized(hidden, "hidden");
   const Tensor ids = to_tensor(topk_ids, "topk_ids");
   const Tensor weights = to_tensor(topk_weights, "topk_weights");
@@ -45,6 +49,11 @@ TorchTensor run_moe(const Allocate& allocate, const Operand& hidden, const Opera
   const Quantized second = to_quantized(down, "down");
   MoeOptions options = to_options(common, tokens);
   options.expert_map = to_tensor(expert_map, "expert_map");
+  if (shared) {
+    options.shared_gate_up = to_quantized(std::get<0>(*shared), "shared gate_up");
+    options.shared_down = to_quantized(std::get<1>(*shared), "shared down");
+    options.shared_weights = to_tensor(std::get<2>(*shared), "shared_weights");
+  }
   if (saved) add_saved(*saved, options);
   options.is_sorted = is_sorted;
   const size_t bytes = moe_workspace_size(tokens.data, first, second, ids, options);
@@ -140,8 +149,8 @@ void combine(const TorchTensor& out, const TorchTensor& rows, const TorchTensor&
 
 void define_layer(nb::module_& module) {
   module.def("moe", run_moe, "allocate"_a, "hidden"_a, "gate_up"_a, "down"_a, "options"_a,
-             "topk_ids"_a, "topk_weights"_a, "expert_map"_a.none(), "saved"_a.none() = nb::none(),
-             "is_sorted"_a = false);
+             "topk_ids"_a, "topk_weights"_a, "expert_map"_a.none(), "shared"_a.none() = nb::none(),
+             "saved"_a.none() = nb::none(), "is_sorted"_a = false);
   module.def("moe_backward", run_moe_backward, "allocate"_a, "gradients"_a, "dy"_a,
              "hidden"_a.none(), "gate_up"_a.none(), "down"_a.none(), "options"_a, "topk_weights"_a,
              "saved"_a);

@@ -46,6 +46,7 @@ NB_MODULE(_native, module) {
   define_limits(module);
   define_quantize(module);
   define_gemm(module);
+  define_dense(module);
   define_training(module);
   define_layer(module);
   define_layer_checks(module);

@@ -12,6 +12,7 @@ from ragtile._functional import experts as _layer
 from ragtile._functional.grouped_linear import grouped_linear
 from ragtile._functional.linear import check_layer, run_checked_layer
 from ragtile._functional.moe import run_experts
+from ragtile._functional.shared import SharedPair, checked_shared
 from ragtile._ops.moe import Routing
 from ragtile._parallel.expert_parallel import parallel_moe
 from ragtile._parallel.mean_gradient import with_mean_gradient
@@ -198,13 +199,16 @@ class Experts(QuantizedModule):
         *,
         out: Tensor | None = None,
         accumulate_into: _layer.Accumulators | None = None,
+        shared: SharedPair | None = None,
+        shared_weights: Tensor | None = None,
     ) -> Tensor:
         first, second = names = self.stack_names
         gate_up, down = (self._held(n) if self._encodings else cached(self, n) for n in names)
         biases = self._tensor(first + "_bias"), self._tensor(second + "_bias")
         experts = _layer.Experts(gate_up, down, *biases, self._settings)
         routing = Routing(topk_ids, topk_weights, self.expert_map)
-        return run_experts(experts, hidden, routing, out, accumulate_into)
+        beside = checked_shared(experts, hidden, shared, shared_weights)
+        return run_experts(experts, hidden, routing, out, accumulate_into, beside)
 
     def extra_repr(self) -> str:
         down = getattr(self, self.stack_names[1])

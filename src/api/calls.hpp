@@ -54,7 +54,7 @@ void on_gpu(ragtile_device device, [[maybe_unused]] void* stream, [[maybe_unused
 #endif
 }
 
-// Both backends must take a problem, unless it says that it is planned only for a GPU.
+// Both backends must take a problem, unless it says that it is planned for only one.
 template <class Problem>
 void run_on(ragtile_device device, void* stream, const Problem& problem) {
   if constexpr (requires { problem.has_work(); }) {
@@ -63,7 +63,14 @@ void run_on(ragtile_device device, void* stream, const Problem& problem) {
   if constexpr (!requires { Problem::kGpuOnly; }) {
     if (is_cpu(device)) return cpu::run(problem);
   }
-  on_gpu(device, stream, [&](auto queue) { gpu::run(problem, queue); });
+  if constexpr (!requires { Problem::kCpuOnly; })
+    on_gpu(device, stream, [&](auto queue) { gpu::run(problem, queue); });
+}
+
+// `ops` holds variants.
+void run_each(ragtile_device device, void* stream, const auto& ops) {
+  for (const auto& op : ops)
+    std::visit([&](const auto& next) { run_on(device, stream, next); }, op);
 }
 
 }  // namespace ragtile::api

@@ -39,10 +39,7 @@ void run_layer(const AnyLayer& layer, ragtile_device device, void* workspace, si
                void* stream) {
   const auto [ops, needed] = plan_layer(layer, workspace, !is_cpu(device));
   check_workspace(layer, {workspace, bytes, needed});
-  if (!has_work(layer)) return;
-  for (const LayerOp& op : ops) {
-    std::visit([&](const auto& next) { run_on(device, stream, next); }, op);
-  }
+  if (has_work(layer)) run_each(device, stream, ops);
 }
 
 }  // namespace

@@ -5,6 +5,11 @@
 #include "ops/quantize.hpp"
 #include "ops/training.hpp"
 
+namespace ragtile {
+struct Choice;
+struct Normalize;
+}  // namespace ragtile
+
 namespace ragtile::cpu {
 
 enum class InstructionSet { kBaseline, kAvx2, kAvx512 };
@@ -20,6 +25,8 @@ void run(const PlainTranspose& problem, InstructionSet set = best_instruction_se
 void run(const Requantize& problem, InstructionSet set = best_instruction_set());
 void run(const Refresh& problem, InstructionSet set = best_instruction_set());
 void run(const BiasGradientProblem& problem, InstructionSet set = best_instruction_set());
+void run(const Normalize& op, InstructionSet set = best_instruction_set());
+void run(const Choice& choice, InstructionSet set = best_instruction_set());
 
 void run(const Sort& op, InstructionSet set = best_instruction_set());
 void run(const ActivationGradient& op, InstructionSet set = best_instruction_set());

@@ -5,6 +5,7 @@
 #include "cpu/chunk_quantizer.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/vectors.hpp"
+#include "ops/dense/route.hpp"
 
 namespace ragtile::cpu {
 namespace {
@@ -39,6 +40,7 @@ template void run(const Scatter&, InstructionSet);
 template void run(const CodeScatter&, InstructionSet);
 template void run(const Convert&, InstructionSet);
 template void run(const Combine&, InstructionSet);
+template void run(const SplitFloats&, InstructionSet);
 template void run(const Gate&, InstructionSet);
 template void run(const WeightScatter&, InstructionSet);
 template void run(const RouterGradient&, InstructionSet);

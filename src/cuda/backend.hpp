@@ -5,6 +5,12 @@
 #include "ops/quantize.hpp"
 #include "ops/training.hpp"
 
+namespace ragtile {
+struct Linear;
+struct Normalize;
+struct Router;
+}  // namespace ragtile
+
 namespace ragtile::gpu {
 
 struct Queue {
@@ -20,6 +26,10 @@ void run(const GatedGemm& problem, Queue queue);
 void run(const GatheringGemm& problem, Queue queue);
 void run(const StreamingGemm& problem, Queue queue);
 void run(const QuantizingGemm& problem, Queue queue);
+void run(const SharedStreaming& problem, Queue queue);
+void run(const Linear& problem, Queue queue);
+void run(const Normalize& op, Queue queue);
+void run(const Router& router, Queue queue);
 void run(const BothWaysProblem& problem, Queue queue);
 void run(const PlainTranspose& problem, Queue queue);
 void run(const Requantize& problem, Queue queue);

@@ -42,6 +42,15 @@ struct QuantizedView {
   bool high_first;
   View zero_points;  // absent if they are symmetric
 
+  // `values` is BF16. Only a GEMM reads the result, so its rows will have to be contiguous.
+  static QuantizedView plain(const View& values) {
+    constexpr int kSize = sizeof(formats::BFloat16);
+    return {RAGTILE_FORMAT_BFLOAT16,
+            values.columns,
+            {values.data, RAGTILE_DTYPE_UINT8, values.matrices, values.rows, values.columns * kSize,
+             values.matrix_stride * kSize, values.row_stride * kSize, 1}};
+  }
+
   template <class Format, class Scale = typename Format::Scale>
   [[nodiscard]] RAGTILE_HOST_DEVICE Scale* scale_at(uint32_t matrix, uint32_t block_row,
                                                     uint32_t block_column) const {

@@ -126,15 +126,12 @@ void check_plain(const QuantizedArgument& argument, int64_t stated_columns, Quan
   argument.data.require_dtype({RAGTILE_DTYPE_BFLOAT16});
   for (const Argument* part : {&argument.scales, &argument.global_scale, &argument.zero_points})
     require(!part->view().present(), *part, " is given, but plain weights have none");
-  View& data = view.data;
+  const View& data = argument.data.view();
   require(stated_columns == 0 || stated_columns == data.columns, argument.name, ".columns is ",
           stated_columns, ", but ", argument.data, " has ", data.columns);
   require(data.columns <= RAGTILE_MAX_COLUMNS / 2, argument.name, " has ", data.columns,
           " columns; the limit for plain weights is ", RAGTILE_MAX_COLUMNS / 2);
-  view.columns = data.columns;
-  // Only a GEMM reads it, so its rows will have to be contiguous.
-  data = {data.data,        RAGTILE_DTYPE_UINT8,    data.matrices,       data.rows,
-          data.columns * 2, data.matrix_stride * 2, data.row_stride * 2, 1};
+  view = QuantizedView::plain(data);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Hopper's tile geometries, and how the host chooses among them without seeing the group sizes.
 #pragma once
 
+#include "core/knob.hpp"
 #include "core/view.hpp"
 #include "formats/fp8_1x128.hpp"
 #include "schedule/store_plan.hpp"
@@ -14,6 +15,11 @@ constexpr int kWarpRows = kSubtileRows / kWarpsPerConsumer;
 
 // Rows in shared memory have this length, which is TMA's alignment, so a box may start at any row.
 constexpr int kSharedRowBytes = 128;
+
+// Of an SM's shared memory, the system takes 1 KB for each block.
+constexpr RAGTILE_HOST_DEVICE int most_shared_bytes(int blocks_per_sm) {
+  return (228 / blocks_per_sm - 1) * 1024;
+}
 
 // Adds the shape of a pipeline stage, which holds one k block. An n subtile never spans two scales
 // of block FP8 weights.
@@ -57,8 +63,8 @@ using StorePool = DescriptorPool<1, kWarpRows>;
 // A cluster of two loads less and reads memory in a better order, but is slower to start.
 template <class RowGroups, class Launch>
 void choose_wide_or_paired(const RowGroups& groups, int columns, int sms, Launch launch) {
-  const bool pairs = most_tiles<Wide>(groups, columns) > sms && sms >= Paired::kClusterBlocks &&
-                     columns > Paired::kTileColumns;
+  const bool pairs = knob("K_PAIR", 1) && most_tiles<Wide>(groups, columns) > sms &&
+                     sms >= Paired::kClusterBlocks && columns > Paired::kTileColumns;
   pairs ? launch(Paired{}) : launch(Wide{});
 }
 

@@ -300,6 +300,7 @@ TEST_P(Gemm, IsExactWhenDense) {
 TEST_P(Quantizers, DecodeWithScalesForEachRow) {
   const Device device = GetParam().device;
   for (const Pair& pair : row_scaled_pairs()) {
+    if (pair.weights.format == RAGTILE_FORMAT_BFLOAT16) continue;
     const ExactOperand q(device, pair.weights, 2, 67, 160);
     const Buffer decoded(device, RAGTILE_DTYPE_FLOAT32, {2, 67, 160});
     if (on_gpu()) {

@@ -32,9 +32,9 @@ TEST(StreamingSchedule, GivesEachTileToOneBlock) {
 
 TEST(StreamingSchedule, LaunchesNoMoreBlocksThanMaxSms) {
   StreamingGemm problem{.weights = {.data = {.matrices = 8, .rows = 4096}}, .out = {.rows = 16}};
-  EXPECT_EQ(block_count<Short>(problem, 8, 100), 200);
+  EXPECT_EQ(count_blocks<Short>(problem, nullptr, 8, 100).all, 200);
   problem.max_sms = 3;
-  EXPECT_EQ(block_count<Short>(problem, 8, 3), 3);
+  EXPECT_EQ(count_blocks<Short>(problem, nullptr, 8, 3).all, 3);
 }
 
 TEST(Interleaving, TakesGateAndUpRowsInTurn) {

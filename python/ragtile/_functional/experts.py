@@ -15,7 +15,7 @@ from ragtile._functional.gating import Gating, checked_gating
 from ragtile._functional.grouped_linear import check_accumulator, result_dtype
 from ragtile._functional.weights import Weights, operands_of, uncached
 from ragtile._ops.moe import ExpertOperands, LayerOptions, Routing
-from ragtile._ops.operand import PLAIN, encoding_of, from_frozen, from_plain
+from ragtile._ops.operand import ROWS_AS, from_frozen, from_plain
 from ragtile._ops.registry import can_skip_dispatcher
 from ragtile._ops.training import check_apart
 from ragtile._tensor.checks import (
@@ -35,7 +35,6 @@ from ragtile._tensor.checks import (
 from ragtile._tensor.formats import BFLOAT16, FP8_1X128, FP8_128X128
 from ragtile._tensor.quantized import Quantized
 
-_ROWS_AS = {None: 0, BFLOAT16: PLAIN, FP8_1X128: encoding_of(FP8_1X128)}
 IDS = (torch.int32, torch.int64)
 # Where to add the gradient of each of the two weights.
 Accumulators = tuple[Tensor | None, Tensor | None]
@@ -100,7 +99,7 @@ class Experts(NamedTuple):
 
     def options(self) -> LayerOptions:
         gating, max_sms, rows_as = self.settings
-        return LayerOptions(self.gate_up_bias, self.down_bias, *gating, max_sms, _ROWS_AS[rows_as])
+        return LayerOptions(self.gate_up_bias, self.down_bias, *gating, max_sms, ROWS_AS[rows_as])
 
     def operands(self) -> ExpertOperands:
         if self.is_bfloat16():
@@ -179,8 +178,7 @@ def _check_no_gradients(experts: Experts, **others: Tensor | None) -> None:
             check_no_tangent(name, tensor)
 
 
-def wants_gradients(experts: Experts, hidden: Tensor, weights: Tensor) -> bool:
-    tensors = hidden, weights, *experts.plain_tensors().values()
+def wants_gradients(*tensors: Tensor) -> bool:
     return any(has_tangent(t) or (torch.is_grad_enabled() and t.requires_grad) for t in tensors)
 
 

@@ -1,4 +1,4 @@
-"""`linear`: a dense layer on quantized weights."""
+"""`linear` and `norm_linear`: a dense layer on frozen weights."""
 
 import math
 from typing import Any
@@ -9,10 +9,11 @@ from torch import Tensor
 from ragtile import _native
 from ragtile._functional.gradients import gradient_target, unflattened
 from ragtile._functional.grouped_linear import result_dtype
+from ragtile._functional.norm import as_matrix, checked_norm, sum_of
 from ragtile._functional.weights import Kept
-from ragtile._ops.gemm import SINGLE, GemmOptions
-from ragtile._ops.operand import Operand, encoding_of, from_block_fp8, from_frozen, from_plain
-from ragtile._ops.quantize import quantize
+from ragtile._ops import dense as operators
+from ragtile._ops.dense import Norm
+from ragtile._ops.operand import ROWS_AS, Operand, from_frozen, from_plain
 from ragtile._ops.registry import exported
 from ragtile._tensor.checks import (
     FLOATS,
@@ -21,6 +22,7 @@ from ragtile._tensor.checks import (
     check_device,
     check_first_derivative,
     check_inference,
+    check_input,
     check_like,
     check_no_tangent,
     check_sizes,
@@ -41,12 +43,7 @@ def _at_most_float32(tensor: Tensor) -> Tensor:
 def _product(
     x: Tensor, rows_as: str, weight: Operand, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    if rows_as == BFLOAT16:
-        rows = from_plain(x.bfloat16())
-    else:
-        data, scales, _ = quantize(x, None, encoding_of(rows_as), False, False, None, True)
-        rows = from_block_fp8(rows_as, data, scales)
-    return SINGLE.returning(dtype, rows, weight, None, GemmOptions(bias))
+    return operators.linear(dtype, x, weight, bias, ROWS_AS[rows_as])
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -89,6 +86,16 @@ def check_layer(
     check_takes_activations("weight", format, activation_format)
 
 
+def _checked_width(x: Tensor, weight: Quantized | Tensor) -> int:
+    n, k = weight.shape
+    if x.dim() == 0 or x.shape[-1] != k:
+        raise ValueError(f"x has shape {list(x.shape)}; it must be [..., K = {k}]")
+    check_device("x", x.device, weight.device)
+    if are_concrete(*x.shape, n):
+        _native.check_linear_sizes(math.prod(x.shape[:-1]), n, k)
+    return n
+
+
 def linear(
     x: Tensor,
     weight: Quantized | Tensor,
@@ -116,14 +123,8 @@ def run_checked_layer(
     if in_forward_mode():
         check_no_tangent("x", x)
         check_no_tangent("bias", bias)
-    n, k = weight.shape
-    if x.dim() == 0 or x.shape[-1] != k:
-        raise ValueError(f"x has shape {list(x.shape)}; it must be [..., K = {k}]")
-    check_device("x", x.device, weight.device)
-    if are_concrete(*x.shape, n):
-        _native.check_linear_sizes(math.prod(x.shape[:-1]), n, k)
-
-    matrix = _at_most_float32(x.flatten(0, -2) if x.dim() > 1 else x[None])
+    n = _checked_width(x, weight)
+    matrix = _at_most_float32(as_matrix(x))
     bias = None if bias is None else _at_most_float32(bias)
     dtype = torch.float64 if x.dtype == torch.float64 else result_dtype(x)
     out_dtype = dtype if dtype in FLOATS else torch.float32
@@ -138,3 +139,27 @@ def run_checked_layer(
     else:
         result = _product(matrix, *operands, bias, out_dtype)
     return exported(unflattened(result.to(dtype), (*x.shape[:-1], n)), x, bias)
+
+
+def norm_linear(
+    x: Tensor,
+    norm: Norm,
+    weight: Quantized | Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation_format: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`linear` after a norm, in BF16 and with no gradients. Returns its result and the sum."""
+    check_layer(weight, bias, activation_format)
+    norm, n = checked_norm(x, norm), _checked_width(x, weight)
+    if bias is not None:
+        check_input("bias", bias, FLOATS)
+    if isinstance(weight, Quantized):
+        operand = from_frozen("weight", weight)
+    else:
+        check_inference(weight=weight)
+        operand = from_plain(weight)
+    out, total = operators.norm_linear(
+        as_matrix(x), norm, operand, bias, ROWS_AS[activation_format]
+    )
+    return unflattened(out, (*x.shape[:-1], n)), sum_of(x, norm, total)

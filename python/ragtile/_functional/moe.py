@@ -5,7 +5,6 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
-from ragtile import _native
 from ragtile._functional.experts import (
     IDS,
     Accumulators,
@@ -18,12 +17,13 @@ from ragtile._functional.experts import (
 )
 from ragtile._functional.gradients import unflattened
 from ragtile._functional.moe_autograd import differentiable_moe
+from ragtile._functional.shared import Shared, SharedPair, checked_shared
 from ragtile._functional.weights import Weights
 from ragtile._ops import moe as operators
 from ragtile._ops.moe import ExpertOperands, Routing
 from ragtile._ops.operand import from_block_fp8, from_plain, from_quantized
 from ragtile._ops.registry import can_skip_dispatcher, exported
-from ragtile._tensor.checks import FLOATS
+from ragtile._tensor.checks import FLOATS, check_input
 from ragtile._tensor.formats import FP8_1X128
 from ragtile._tensor.quantized import Quantized
 
@@ -33,7 +33,11 @@ def _is_bfloat16(stack: Weights) -> TypeGuard[Tensor]:
 
 
 def _direct_call(
-    experts: Experts, hidden: Tensor | Quantized, routing: Routing, out: Tensor | None
+    experts: Experts,
+    hidden: Tensor | Quantized,
+    routing: Routing,
+    shared: Shared | None,
+    out: Tensor | None,
 ) -> Tensor | None:
     """Eager inference, with the least host time. None if C++ cannot take the call as it stands."""
     gate_up, down, (ids, weights, id_map) = experts.gate_up, experts.down, routing
@@ -50,6 +54,7 @@ def _direct_call(
     else:
         return None
     operands = ExpertOperands(*stacks, experts.options())
+    beside = None if shared is None else shared.operands()
     if not (
         type(ids) is type(weights) is Tensor
         and ids.dtype in IDS
@@ -57,11 +62,34 @@ def _direct_call(
         and (id_map is None or (type(id_map) is Tensor and id_map.dtype == torch.int32))
         and rows.data.dim() == 2
         and (out is None or type(out) is Tensor)
-        and can_skip_dispatcher((rows, routing, out, operands))
+        and can_skip_dispatcher(
+            (rows, routing, out, operands, shared and (*shared.plain_tensors().values(),))
+        )
     ):
         return None
     result = dtype_for(hidden) if out is None else out
-    return operators.run_layer(_native.moe, result, rows, operands, *routing)
+    return operators.run_routed(result, rows, operands, routing, beside)
+
+
+def _with_gradients(
+    experts: Experts,
+    rows: Tensor,
+    routing: Routing,
+    shared: Shared | None,
+    dtype: torch.dtype,
+    accumulators: Accumulators,
+) -> Tensor:
+    if shared is None:
+        return differentiable_moe(experts, rows, routing, dtype, accumulators)
+
+    def in_float32(layer: Experts, slots: Routing, into: Accumulators) -> Tensor:
+        _, slots = checked_call(layer, rows, slots)
+        if wants_gradients(rows, slots.weights, *layer.plain_tensors().values()):
+            return differentiable_moe(layer, rows, slots, torch.float32, into)
+        return operators.moe(torch.float32, from_plain(rows), layer.operands(), slots, None)
+
+    routed = in_float32(experts, routing, accumulators)
+    return (routed + in_float32(*shared.as_layer(experts, routing), (None, None))).to(dtype)
 
 
 def run_experts(
@@ -70,10 +98,11 @@ def run_experts(
     routing: Routing,
     out: Tensor | None,
     accumulate_into: Accumulators | None,
+    shared: Shared | None,
 ) -> Tensor:
     if (
         accumulate_into is None
-        and (tokens := _direct_call(experts, hidden, routing, out)) is not None
+        and (tokens := _direct_call(experts, hidden, routing, shared, out)) is not None
     ):
         return tokens
     rows, routing = checked_call(experts, hidden, routing, out)
@@ -86,14 +115,20 @@ def run_experts(
     if isinstance(hidden, Quantized):
         scales = hidden.scales.expand(*hidden.shape[:-1], -1).flatten(0, -2)
         operand = from_block_fp8(FP8_1X128, rows, scales)
-    if out is not None:
-        operators.moe_into(out.flatten(0, -2), operand, experts.operands(), routing)
-        return out
-    if wants_gradients(experts, rows, routing.weights):
-        tokens = differentiable_moe(experts, rows, routing, dtype_for(hidden), accumulators)
+    of_shared = {} if shared is None else shared.plain_tensors()
+    for name, tensor in (
+        of_shared.items() if out is not None or isinstance(hidden, Quantized) else ()
+    ):
+        check_input(name, tensor, FLOATS)
+    inputs = rows, routing.weights, *experts.plain_tensors().values(), *of_shared.values()
+    if wants_gradients(*inputs):
+        tokens = _with_gradients(experts, rows, routing, shared, dtype_for(hidden), accumulators)
     else:
-        tokens = operators.moe(dtype_for(hidden), operand, experts.operands(), routing)
-    inputs = rows, routing.weights, *experts.plain_tensors().values()
+        operands = operand, experts.operands(), routing, shared and shared.operands()
+        if out is not None:
+            operators.moe_into(out.flatten(0, -2), *operands)
+            return out
+        tokens = operators.moe(dtype_for(hidden), *operands)
     return exported(unflattened(tokens, hidden.shape), *inputs)
 
 
@@ -116,6 +151,8 @@ def moe(
     expert_map: Tensor | None = None,
     out: Tensor | None = None,
     accumulate_into: Accumulators | None = None,
+    shared: SharedPair | None = None,
+    shared_weights: Tensor | None = None,
 ) -> Tensor:
     """Sends each token through its experts, and sums the results by their weights.
 
@@ -144,10 +181,15 @@ def moe(
         out: where to write the result, in any float type. It may be `hidden`.
         accumulate_into: for each of `gate_up` and `down`, None or a contiguous FP32 tensor of its
             shape. The backward pass adds that weight's gradient to it, and leaves `grad` alone.
+        shared: `(gate_up, down)` of an expert that every token takes too, `[2I, H]` and `[H, I]`
+            with an I of their own. It has the same gating, and no biases. Beside `Quantized`
+            experts, plain weights are BF16 and are multiplied as they are.
+        shared_weights: `[...]` or `[..., 1]`, which multiply the shared expert's result.
     """
     settings = checked_settings(
         activation, clamp, up_offset, interleaved, max_sms, activation_format, gated
     )
     experts = Experts(gate_up, down, gate_up_bias, down_bias, settings)
     routing = Routing(topk_ids, topk_weights, expert_map)
-    return run_experts(experts, hidden, routing, out, accumulate_into)
+    beside = checked_shared(experts, hidden, shared, shared_weights)
+    return run_experts(experts, hidden, routing, out, accumulate_into, beside)

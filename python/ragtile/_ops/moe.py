@@ -39,6 +39,16 @@ class Routing(NamedTuple):
     expert_map: Tensor | None
 
 
+class SharedOperands(NamedTuple):
+    gate_up: Operand
+    down: Operand
+    weights: Tensor | None
+
+    def for_native(self) -> "SharedOperands":
+        gate_up, down = for_native(self.gate_up), for_native(self.down)
+        return SharedOperands(with_aligned_data(gate_up), with_aligned_data(down), self.weights)
+
+
 def _empty(dtype: torch.dtype, hidden: Operand, **_: object) -> Tensor:
     return torch.empty_like(hidden.data, dtype=dtype, memory_format=torch.contiguous_format)
 
@@ -83,14 +93,41 @@ def _for_each_row(hidden: Operand, experts: ExpertOperands, **_: object) -> int:
     return math.prod(hidden.data.shape[:-1]) * experts.weights_of_each()
 
 
-@operator("moe", _empty, multiply_adds=_for_each_slot)
-def moe(dtype: torch.dtype, hidden: Operand, experts: ExpertOperands, routing: Routing) -> Tensor:
-    return run_layer(_native.moe, dtype, hidden, experts, *routing)
+def _with_shared(shared: SharedOperands | None, routing: Routing, **named: Any) -> int:
+    each_token = 0 if shared is None else shared.gate_up.matrix_size() + shared.down.matrix_size()
+    return _for_each_slot(routing=routing, **named) + routing.ids.shape[0] * each_token
 
 
-@operator("moe_into", writes=["out"], multiply_adds=_for_each_slot)
-def moe_into(out: Tensor, hidden: Operand, experts: ExpertOperands, routing: Routing) -> None:
-    run_layer(_native.moe, out, hidden, experts, *routing)
+def run_routed(
+    result: Tensor | torch.dtype,
+    hidden: Operand,
+    experts: ExpertOperands,
+    routing: Routing,
+    shared: SharedOperands | None,
+) -> Tensor:
+    return run_layer(_native.moe, result, hidden, experts, *routing, shared and shared.for_native())
+
+
+@operator("moe", _empty, multiply_adds=_with_shared)
+def moe(
+    dtype: torch.dtype,
+    hidden: Operand,
+    experts: ExpertOperands,
+    routing: Routing,
+    shared: SharedOperands | None,
+) -> Tensor:
+    return run_routed(dtype, hidden, experts, routing, shared)
+
+
+@operator("moe_into", writes=["out"], multiply_adds=_with_shared)
+def moe_into(
+    out: Tensor,
+    hidden: Operand,
+    experts: ExpertOperands,
+    routing: Routing,
+    shared: SharedOperands | None,
+) -> None:
+    run_routed(out, hidden, experts, routing, shared)
 
 
 @operator("masked_moe", _empty, multiply_adds=_for_each_row)
@@ -134,4 +171,4 @@ def moe_forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Also returns the sorted slots and the preactivations, for a backward pass."""
     saved = _empty_saved(experts, routing)
-    return run_layer(_native.moe, dtype, hidden, experts, *routing, saved), *saved
+    return run_layer(_native.moe, dtype, hidden, experts, *routing, None, saved), *saved

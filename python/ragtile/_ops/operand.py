@@ -11,6 +11,7 @@ from ragtile._tensor.checks import check_no_gradient, check_no_tangent, in_forwa
 from ragtile._tensor.formats import (
     BFLOAT16,
     FORMATS,
+    FP8_1X128,
     NIBBLE_ORDERS,
     SCALE_LAYOUTS,
     Format,
@@ -61,7 +62,9 @@ _LAYOUTS = {
     for integers in (0, INTEGER_PARTS)
 }
 _SWIZZLED = frozenset(encoding for encoding, layout in _LAYOUTS.items() if layout.swizzled)
-PLAIN = _native.encoding(BFLOAT16, False, False)
+_PLAIN = _native.encoding(BFLOAT16, False, False)
+# An `activation_format`, as C++ takes it.
+ROWS_AS = {None: 0, BFLOAT16: _PLAIN, FP8_1X128: _native.encoding(FP8_1X128, False, False)}
 
 
 def layout_of(encoding: int) -> Layout:
@@ -106,7 +109,7 @@ def from_block_fp8(format: str, data: Tensor, scales: Tensor) -> Operand:
 
 
 def from_plain(tensor: Tensor) -> Operand:
-    return Operand(tensor, None, None, PLAIN)
+    return Operand(tensor, None, None, _PLAIN)
 
 
 def _is_for_each_matrix(extra: Tensor, q: Operand) -> bool:

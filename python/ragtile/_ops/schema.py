@@ -70,6 +70,10 @@ def spread(parameters: Iterable[Parameter], values: Iterable[Any]) -> list[Any]:
     return flat
 
 
+def _is_absent(first_field: Any) -> bool:
+    return _is_absent(first_field[0]) if isinstance(first_field, tuple) else first_field is None
+
+
 def gathered(parameters: Iterable[Parameter], flat: Iterator[Any]) -> list[Any]:
     """Undoes `spread`."""
     values = []
@@ -78,5 +82,5 @@ def gathered(parameters: Iterable[Parameter], flat: Iterator[Any]) -> list[Any]:
             values.append(next(flat))
             continue
         parts = gathered(fields, flat)
-        values.append(None if is_optional and parts[0] is None else kind._make(parts))
+        values.append(None if is_optional and _is_absent(parts[0]) else kind._make(parts))
     return values

@@ -61,7 +61,7 @@ class _Call:
             self.routing.new_zeros(1).expand(shape),
             weights.new_ones(1).expand(shape),
         )
-        routing = unread_ids, ones, None, (self.routing, preactivations), True
+        routing = unread_ids, ones, None, None, (self.routing, preactivations), True
         results = run_layer(_native.moe, torch.bfloat16, self.rows, experts, *routing)
         return combine(self.route.reversed().exchange(results), self.slot_rows, weights, dtype)
 
@@ -120,7 +120,7 @@ def parallel_moe(
     """`experts` are this rank's, and the ids count those of all ranks."""
     tokens, (ids, weights, _) = checked_call(experts, hidden, Routing(topk_ids, topk_weights, None))
     call, dtype = _Call(experts, tokens.detach(), ids, group), result_dtype(hidden)
-    if not wants_gradients(experts, tokens, weights):
+    if not wants_gradients(tokens, weights, *experts.plain_tensors().values()):
         return call.finish(experts.operands(), weights, dtype).view(hidden.shape)
     weights = saveable(weights)
     training = Training.of(experts, tokens, weights)

@@ -37,6 +37,8 @@ def as_integers(q: Quantized) -> dict[str, Tensor | None]:
     parts: dict[str, Tensor | None] = dict.fromkeys(names.values())
     for name, part in q._parts().items():
         bits = part.detach().contiguous()
+        if bits.dim() and bits.stride(-1) != 1:  # A lone column may have any stride.
+            bits = bits.squeeze(-1).unsqueeze(-1)
         bits = bits.view(torch.int32 if bits.element_size() == 4 else torch.uint8)
         gap = -bits.shape[-1] % ROW_ALIGNMENT if name == "data" else 0
         parts[names[name]] = torch.nn.functional.pad(bits, (0, gap)) if gap else bits

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "cuda/runtime/context.hpp"
+#include "ops/dense/plan.hpp"
 
 namespace ragtile::gpu {
 namespace {
@@ -32,12 +33,33 @@ void run(const GatheringGemm& problem, Queue queue) {
 
 void run(const QuantizingGemm& problem, Queue queue) {
   StreamingGemm gemm = problem.gemm;
-  if (DeviceScope(queue).gemm_kernels() == GemmKernels::kPortable) {
+  if (problem.quantizes() && DeviceScope(queue).gemm_kernels() == GemmKernels::kPortable) {
     run(QuantizeProblem::for_gemm(gemm.a, problem.room), queue);
     gemm.a = problem.room.data;
     gemm.a_scales = problem.room.scales;
   }
   run(gemm, queue);
+}
+
+void run(const SharedStreaming& problem, Queue queue) {
+  if constexpr (RAGTILE_HOPPER_ARCHITECTURES > 0) {
+    const DeviceScope scope(queue);
+    if (scope.gemm_kernels() == GemmKernels::kHopper && problem.can_share_a_kernel())
+      return sm90::run(scope, problem.routed.gemm, scope.sms(0), &problem.shared.gemm);
+  }
+  run(problem.routed, queue);
+  run(problem.shared, queue);
+}
+
+void run(const Linear& problem, Queue queue) {
+  if constexpr (RAGTILE_HOPPER_ARCHITECTURES > 0) {
+    const DeviceScope scope(queue);
+    if (scope.gemm_kernels() == GemmKernels::kHopper) {
+      if (sm90::try_split_kernel(scope, problem.gemm, problem.normalize)) return;
+    }
+  }
+  run(problem.normalize, queue);
+  if (problem.gemm.has_work()) run(problem.gemm, queue);
 }
 
 void check_groups(const Groups& groups, Queue queue) {

@@ -3,6 +3,7 @@
 #include "cuda/common/block_fp8.cuh"
 #include "cuda/common/grid.cuh"
 #include "cuda/ptx/math.cuh"
+#include "ops/dense/route.hpp"
 
 namespace ragtile::gpu {
 namespace {
@@ -170,6 +171,7 @@ template void run(const CodeScatter&, Queue);
 template void run(const Convert&, Queue);
 template void run(const Combine&, Queue);
 template void run(const EarlyCombine&, Queue);
+template void run(const SplitFloats&, Queue);
 template void run(const Gate&, Queue);
 template void run(const WeightScatter&, Queue);
 template void run(const RouterGradient&, Queue);

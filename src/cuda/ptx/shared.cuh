@@ -109,6 +109,16 @@ enum class EvictionPolicy : uint64_t {
   kFirst = 0x12F0'0000'0000'0000
 };
 
+__device__ __forceinline__ void tma_load(void* destination, const CUtensorMap& map, BoxStart start,
+                                         Mbarrier& full, EvictionPolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(start.column), "r"(start.row), "r"(start.matrix), "r"(shared_address(&full)),
+      "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
 // For a map of four axes, whose second every box spans.
 __device__ __forceinline__ void tma_load_4d(void* destination, const CUtensorMap& map,
                                             BoxStart start, Mbarrier& full,

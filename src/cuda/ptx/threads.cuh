@@ -32,6 +32,10 @@ __device__ __forceinline__ void keep_in_register(uint32_t& value) {
   asm volatile("" : "+r"(value));
 }
 
+__device__ __forceinline__ void keep_in_register(uint4& words) {
+  asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
+}
+
 template <class Element>
 __device__ __forceinline__ void keep_in_register(const Element*& pointer) {
   asm volatile("" : "+l"(pointer));
@@ -117,6 +121,27 @@ __device__ __forceinline__ void setmaxnreg_inc() {
 template <int kBarrier, int kThreads>
 __device__ __forceinline__ void barrier_sync() {
   asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
+// The same for a barrier that is chosen as the kernel runs, and its half that does not wait.
+template <int kThreads>
+__device__ __forceinline__ void barrier_sync(int barrier) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+__device__ __forceinline__ void barrier_arrive(int barrier) {
+  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// As atomicInc, and whoever sees its result sees this block's writes before its last barrier.
+__device__ __forceinline__ uint32_t atomic_inc_acq_rel(uint32_t* counter, uint32_t last) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(last)
+               : "memory");
+  return before;
 }
 
 // Orders nothing but arrival: data between blocks travels by mbarriers.

@@ -15,6 +15,7 @@ class BatchedPlanner {
                                                       workspace_.take_integers(layer.slots())}) {}
 
   LayerPlan plan(bool on_gpu) && {
+    const View shared_outputs = layer_.shared ? plan_shared(*layer_.shared, on_gpu) : View{};
     const Groups groups = sorted_.groups(layer_.experts(), layer_.slots());
     GroupedProducts products(layer_, groups, on_gpu, workspace_, ops_);
     const size_t first_half = workspace_.used();
@@ -38,11 +39,24 @@ class BatchedPlanner {
     const View outputs =
         workspace_.take(RAGTILE_DTYPE_BFLOAT16, layer_.slots(), layer_.hidden.data.columns);
     products.plan_second(outputs);
-    ops_.emplace_back(Combine{layer_.out, outputs, routing(layer_.weights)});
+    ops_.emplace_back(Combine{layer_.out, outputs, routing(layer_.weights), shared_outputs,
+                              layer_.shared_weights});
     return {std::move(ops_), workspace_.most_used()};
   }
 
  private:
+  // With this many tokens, its products fill the GPU by themselves. Only its result stays.
+  View plan_shared(const Experts& shared, bool on_gpu) {
+    const View& hidden = shared.hidden.data;
+    const View outputs = workspace_.take(RAGTILE_DTYPE_BFLOAT16, hidden.rows, hidden.columns);
+    const size_t kept = workspace_.used();
+    GroupedProducts products(shared, {.total_rows = hidden.rows}, on_gpu, workspace_, ops_);
+    products.plan_first(plan_tokens(shared, false, take_token_copy(shared, workspace_), ops_));
+    products.plan_second(outputs);
+    workspace_.reuse_from(kept);
+    return outputs;
+  }
+
   [[nodiscard]] Routing routing(const View& weights = {}) const {
     return {sorted_.rows, layer_.top_k(), weights};
   }

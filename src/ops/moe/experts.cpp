@@ -2,6 +2,7 @@
 
 #include "core/overlap.hpp"
 #include "ops/gemm_pairs.hpp"
+#include "ops/limits.hpp"
 
 namespace ragtile {
 namespace {
@@ -108,6 +109,40 @@ Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up_t
       .max_sms = checked_max_sms(options.max_sms)};
 }
 
+std::optional<Experts> check_shared(const Argument& hidden, const Experts& routed,
+                                    const ragtile_moe_options& options) {
+  if (options.shared_gate_up.format == 0 && options.shared_down.format == 0) {
+    require(options.shared_weights.dtype == RAGTILE_DTYPE_NONE,
+            "shared_weights is given, but there is no shared expert");
+    return std::nullopt;
+  }
+  const auto projection = [&](const QuantizedArgument& weights) {
+    weights.data.require_same_device(hidden);
+    const ragtile_format format = weights.view.format;
+    const bool is_plain = format == formats::Plain::kId;
+    return Projection{
+        is_plain ? format : row_format_for(format, weights.name, options.activation_format),
+        weights.view};
+  };
+  const auto gate_up = QuantizedArgument::weights(options.shared_gate_up, "shared gate_up");
+  const auto down = QuantizedArgument::weights(options.shared_down, "shared down");
+  const int32_t halves = routed.up_rows == UpRows::kNone ? 1 : 2;
+  const int32_t width = routed.gate_up.weights.columns;
+  const int32_t inner = gate_up.view.data.rows / halves;
+  require(gate_up.shape() == Shape{2, {int64_t{halves} * inner, width}} && inner > 0, gate_up.name,
+          " has shape ", gate_up.shape(), "; it must be [", halves == 2 ? "2I" : "I",
+          ", H = ", width, "], and not empty");
+  require_axes(down.name, down.shape(), {{"H", width}, {"I", inner}});
+  Experts shared = routed;
+  shared.gate_up = projection(gate_up);
+  shared.down = projection(down);
+  require(!(shared.hidden.scales.present() && shared.gate_up.has_plain_rows()), hidden,
+          " has format fp8_1x128, but ", gate_up.name, " in ",
+          formats::name_of(gate_up.view.format), " takes plain rows");
+  check_gemm_sizes({2, {hidden.view().rows, shared.widest()}}, 1);
+  return shared;
+}
+
 void check_layouts(const Argument& hidden, const ragtile_quantized& gate_up,
                    const ragtile_quantized& down) {
   Argument(gate_up.data, "gate_up", ".data").require_aligned_rows();
@@ -127,6 +162,13 @@ void WorkspaceCheck::require_apart_from(const View& view, const char* name,
                                         const char* member) const {
   require(!touches(view, workspace_, needed_), "workspace overlaps ", name, member,
           " in memory; it needs memory of its own");
+}
+
+void WorkspaceCheck::require_apart_from(std::initializer_list<const Argument*> arguments) const {
+  for (const Argument* argument : arguments) {
+    require(!touches(argument->view(), workspace_, needed_), "workspace overlaps ", *argument,
+            " in memory; it needs memory of its own");
+  }
 }
 
 }  // namespace ragtile

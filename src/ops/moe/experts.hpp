@@ -60,6 +60,10 @@ UpRows check_up_rows(const ragtile_gating& gating, bool ungated);
 Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up,
                       const ragtile_quantized& down, const ragtile_moe_options& options);
 
+// The shared expert that `options` may have, beside these.
+std::optional<Experts> check_shared(const Argument& hidden, const Experts& routed,
+                                    const ragtile_moe_options& options);
+
 // Call it last, so that a caller who copies an operand does not do so in vain.
 void check_layouts(const Argument& hidden, const ragtile_quantized& gate_up,
                    const ragtile_quantized& down);
@@ -70,6 +74,7 @@ class WorkspaceCheck {
   WorkspaceCheck(void* workspace, size_t bytes, size_t needed);
 
   void require_apart_from(const View& view, const char* name, const char* member = "") const;
+  void require_apart_from(std::initializer_list<const Argument*> arguments) const;
 
  private:
   void* workspace_;

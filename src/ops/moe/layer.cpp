@@ -45,6 +45,11 @@ void for_each_operand(const Experts& experts, Visitor visit) {
 template <class Visitor>
 void for_each_argument(const Layer& layer, Visitor visit) {
   for_each_operand(layer, visit);
+  if (layer.shared) {
+    for_each_operand(*layer.shared,
+                     [&](const View& view, const auto&...) { visit(view, "shared"); });
+  }
+  visit(layer.shared_weights, "shared_weights");
   visit(layer.ids.view, "topk_ids");
   visit(layer.ids.map, "expert_map");
   visit(layer.weights, "topk_weights");
@@ -58,6 +63,7 @@ void check_saved(const Argument& hidden, const ragtile_moe_options& options, Lay
             "preactivations or is_sorted is given, but routing is not");
     return;
   }
+  require(!layer.shared, "routing is given, but a layer with a shared expert has no backward pass");
   check_routing(routing, hidden);
   routing.require_shape({1, {SortedSlots::packed_size(layer.experts(), layer.slots())}},
                         "[E + 2 T k]");
@@ -119,7 +125,16 @@ Layer check_layer_shapes(const ragtile_tensor& hidden_tensor, const ragtile_quan
     map.require_same_device(hidden);
     map.require_rank(1, 1, "[global experts]");
   }
-  return {experts, {ids.view(), experts.experts(), map.view()}};
+  Layer layer{experts, {ids.view(), experts.experts(), map.view()}};
+  layer.shared = check_shared(hidden, experts, options);
+  const Argument shared_weights(options.shared_weights, "shared_weights");
+  if (shared_weights.view().present()) {
+    shared_weights.require_float();
+    shared_weights.require_same_device(hidden);
+    shared_weights.require_axes({{"T", layer.tokens()}});
+  }
+  layer.shared_weights = shared_weights.view();
+  return layer;
 }
 
 Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& gate_up,
@@ -128,6 +143,7 @@ Layer check_layer(const ragtile_tensor& hidden_tensor, const ragtile_quantized& 
   Layer layer = check_layer_shapes(hidden_tensor, gate_up, down, ids, options);
   const Argument hidden(hidden_tensor, "hidden");
   check_layouts(hidden, gate_up, down);
+  if (layer.shared) check_layouts(hidden, options.shared_gate_up, options.shared_down);
   if (layer.hidden.scales.present() && !hidden.view().empty() && !can_gather_from(hidden.view())) {
     fail(RAGTILE_INVALID_LAYOUT, "hidden has ", hidden.view().rows, " rows, ",
          hidden.view().row_stride, " elements apart; quantized rows may span at most ",
@@ -148,10 +164,12 @@ void check_combination(const ragtile_tensor& hidden_tensor, const ragtile_tensor
   const Argument hidden(hidden_tensor, "hidden");
   const Argument weights(weights_tensor, "topk_weights");
   check_routing_weights(weights, hidden, layer);
-  // Only the final combine writes `out`, and these weights are the only input that it reads.
+  // Only the final combine writes `out`, and the weights are the only inputs that it reads.
   const Argument out(out_tensor, "out");
   require_shaped_as(hidden, out);
   out.require_writable({&weights});
+  require(!extents_overlap(out.view(), layer.shared_weights),
+          "out overlaps shared_weights in memory");
   layer.weights = weights.view();
   layer.out = out.view();
   if (layer.has_own_routing()) require_saved_apart(layer);
@@ -166,6 +184,7 @@ Experts check_masked_shapes(const Argument& hidden, const ragtile_quantized& gat
               options.preactivations.dtype == RAGTILE_DTYPE_NONE,
           "routing or preactivations is given, but the masked layer has no backward pass");
   const Experts experts = check_experts(hidden, gate_up, down, options);
+  require(!check_shared(hidden, experts, options), "the masked layer has no shared expert");
   const int32_t count = experts.experts();
   const int32_t capacity = hidden.view().rows;
   require_group_limit("gate_up", count, "experts");

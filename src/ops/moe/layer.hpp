@@ -20,8 +20,13 @@ struct Layer : Experts {
   View weights;
   SortedSlots sorted;  // in the caller's memory, if it keeps the routing for a backward pass
   bool is_sorted;      // the caller has filled that in
+  std::optional<Experts> shared;  // a stack of one
+  View shared_weights;
 
   [[nodiscard]] bool has_own_routing() const { return sorted.ends != nullptr; }
+  [[nodiscard]] bool shares_tokens() const {
+    return shared && shared->gate_up.row_format == gate_up.row_format;
+  }
   [[nodiscard]] int32_t tokens() const { return ids.view.rows; }
   [[nodiscard]] int32_t top_k() const { return ids.view.columns; }
   [[nodiscard]] int32_t slots() const { return tokens() * top_k(); }

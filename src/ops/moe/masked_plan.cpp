@@ -12,7 +12,7 @@ LayerPlan plan_layer(const MaskedLayer& layer, void* memory, bool on_gpu) {
   if (!rows.scales.present()) {
     // The room is taken even if it is not used, so that any layout of `hidden` needs the same.
     const BlockFp8View copy = products.take_input_of(layer.gate_up);
-    const bool in_place = rows.data.dtype == copy.data.dtype && rows.data.has_aligned_rows();
+    const bool in_place = rows.data.dtype == copy.data.dtype && has_gemm_layout(rows.data);
     if (!in_place) rows = plan_copy(rows.data, copy, ops, layer.groups);
   }
   products.plan_first(rows);

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/knob.hpp"
+
 namespace ragtile {
 namespace {
 
@@ -14,7 +16,7 @@ int32_t most_streaming_tokens(const Layer& layer, bool on_gpu) {
   const int64_t weight_count =
       int64_t{3} * layer.experts() * layer.hidden.data.columns * layer.down.weights.columns;
   const int rows_each = layer.gate_up.is_block_fp8() && weight_count > 500'000'000 ? 6 : 8;
-  return min(rows_each * layer.experts(), StreamingGemm::kMostSlots) / top_k;
+  return min(knob("K_EACH", rows_each) * layer.experts(), StreamingGemm::kMostSlots) / top_k;
 }
 
 }  // namespace
@@ -31,6 +33,7 @@ size_t workspace_size(const Layer& layer, bool on_gpu) {
   if (layer.tokens() <= most_streaming) return own;
   Layer fewer = layer;
   fewer.hidden.data.rows = fewer.ids.view.rows = most_streaming;
+  if (fewer.shared) fewer.shared->hidden.data.rows = most_streaming;
   return max(own, plan_layer(fewer, nullptr, on_gpu).workspace_bytes);
 }
 
@@ -38,6 +41,7 @@ size_t workspace_size(const Layer& layer, bool on_gpu) {
 // tensor cores set the pace, and less beside the slower ones of BF16.
 bool gathering_pays(const View& tokens, const Groups& groups, int32_t columns,
                     bool has_plain_rows) {
+  if (knob("K_GATHER", -1) >= 0) return knob("K_GATHER", 0);
   if (tokens.columns % kRowAlignment != 0 ||
       int64_t{tokens.rows} * tokens.columns > kMostGatheredElements)
     return false;
@@ -46,12 +50,12 @@ bool gathering_pays(const View& tokens, const Groups& groups, int32_t columns,
   return groups.total_rows <= most_rows_each * groups.count || columns <= most_columns;
 }
 
-BlockFp8View take_token_copy(const Layer& layer, Workspace& workspace) {
+BlockFp8View take_token_copy(const Experts& layer, Workspace& workspace) {
   const View& hidden = layer.hidden.data;
   return workspace.take_rows(layer.gate_up.row_format, hidden.rows, hidden.columns);
 }
 
-BlockFp8View plan_tokens(const Layer& layer, bool gemm_quantizes, const BlockFp8View& copy,
+BlockFp8View plan_tokens(const Experts& layer, bool gemm_quantizes, const BlockFp8View& copy,
                          std::vector<LayerOp>& ops) {
   const View& hidden = layer.hidden.data;
   if (const View& scales = layer.hidden.scales; scales.present()) {
@@ -60,7 +64,8 @@ BlockFp8View plan_tokens(const Layer& layer, bool gemm_quantizes, const BlockFp8
     return {hidden, copy.scales};
   }
   const bool in_place = (gemm_quantizes || layer.gate_up.has_plain_rows()) &&
-                        hidden.dtype == RAGTILE_DTYPE_BFLOAT16 && can_gather_from(hidden);
+                        hidden.dtype == RAGTILE_DTYPE_BFLOAT16 && can_gather_from(hidden) &&
+                        has_gemm_layout(hidden);
   return in_place ? BlockFp8View{hidden} : plan_copy(hidden, copy, ops);
 }
 

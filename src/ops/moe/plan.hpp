@@ -47,19 +47,34 @@ struct GatheringGemm {
   [[nodiscard]] bool has_work() const { return gemm.has_work(); }
 };
 
-// A product of block FP8 whose rows are still BF16. Hopper's kernel quantizes them as it goes. That
-// would hold up the portable one, so there another kernel first writes them to `room`.
+// A streaming product, whose block FP8 rows may still be BF16. Hopper's kernel quantizes them as it
+// goes. That would hold up the portable one, so there another kernel first writes them to `room`.
 struct QuantizingGemm {
   static constexpr bool kGpuOnly = true;
 
   StreamingGemm gemm;
   BlockFp8View room;
+
+  [[nodiscard]] bool quantizes() const { return room.scales.present() && !gemm.a_scales.present(); }
+};
+
+// The same product of the routed experts and of the shared one.
+struct SharedStreaming {
+  static constexpr bool kGpuOnly = true;
+
+  QuantizingGemm routed;
+  QuantizingGemm shared;
+
+  [[nodiscard]] bool can_share_a_kernel() const {
+    return routed.gemm.formats() == shared.gemm.formats() && routed.gemm.max_sms == 0 &&
+           is_block_fp8(routed.gemm.weights) == is_block_fp8(shared.gemm.weights);
+  }
 };
 
 using LayerOp =
     std::variant<Sort, Scatter, QuantizingScatter, CodeScatter, MGroupedGemm, GatedGemm, Gate,
                  QuantizingGate, Combine, Convert, QuantizingConvert, QuantizeProblem,
-                 StreamingGemm, QuantizingGemm, EarlyCombine, GatheringGemm, KGroupedGemm,
+                 QuantizingGemm, SharedStreaming, EarlyCombine, GatheringGemm, KGroupedGemm,
                  BothWaysProblem, PlainTranspose, Requantize, WeightScatter, ActivationGradient,
                  BiasProducts, RouterGradient, BiasGradientProblem>;
 
@@ -78,10 +93,10 @@ size_t workspace_size(const Layer& layer, bool on_gpu);
 bool gathering_pays(const View& tokens, const Groups& groups, int32_t columns, bool has_plain_rows);
 
 // It is taken even if it is not used, so that any layout of the tokens needs the same workspace.
-BlockFp8View take_token_copy(const Layer& layer, Workspace& workspace);
+BlockFp8View take_token_copy(const Experts& layer, Workspace& workspace);
 
 // What the first GEMM gathers from: the tokens where they lie, or `copy`, which `ops` then fill.
-BlockFp8View plan_tokens(const Layer& layer, bool gemm_quantizes, const BlockFp8View& copy,
+BlockFp8View plan_tokens(const Experts& layer, bool gemm_quantizes, const BlockFp8View& copy,
                          std::vector<LayerOp>& ops);
 
 // Adds the operation that writes plain rows to `copy`, in its format, and returns `copy`.

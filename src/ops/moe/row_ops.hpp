@@ -217,13 +217,15 @@ struct QuantizingScatter {
   }
 };
 
-// Sums each token's rows, times their weights, in FP32 and in the order of its slots.
-// A GPU has kBatch rows in flight at once.
+// Sums each token's rows, times their weights, in FP32 and in the order of its slots, and then a
+// shared expert's. A GPU has kBatch rows in flight at once.
 template <int kBatch, bool kEarly = false>
 struct CombineInBatches {
   View tokens;
   View rows;
   Routing routing;
+  View shared_rows = {};     // BF16, if there is a shared expert
+  View shared_weights = {};  // [1, 1, T], or absent for ones
 
   [[nodiscard]] const View& extent() const { return tokens; }
 
@@ -251,6 +253,13 @@ struct CombineInBatches {
                            for (int i = 0; i < Vectors::kLength; ++i)
                              accumulators[i] = fmaf(weights[slot], values[i], accumulators[i]);
                          });
+    }
+    if (shared_rows.present()) {
+      const float weight = shared_weights.present() ? load_float(shared_weights, 0, 0, token) : 1;
+      float values[Vectors::kLength];
+      Vectors::load(shared_rows, token, column, values);
+      for (int i = 0; i < Vectors::kLength; ++i)
+        accumulators[i] = fmaf(weight, values[i], accumulators[i]);
     }
     Vectors::store(tokens, token, column, accumulators);
   }

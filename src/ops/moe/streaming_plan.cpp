@@ -6,60 +6,50 @@
 namespace ragtile {
 namespace {
 
+// The two products of the routed experts, or of the shared one, which has no ids.
+//
 // For block FP8, Hopper's GEMM can quantize the rows itself, but does so again for each tile. That
 // costs less than another kernel only while an expert has a row or two.
-class StreamingPlanner {
+class StreamingProducts {
  public:
-  StreamingPlanner(const Layer& layer, void* memory) : layer_(layer), workspace_(memory) {
-    ops_.reserve(5);
+  StreamingProducts(const Experts& experts, const ExpertIds& ids, int32_t rows,
+                    Workspace& workspace)
+      : experts_(experts),
+        ids_(ids),
+        inner_(
+            workspace.take_rows(RAGTILE_FORMAT_BFLOAT16, rows, experts.down.weights.columns).data),
+        outputs_(workspace.take(RAGTILE_DTYPE_BFLOAT16, rows, experts.hidden.data.columns)),
+        token_copy_(take_token_copy(experts, workspace)),
+        inner_copy_(workspace.take_rows(experts.down.row_format, rows, inner_.columns)) {}
+
+  [[nodiscard]] const View& outputs() const { return outputs_; }
+
+  BlockFp8View tokens(bool gemm_quantizes, std::vector<LayerOp>& ops) const {
+    return plan_tokens(experts_, gemm_quantizes, token_copy_, ops);
   }
 
-  LayerPlan plan() && {
-    int32_t* const slot_rows = workspace_.take_integers(layer_.slots());
-    const View inner =
-        workspace_.take_rows(RAGTILE_FORMAT_BFLOAT16, layer_.slots(), layer_.down.weights.columns)
-            .data;
-    const View outputs =
-        workspace_.take(RAGTILE_DTYPE_BFLOAT16, layer_.slots(), layer_.hidden.data.columns);
-    const BlockFp8View token_copy = take_token_copy(layer_, workspace_);
-    const BlockFp8View inner_copy =
-        workspace_.take_rows(layer_.down.row_format, inner.rows, inner.columns);
+  [[nodiscard]] QuantizingGemm first(const BlockFp8View& tokens) const {
+    StreamingGemm gemm = product(experts_.gate_up, tokens, inner_);
+    gemm.is_gated = experts_.up_rows != UpRows::kNone;
+    gemm.interleaving = experts_.interleaving();
+    gemm.gating = experts_.gating;
+    return {gemm, token_copy_};
+  }
 
-    const bool gemm_quantizes = layer_.tokens() <= 4 && layer_.slots() < layer_.experts();
-    StreamingGemm first =
-        product(layer_.gate_up, plan_tokens(layer_, gemm_quantizes, token_copy, ops_), inner);
-    first.slots_per_row = layer_.top_k();
-    first.slot_rows = slot_rows;
-    first.is_gated = layer_.up_rows != UpRows::kNone;
-    first.interleaving = layer_.interleaving();
-    first.gating = layer_.gating;
-    add(first, token_copy);
-
-    StreamingGemm second =
-        product(layer_.down, activations(inner, first.is_gated, inner_copy), outputs);
-    second.only_a_is_pending = true;
-    add(second, inner_copy);
-
-    ops_.emplace_back(
-        EarlyCombine{{layer_.out, outputs, {slot_rows, layer_.top_k(), layer_.weights}}});
-    return {std::move(ops_), workspace_.most_used()};
+  // Adds what must run between the two.
+  QuantizingGemm second(bool gemm_quantizes, std::vector<LayerOp>& ops) const {
+    BlockFp8View rows{inner_};
+    if (experts_.up_rows == UpRows::kNone) {
+      plan_gate(experts_, inner_, rows = inner_copy_, ops);
+    } else if (inner_copy_.scales.present() && !gemm_quantizes) {
+      rows = plan_copy(inner_, inner_copy_, ops);
+    }
+    StreamingGemm gemm = product(experts_.down, rows, outputs_);
+    gemm.only_a_is_pending = true;
+    return {gemm, inner_copy_};
   }
 
  private:
-  BlockFp8View activations(const View& inner, bool are_applied, const BlockFp8View& room) {
-    if (!are_applied) {
-      plan_gate(layer_, inner, room, ops_);
-      return room;
-    }
-    const bool quantizes_first = room.scales.present() && layer_.slots() > layer_.experts();
-    return quantizes_first ? plan_copy(inner, room, ops_) : BlockFp8View{inner};
-  }
-
-  void add(const StreamingGemm& gemm, const BlockFp8View& room) {
-    const bool quantizes = room.scales.present() && !gemm.a_scales.present();
-    ops_.push_back(quantizes ? LayerOp(QuantizingGemm{gemm, room}) : gemm);
-  }
-
   [[nodiscard]] StreamingGemm product(const Projection& projection, const BlockFp8View& rows,
                                       const View& out) const {
     return {.a_format = projection.row_format,
@@ -68,19 +58,55 @@ class StreamingPlanner {
             .weights = projection.weights,
             .bias = projection.bias,
             .out = out,
-            .ids = layer_.ids,
-            .max_sms = layer_.max_sms};
+            .ids = ids_,
+            .is_shared = !ids_.view.present(),
+            .max_sms = experts_.max_sms};
   }
 
-  const Layer& layer_;
-  Workspace workspace_;
-  std::vector<LayerOp> ops_;
+  const Experts& experts_;
+  ExpertIds ids_;
+  View inner_;
+  View outputs_;
+  BlockFp8View token_copy_;
+  BlockFp8View inner_copy_;
 };
 
 }  // namespace
 
-LayerPlan plan_streaming(const Layer& layer, void* workspace) {
-  return StreamingPlanner(layer, workspace).plan();
+LayerPlan plan_streaming(const Layer& layer, void* memory) {
+  Workspace workspace(memory);
+  std::vector<LayerOp> ops;
+  ops.reserve(layer.shared ? 7 : 5);
+  int32_t* const slot_rows = workspace.take_integers(layer.slots());
+  const StreamingProducts routed(layer, layer.ids, layer.slots(), workspace);
+  std::optional<StreamingProducts> shared;
+  if (layer.shared) shared.emplace(*layer.shared, ExpertIds{}, layer.tokens(), workspace);
+
+  const bool quantizes_tokens = layer.tokens() <= 4 && layer.slots() < layer.experts();
+  const BlockFp8View tokens = routed.tokens(quantizes_tokens, ops);
+  QuantizingGemm first = routed.first(tokens);
+  first.gemm.slots_per_row = layer.top_k();
+  first.gemm.slot_rows = slot_rows;
+  if (shared) {
+    const BlockFp8View rows =
+        layer.shares_tokens() ? tokens : shared->tokens(quantizes_tokens, ops);
+    ops.emplace_back(SharedStreaming{first, shared->first(rows)});
+  } else {
+    ops.emplace_back(first);
+  }
+
+  const QuantizingGemm second = routed.second(layer.slots() <= layer.experts(), ops);
+  if (shared) {
+    ops.emplace_back(SharedStreaming{second, shared->second(layer.tokens() <= 8, ops)});
+  } else {
+    ops.emplace_back(second);
+  }
+  ops.emplace_back(EarlyCombine{{layer.out,
+                                 routed.outputs(),
+                                 {slot_rows, layer.top_k(), layer.weights},
+                                 shared ? shared->outputs() : View{},
+                                 layer.shared_weights}});
+  return {std::move(ops), workspace.most_used()};
 }
 
 }  // namespace ragtile

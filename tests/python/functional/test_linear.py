@@ -82,7 +82,11 @@ def test_linear_follows_autocast_and_compiles_whole(device, format):
         ({"x": torch.ones(())}, ValueError, r"x has shape \[\]"),
         ({"x": torch.ones(2, 32).int()}, TypeError, "x is torch.int32"),
         ({"x": torch.ones(2, 32, device="meta")}, ValueError, "x is on meta"),
-        ({"weight": torch.ones(8, 32)}, TypeError, "weight is of type Tensor"),
+        (
+            {"weight": torch.ones(8, 32)},
+            TypeError,
+            "weight is torch.float32; it must be torch.bfloat16",
+        ),
         ({"weight": ragtile.quantize(torch.ones(2, 8, 32), "mxfp4")}, ValueError, r"\[N, K\]"),
         ({"bias": torch.ones(7)}, ValueError, "N = 8"),
     ],

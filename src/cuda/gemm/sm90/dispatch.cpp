@@ -2,14 +2,17 @@
 #include "cuda/gemm/dispatch.hpp"
 
 #include "cuda/gemm/sm90/launch.hpp"
+#include "ops/dense/norm.hpp"
 
 namespace ragtile::gpu::sm90 {
 
-void run(const DeviceScope& scope, const StreamingGemm& problem, int sms) {
-  launch_for_pair<Kernels>(problem.formats(), scope, problem, sms);
+void run(const DeviceScope& scope, const StreamingGemm& problem, int sms,
+         const StreamingGemm* shared) {
+  launch_for_pair<Kernels>(problem.formats(), scope, problem, sms, shared);
 }
 
 void run(const DeviceScope& scope, const MGroupedGemm& problem, int sms) {
+  if (try_split_kernel(scope, problem, {})) return;
   if (problem.groups.kind == Groups::Kind::kWhole && !problem.b.empty()) {
     const StreamingGemm dense = StreamingGemm::dense(problem);
     if (streaming::pays_for(dense, sms)) return run(scope, dense, sms);

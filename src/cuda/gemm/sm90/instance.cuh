@@ -82,21 +82,21 @@ void Kernels<Rows, Format>::launch(const DeviceScope& scope, const GatedGemm& pr
 }
 
 template <class Rows, class Format>
-void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm& problem,
-                                   int sms) {
+void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm& problem, int sms,
+                                   const StreamingGemm* shared) {
   using namespace streaming;
   if constexpr (formats::IsPlain<Format>) {
     choose_undecoded_geometry(problem, [&]<class Geometry>(Geometry) {
-      launch_operands<streaming::Bf16RowOperands<Geometry, Format>>(scope, problem, sms);
+      launch_operands<streaming::Bf16RowOperands<Geometry, Format>>(scope, problem, sms, shared);
     });
   } else if constexpr (std::same_as<Rows, formats::BFloat16>) {
     choose_mixed_input_geometry(problem, [&]<class Geometry>(Geometry) {
-      launch_operands<streaming::Bf16RowOperands<Geometry, Format>>(scope, problem, sms);
+      launch_operands<streaming::Bf16RowOperands<Geometry, Format>>(scope, problem, sms, shared);
     });
   } else if constexpr (std::same_as<Format, formats::Fp8_1x128>) {
     choose_undecoded_geometry(problem, [&]<class Geometry>(Geometry) {
       const auto launch_for = [&]<class Weights>() {
-        launch_operands<streaming::Fp8RowOperands<Geometry, Weights>>(scope, problem, sms);
+        launch_operands<streaming::Fp8RowOperands<Geometry, Weights>>(scope, problem, sms, shared);
       };
       if (problem.weights.format == formats::Fp8_128x128::kId) {
         launch_for.template operator()<E4M3Weights<formats::Fp8_128x128>>();
@@ -109,7 +109,7 @@ void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm
   } else {
     choose_short_or_regular(problem, [&]<class Geometry>(Geometry) {
       launch_operands<streaming::Fp8RowOperands<Geometry, DecodedWeights<Format>>>(scope, problem,
-                                                                                   sms);
+                                                                                   sms, shared);
     });
   }
 }

@@ -29,7 +29,8 @@ template <class Rows, class Format>
 struct Kernels {
   static void launch(const DeviceScope& scope, const MGroupedGemm& problem, int sms);
   static void launch(const DeviceScope& scope, const GatedGemm& problem, int sms);
-  static void launch(const DeviceScope& scope, const StreamingGemm& problem, int sms);
+  static void launch(const DeviceScope& scope, const StreamingGemm& problem, int sms,
+                     const StreamingGemm* shared);
 };
 
 }  // namespace ragtile::gpu::sm90

@@ -10,6 +10,7 @@
 //   operand empty  each consumer warp                                        the stage's producer
 #pragma once
 
+#include "core/knob.hpp"
 #include "cuda/gemm/sm90/streaming/operands.cuh"
 #include "cuda/runtime/launch.hpp"
 
@@ -27,6 +28,13 @@ struct Parameters {
   typename Family::WeightScaleLoader weight_scales;
   int32_t stages_per_tile;
   ptx::EvictionPolicy weight_policy;
+};
+
+// The blocks from `first_blocks` on take a second product, which is a shared expert's.
+template <Operands Family>
+struct Products {
+  Parameters<Family> each[2];
+  uint32_t first_blocks;
 };
 
 template <Operands Family, int kStages = Family::Geometry::kStages>
@@ -117,7 +125,7 @@ class Warp {
 
   __device__ __forceinline__ void issue_tma_loads(const StageCoordinate& at) {
     auto& [b, a] = stage();
-    pipeline_.full().arrive_expect_tx(problem_.is_dense() ? sizeof b + sizeof a : sizeof b);
+    pipeline_.full().arrive_expect_tx(problem_.is_alone() ? sizeof b + sizeof a : sizeof b);
     constexpr int kWeightBoxes = sizeof b / sizeof b[0];
     const auto row = static_cast<int32_t>(problem_.interleaving.place_in_run(at.column));
 #pragma unroll
@@ -126,7 +134,7 @@ class Warp {
                                 at.chunk.expert};
       ptx::tma_load_4d(&b[i], parameters_.b, start, pipeline_.full(), parameters_.weight_policy);
     }
-    if (!problem_.is_dense()) return;
+    if (!problem_.is_alone()) return;
     constexpr int kRowBoxes = sizeof a / sizeof a[0];
 #pragma unroll
     for (int i = 0; i < kRowBoxes; ++i) {
@@ -144,21 +152,18 @@ class Warp {
   TileRange tiles_;
 };
 
-// Of an SM's shared memory, the system takes 1 KB for each block.
-constexpr RAGTILE_HOST_DEVICE int most_shared_bytes(int blocks_per_sm) {
-  return (228 / blocks_per_sm - 1) * 1024;
-}
-
 template <Operands Family>
 __global__ void __launch_bounds__(kBlockThreads, Family::Geometry::kBlocksPerSm)
-    streaming_gemm_kernel(const __grid_constant__ Parameters<Family> parameters) {
+    streaming_gemm_kernel(const __grid_constant__ Products<Family> products) {
+  const bool is_second = blockIdx.x >= products.first_blocks;
+  const Parameters<Family>& parameters = products.each[is_second ? 1 : 0];
   extern __shared__ Box<8> shared[];
   auto& storage = reinterpret_cast<Storage<Family>&>(shared[0]);
   const StreamingGemm& problem = parameters.problem;
   const int warp = ptx::uniform(static_cast<int>(threadIdx.x / kWarpThreads));
   if (warp == kWarpgroupWarps && ptx::elect_one()) {
     ptx::prefetch_tensormap(parameters.b);
-    if (problem.is_dense()) ptx::prefetch_tensormap(parameters.a);
+    if (problem.is_alone()) ptx::prefetch_tensormap(parameters.a);
     storage.barriers.init(1 + kWarpThreads + kWarpArrivals, kWarpgroupWarps * kWarpArrivals);
     ptx::fence_mbarrier_init();
   }
@@ -169,8 +174,10 @@ __global__ void __launch_bounds__(kBlockThreads, Family::Geometry::kBlocksPerSm)
   if (!problem.only_a_is_pending) ptx::griddepcontrol_wait(problem.max_sms == 0);
 
   const uint32_t chunks = storage.chunks.build(problem);
-  const TileRange tiles =
-      TileRange::of_block(chunks * tiles_per_chunk(problem), blockIdx.x, gridDim.x);
+  const uint32_t first_block = is_second ? products.first_blocks : 0;
+  const uint32_t end_block = is_second ? gridDim.x : products.first_blocks;
+  const TileRange tiles = TileRange::of_block(chunks * tiles_per_chunk(problem),
+                                              blockIdx.x - first_block, end_block - first_block);
   if (tiles.begin == tiles.end) {
     // The next kernel relies on this one not to end before the previous one has.
     if (blockIdx.x == 0) ptx::griddepcontrol_wait();
@@ -189,23 +196,33 @@ inline ptx::EvictionPolicy policy_for(const View& weights) {
 }
 
 template <Operands Family>
-void launch_operands(const DeviceScope& scope, const StreamingGemm& problem, int sms) {
+Parameters<Family> parameters_for(const StreamingGemm& problem) {
+  const View& weights = problem.weights.data;
+  const bool is_read_once = !problem.is_shared || problem.out.rows <= Family::Geometry::kRows;
+  return {problem.is_alone() ? describe(problem.a, Family::Geometry::kRows) : CUtensorMap{},
+          describe_interleaved(weights, problem.interleaving, kTileColumns),
+          problem,
+          typename Family::WeightScaleLoader(problem),
+          ceil_div(problem.weights.columns, Family::kStageK),
+          is_read_once && knob("K_SFIRST", 1) ? policy_for(weights) : ptx::EvictionPolicy::kNormal};
+}
+
+template <Operands Family>
+void launch_operands(const DeviceScope& scope, const StreamingGemm& problem, int sms,
+                     const StreamingGemm* shared) {
   using Geometry = typename Family::Geometry;
   static_assert(sizeof(Storage<Family>) <= most_shared_bytes(Geometry::kBlocksPerSm));
-  const View& weights = problem.weights.data;
-  const Parameters<Family> parameters{
-      problem.is_dense() ? describe(problem.a, Geometry::kRows) : CUtensorMap{},
-      describe_interleaved(weights, problem.interleaving, kTileColumns),
-      problem,
-      typename Family::WeightScaleLoader(problem),
-      ceil_div(problem.weights.columns, Family::kStageK),
-      policy_for(weights)};
-  const int blocks = block_count<Geometry>(problem, parameters.stages_per_tile, sms);
+  const Parameters<Family> first = parameters_for<Family>(problem);
+  const auto [first_blocks, blocks] =
+      count_blocks<Geometry>(problem, shared, first.stages_per_tile, sms);
+  const Products<Family> products{
+      {first, shared != nullptr ? parameters_for<Family>(*shared) : first},
+      static_cast<uint32_t>(first_blocks)};
   // The GPU does not spread a small grid evenly, unless its blocks are too large to do otherwise.
   const int too_large_for_more = most_shared_bytes(ceil_div(blocks, sms) + 1) + 1024;
   launch(scope, streaming_gemm_kernel<Family>,
          {dim3(blocks), kBlockThreads, max<int>(sizeof(Storage<Family>), too_large_for_more)},
-         parameters);
+         products);
 }
 
 }  // namespace ragtile::gpu::sm90::streaming

@@ -51,7 +51,7 @@ __device__ __forceinline__ void gather_unless_dense(const StreamingGemm& problem
                                                     const StageCoordinate& at,
                                                     Box<kRows> (&boxes)[kBoxes]) {
   constexpr int kStageK = kBoxes * kSharedRowBytes / sizeof(Number);
-  if (!problem.is_dense())
+  if (!problem.is_alone())
     gather_rows<Number, kRows, kBoxes>(problem.a, at.chunk.rows, at.index * kStageK, boxes);
 }
 

@@ -7,7 +7,8 @@
 namespace ragtile::gpu::sm90::streaming {
 
 // The host makes it, and a whole warp uses it.
-template <WeightDecoder Decoder, int kStageK, Part kPart = Part::kScales>
+template <WeightDecoder Decoder, int kStageK, int kColumns = kTileColumns,
+          Part kPart = Part::kScales>
 class RecordLoader {
   using Records = gpu::Records<typename Decoder::Format, kPart>;
 
@@ -16,13 +17,13 @@ class RecordLoader {
   static constexpr int kPieceBytes = Records::bytes_for(kPieceK);
   static constexpr int kRowLanes = kStageK / kPieceK;
   static constexpr int kRowsAtOnce = kWarpThreads / kRowLanes;
-  static constexpr int kLoads = kTileColumns / kRowsAtOnce;
+  static constexpr int kLoads = kColumns / kRowsAtOnce;
   static constexpr int kRunRows = 32;  // evenly spaced even in the swizzled layout
   static constexpr int kRunLoads = kRunRows / kRowsAtOnce;
 
  public:
   using Row = StagedScales<Decoder, kStageK>;
-  using Scales = Row[kTileColumns];
+  using Scales = Row[kColumns];
 
   struct Pending {
     uint32_t pieces[kLoads][1];
@@ -32,7 +33,7 @@ class RecordLoader {
     const QuantizedView& weights = problem.weights;
     const bool even = weights.swizzled ? problem.interleaving.first_up_row % kRunRows == 0
                                        : Records::view(weights).row_stride <
-                                             INT32_MAX / kTileColumns / Records::kSize;
+                                             INT32_MAX / kColumns / Records::kSize;
     has_even_pieces_ = even && Records::longest_load(weights) >= kPieceBytes;
     const auto step = [&](int row) {
       return static_cast<int32_t>(record_at(problem, 0, row, 0) - record_at(problem, 0, 0, 0));
@@ -52,7 +53,7 @@ class RecordLoader {
       return pending;
     }
     if (inside <= 0) return pending;
-    if (has_even_pieces_ && at.column + kTileColumns <= problem.weights.data.rows) {
+    if (has_even_pieces_ && at.column + kColumns <= problem.weights.data.rows) {
       const uint8_t* const first =
           record_at(problem, at.chunk.expert, at.column + own_row(0), byte);
 #pragma unroll
@@ -120,16 +121,16 @@ class RecordLoader {
 };
 
 // A RecordLoader for each part that the format has.
-template <WeightDecoder Decoder, int kStageK>
-struct ScaleLoader : RecordLoader<Decoder, kStageK> {
-  using RecordLoader<Decoder, kStageK>::RecordLoader;
+template <WeightDecoder Decoder, int kStageK, int kColumns = kTileColumns>
+struct ScaleLoader : RecordLoader<Decoder, kStageK, kColumns> {
+  using RecordLoader<Decoder, kStageK, kColumns>::RecordLoader;
 };
 
-template <WeightDecoder Decoder, int kStageK>
+template <WeightDecoder Decoder, int kStageK, int kColumns>
   requires StagesZeroPoints<Decoder>
-struct ScaleLoader<Decoder, kStageK> {
-  using First = RecordLoader<Decoder, kStageK>;
-  using Second = RecordLoader<Decoder, kStageK, Part::kZeroPoints>;
+struct ScaleLoader<Decoder, kStageK, kColumns> {
+  using First = RecordLoader<Decoder, kStageK, kColumns>;
+  using Second = RecordLoader<Decoder, kStageK, kColumns, Part::kZeroPoints>;
 
   struct Pending {
     typename First::Pending scales;
@@ -154,9 +155,9 @@ struct ScaleLoader<Decoder, kStageK> {
   Second zero_points;
 };
 
-template <WeightDecoder Decoder, int kStageK>
+template <WeightDecoder Decoder, int kStageK, int kColumns>
   requires HasNoScales<Decoder>
-struct ScaleLoader<Decoder, kStageK> {
+struct ScaleLoader<Decoder, kStageK, kColumns> {
   struct Pending {};
 
   explicit ScaleLoader(const StreamingGemm&) {}

@@ -1,0 +1,28 @@
+// The norm as a kernel of its own, with a block for each token.
+#include "cuda/dense/normalizer.cuh"
+
+namespace ragtile::gpu {
+namespace {
+
+constexpr int kMostKBlocks = RAGTILE_MAX_NORM_COLUMNS / kBlockK;
+
+__global__ void __launch_bounds__(kMostKBlocks* kPieceTeam)
+    normalize_kernel(const __grid_constant__ Normalize op) {
+  __shared__ float squares[kMostKBlocks];
+  Normalizer<1> rows(op, blockIdx.x, 1, ceil_div(op.x.columns, kBlockK));
+  if (blockIdx.x == 0) rows.prefetch();
+  ptx::griddepcontrol_wait();
+  rows.start();
+  rows.finish(squares, true, [&](Coordinate at, const RowPiece& piece) { rows.store(at, piece); });
+}
+
+}  // namespace
+
+void run(const Normalize& op, Queue queue) {
+  if (!op.norm.present()) return run(QuantizeProblem::for_gemm(op.x, op.fp8), queue);
+  if (op.x.empty()) return;
+  const int threads = round_up(ceil_div(op.x.columns, kBlockK) * kPieceTeam, kWarpThreads);
+  launch(DeviceScope(queue), normalize_kernel, {dim3(op.x.rows), threads}, op);
+}
+
+}  // namespace ragtile::gpu

@@ -1,0 +1,78 @@
+// The split kernel, for dense products of few rows; see tile.cuh.
+#include "core/knob.hpp"
+#include "cuda/gemm/dispatch.hpp"
+#include "cuda/gemm/sm90/split/bf16_rows.cuh"
+#include "cuda/gemm/sm90/split/fp8_rows.cuh"
+
+namespace ragtile::gpu::sm90 {
+namespace split {
+namespace {
+
+// The weights are on their way before the rows are prepared, which hides the time of that.
+template <class Family>
+__global__ void __launch_bounds__(kThreads, Family::kBlocksPerSm)
+    split_gemm_kernel(const __grid_constant__ typename Family::Parameters parameters) {
+  extern __shared__ Box<8> shared[];
+  const Problem& problem = parameters.problem;
+  Family family(parameters, shared);
+  Normalizer<kHeld> normalizer(problem.normalize, 0, problem.normalize.x.rows, parameters.k_blocks);
+  normalizer.prefetch();
+  family.prefetch();
+  prefetch_weights<kThreads>(problem, threadIdx.x, 0, problem.early_bytes);
+  ptx::griddepcontrol_wait();
+  normalizer.start();
+  family.start();
+  normalizer.finish(family.squares(), blockIdx.x == 0,
+                    [&](Coordinate at, const RowPiece& piece) { family.put(at, piece); });
+  family.finish();
+}
+
+// It serves only if all its blocks can run at once.
+template <class Family>
+bool try_family(const DeviceScope& scope, const Problem& problem) {
+  const typename Family::Parameters parameters(problem);
+  const int blocks = ceil_div(problem.out.columns, kColumns);
+  const int on_each_sm =
+      min(ceil_div(blocks, scope.sms(0)), knob("K_WAVES", 0) ? Family::kBlocksPerSm : 1 << 20);
+  if (on_each_sm > Family::kBlocksPerSm ||
+      parameters.shared_bytes() > most_shared_bytes(on_each_sm))
+    return false;
+  if (problem.prepares_rows() &&
+      problem.out.rows * parameters.k_blocks > min(kMostPreparedBlocks, knob("K_PREP", 64)))
+    return false;
+  const int pad = knob("K_PAD", 0) ? most_shared_bytes(on_each_sm + 1) + 1024 : 0;
+  launch(scope, split_gemm_kernel<Family>,
+         {dim3(blocks), kThreads, max(pad, static_cast<int>(parameters.shared_bytes()))},
+         parameters);
+  return true;
+}
+
+template <int kRows>
+bool try_height(const DeviceScope& scope, const Problem& problem) {
+  bool served = false;
+  visit_pair(problem.formats(), [&]<class Rows, class Format>(Rows, Format) {
+    if constexpr (std::same_as<Rows, formats::BFloat16>) {
+      served = try_family<Bf16Rows<kRows, Format>>(scope, problem);
+    } else if constexpr (std::same_as<typename Format::Element, formats::E4M3>) {
+      served = try_family<Fp8Rows<kRows>>(scope, problem);
+    }
+  });
+  return served;
+}
+
+}  // namespace
+}  // namespace split
+
+bool try_split_kernel(const DeviceScope& scope, const MGroupedGemm& gemm,
+                      const Normalize& normalize) {
+  using namespace split;
+  if (!knob("K_SPLIT", 1)) return false;
+  if (gemm.groups.kind != Groups::Kind::kWhole || gemm.max_sms > 0 || gemm.b.empty() ||
+      gemm.out.empty() || gemm.out.rows > kMostRows)
+    return false;
+  const Problem problem{StreamingGemm::dense(gemm), normalize, knob("K_EARLY", 4096)};
+  return gemm.out.rows <= ptx::kMmaN ? try_height<ptx::kMmaN>(scope, problem)
+                                     : try_height<kMostRows>(scope, problem);
+}
+
+}  // namespace ragtile::gpu::sm90

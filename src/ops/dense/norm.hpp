@@ -1,0 +1,43 @@
+// The residual sum and RMSNorm that may come before a dense product or a router.
+#pragma once
+
+#include "ops/arguments.hpp"
+
+namespace ragtile {
+
+// As ragtile_norm.
+struct Norm {
+  View weight;
+  View residual;
+  View sum;
+  float eps;
+
+  [[nodiscard]] RAGTILE_HOST_DEVICE bool present() const { return weight.present(); }
+};
+
+// Takes BF16 rows through the norm, if there is one, and writes each result that is present.
+struct Normalize {
+  View x;
+  Norm norm;
+  View plain;
+  BlockFp8View fp8;
+
+  [[nodiscard]] bool has_work() const { return !x.empty(); }
+};
+
+// A norm whose tensors fit the rows `x`.
+struct NormArgument {
+  NormArgument(const ragtile_norm& given, const Argument& x);
+
+  // A kernel's blocks each read the norm's inputs, so no output may lie among them.
+  void require_apart_from(const Argument& output) const {
+    output.require_apart_from({&weight, &residual, &sum});
+  }
+
+  Argument weight;
+  Argument residual;
+  Argument sum;
+  Norm norm;
+};
+
+}  // namespace ragtile
