@@ -125,7 +125,7 @@ def test_mxfp4_runs_with_either_activations(tmp_path, device, kind):
 
 @pytest.mark.parametrize(
     ("format", "activation_format", "message"),
-    [("nvfp4", "fp8_1x128", r"\.weight has format nvfp4"), ("mxfp4", "fp8", "must be None or")],
+    [("nvfp4", "fp8_1x128", r"\.weight has format nvfp4"), ("mxfp4", "fp8", "must be None,")],
 )
 def test_activations_that_cannot_run_are_refused(tmp_path, format, activation_format, message):
     tiny_model("llama").save_pretrained(tmp_path)

@@ -6,7 +6,7 @@ import ctypes
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from ragtile.integrations._layers.quantized import (
     QuantizedExperts,
     QuantizedLinear,
 )
+from ragtile.integrations._layers.routers import use_route
 from ragtile.integrations._wrapping import Method
 from ragtile.integrations.transformers._architecture import ModelArchitecture
 from ragtile.integrations.transformers._configuration import KEY, configured
@@ -98,6 +99,12 @@ def _replace_modules(loading: Loading, activation_format: str | None) -> None:
         loading.model.model.set_submodule(layer, new)
 
 
+def _beside_experts(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    for block in model.modules():
+        if any(isinstance(child, QuantizedExperts) for child in block.children()):
+            yield from block.children()
+
+
 def load_model(
     name: str | os.PathLike[str],
     choices: RagtileConfig,
@@ -121,6 +128,7 @@ def load_model(
         _check_complete(loading, for_new_task=for_new_task)
         storage = loading.storage()
         _replace_modules(loading, choices.activation_format)
+        use_route(_beside_experts(model))
         state.update({key: Deferred(read) for key, read in loading.readers().items()})
         if options.get("offload_folder") is not None:  # A tied weight needs a file of its own.
             for tied, original in loading.model.ties.items():

@@ -11,6 +11,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ragtile.checkpoints import Options, Storage
 from ragtile.integrations._layers.quantized import QuantizedExperts, QuantizedLinear
+from ragtile.integrations._layers.routers import narrow_routers, stop_using_route
 from ragtile.integrations.transformers._configuration import KEY
 from ragtile.integrations.transformers._implementation import register_with_peft
 
@@ -78,6 +79,7 @@ class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
         # alone means nothing else to PEFT, transformers or accelerate.
         model.hqq_quantized = True
         register_with_peft()
+        narrow_routers(model)
         for module in model.modules():
             # In transformers 5.17 it returns the FP32 of its weight, which the next layer refuses.
             if type(module).__name__ == "DeepseekV4RMSNorm":
@@ -112,6 +114,7 @@ class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         """The configuration's type, which transformers would take, does not follow a cast."""
+        stop_using_route(model)
         if dtype not in (None, model.dtype):
             # Not `to`, which would also round the rotary frequencies and what is kept in FP32.
             for parameter in [p for p in model.parameters() if p.dtype == model.dtype]:
