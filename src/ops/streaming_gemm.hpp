@@ -26,7 +26,6 @@ struct StreamingGemm {
   // `a` is a slot of matrix 0.
   ExpertIds ids;
   int32_t slots_per_row = 1;
-  bool is_shared = false;        // it is dense, and runs beside the experts
   int32_t* slot_rows = nullptr;  // if given, gets each slot's row of `out`, or kNoExpert
 
   // If gated, the weights have gate and up rows, and `out` gets their gated values in BF16.
@@ -51,7 +50,6 @@ struct StreamingGemm {
   }
 
   [[nodiscard]] RAGTILE_HOST_DEVICE bool is_dense() const { return !ids.view.present(); }
-  [[nodiscard]] RAGTILE_HOST_DEVICE bool is_alone() const { return is_dense() && !is_shared; }
   [[nodiscard]] FormatPair formats() const { return {a_format, weights.format}; }
 };
 

@@ -21,6 +21,9 @@ using Regular = Geometry<16, 4, 2>;
 using Tall = Geometry<32, 4, 2>;
 using Deep = Geometry<16, 8, 1>;
 
+// Two products in one kernel need more registers than Short has.
+using WithShared = Regular;
+
 // For FP8 and plain weights, whose stages are twice as large.
 template <class Launch>
 void choose_undecoded_geometry(const StreamingGemm& problem, Launch launch) {
@@ -28,14 +31,15 @@ void choose_undecoded_geometry(const StreamingGemm& problem, Launch launch) {
 }
 
 template <class Launch>
-void choose_short_or_regular(const StreamingGemm& problem, Launch launch) {
+void choose_short_or_regular(const StreamingGemm& problem, bool has_shared, Launch launch) {
+  if (has_shared) return launch(WithShared{});
   suits_chunks_of(Short::kRows, problem) ? launch(Short{}) : launch(Regular{});
 }
 
 template <class Launch>
-void choose_mixed_input_geometry(const StreamingGemm& problem, Launch launch) {
+void choose_mixed_input_geometry(const StreamingGemm& problem, bool has_shared, Launch launch) {
   if (problem.is_dense() && problem.out.rows > Regular::kRows) return launch(Tall{});
-  choose_short_or_regular(problem, launch);
+  choose_short_or_regular(problem, has_shared, launch);
 }
 
 // Whether a dense product is quicker here than in the grouped kernel. Each further chunk reads all

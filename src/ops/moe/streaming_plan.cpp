@@ -59,7 +59,6 @@ class StreamingProducts {
             .bias = projection.bias,
             .out = out,
             .ids = ids_,
-            .is_shared = !ids_.view.present(),
             .max_sms = experts_.max_sms};
   }
 

@@ -90,7 +90,7 @@ void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm
       launch_operands<streaming::Bf16RowOperands<Geometry, Format>>(scope, problem, sms, shared);
     });
   } else if constexpr (std::same_as<Rows, formats::BFloat16>) {
-    choose_mixed_input_geometry(problem, [&]<class Geometry>(Geometry) {
+    choose_mixed_input_geometry(problem, shared != nullptr, [&]<class Geometry>(Geometry) {
       launch_operands<streaming::Bf16RowOperands<Geometry, Format>>(scope, problem, sms, shared);
     });
   } else if constexpr (std::same_as<Format, formats::Fp8_1x128>) {
@@ -107,7 +107,7 @@ void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm
       }
     });
   } else {
-    choose_short_or_regular(problem, [&]<class Geometry>(Geometry) {
+    choose_short_or_regular(problem, shared != nullptr, [&]<class Geometry>(Geometry) {
       launch_operands<streaming::Fp8RowOperands<Geometry, DecodedWeights<Format>>>(scope, problem,
                                                                                    sms, shared);
     });

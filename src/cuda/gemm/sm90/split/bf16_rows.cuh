@@ -29,7 +29,9 @@ class Bf16Rows {
   };
 
  public:
-  static constexpr int kBlocksPerSm = kRowGroups == 1 ? 3 : 2;
+  // Decoding E4M3 takes the most registers.
+  static constexpr int kBlocksPerSm =
+      kRowGroups > 1 || std::same_as<typename Format::Element, formats::E4M3> ? 2 : 3;
 
   struct Parameters {
     explicit Parameters(const Problem& problem)
@@ -67,7 +69,8 @@ class Bf16Rows {
   }
 
   __device__ __forceinline__ void start() {
-    load(warp_);
+    load_weights(warp_);
+    load_rows(warp_);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t row = weight_row(problem_, own_column(half));
@@ -88,9 +91,11 @@ class Bf16Rows {
 #pragma unroll 1
     for (int step = warp_; step < parameters_.steps; step += kWarpgroupWarps) {
       uint4 weights[kMmas];
+      decode_weights(step, weights);
+      load_weights(step + kWarpgroupWarps);
       uint4 rows[kRowGroups][kMmas / 2];
-      read(step, weights, rows);
-      load(step + kWarpgroupWarps);
+      read_rows(step, rows);
+      load_rows(step + kWarpgroupWarps);
 
       float4 sums[kRowGroups] = {};
       if (step > 0) {
@@ -124,12 +129,13 @@ class Bf16Rows {
     return reinterpret_cast<char*>(&storage_ + 1) + number * parameters_.row_bytes;
   }
 
-  __device__ __forceinline__ void load(int step) {
+  __device__ __forceinline__ void load_weights(int step) {
     if (step >= parameters_.steps) return;
-    const uint32_t piece = ptx::lane() % 8;
+    const uint32_t lane = ptx::laneid();
+    const uint32_t piece = lane % 8;
 #pragma unroll
     for (int first = 0; first < kColumns; first += kWarpThreads / 8) {
-      const uint32_t column = first + ptx::lane() / 8;
+      const uint32_t column = first + lane / 8;
       const uint32_t target =
           ptx::shared_address(storage_.weights[warp_]) + ptx::swizzled(column, piece);
 #pragma unroll
@@ -139,26 +145,28 @@ class Bf16Rows {
                    problem_.weights.data.columns);
       }
     }
-    if (!problem_.prepares_rows()) {
-      static_assert(kRowStepBytes == kWarpThreads * 16);
-#pragma unroll 4
-      for (int number = 0; number < problem_.out.rows; ++number) {
-        copy_piece(ptx::shared_address(row(number)) + warp_ * kRowStepBytes + ptx::lane() * 16,
-                   reinterpret_cast<const char*>(problem_.a.at<formats::BFloat16>(0, number, 0)),
-                   step * kRowStepBytes + ptx::lane() * 16, problem_.a.columns * 2);
-      }
-    }
     pending_ = parameters_.scale_loader.start(problem_, {chunk_, first_column(), step},
                                               storage_.scales[warp_]);
     if (step >= kWarpgroupWarps) {
       const int32_t ahead = (step - kWarpgroupWarps) * kStepBytes + problem_.early_bytes;
-      prefetch_weights<kWarpThreads>(problem_, ptx::lane(), ahead, ahead + kStepBytes);
+      prefetch_weights<kWarpThreads>(problem_, lane, ahead, ahead + kStepBytes);
     }
   }
 
-  // Brings a step to registers, which frees its memory for the warp's next.
-  __device__ __forceinline__ void read(int step, uint4 (&weights)[kMmas],
-                                       uint4 (&rows)[kRowGroups][kMmas / 2]) const {
+  __device__ __forceinline__ void load_rows(int step) const {
+    static_assert(kRowStepBytes == kWarpThreads * 16);
+    if (step >= parameters_.steps || problem_.prepares_rows()) return;
+    const int own = ptx::laneid() * 16;
+#pragma unroll 2
+    for (int number = 0; number < problem_.out.rows; ++number) {
+      copy_piece(ptx::shared_address(row(number)) + warp_ * kRowStepBytes + own,
+                 reinterpret_cast<const char*>(problem_.a.at<formats::BFloat16>(0, number, 0)),
+                 step * kRowStepBytes + own, problem_.a.columns * 2);
+    }
+  }
+
+  // These two bring a step to registers, which frees its memory for the warp's next.
+  __device__ __forceinline__ void decode_weights(int step, uint4 (&weights)[kMmas]) const {
     ScaleLoader::finish(problem_, {chunk_, first_column(), step}, pending_, storage_.scales[warp_]);
     ptx::cp_async_wait_all();
     __syncwarp();
@@ -180,6 +188,10 @@ class Bf16Rows {
       // Or the compiler would put off the decoding until the sums have come.
       ptx::keep_in_register(weights[mma]);
     }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void read_rows(int step, uint4 (&rows)[kRowGroups][kMmas / 2]) const {
 #pragma unroll
     for (int i = 0; i < kRowGroups; ++i) {
       const uint32_t first =

@@ -32,7 +32,7 @@ struct Bf16RowOperands {
   static __device__ __forceinline__ void load_rows(const StreamingGemm& problem,
                                                    const StageCoordinate& at, Stage& stage,
                                                    Scales&) {
-    gather_unless_dense<Number>(problem, at, stage.a);
+    gather_unless_brought<Number>(problem, at, stage.a);
   }
 
   static __device__ __forceinline__ float output_scale(const StreamingGemm& problem, int32_t expert,

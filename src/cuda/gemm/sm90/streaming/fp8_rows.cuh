@@ -31,7 +31,7 @@ struct Fp8RowOperands {
                                                    const StageCoordinate& at, Stage& stage,
                                                    Scales& scales) {
     if (!problem.a_scales.present()) return quantize_rows(problem.a, at, stage, scales);
-    gather_unless_dense<Number>(problem, at, stage.a);
+    gather_unless_brought<Number>(problem, at, stage.a);
     const int own = ptx::lane() % kKBlocks;
     const int k_block = min(at.index * kKBlocks + own, problem.a_scales.columns - 1);
 #pragma unroll 1

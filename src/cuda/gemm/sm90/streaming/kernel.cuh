@@ -50,7 +50,7 @@ struct Storage {
 };
 
 // One warp's work on its block's tiles.
-template <Operands Family>
+template <Operands Family, bool kIsPair>
 class Warp {
   using Geometry = typename Family::Geometry;
 
@@ -74,7 +74,7 @@ class Warp {
           for (; column < end; column += kTileColumns, index -= parameters_.stages_per_tile) {
 #pragma unroll 1
             for (; index < parameters_.stages_per_tile; index += kProducerWarps) {
-              fill_stage({chunk, column, index});
+              fill_stage({chunk, column, index, !kIsPair && problem_.is_dense()});
               pipeline_.advance(kProducerWarps);
             }
           }
@@ -125,7 +125,7 @@ class Warp {
 
   __device__ __forceinline__ void issue_tma_loads(const StageCoordinate& at) {
     auto& [b, a] = stage();
-    pipeline_.full().arrive_expect_tx(problem_.is_alone() ? sizeof b + sizeof a : sizeof b);
+    pipeline_.full().arrive_expect_tx(at.tma_brings_rows ? sizeof b + sizeof a : sizeof b);
     constexpr int kWeightBoxes = sizeof b / sizeof b[0];
     const auto row = static_cast<int32_t>(problem_.interleaving.place_in_run(at.column));
 #pragma unroll
@@ -134,7 +134,7 @@ class Warp {
                                 at.chunk.expert};
       ptx::tma_load_4d(&b[i], parameters_.b, start, pipeline_.full(), parameters_.weight_policy);
     }
-    if (!problem_.is_alone()) return;
+    if (!at.tma_brings_rows) return;
     constexpr int kRowBoxes = sizeof a / sizeof a[0];
 #pragma unroll
     for (int i = 0; i < kRowBoxes; ++i) {
@@ -152,18 +152,16 @@ class Warp {
   TileRange tiles_;
 };
 
-template <Operands Family>
-__global__ void __launch_bounds__(kBlockThreads, Family::Geometry::kBlocksPerSm)
-    streaming_gemm_kernel(const __grid_constant__ Products<Family> products) {
-  const bool is_second = blockIdx.x >= products.first_blocks;
-  const Parameters<Family>& parameters = products.each[is_second ? 1 : 0];
+// A block's work. `own_share(tiles)` gives its range of the product's tiles.
+template <bool kIsPair, Operands Family>
+__device__ __forceinline__ void run_block(const Parameters<Family>& parameters, auto own_share) {
   extern __shared__ Box<8> shared[];
   auto& storage = reinterpret_cast<Storage<Family>&>(shared[0]);
   const StreamingGemm& problem = parameters.problem;
   const int warp = ptx::uniform(static_cast<int>(threadIdx.x / kWarpThreads));
   if (warp == kWarpgroupWarps && ptx::elect_one()) {
     ptx::prefetch_tensormap(parameters.b);
-    if (problem.is_alone()) ptx::prefetch_tensormap(parameters.a);
+    if (!kIsPair && problem.is_dense()) ptx::prefetch_tensormap(parameters.a);
     storage.barriers.init(1 + kWarpThreads + kWarpArrivals, kWarpgroupWarps * kWarpArrivals);
     ptx::fence_mbarrier_init();
   }
@@ -174,17 +172,36 @@ __global__ void __launch_bounds__(kBlockThreads, Family::Geometry::kBlocksPerSm)
   if (!problem.only_a_is_pending) ptx::griddepcontrol_wait(problem.max_sms == 0);
 
   const uint32_t chunks = storage.chunks.build(problem);
-  const uint32_t first_block = is_second ? products.first_blocks : 0;
-  const uint32_t end_block = is_second ? gridDim.x : products.first_blocks;
-  const TileRange tiles = TileRange::of_block(chunks * tiles_per_chunk(problem),
-                                              blockIdx.x - first_block, end_block - first_block);
+  const TileRange tiles = own_share(chunks * tiles_per_chunk(problem));
   if (tiles.begin == tiles.end) {
     // The next kernel relies on this one not to end before the previous one has.
     if (blockIdx.x == 0) ptx::griddepcontrol_wait();
   } else if (warp < kWarpgroupWarps) {
-    Warp<Family>(parameters, storage, warp, tiles).consume();
+    Warp<Family, kIsPair>(parameters, storage, warp, tiles).consume();
   } else {
-    Warp<Family>(parameters, storage, warp, tiles).produce();
+    Warp<Family, kIsPair>(parameters, storage, warp, tiles).produce();
+  }
+}
+
+template <Operands Family>
+__global__ void __launch_bounds__(kBlockThreads, Family::Geometry::kBlocksPerSm)
+    streaming_gemm_kernel(const __grid_constant__ Parameters<Family> parameters) {
+  run_block<false>(parameters, [&](uint32_t tiles) {
+    return TileRange::of_block(tiles, blockIdx.x, gridDim.x);
+  });
+}
+
+template <Operands Family>
+__global__ void __launch_bounds__(kBlockThreads, Family::Geometry::kBlocksPerSm)
+    streaming_pair_kernel(const __grid_constant__ Products<Family> products) {
+  const uint32_t first = products.first_blocks;
+  if (blockIdx.x < first) {
+    run_block<true>(products.each[0],
+                    [&](uint32_t tiles) { return TileRange::of_block(tiles, blockIdx.x, first); });
+  } else {
+    run_block<true>(products.each[1], [&](uint32_t tiles) {
+      return TileRange::of_block(tiles, blockIdx.x - first, gridDim.x - first);
+    });
   }
 }
 
@@ -196,10 +213,11 @@ inline ptx::EvictionPolicy policy_for(const View& weights) {
 }
 
 template <Operands Family>
-Parameters<Family> parameters_for(const StreamingGemm& problem) {
+Parameters<Family> parameters_for(const StreamingGemm& problem, bool is_shared = false) {
   const View& weights = problem.weights.data;
-  const bool is_read_once = !problem.is_shared || problem.out.rows <= Family::Geometry::kRows;
-  return {problem.is_alone() ? describe(problem.a, Family::Geometry::kRows) : CUtensorMap{},
+  const bool is_read_once = !is_shared || problem.out.rows <= Family::Geometry::kRows;
+  return {problem.is_dense() && !is_shared ? describe(problem.a, Family::Geometry::kRows)
+                                           : CUtensorMap{},
           describe_interleaved(weights, problem.interleaving, kTileColumns),
           problem,
           typename Family::WeightScaleLoader(problem),
@@ -215,14 +233,18 @@ void launch_operands(const DeviceScope& scope, const StreamingGemm& problem, int
   const Parameters<Family> first = parameters_for<Family>(problem);
   const auto [first_blocks, blocks] =
       count_blocks<Geometry>(problem, shared, first.stages_per_tile, sms);
-  const Products<Family> products{
-      {first, shared != nullptr ? parameters_for<Family>(*shared) : first},
-      static_cast<uint32_t>(first_blocks)};
   // The GPU does not spread a small grid evenly, unless its blocks are too large to do otherwise.
   const int too_large_for_more = most_shared_bytes(ceil_div(blocks, sms) + 1) + 1024;
-  launch(scope, streaming_gemm_kernel<Family>,
-         {dim3(blocks), kBlockThreads, max<int>(sizeof(Storage<Family>), too_large_for_more)},
-         products);
+  const LaunchShape shape{dim3(blocks), kBlockThreads,
+                          max<int>(sizeof(Storage<Family>), too_large_for_more)};
+  if constexpr (std::same_as<Geometry, WithShared>) {
+    if (shared != nullptr) {
+      return launch(
+          scope, streaming_pair_kernel<Family>, shape,
+          {{first, parameters_for<Family>(*shared, true)}, static_cast<uint32_t>(first_blocks)});
+    }
+  }
+  launch(scope, streaming_gemm_kernel<Family>, shape, first);
 }
 
 }  // namespace ragtile::gpu::sm90::streaming

@@ -12,8 +12,9 @@ namespace ragtile::gpu::sm90::streaming {
 // of the problem's Interleaving.
 struct StageCoordinate {
   const Chunk& chunk;
-  uint32_t column;  // the tile's first
-  int32_t index;    // along K
+  uint32_t column;               // the tile's first
+  int32_t index;                 // along K
+  bool tma_brings_rows = false;  // as it does for a dense product that has a kernel to itself
 };
 
 // The boxes of each operand lie side by side along K.
@@ -45,13 +46,12 @@ concept Operands =
       consumer.multiply(accumulator, at, stage, scales);
     };
 
-// The rows of a dense product are consecutive, so TMA brings them.
 template <class Number, int kRows, int kBoxes>
-__device__ __forceinline__ void gather_unless_dense(const StreamingGemm& problem,
-                                                    const StageCoordinate& at,
-                                                    Box<kRows> (&boxes)[kBoxes]) {
+__device__ __forceinline__ void gather_unless_brought(const StreamingGemm& problem,
+                                                      const StageCoordinate& at,
+                                                      Box<kRows> (&boxes)[kBoxes]) {
   constexpr int kStageK = kBoxes * kSharedRowBytes / sizeof(Number);
-  if (!problem.is_alone())
+  if (!at.tma_brings_rows)
     gather_rows<Number, kRows, kBoxes>(problem.a, at.chunk.rows, at.index * kStageK, boxes);
 }
 
