@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/grid.cuh"
+#include "cuda/dense/quotient.cuh"
 #include "ops/dense/route.hpp"
 
 namespace ragtile::gpu {
@@ -114,7 +115,7 @@ class WarpChoice {
     const uint32_t open = __ballot_sync(kAllLanes, better < choice_.top_groups);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if ((open >> readable(i) / size & 1) == 0) keys[i] = Choice::kLeftOut;
+      if ((open >> small_quotient(readable(i), size) & 1) == 0) keys[i] = Choice::kLeftOut;
     }
   }
 
@@ -152,9 +153,8 @@ class WarpChoice {
 };
 
 // Calls `visit.operator()<kEach>()` for the narrowest WarpChoice that holds the experts.
-#pragma nv_exec_check_disable  // the visitor is host code or device code, as the caller is
 template <int kEach = 1, class Visitor>
-RAGTILE_HOST_DEVICE void visit_experts_each(int32_t experts, Visitor visit) {
+void visit_experts_each(int32_t experts, Visitor visit) {
   if constexpr (kEach * kWarpThreads < RAGTILE_MAX_ROUTER_EXPERTS) {
     if (experts > kEach * kWarpThreads)
       return visit_experts_each<max(2 * kEach, 4)>(experts, visit);

@@ -76,6 +76,19 @@ struct WarpLogits {
   static constexpr int kSums = kDown * kExperts / 2;
   using Sums = float[kSums];
 
+  static __device__ __forceinline__ void add_step(Sums& sums, const uint4 (&rows)[kTokens / 8],
+                                                  const uint4 (&weights)[kExperts / 8]) {
+#pragma unroll
+    for (int i = 0; i < kSums / 4; ++i) {
+      const int down = i / (kExperts / 8);
+      const uint4 upper = rows[2 * down];
+      const uint4 lower = rows[min(2 * down + 1, kTokens / 8 - 1)];
+      const uint4 weight = weights[i % (kExperts / 8)];
+      ptx::mma_bf16(&sums[4 * i], {upper.x, lower.x, upper.y, lower.y}, {weight.x, weight.y});
+      ptx::mma_bf16(&sums[4 * i], {upper.z, lower.z, upper.w, lower.w}, {weight.z, weight.w});
+    }
+  }
+
   // `weights` holds the segment's first batch already.
   static __device__ __forceinline__ void add_segment(Sums& sums, Rows& rows, Weights& weights,
                                                      int32_t begin, int32_t end) {
@@ -86,15 +99,7 @@ struct WarpLogits {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         if (step > 0 && k + step * kStepK >= end) break;
-#pragma unroll
-        for (int i = 0; i < kSums / 4; ++i) {
-          const int down = i / (kExperts / 8);
-          const uint4 upper = rows.words[step][2 * down];
-          const uint4 lower = rows.words[step][min(2 * down + 1, kTokens / 8 - 1)];
-          const uint4 weight = weights.words[step][i % (kExperts / 8)];
-          ptx::mma_bf16(&sums[4 * i], {upper.x, lower.x, upper.y, lower.y}, {weight.x, weight.y});
-          ptx::mma_bf16(&sums[4 * i], {upper.z, lower.z, upper.w, lower.w}, {weight.z, weight.w});
-        }
+        add_step(sums, rows.words[step], weights.words[step]);
       }
     }
   }

@@ -6,14 +6,17 @@ namespace {
 
 constexpr int kMostKBlocks = RAGTILE_MAX_NORM_COLUMNS / kBlockK;
 
+template <class Weight, bool kWhole>
 __global__ void __launch_bounds__(kMostKBlocks* kPieceTeam)
     normalize_kernel(const __grid_constant__ Normalize op) {
   __shared__ float squares[kMostKBlocks];
-  Normalizer<1> rows(op, blockIdx.x, 1, ceil_div(op.x.columns, kBlockK));
-  if (blockIdx.x == 0) rows.prefetch();
+  Normalizer<1, Weight, kWhole> rows(op, blockIdx.x, 1, ceil_div(op.x.columns, kBlockK));
   ptx::griddepcontrol_wait();
   rows.start();
-  rows.finish(squares, true, [&](Coordinate at, const RowPiece& piece) { rows.store(at, piece); });
+  rows.finish(squares, true, [&](Coordinate at, const RowPiece& piece) {
+    rows.store_plain(at, piece);
+    rows.store_fp8(at, piece);
+  });
 }
 
 }  // namespace
@@ -22,7 +25,11 @@ void run(const Normalize& op, Queue queue) {
   if (!op.norm.present()) return run(QuantizeProblem::for_gemm(op.x, op.fp8), queue);
   if (op.x.empty()) return;
   const int threads = round_up(ceil_div(op.x.columns, kBlockK) * kPieceTeam, kWarpThreads);
-  launch(DeviceScope(queue), normalize_kernel, {dim3(op.x.rows), threads}, op);
+  visit_float(op.norm.weight.dtype, [&]<class Weight>(Weight) {
+    launch(DeviceScope(queue),
+           op.has_whole_pieces() ? normalize_kernel<Weight, true> : normalize_kernel<Weight, false>,
+           {dim3(op.x.rows), threads}, op);
+  });
 }
 
 }  // namespace ragtile::gpu

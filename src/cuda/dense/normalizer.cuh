@@ -4,36 +4,45 @@
 #pragma once
 
 #include "cuda/common/block_fp8.cuh"
+#include "cuda/dense/quotient.cuh"
 #include "ops/dense/norm.hpp"
 
 namespace ragtile::gpu {
 
-using RowPiece = Vector<formats::BFloat16, 16>;
-constexpr int kPieceTeam = kBlockK / 16;
+using RowPiece = Vector<formats::BFloat16, Normalize::kPieceLength>;
+constexpr int kPieceTeam = kBlockK / Normalize::kPieceLength;
 
-// Each team holds up to kHeld k blocks. What lies past the rows' end is zero.
-template <int kHeld>
+// Each team holds up to kHeld k blocks. What lies past the rows' end is zero. kWhole is for an
+// operation that has whole pieces. It leaves out the code for any other layout, since the time of a
+// short kernel is largely that of fetching its code.
+template <int kHeld, class Weight = formats::BFloat16, bool kWhole = true>
 class Normalizer {
-  static constexpr int kLength = kBlockK / kPieceTeam;
+  static constexpr int kLength = Normalize::kPieceLength;
 
  public:
-  __device__ Normalizer(const Normalize& op, uint32_t first_token, uint32_t tokens,
-                        uint32_t k_blocks)
-      : op_(op), first_token_(first_token), items_(tokens * k_blocks), k_blocks_(k_blocks) {}
-
   // It may come before the wait for the previous kernel.
-  __device__ __forceinline__ void prefetch() const {
-    const View& weight = op_.norm.weight;
-    const uint32_t byte = threadIdx.x * 128;
-    if (byte < weight.columns * size_of(weight.dtype) && weight.column_stride == 1)
-      ptx::prefetch_to_l2(static_cast<const char*>(weight.data) + byte);
+  __device__ __forceinline__ Normalizer(const Normalize& op, uint32_t first_token, uint32_t tokens,
+                                        uint32_t k_blocks)
+      : op_(op), first_token_(first_token), items_(tokens * k_blocks), k_blocks_(k_blocks) {
+    for_each([&](int i) {
+      const uint32_t token = small_quotient(item(i), k_blocks);
+      const uint32_t column =
+          (item(i) - token * k_blocks) * kBlockK + threadIdx.x % kPieceTeam * kLength;
+      places_[i] = {0, item(i) < items_ ? first_token + token : kNoRow, column};
+      ptx::keep_in_register(places_[i].column);
+      if (token == 0 && op.norm.present() && is_inside(places_[i]))
+        ptx::prefetch_to_l2(rows_of(op.norm.weight).template at<Weight>(0, 0, column));
+    });
   }
 
-  // Does not wait for its loads.
+  // Does not wait for its loads. The L1 answers in order, so longer ones must come after this.
   __device__ __forceinline__ void start() {
-    for_each([&](int i, Coordinate at) {
-      values_[i].load(op_.x, at);
-      residuals_[i].load(op_.norm.residual, at);
+    for_each([&](int i) {
+      load(values_[i], op_.x, places_[i], places_[i].row);
+      if (!op_.norm.present()) return;
+      if (op_.norm.residual.present())
+        load(residuals_[i], op_.norm.residual, places_[i], places_[i].row);
+      load(weights_[i], op_.norm.weight, places_[i], 0);
     });
   }
 
@@ -41,99 +50,109 @@ class Normalizer {
   // Each warp calls `visit(at, piece)` as one, and a piece that no token has is in row kNoRow.
   __device__ __forceinline__ void finish(float* squares, bool writes_sum, auto visit) {
     if (op_.norm.present()) {
-      add_residuals(writes_sum);
-      const bool is_wide = op_.norm.weight.dtype == RAGTILE_DTYPE_FLOAT32;
-      is_wide ? normalize<formats::Float32>(squares) : normalize<formats::BFloat16>(squares);
+      for_each([&](int i) { add_and_square(i, squares, writes_sum); });
+      __syncthreads();
     }
-    for_each([&](int i, Coordinate at) { visit(at, values_[i]); });
+    for_each([&](int i) {
+      if (op_.norm.present()) normalize(i, squares);
+      visit(places_[i], values_[i]);
+    });
   }
 
-  // Writes a piece to the results in global memory.
-  __device__ __forceinline__ void store(Coordinate at, const RowPiece& piece) const {
-    piece.store(op_.plain, at);
+  __device__ __forceinline__ void store_plain(Coordinate at, const RowPiece& piece) const {
+    if (op_.plain.present()) store(piece, op_.plain, at);
+  }
+
+  __device__ __forceinline__ void store_fp8(Coordinate at, const RowPiece& piece) const {
     if (!op_.fp8.data.present()) return;
     const auto [codes, scale] = quantize_in_teams(piece);
-    codes.store(op_.fp8.data, at);
+    store(codes, op_.fp8.data, at);
     if (at.row != kNoRow && at.column % kBlockK == 0)
       *op_.fp8.scales.at<float>(0, at.row, at.column / kBlockK) = scale;
   }
 
  private:
-  [[nodiscard]] __device__ uint32_t item(int i) const {
-    return (i * blockDim.x + threadIdx.x) / kPieceTeam;
+  static __device__ uint32_t item(int i) { return (i * blockDim.x + threadIdx.x) / kPieceTeam; }
+  static __device__ View rows_of(const View& view) {
+    return kWhole ? view.with_dense_rows() : view;
+  }
+
+  [[nodiscard]] __device__ bool is_inside(Coordinate at) const {
+    return at.row != kNoRow && at.column < op_.x.columns;
   }
 
   __device__ __forceinline__ void for_each(auto visit) const {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      if (item(i) - ptx::lane() / kPieceTeam >= items_) break;
-      // Both numbers are small, so this is their exact quotient.
-      const auto token = static_cast<uint32_t>(__fdividef(item(i) + 0.5F, k_blocks_));
-      const uint32_t column =
-          (item(i) - token * k_blocks_) * kBlockK + threadIdx.x % kPieceTeam * kLength;
-      visit(i, Coordinate{0, item(i) < items_ ? first_token_ + token : kNoRow, column});
+      if (i * blockDim.x >= items_ * kPieceTeam) break;
+      visit(i);
     }
   }
 
-  __device__ __forceinline__ void add_residuals(bool writes_sum) {
-    if (!op_.norm.residual.present()) return;
-    for_each([&](int i, Coordinate at) {
+  template <class Element>
+  __device__ __forceinline__ void load(Vector<Element, kLength>& piece, const View& view,
+                                       Coordinate at, uint32_t row) const {
+    if constexpr (kWhole) {
+      if (is_inside(at)) piece.load_whole(rows_of(view).template at<Element>(0, row, at.column));
+    } else {
+      piece.load(view, {0, row, at.column});
+    }
+  }
+
+  template <class Element>
+  __device__ __forceinline__ void store(const Vector<Element, kLength>& piece, const View& view,
+                                        Coordinate at) const {
+    if constexpr (kWhole) {
+      if (is_inside(at))
+        piece.store_whole(rows_of(view).template at<Element>(0, at.row, at.column));
+    } else {
+      piece.store(view, at);
+    }
+  }
+
+  __device__ __forceinline__ void add_and_square(int i, float* squares, bool writes_sum) {
+    if (op_.norm.residual.present()) {
       constexpr uint32_t kOnes = 0x3F80'3F80;
 #pragma unroll
       for (int j = 0; j < RowPiece::kWords; ++j)
         values_[i].words[j] = ptx::fma_bf16x2(values_[i].words[j], kOnes, residuals_[i].words[j]);
-      if (writes_sum) values_[i].store(op_.norm.sum, at);
-    });
+      if (writes_sum) store(values_[i], op_.norm.sum, places_[i]);
+    }
+    float values[kLength];
+    values_[i].unpack(values);
+    float sums[2] = {};
+#pragma unroll
+    for (int j = 0; j < kLength; ++j) sums[j % 2] = fmaf(values[j], values[j], sums[j % 2]);
+    const float sum = team_sum<kPieceTeam>(sums[0] + sums[1]);
+    if (places_[i].row != kNoRow && threadIdx.x % kPieceTeam == 0) squares[item(i)] = sum;
   }
 
-  // Both kinds of 16-bit weights are loaded as BF16's bits.
-  template <class Stored>
-  __device__ __forceinline__ void normalize(float* squares) {
-    Vector<Stored, kLength> weights[kHeld];
-    for_each([&](int i, Coordinate at) { weights[i].load(op_.norm.weight, {0, 0, at.column}); });
-    for_each([&](int i, Coordinate at) {
-      float values[kLength];
-      values_[i].unpack(values);
-      float sum = 0;
-#pragma unroll
-      for (const float value : values) sum = fmaf(value, value, sum);
-      sum = team_sum<kPieceTeam>(sum);
-      if (at.row != kNoRow && threadIdx.x % kPieceTeam == 0) squares[item(i)] = sum;
-    });
-    __syncthreads();
-    for_each([&](int i, Coordinate at) {
-      const float factor = factor_of(squares, at.row);
-      float values[kLength];
-      float weight[kLength];
-      values_[i].unpack(values);
-      if (sizeof(Stored) == 2 && op_.norm.weight.dtype == RAGTILE_DTYPE_FLOAT16) {
-        reinterpret_cast<const Vector<formats::Float16, kLength>&>(weights[i]).unpack(weight);
-      } else {
-        weights[i].unpack(weight);
-      }
-#pragma unroll
-      for (int j = 0; j < kLength; ++j) values[j] = values[j] * factor * weight[j];
-      values_[i].pack(values);
-    });
-  }
-
-  [[nodiscard]] __device__ __forceinline__ float factor_of(const float* squares,
-                                                           uint32_t row) const {
-    const uint32_t first = row == kNoRow ? 0 : (row - first_token_) * k_blocks_;
+  __device__ __forceinline__ void normalize(int i, const float* squares) {
+    const uint32_t first =
+        places_[i].row == kNoRow ? 0 : (places_[i].row - first_token_) * k_blocks_;
     float sum = 0;
-#pragma unroll 2
+#pragma unroll 1
     for (uint32_t k_block = threadIdx.x % kPieceTeam; k_block < k_blocks_; k_block += kPieceTeam)
       sum += squares[first + k_block];
     const float inverse_count = __fdividef(1, static_cast<float>(op_.x.columns));
-    return rsqrtf(fmaf(team_sum<kPieceTeam>(sum), inverse_count, op_.norm.eps));
+    const float factor = rsqrtf(fmaf(team_sum<kPieceTeam>(sum), inverse_count, op_.norm.eps));
+    float values[kLength];
+    float weights[kLength];
+    values_[i].unpack(values);
+    weights_[i].unpack(weights);
+#pragma unroll
+    for (int j = 0; j < kLength; ++j) values[j] = values[j] * factor * weights[j];
+    values_[i].pack(values);
   }
 
   const Normalize& op_;
   uint32_t first_token_;
   uint32_t items_;
   uint32_t k_blocks_;
+  Coordinate places_[kHeld] = {};
   RowPiece values_[kHeld];
   RowPiece residuals_[kHeld];
+  Vector<Weight, kLength> weights_[kHeld];
 };
 
 }  // namespace ragtile::gpu

@@ -4,6 +4,7 @@
 #include "cuda/dense/choice.cuh"
 #include "cuda/dense/logits.cuh"
 #include "cuda/dense/normalizer.cuh"
+#include "cuda/ptx/shared.cuh"
 
 namespace ragtile::gpu {
 namespace {
@@ -13,7 +14,7 @@ constexpr int kHeld = Router::kMostNormalizedBlocks * kPieceTeam / kThreads;
 
 using Few = WarpLogits<Router::kMostNormalizedTokens, 8, 16>;
 using Some = WarpLogits<16, 16, 8>;
-using Many = WarpLogits<32, 32, 2>;
+using Many = WarpLogits<32, 32, 4>;
 
 struct Parameters : Router {
   uint32_t* counter;
@@ -79,15 +80,17 @@ __device__ __forceinline__ View normalize(const Router& router, Normalizer<kHeld
   View rows = router.rows.with_dense_rows();
   rows.data = storage.rows;
   rows.row_stride = round_up(rows.columns, kBlockK) + FewStorage::kPadding;
-  // Different blocks write the two results.
+  // Different blocks write the three results.
   normalizer.finish(storage.squares, blockIdx.y == 0, [&](Coordinate at, const RowPiece& piece) {
     if (at.row != kNoRow) piece.store_whole(rows.at<formats::BFloat16>(0, at.row, at.column));
-    if (blockIdx.y == gridDim.y - 1) normalizer.store(at, piece);
+    if (blockIdx.y == gridDim.y - 1) normalizer.store_plain(at, piece);
+    if (blockIdx.y == gridDim.y / 2) normalizer.store_fp8(at, piece);
   });
   __syncthreads();
   return rows;
 }
 
+template <int kEach>
 __global__ void __launch_bounds__(kThreads, 1)
     few_tokens_kernel(const __grid_constant__ Parameters router) {
   extern __shared__ FewStorage shared[];
@@ -95,21 +98,20 @@ __global__ void __launch_bounds__(kThreads, 1)
   Normalizer<kHeld> normalizer(router.normalize, 0, router.normalize.x.rows,
                                ceil_div(router.rows.columns, kBlockK));
   SplitTile<Few> tile(router);
-  normalizer.prefetch();
   ptx::griddepcontrol_wait();
   normalizer.start();
   tile.start();
-  tile.finish(normalizes ? normalize(router, normalizer, *shared) : router.rows, shared->partials);
+  if (normalizes) {
+    tile.finish(normalize(router, normalizer, *shared), shared->partials);
+  } else {
+    tile.finish(router.rows, shared->partials);
+  }
 
   __syncthreads();
-  const uint32_t last = gridDim.x * gridDim.y - 1;
+  const uint32_t last = gridDim.y - 1;
   const bool is_last = threadIdx.x == 0 && ptx::atomic_inc_acq_rel(router.counter, last) == last;
-  visit_experts_each(router.weight.rows, [&]<int kEach>() {
-    const WarpChoice<kEach> choice(router.choice);
-    if (__syncthreads_or(is_last) == 0) return;
-#pragma unroll 1
-    for (int token = own_warp(); token < router.rows.rows; token += kSegments) choice.choose(token);
-  });
+  const WarpChoice<kEach> choice(router.choice);
+  if (__syncthreads_or(is_last) != 0 && own_warp() < router.rows.rows) choice.choose(own_warp());
 }
 
 template <class Tile>
@@ -122,35 +124,76 @@ __global__ void __launch_bounds__(kThreads, 1)
   tile.finish(router.rows, partials);
 }
 
-// A block's warps take different tiles, and share their operands through the L1.
+// A block's warps take different tiles, and share each step's operands through shared memory.
 constexpr int kWarpsAcross = 4;
-constexpr int kWarpsDown = kSegments / kWarpsAcross;
+constexpr int kManyTokens = kSegments / kWarpsAcross * Many::kTokens;
+constexpr int kManyExperts = kWarpsAcross * Many::kExperts;
+constexpr int kManyStages = 7;
 
-__global__ void __launch_bounds__(kThreads, 1)
+struct ManyStage {
+  uint4 pieces[(kManyTokens + kManyExperts) * ptx::kRowLanes];  // the tokens, and then the experts
+};
+
+__global__ void __launch_bounds__(kThreads, 2)
     many_logits_kernel(const __grid_constant__ Router router) {
-  const uint32_t token = (blockIdx.x * kWarpsDown + own_warp() / kWarpsAcross) * Many::kTokens;
-  const uint32_t expert = (blockIdx.y * kWarpsAcross + own_warp() % kWarpsAcross) * Many::kExperts;
+  extern __shared__ ManyStage stages[];
+  constexpr int kRowsAtOnce = kThreads / ptx::kRowLanes;
+  static_assert(kRowsAtOnce == kManyTokens);
+  const int32_t own_k = threadIdx.x % ptx::kRowLanes * kLaneK;
+  const auto source_of = [&](const View& matrix, uint32_t first) {
+    const uint32_t row = ::min(first + threadIdx.x / ptx::kRowLanes, matrix.rows - 1U);
+    return matrix.with_dense_rows().at<formats::BFloat16>(0, row, own_k);
+  };
+  const uint32_t token = blockIdx.x * kManyTokens;
+  const uint32_t expert = blockIdx.y * kManyExperts;
+  const formats::BFloat16* const sources[] = {source_of(router.rows, token),
+                                              source_of(router.weight, expert),
+                                              source_of(router.weight, expert + kRowsAtOnce)};
+  const int32_t length = router.weight.columns;
+  const auto copy = [&](int32_t k, int stage) {
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      ptx::cp_async_if(k < length,
+                       ptx::shared_address(&stages[stage].pieces[i * kThreads + threadIdx.x]),
+                       sources[i] + k, k + own_k >= length);
+    }
+    ptx::cp_async_commit_group();
+  };
   ptx::griddepcontrol_wait();
-  if (expert >= router.weight.rows) return;
-  Many::Rows rows(router.rows, token);
-  Many::Weights weights(router.weight, expert);
-  const int32_t length = segment_length(router.weight.columns);
-  Many::Sums totals = {};
 #pragma unroll 1
-  for (int32_t begin = 0; begin < router.weight.columns; begin += length) {
-    const int32_t end = min(begin + length, router.weight.columns);
-    // The rows come from memory, which takes longer than a batch.
-    if (own_warp() % kWarpsAcross == 0)
-      rows.prefetch(begin == 0 ? 0 : end, min(end + length, router.weight.columns));
+  for (int stage = 0; stage < kManyStages - 1; ++stage) copy(stage * kStepK, stage);
+
+  const int own_token = own_warp() / kWarpsAcross * Many::kTokens;
+  const int own_expert = own_warp() % kWarpsAcross * Many::kExperts;
+  Many::Sums totals = {};
+  int stage = 0;
+#pragma unroll 1
+  for (int32_t k = 0; k < length;) {
     Many::Sums sums = {};
-    weights.load(begin, end);
-    Many::add_segment(sums, rows, weights, begin, end);
+#pragma unroll 1
+    for (const int32_t end = min(k + segment_length(length), length); k < end; k += kStepK) {
+      ptx::cp_async_wait_group<kManyStages - 2>();
+      __syncthreads();
+      copy(k + (kManyStages - 1) * kStepK, stage == 0 ? kManyStages - 1 : stage - 1);
+      const uint4* const own = stages[stage].pieces + ptx::lane();
+      uint4 rows[Many::kTokens / 8];
+      uint4 weights[Many::kExperts / 8];
+#pragma unroll
+      for (int i = 0; i < Many::kTokens / 8; ++i)
+        rows[i] = own[(own_token + 8 * i) * ptx::kRowLanes];
+#pragma unroll
+      for (int i = 0; i < Many::kExperts / 8; ++i)
+        weights[i] = own[(kManyTokens + own_expert + 8 * i) * ptx::kRowLanes];
+      Many::add_step(sums, rows, weights);
+      stage = stage == kManyStages - 1 ? 0 : stage + 1;
+    }
 #pragma unroll
     for (int i = 0; i < Many::kSums; ++i) totals[i] += sums[i];
   }
 #pragma unroll
   for (int i = 0; i < Many::kSums; ++i)
-    Many::store(router.choice.logits, token, expert, ptx::lane(), i, totals[i]);
+    Many::store(router.choice.logits, token + own_token, expert + own_expert, ptx::lane(), i,
+                totals[i]);
 }
 
 constexpr int kChoiceWarps = 4;
@@ -170,11 +213,12 @@ dim3 grid_for(const Router& router, int tokens, int experts) {
 void launch_logits(const DeviceScope& scope, const Router& router) {
   const auto count = [](dim3 grid) { return int64_t{grid.x} * grid.y; };
   const dim3 some = grid_for(router, Some::kTokens, Some::kExperts);
-  const dim3 whole = grid_for(router, kWarpsDown * Many::kTokens, kWarpsAcross * Many::kExperts);
+  const dim3 whole = grid_for(router, kManyTokens, kManyExperts);
   if (count(some) <= scope.sms(0) * knob("K_SOME", 1))
     return launch(scope, split_logits_kernel<Some>, {some, kThreads}, router);
-  if (count(whole) * knob("K_MANY", 2) >= scope.sms(0) && router.weight.rows > 2 * Many::kExperts)
-    return launch(scope, many_logits_kernel, {whole, kThreads}, router);
+  if (count(whole) * knob("K_MANY", 3) >= scope.sms(0) && router.weight.rows > 2 * Many::kExperts)
+    return launch(scope, many_logits_kernel, {whole, kThreads, kManyStages * sizeof(ManyStage)},
+                  router);
   launch(scope, split_logits_kernel<Many>,
          {grid_for(router, Many::kTokens, Many::kExperts), kThreads}, router);
 }
@@ -183,14 +227,14 @@ void launch_logits(const DeviceScope& scope, const Router& router) {
 
 void run(const Router& router, Queue queue) {
   const DeviceScope scope(queue);
-  if (router.rows.rows <= knob("K_FEW", 2) * Few::kTokens) {
-    const Parameters parameters{router, scope.context().counters.for_launch(scope.stream())};
-    return launch(scope, few_tokens_kernel,
-                  {grid_for(router, Few::kTokens, Few::kExperts), kThreads, sizeof(FewStorage)},
-                  parameters);
-  }
-  launch_logits(scope, router);
   visit_experts_each(router.weight.rows, [&]<int kEach>() {
+    if (router.rows.rows <= Few::kTokens) {
+      const Parameters parameters{router, scope.context().counters.for_launch(scope.stream())};
+      return launch(scope, few_tokens_kernel<kEach>,
+                    {grid_for(router, Few::kTokens, Few::kExperts), kThreads, sizeof(FewStorage)},
+                    parameters);
+    }
+    launch_logits(scope, router);
     launch(scope, choice_kernel<kEach>,
            {dim3(ceil_div(router.rows.rows, kChoiceWarps)), kChoiceWarps * kWarpThreads},
            router.choice);

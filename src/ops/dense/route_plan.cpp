@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "core/knob.hpp"
 #include "ops/dense/plan.hpp"
 
 namespace ragtile {
@@ -91,8 +92,10 @@ MGroupedGemm logits_by_gemm(const Operands& operands, const View& logits) {
   return projection.product({operands.rows}, logits, {.total_rows = logits.rows}, 0);
 }
 
-bool can_normalize_in_router(const View& rows) {
-  return rows.rows <= Router::kMostNormalizedTokens &&
+bool can_normalize_in_router(const Normalize& normalize) {
+  const View& rows = normalize.x;
+  return normalize.can_ride() && rows.rows * rows.columns <= knob("K_RPREP", 1 << 20) &&
+         rows.rows <= Router::kMostNormalizedTokens &&
          rows.rows * ceil_div(rows.columns, kBlockK) <= Router::kMostNormalizedBlocks;
 }
 
@@ -167,7 +170,7 @@ DensePlan plan_route(const ragtile_tensor& hidden_tensor, const ragtile_tensor& 
   if (has_norm) normalize = {hidden.view(), norm.norm, rows};
   if (is_quantized) normalize.fp8 = {normalized.data.view(), normalized.scales.view()};
   const bool on_gpu = hidden_tensor.device.type == RAGTILE_DEVICE_CUDA;
-  if (has_norm && !(on_gpu && operands.copies.empty() && can_normalize_in_router(rows)))
+  if (has_norm && !(on_gpu && operands.copies.empty() && can_normalize_in_router(normalize)))
     plan.ops.emplace_back(std::exchange(normalize, {}));
   plan.ops.insert(plan.ops.end(), operands.copies.begin(), operands.copies.end());
   if (on_gpu) {

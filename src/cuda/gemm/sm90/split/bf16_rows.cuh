@@ -14,21 +14,25 @@ class Bf16Rows {
   static constexpr int kStepK = 256;
   static constexpr int kMmas = kStepK / Decoder::kMmaK;
   static constexpr int kStepBytes = formats::bytes_of<Format>(kStepK);
-  static constexpr int kRowStepBytes = kStepK * sizeof(formats::BFloat16);
+  static constexpr int kBoxK = kSharedRowBytes / sizeof(formats::BFloat16);
+  static constexpr int kRowBoxes = kStepK / kBoxK;
   static constexpr int kRowGroups = kRows / ptx::kMmaN;
 
   using ScaleLoader = streaming::ScaleLoader<Decoder, kStepK, kColumns>;
   using RowScales = StagedScales<Decoder, kStepK>;
 
-  // The rows follow it.
+  // The rows follow it, in boxes side by side along K: one step for each warp, or all that the
+  // block has prepared.
   struct Storage {
     Box<kColumns> weights[kWarpgroupWarps][kStepBytes / kSharedRowBytes];
     RowScales scales[kWarpgroupWarps][kColumns];
     float4 sums[kRowGroups][kWarpThreads];
     float squares[kMostPreparedBlocks];
+    ptx::Mbarrier full[kWarpgroupWarps];
   };
 
  public:
+  static constexpr int kBoxRows = kRows;
   // Decoding E4M3 takes the most registers.
   static constexpr int kBlocksPerSm =
       kRowGroups > 1 || std::same_as<typename Format::Element, formats::E4M3> ? 2 : 3;
@@ -39,26 +43,29 @@ class Bf16Rows {
           scale_loader(problem),
           steps(ceil_div(problem.weights.columns, kStepK)),
           k_blocks(steps * (kStepK / kBlockK)),
-          row_bytes((problem.prepares_rows() ? steps : kWarpgroupWarps) * kRowStepBytes + 16) {}
+          box_rows(problem.prepares_rows() ? problem.out.rows : kRows) {}
 
     [[nodiscard]] int64_t shared_bytes() const {
-      return sizeof(Storage) + int64_t{problem.out.rows} * row_bytes;
+      const int64_t held_steps = problem.prepares_rows() ? steps : kWarpgroupWarps;
+      return sizeof(Storage) + held_steps * kRowBoxes * box_rows * kSharedRowBytes;
     }
 
     Problem problem;
     ScaleLoader scale_loader;
     int32_t steps;
-    int32_t k_blocks;   // that the block prepares, if it does
-    int32_t row_bytes;  // in shared memory, where the padding spreads the rows over the banks
+    int32_t k_blocks;  // that the block prepares, if it does
+    int32_t box_rows;
   };
 
-  __device__ Bf16Rows(const Parameters& parameters, void* shared)
+  // It comes before the wait for the previous kernel, and a __syncthreads follows.
+  __device__ __forceinline__ Bf16Rows(const Parameters& parameters, const Descriptors& descriptors,
+                                      void* shared)
       : parameters_(parameters),
         problem_(parameters.problem),
+        descriptors_(descriptors),
         storage_(*static_cast<Storage*>(shared)),
-        warp_(own_warp()) {}
-
-  __device__ __forceinline__ void prefetch() const {
+        warp_(own_warp()) {
+    if (threadIdx.x < kWarpgroupWarps) storage_.full[threadIdx.x].init(1);
     if constexpr (!HasNoScales<Decoder>) {
       using Records = gpu::Records<Format>;
       const uint32_t byte = threadIdx.x % 8 * 128;
@@ -69,8 +76,7 @@ class Bf16Rows {
   }
 
   __device__ __forceinline__ void start() {
-    load_weights(warp_);
-    load_rows(warp_);
+    load(warp_);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t row = weight_row(problem_, own_column(half));
@@ -83,7 +89,13 @@ class Bf16Rows {
   [[nodiscard]] __device__ float* squares() const { return storage_.squares; }
 
   __device__ __forceinline__ void put(Coordinate at, const RowPiece& piece) const {
-    if (at.row != kNoRow) piece.store_whole(row(at.row) + at.column * sizeof(formats::BFloat16));
+    if (at.row != kNoRow) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        *piece_at(at.column / kBoxK, at.row, at.column % kBoxK / 8 + i) =
+            reinterpret_cast<const uint4*>(piece.words)[i];
+      }
+    }
   }
 
   __device__ __forceinline__ void finish() {
@@ -92,10 +104,12 @@ class Bf16Rows {
     for (int step = warp_; step < parameters_.steps; step += kWarpgroupWarps) {
       uint4 weights[kMmas];
       decode_weights(step, weights);
-      load_weights(step + kWarpgroupWarps);
       uint4 rows[kRowGroups][kMmas / 2];
       read_rows(step, rows);
-      load_rows(step + kWarpgroupWarps);
+      // A warp's next loads could overtake its own reads.
+      ptx::fence_proxy_async();
+      __syncwarp();
+      load(step + kWarpgroupWarps);
 
       float4 sums[kRowGroups] = {};
       if (step > 0) {
@@ -125,50 +139,38 @@ class Bf16Rows {
   }
   static __device__ int turn_of(int step) { return 1 + step % kWarpgroupWarps; }
 
-  [[nodiscard]] __device__ char* row(uint32_t number) const {
-    return reinterpret_cast<char*>(&storage_ + 1) + number * parameters_.row_bytes;
+  // The swizzle goes by the address, so a box need not be eight rows tall.
+  [[nodiscard]] __device__ uint4* piece_at(uint32_t box, uint32_t row, uint32_t piece) const {
+    return reinterpret_cast<uint4*>(reinterpret_cast<char*>(&storage_ + 1) +
+                                    ptx::swizzled(box * parameters_.box_rows + row, piece));
   }
 
-  __device__ __forceinline__ void load_weights(int step) {
+  __device__ __forceinline__ void load(int step) {
     if (step >= parameters_.steps) return;
-    const uint32_t lane = ptx::laneid();
-    const uint32_t piece = lane % 8;
+    if (ptx::elect_one()) {
+      ptx::Mbarrier& full = storage_.full[warp_];
+      const bool loads_rows = !problem_.prepares_rows();
+      full.arrive_expect_tx(sizeof storage_.weights[0] +
+                            (loads_rows ? kRowBoxes * sizeof(Box<kRows>) : 0));
 #pragma unroll
-    for (int first = 0; first < kColumns; first += kWarpThreads / 8) {
-      const uint32_t column = first + lane / 8;
-      const uint32_t target =
-          ptx::shared_address(storage_.weights[warp_]) + ptx::swizzled(column, piece);
+      for (int box = 0; box < kStepBytes / kSharedRowBytes; ++box)
+        descriptors_.load_weights(&storage_.weights[warp_][box],
+                                  step * kStepBytes + box * kSharedRowBytes, full);
+      auto* const boxes = reinterpret_cast<Box<kRows>*>(&storage_ + 1) + warp_ * kRowBoxes;
 #pragma unroll
-      for (int box = 0; box < kStepBytes / kSharedRowBytes; ++box) {
-        copy_piece(target + box * sizeof(Box<kColumns>), weights_of(problem_, column),
-                   step * kStepBytes + box * kSharedRowBytes + piece * 16,
-                   problem_.weights.data.columns);
+      for (int box = 0; box < kRowBoxes; ++box) {
+        if (loads_rows)
+          ptx::tma_load(boxes + box, descriptors_.rows, {step * kStepK + box * kBoxK, 0}, full);
       }
     }
     pending_ = parameters_.scale_loader.start(problem_, {chunk_, first_column(), step},
                                               storage_.scales[warp_]);
-    if (step >= kWarpgroupWarps) {
-      const int32_t ahead = (step - kWarpgroupWarps) * kStepBytes + problem_.early_bytes;
-      prefetch_weights<kWarpThreads>(problem_, lane, ahead, ahead + kStepBytes);
-    }
-  }
-
-  __device__ __forceinline__ void load_rows(int step) const {
-    static_assert(kRowStepBytes == kWarpThreads * 16);
-    if (step >= parameters_.steps || problem_.prepares_rows()) return;
-    const int own = ptx::laneid() * 16;
-#pragma unroll 2
-    for (int number = 0; number < problem_.out.rows; ++number) {
-      copy_piece(ptx::shared_address(row(number)) + warp_ * kRowStepBytes + own,
-                 reinterpret_cast<const char*>(problem_.a.at<formats::BFloat16>(0, number, 0)),
-                 step * kRowStepBytes + own, problem_.a.columns * 2);
-    }
   }
 
   // These two bring a step to registers, which frees its memory for the warp's next.
   __device__ __forceinline__ void decode_weights(int step, uint4 (&weights)[kMmas]) const {
     ScaleLoader::finish(problem_, {chunk_, first_column(), step}, pending_, storage_.scales[warp_]);
-    ptx::cp_async_wait_all();
+    storage_.full[warp_].wait(step / kWarpgroupWarps % 2);
     __syncwarp();
     const auto& boxes = storage_.weights[warp_];
     const auto matrices_at = [&](int mma) {
@@ -188,19 +190,19 @@ class Bf16Rows {
       // Or the compiler would put off the decoding until the sums have come.
       ptx::keep_in_register(weights[mma]);
     }
-    __syncwarp();
   }
 
   __device__ __forceinline__ void read_rows(int step, uint4 (&rows)[kRowGroups][kMmas / 2]) const {
 #pragma unroll
     for (int i = 0; i < kRowGroups; ++i) {
-      const uint32_t first =
-          ptx::shared_address(row(min(i * ptx::kMmaN + ptx::lane() % 8, problem_.out.rows - 1))) +
-          (problem_.prepares_rows() ? step : warp_) * kRowStepBytes + ptx::lane() / 8 * 16;
+      const uint32_t row = min(i * ptx::kMmaN + ptx::lane() % 8, parameters_.box_rows - 1);
+      const uint32_t first_box = (problem_.prepares_rows() ? step : warp_) * kRowBoxes;
 #pragma unroll
-      for (int j = 0; j < kMmas / 2; ++j) rows[i][j] = ptx::ldmatrix_x4(first + j * 64);
+      for (int j = 0; j < kMmas / 2; ++j) {
+        rows[i][j] = ptx::ldmatrix_x4(
+            ptx::shared_address(piece_at(first_box + j / 2, row, ptx::lane() / 8)) ^ j % 2 * 64);
+      }
     }
-    __syncwarp();
   }
 
   __device__ __forceinline__ void store_sums(const float4 (&sums)[kRowGroups]) const {
@@ -217,6 +219,7 @@ class Bf16Rows {
 
   const Parameters& parameters_;
   const Problem& problem_;
+  const Descriptors& descriptors_;
   Storage& storage_;
   int warp_;
   Decoder decoder_{{}, problem_.weights.high_first};

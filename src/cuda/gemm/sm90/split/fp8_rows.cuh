@@ -16,12 +16,18 @@ class Fp8Rows {
   using Weights = Box<kColumns>[kRoundBlocks];
   using Rows = Box<kRows>[kRoundBlocks];
 
+  struct Control {
+    ptx::Mbarrier full[kSlots];
+    float squares[kMostPreparedBlocks];
+  };
+
   struct Scales {
     float rows[kRows];
     float weights[kColumns];
   };
 
  public:
+  static constexpr int kBoxRows = kRows;
   static constexpr int kBlocksPerSm = 3;
 
   struct Parameters {
@@ -34,8 +40,8 @@ class Fp8Rows {
           no_bias(is_block_fp8(problem.weights) ? -0.0F : 0.0F) {}
 
     [[nodiscard]] int64_t shared_bytes() const {
-      return min(rounds, kSlots) * sizeof(Weights) + row_slots * sizeof(Rows) +
-             k_blocks * sizeof(Scales) + kMostPreparedBlocks * sizeof(float);
+      return min(rounds, kSlots) * sizeof(Weights) + row_slots * sizeof(Rows) + sizeof(Control) +
+             k_blocks * sizeof(Scales);
     }
 
     Problem problem;
@@ -46,27 +52,29 @@ class Fp8Rows {
     float no_bias;  // its sign gives the other kernels' zeros
   };
 
-  __device__ Fp8Rows(const Parameters& parameters, void* shared)
+  // It comes before the wait for the previous kernel, and a __syncthreads follows.
+  __device__ __forceinline__ Fp8Rows(const Parameters& parameters, const Descriptors& descriptors,
+                                     void* shared)
       : parameters_(parameters),
         problem_(parameters.problem),
+        descriptors_(descriptors),
         weights_(static_cast<Weights*>(shared)),
         rows_(reinterpret_cast<Rows*>(weights_ + min(parameters.rounds, kSlots))),
-        scales_(reinterpret_cast<Scales*>(rows_ + parameters.row_slots)) {}
-
-  __device__ __forceinline__ void prefetch() const {
-    if (threadIdx.x < kColumns) ptx::prefetch_to_l2(weight_scales(threadIdx.x));
+        control_(*reinterpret_cast<Control*>(rows_ + parameters.row_slots)),
+        scales_(reinterpret_cast<Scales*>(&control_ + 1)),
+        weight_scales_(weight_scales(threadIdx.x / 8)) {
+    if (threadIdx.x < kSlots) control_.full[threadIdx.x].init(kWarpgroupWarps);
+    ptx::prefetch_to_l2(weight_scales_);
   }
 
   __device__ __forceinline__ void start() {
-    copy_scales();
 #pragma unroll 1
-    for (int round = 0; round < kSlots; ++round) copy(round);
+    for (int round = 0; round < min(parameters_.rounds, kSlots); ++round) load(round);
+    copy_scales();
     bias_ = load_bias(problem_, own_column(), parameters_.no_bias);
   }
 
-  [[nodiscard]] __device__ float* squares() const {
-    return reinterpret_cast<float*>(scales_ + parameters_.k_blocks);
-  }
+  [[nodiscard]] __device__ float* squares() const { return control_.squares; }
 
   __device__ __forceinline__ void put(Coordinate at, const RowPiece& piece) const {
     const auto [codes, scale] = quantize_in_teams(piece);
@@ -80,13 +88,17 @@ class Fp8Rows {
   // A round's partial products replace its weights. The next round promotes them, and the one after
   // that refills their slot.
   __device__ __forceinline__ void finish() const {
+    ptx::cp_async_wait_all();
+    if (problem_.prepares_rows()) ptx::fence_proxy_async();
     float sums[kRowGroups] = {};
 #pragma unroll 1
     for (int round = 0; round <= parameters_.rounds; ++round) {
-      wait_for(round);
-      if (round >= 2) copy(round + kSlots - 2);
-      if (round < parameters_.rounds) multiply(round);
+      const bool refills = round >= 2 && round + kSlots - 2 < parameters_.rounds;
+      if (refills) ptx::fence_proxy_async();
+      __syncthreads();
+      if (refills) load(round + kSlots - 2);
       if (round > 0) promote(round - 1, sums);
+      if (round < parameters_.rounds) multiply(round);
     }
 #pragma unroll
     for (int i = 0; i < kRowGroups; ++i) {
@@ -115,46 +127,29 @@ class Fp8Rows {
 
   __device__ __forceinline__ void copy_scales() const {
     const uint32_t own = threadIdx.x / 8;
-    const float* const first = weight_scales(own);
 #pragma unroll 1
     for (int k_block = threadIdx.x % 8; k_block < parameters_.k_blocks; k_block += 8) {
       ptx::cp_async(&scales_[k_block].weights[own],
-                    first + k_block * problem_.weights.scales.column_stride);
+                    weight_scales_ + k_block * problem_.weights.scales.column_stride);
       if (!problem_.prepares_rows() && own < problem_.out.rows)
         ptx::cp_async(&scales_[k_block].rows[own], problem_.a_scales.at<float>(0, own, k_block));
     }
   }
 
-  // A thread copies one piece of one row, in each k block.
-  __device__ __forceinline__ void copy(int round) const {
-    const uint32_t own = threadIdx.x / 8;
-    const auto copy_row = [&](auto& boxes, const char* row) {
-      const uint32_t target = ptx::shared_address(boxes) + ptx::swizzled(own, threadIdx.x % 8);
-      const int32_t first = round * kRoundBlocks * kBlockK + threadIdx.x % 8 * 16;
+  // Each warp asks for its own k blocks. TMA gives zeros for those past the end.
+  __device__ __forceinline__ void load(int round) const {
+    const int warp = own_warp();
+    if (!ptx::elect_one()) return;
+    ptx::Mbarrier& full = control_.full[round % kSlots];
+    const uint32_t bytes = sizeof(Weights) + (problem_.prepares_rows() ? 0 : sizeof(Rows));
+    full.arrive_expect_tx(bytes / kWarpgroupWarps);
 #pragma unroll
-      for (int i = 0; i < kRoundBlocks; ++i)
-        copy_piece(target + i * sizeof boxes[0], row, first + i * kBlockK,
-                   problem_.weights.columns);
-    };
-    if (round < parameters_.rounds) {
-      copy_row(weights_[round % kSlots], weights_of(problem_, own));
-      if (!problem_.prepares_rows() && own < problem_.out.rows)
-        copy_row(rows_of(round), problem_.a.at<char>(0, own, 0));
+    for (int first = 0; first < kRoundBlocks; first += kWarpgroupWarps) {
+      const int32_t k = (round * kRoundBlocks + first + warp) * kBlockK;
+      descriptors_.load_weights(&weights_[round % kSlots][first + warp], k, full);
+      if (!problem_.prepares_rows())
+        ptx::tma_load(&rows_of(round)[first + warp], descriptors_.rows, {k, 0}, full);
     }
-    ptx::cp_async_commit_group();
-  }
-
-  static __device__ __forceinline__ void wait_for(int round) {
-    static_assert(kSlots == 4);
-    if (round == 0) {
-      ptx::cp_async_wait_group<3>();
-    } else if (round == 1) {
-      ptx::cp_async_wait_group<2>();
-    } else {
-      ptx::cp_async_wait_group<1>();
-    }
-    ptx::fence_proxy_async();
-    __syncthreads();
   }
 
   __device__ __forceinline__ void multiply(int round) const {
@@ -163,6 +158,7 @@ class Fp8Rows {
     const auto box_of = [&](int half) -> auto& {
       return weights_[round % kSlots][half * kWarpgroupWarps + warp];
     };
+    control_.full[round % kSlots].wait(round / kSlots % 2);
     ptx::KBlockFragments fragments[kHalves];
 #pragma unroll
     for (int i = 0; i < kHalves * 4; ++i) {
@@ -210,9 +206,12 @@ class Fp8Rows {
 
   const Parameters& parameters_;
   const Problem& problem_;
+  const Descriptors& descriptors_;
   Weights* weights_;
   Rows* rows_;
+  Control& control_;
   Scales* scales_;
+  const float* weight_scales_;  // of the column whose scales this thread copies
   float bias_ = 0;
 };
 

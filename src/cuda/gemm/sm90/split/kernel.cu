@@ -8,17 +8,28 @@ namespace ragtile::gpu::sm90 {
 namespace split {
 namespace {
 
+template <class Family>
+struct Launch {
+  Descriptors descriptors;
+  typename Family::Parameters parameters;
+};
+
 // The weights are on their way before the rows are prepared, which hides the time of that.
 template <class Family>
 __global__ void __launch_bounds__(kThreads, Family::kBlocksPerSm)
-    split_gemm_kernel(const __grid_constant__ typename Family::Parameters parameters) {
+    split_gemm_kernel(const __grid_constant__ Launch<Family> launch) {
   extern __shared__ Box<8> shared[];
-  const Problem& problem = parameters.problem;
-  Family family(parameters, shared);
-  Normalizer<kHeld> normalizer(problem.normalize, 0, problem.normalize.x.rows, parameters.k_blocks);
-  normalizer.prefetch();
-  family.prefetch();
-  prefetch_weights<kThreads>(problem, threadIdx.x, 0, problem.early_bytes);
+  const Problem& problem = launch.parameters.problem;
+  if (threadIdx.x == kThreads - 1) {
+    ptx::prefetch_tensormap(launch.descriptors.weights);
+    if (!problem.prepares_rows()) ptx::prefetch_tensormap(launch.descriptors.rows);
+  }
+  Normalizer<kHeld> normalizer(problem.normalize, 0, problem.normalize.x.rows,
+                               launch.parameters.k_blocks);
+  Family family(launch.parameters, launch.descriptors, shared);
+  ptx::fence_mbarrier_init();
+  prefetch_weights(problem);
+  __syncthreads();
   ptx::griddepcontrol_wait();
   normalizer.start();
   family.start();
@@ -32,18 +43,18 @@ template <class Family>
 bool try_family(const DeviceScope& scope, const Problem& problem) {
   const typename Family::Parameters parameters(problem);
   const int blocks = ceil_div(problem.out.columns, kColumns);
-  const int on_each_sm =
-      min(ceil_div(blocks, scope.sms(0)), knob("K_WAVES", 0) ? Family::kBlocksPerSm : 1 << 20);
+  const int on_each_sm = ceil_div(blocks, scope.sms(0));
   if (on_each_sm > Family::kBlocksPerSm ||
       parameters.shared_bytes() > most_shared_bytes(on_each_sm))
     return false;
   if (problem.prepares_rows() &&
       problem.out.rows * parameters.k_blocks > min(kMostPreparedBlocks, knob("K_PREP", 64)))
     return false;
-  const int pad = knob("K_PAD", 0) ? most_shared_bytes(on_each_sm + 1) + 1024 : 0;
+  const auto bytes = static_cast<int>(parameters.shared_bytes());
   launch(scope, split_gemm_kernel<Family>,
-         {dim3(blocks), kThreads, max(pad, static_cast<int>(parameters.shared_bytes()))},
-         parameters);
+         {dim3(blocks), kThreads,
+          knob("K_PAD", 1) ? streaming::evenly_spread(bytes, blocks, scope.sms(0)) : bytes},
+         {{problem, Family::kBoxRows}, parameters});
   return true;
 }
 
@@ -70,7 +81,8 @@ bool try_split_kernel(const DeviceScope& scope, const MGroupedGemm& gemm,
   if (gemm.groups.kind != Groups::Kind::kWhole || gemm.max_sms > 0 || gemm.b.empty() ||
       gemm.out.empty() || gemm.out.rows > kMostRows)
     return false;
-  const Problem problem{StreamingGemm::dense(gemm), normalize, knob("K_EARLY", 4096)};
+  const Problem problem(gemm, normalize);
+  if (problem.prepares_rows() && !normalize.can_ride()) return false;
   return gemm.out.rows <= ptx::kMmaN ? try_height<ptx::kMmaN>(scope, problem)
                                      : try_height<kMostRows>(scope, problem);
 }

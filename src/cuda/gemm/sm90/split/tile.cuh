@@ -3,6 +3,7 @@
 // sums are made in K's order, so the bits are those of the other kernels.
 #pragma once
 
+#include "core/knob.hpp"
 #include "cuda/dense/normalizer.cuh"
 #include "cuda/gemm/sm90/streaming/record_loader.cuh"
 
@@ -17,10 +18,30 @@ constexpr int kHeld = 4;
 constexpr int kMostPreparedBlocks = kHeld * kThreads / kPieceTeam;
 
 struct Problem : StreamingGemm {
-  Normalize normalize;  // if its `x` is present, each block makes the rows from that
-  int32_t early_bytes;
+  Problem(const MGroupedGemm& gemm, const Normalize& normalize)
+      : StreamingGemm(dense(gemm)), normalize(normalize) {}
 
   [[nodiscard]] RAGTILE_HOST_DEVICE bool prepares_rows() const { return normalize.x.present(); }
+
+  Normalize normalize;  // if its `x` is present, each block makes the rows from that
+  int32_t early_bytes = knob("K_EARLY", 1024);
+};
+
+// The host makes these only once it has chosen this kernel.
+struct Descriptors {
+  Descriptors(const Problem& problem, int box_rows)
+      : weights(describe(problem.weights.data, kColumns)),
+        rows(problem.prepares_rows() ? CUtensorMap{} : describe(problem.a, box_rows)),
+        policy(knob("K_SFIRST", 1) ? streaming::policy_for(problem.weights.data)
+                                   : ptx::EvictionPolicy::kNormal) {}
+
+  __device__ void load_weights(void* box, int32_t byte, ptx::Mbarrier& full) const {
+    ptx::tma_load(box, weights, {byte, static_cast<int32_t>(blockIdx.x * kColumns)}, full, policy);
+  }
+
+  CUtensorMap weights;
+  CUtensorMap rows;
+  ptx::EvictionPolicy policy;
 };
 
 __device__ __forceinline__ int own_warp() {
@@ -34,26 +55,15 @@ __device__ __forceinline__ uint32_t weight_row(const Problem& problem, uint32_t 
   return ::min(first_column() + column, problem.weights.data.rows - 1U);
 }
 
-__device__ __forceinline__ const char* weights_of(const Problem& problem, uint32_t column) {
-  return problem.weights.data.at<char>(0, weight_row(problem, column), 0);
-}
-
-// Asks the L2 for a range of bytes in each of the tile's weight rows. `member` is one of kTeam.
-template <int kTeam>
-__device__ __forceinline__ void prefetch_weights(const Problem& problem, uint32_t member,
-                                                 int32_t begin, int32_t end) {
-  constexpr int kRowLanes = kTeam / kColumns;
-  const char* const row = weights_of(problem, member / kRowLanes);
-  end = min(end, problem.weights.data.columns);
+// Asks the L2 for the start of the tile's weight rows, while the previous kernel still runs.
+__device__ __forceinline__ void prefetch_weights(const Problem& problem) {
+  constexpr int kRowLanes = kThreads / kColumns;
+  const View& data = problem.weights.data;
+  const char* const row = data.at<char>(0, weight_row(problem, threadIdx.x / kRowLanes), 0);
 #pragma unroll 1
-  for (int32_t byte = begin + member % kRowLanes * 128; byte < end; byte += kRowLanes * 128)
+  for (int32_t byte = threadIdx.x % kRowLanes * 128; byte < min(problem.early_bytes, data.columns);
+       byte += kRowLanes * 128)
     ptx::prefetch_to_l2(row + byte);
-}
-
-// Copies 16 bytes of a row, with zeros for those past its end.
-__device__ __forceinline__ void copy_piece(uint32_t target, const char* row, int32_t byte,
-                                           int32_t row_bytes) {
-  ptx::cp_async_partial(target, row + byte, max(min(row_bytes - byte, 16), 0));
 }
 
 __device__ __forceinline__ float load_bias(const Problem& problem, uint32_t column, float none) {

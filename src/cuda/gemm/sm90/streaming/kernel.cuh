@@ -205,13 +205,6 @@ __global__ void __launch_bounds__(kBlockThreads, Family::Geometry::kBlocksPerSm)
   }
 }
 
-// Weights that are read once should not push all else out of the L2. But if a box ends within a
-// cache line, the next stage needs the rest of it.
-inline ptx::EvictionPolicy policy_for(const View& weights) {
-  return weights.row_stride % kSharedRowBytes == 0 ? ptx::EvictionPolicy::kFirst
-                                                   : ptx::EvictionPolicy::kNormal;
-}
-
 template <Operands Family>
 Parameters<Family> parameters_for(const StreamingGemm& problem, bool is_shared = false) {
   const View& weights = problem.weights.data;
@@ -233,10 +226,8 @@ void launch_operands(const DeviceScope& scope, const StreamingGemm& problem, int
   const Parameters<Family> first = parameters_for<Family>(problem);
   const auto [first_blocks, blocks] =
       count_blocks<Geometry>(problem, shared, first.stages_per_tile, sms);
-  // The GPU does not spread a small grid evenly, unless its blocks are too large to do otherwise.
-  const int too_large_for_more = most_shared_bytes(ceil_div(blocks, sms) + 1) + 1024;
   const LaunchShape shape{dim3(blocks), kBlockThreads,
-                          max<int>(sizeof(Storage<Family>), too_large_for_more)};
+                          evenly_spread(sizeof(Storage<Family>), blocks, sms)};
   if constexpr (std::same_as<Geometry, WithShared>) {
     if (shared != nullptr) {
       return launch(
