@@ -42,7 +42,8 @@ _MODELS = {
     # Two ranks split I into 80, which is not whole MXFP4 blocks.
     "gpt_oss": {"num_local_experts": 4, "intermediate_size": 160, "sliding_window": 16},
 }
-# The engines' dense quantized layers need their compiled kernels.
+# The engines' own dense kernels are not compiled here, so these stay in BF16 except in WHOLE_FP8.
+WHOLE_FP8 = "whole_fp8"
 _DENSE = ("self_attn", "shared_experts")
 _EXPERT = re.compile(r".*\.experts\.\d+\.\w+\.weight")
 _IGNORED = ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$", "re:.*shared_experts.*"]
@@ -94,6 +95,15 @@ def _save_model(kind, folder):
             parameter.fill_(-30)
         elif "lm_head" in name:
             parameter.normal_(0, 0.04)
+        elif "layernorm" in name:  # so that the wrong norm's weight shows
+            parameter.uniform_(0.5, 1.5)
+        elif name.endswith("router.bias"):
+            parameter.normal_()
+        elif "shared_experts" in name:
+            parameter.normal_(0, 0.05)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2)
     model.save_pretrained(folder)
 
 
@@ -217,6 +227,8 @@ def _write(source, folder, encode, marker):
 def _convert(source, folder, format):
     names = load_file(source / "model.safetensors")
     excluded = [f"--exclude={part}" for part in _DENSE if any(part in name for name in names)]
+    if format == WHOLE_FP8:
+        format, excluded = "fp8_128x128", []
     arguments = ["quantize", str(source), str(folder), f"--format={format}", *excluded]
     result = CliRunner().invoke(app, arguments)
     assert result.exit_code == 0, result.output

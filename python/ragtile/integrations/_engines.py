@@ -49,7 +49,8 @@ def _subclass(ours: type, theirs: type) -> type:
 
 def take_over(method: Any, ours: type) -> None:
     """Puts `ours` before the method's class, whose name stays because weight loaders test it."""
-    method.__class__ = _subclass(ours, method.__class__)
+    if not isinstance(method, ours):  # layers may share one
+        method.__class__ = _subclass(ours, method.__class__)
 
 
 def activation_format(weight_format: str, device: torch.device | str) -> str:
@@ -101,18 +102,22 @@ def abbreviate(names: Iterable[str]) -> str:
 
 
 class Log:
-    """Says which layers run where, in one line for a model and one for each reason to decline."""
+    """Says what runs where, in a line for each kind of layer and each reason to decline one."""
 
     def __init__(self, engine: str) -> None:
         self._engine = engine
         # An engine configures only its own loggers, so another name would print nothing.
         self._logger = logging.getLogger(f"{engine.lower()}.ragtile")
-        self._served: dict[str, list[str]] = {}
+        self._served: dict[str, dict[str, list[str]]] = {}
         self._reasons: set[str] = set()
 
-    def serve(self, layer: str, weights: str, activations: str) -> None:
-        kind = f"{weights} weights, {'BF16' if activations == BF16 else 'FP8'} activations"
-        self._served.setdefault(kind, []).append(layer)
+    def info(self, message: str) -> None:
+        self._logger.info("%s", message)
+
+    def serve(self, what: str, layer: str, weights: str = "", activations: str = "") -> None:
+        rows = "BF16" if activations == BF16 else "FP8"
+        formats = f" ({weights} weights, {rows} activations)" if weights else ""
+        self._served.setdefault(what, {}).setdefault(formats, []).append(layer)
 
     def decline(self, layer: str, reason: CannotServeError) -> None:
         if str(reason) not in self._reasons:
@@ -125,15 +130,10 @@ class Log:
             )
 
     def summarize(self) -> None:
-        """Each served layer calls this once it is loaded. The first finds the whole model built."""
-        if not self._served:
-            return
-        count = sum(map(len, self._served.values()))
-        self._logger.info(
-            "ragtile %s runs %d expert layer%s: %s",
-            ragtile.__version__,
-            count,
-            "" if count == 1 else "s",
-            "; ".join(f"{abbreviate(names)} ({kind})" for kind, names in self._served.items()),
-        )
+        """Each expert layer calls this once it is loaded. The first finds the whole model built."""
+        for what, kinds in self._served.items():
+            count = sum(map(len, kinds.values()))
+            layers = "; ".join(abbreviate(names) + formats for formats, names in kinds.items())
+            plural = "" if count == 1 else "s"
+            self.info(f"ragtile {ragtile.__version__} runs {count} {what}{plural}: {layers}")
         self._served.clear()

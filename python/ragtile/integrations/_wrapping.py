@@ -7,7 +7,7 @@ from typing import Any
 Method = Callable[..., Any]
 
 
-def wrap(owner: type, name: str, hook: Method) -> None:
+def wrap(owner: object, name: str, hook: Method) -> None:
     """`hook` is called with the original function, and then with the call's own arguments."""
     found = getattr(owner, name)
     original = getattr(found, "__func__", found)

@@ -5,8 +5,9 @@ import ragtile
 import torch
 from model_runner import STEPS, generate, run
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8LinearMethod
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
+from tiny_checkpoints import WHOLE_FP8
 from torch.nn.functional import pad
 
 
@@ -29,10 +30,32 @@ def test_a_checkpoint_runs_on_ragtile(checkpoints, kind, format, options, descri
     (tokens, logprobs, calls), log = run(checkpoint, **options)
     checkpoint.assert_matches(tokens, logprobs)
     assert calls == 2 * (STEPS + 1)
-    assert log == [
-        f"ragtile {ragtile.__version__} runs 2 expert layers: "
-        f"model.layers.{{0-1}}.mlp.experts ({description} activations)"
-    ]
+    runs = f"ragtile {ragtile.__version__} runs"
+    experts, dense, routers = log
+    assert (
+        experts
+        == f"{runs} 2 expert layers: model.layers.{{0-1}}.mlp.experts ({description} activations)"
+    )
+    assert "dense layers: model.layers.{0-1}.self_attn.qkv_proj, " in dense
+    assert routers == f"{runs} 2 routers: model.layers.{{0-1}}.mlp.topk"
+
+
+def _generate_and_count(runner):
+    with (
+        mock.patch("ragtile.linear", wraps=ragtile.linear) as linear,
+        mock.patch("ragtile.route", wraps=ragtile.route) as route,
+    ):
+        return generate(runner), linear.call_count, route.call_count
+
+
+def test_dense_fp8_layers_and_routers_run_on_ragtile(checkpoints):
+    checkpoint = checkpoints("qwen3_moe", WHOLE_FP8)
+    # On a CPU, SGLang would pack these weights for AMX. On Hopper it leaves them.
+    with mock.patch.object(Fp8LinearMethod, "process_weights_after_loading"):
+        ((tokens, logprobs, _), linears, routes), log = run(checkpoint, _generate_and_count)
+    checkpoint.assert_matches(tokens, logprobs)
+    assert (linears, routes) == (4 * (STEPS + 1), 2 * (STEPS + 1))
+    assert log[1].endswith("self_attn.o_proj (block FP8 weights, FP8 activations)")
 
 
 def _generate_as_on_a_gpu(runner):
@@ -114,7 +137,7 @@ def test_other_layers_stay_with_sglang(single_layers):
     (adopted, _), log = single_layers
     assert not any(adopted)
     prefix = "ragtile leaves moe, and later layers like it, to SGLang: "
-    assert log[1:] == [prefix + reason for reason in _DECLINED]
+    assert log[3:] == [prefix + reason for reason in _DECLINED]
 
 
 def test_mxfp4_is_padded_with_the_least_scale(single_layers):

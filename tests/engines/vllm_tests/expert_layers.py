@@ -33,8 +33,8 @@ def _as_rank(rank, settings):
         yield
 
 
-def build(config, intermediate=128, *, rank=0, ranks=1, top_k=2, parallel=None, **options):
-    """The routed experts of one rank, with no weights yet."""
+def build_runner(config, intermediate=128, *, rank=0, ranks=1, top_k=2, parallel=None, **options):
+    """The expert layer of one rank, with no weights yet."""
     with _as_rank(rank, parallel or {}):
         return FusedMoEFactory(
             EXPERTS,
@@ -45,7 +45,11 @@ def build(config, intermediate=128, *, rank=0, ranks=1, top_k=2, parallel=None, 
             tp_size=ranks,
             prefix=NAME,
             **{"params_dtype": torch.bfloat16} | options,
-        ).routed_experts
+        )
+
+
+def build(*args, **options):
+    return build_runner(*args, **options).routed_experts
 
 
 def dirty(layer):

@@ -1,9 +1,9 @@
-"""What only a GPU runs: CUDA graphs and batch-invariant mode. The `serving` suite adds Inductor."""
+"""What only a GPU runs: CUDA graphs and batch-invariant mode."""
 
 import pytest
 import torch
 import vllm
-from tiny_checkpoints import INT4_FORMATS, PROMPT
+from tiny_checkpoints import INT4_FORMATS, PROMPT, WHOLE_FP8
 from vllm.v1.executor import uniproc_executor
 from whole_engine import engine, generate
 
@@ -23,6 +23,9 @@ _OPTIONS = {
 }
 
 
+_INDUCTOR = _OPTIONS | {"compilation_config": {"cudagraph_capture_sizes": [1, 16]}}
+
+
 @pytest.fixture(autouse=True)
 def _one_process(monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "0")
@@ -31,11 +34,21 @@ def _one_process(monkeypatch, tmp_path):
     monkeypatch.setattr(uniproc_executor, "get_distributed_init_method", lambda *_: store, False)
 
 
+@pytest.mark.parametrize(
+    ("kind", "format"), [("qwen3_moe", WHOLE_FP8), ("gpt_oss", "mxfp4"), ("glm4_moe", WHOLE_FP8)]
+)
+def test_a_compiled_model_matches_with_its_norms_fused(checkpoints, log, kind, format):
+    checkpoint = checkpoints(kind, format)
+    with engine(checkpoint, **_INDUCTOR) as llm:
+        checkpoint.assert_matches(*generate(llm))
+    assert "ragtile's pass fused 2 norms" in "\n".join(log)
+
+
 def test_an_fp16_model_with_int4_experts(checkpoints, log):
     checkpoint = checkpoints("qwen3_moe", "awq")
     with engine(checkpoint, dtype="float16", **_OPTIONS) as llm:
         checkpoint.assert_matches(*generate(llm))
-    assert "runs 2 expert layers" in log[0]
+    assert "runs 2 expert layers" in "\n".join(log)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +61,7 @@ def test_an_fp16_model_with_int4_experts(checkpoints, log):
         ("qwen3_moe", "modelopt_fp8"),
         ("qwen3_moe", "modelopt_nvfp4"),
         ("glm4_moe", "fp8_128x128"),
+        ("glm4_moe", WHOLE_FP8),
         ("gpt_oss", "mxfp4"),
         *((kind, "bf16") for kind in ("qwen3_moe", "glm4_moe", "gpt_oss")),
         *(("qwen3_moe", format) for format in INT4_FORMATS),
@@ -58,19 +72,20 @@ def test_a_captured_model_matches(checkpoints, log, kind, format):
     with engine(checkpoint, **_OPTIONS) as llm:
         assert llm.llm_engine.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
         checkpoint.assert_matches(*generate(llm))
-    assert "runs 2 expert layers" in log[0]
+    assert "runs 2 expert layers" in "\n".join(log)
 
 
 @pytest.mark.parametrize(
-    ("kind", "format"),
+    ("kind", "format", "options"),
     [
-        ("qwen3_moe", "fp8_128x128"),
-        ("qwen3_moe", "bf16"),
-        ("qwen3_moe", "w4a16"),
-        ("gpt_oss", "mxfp4"),
+        ("qwen3_moe", "fp8_128x128", _OPTIONS),
+        ("qwen3_moe", "bf16", _OPTIONS),
+        ("qwen3_moe", "w4a16", _OPTIONS),
+        ("gpt_oss", "mxfp4", _OPTIONS),
+        ("glm4_moe", WHOLE_FP8, _INDUCTOR),
     ],
 )
-def test_the_engine_is_batch_invariant(checkpoints, log, monkeypatch, kind, format):
+def test_the_engine_is_batch_invariant(checkpoints, log, monkeypatch, kind, format, options):
     if format == "mxfp4" and vllm.__version__.startswith("0.26"):
         pytest.skip("this vLLM refuses MXFP4 in that mode before it asks ragtile")
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
@@ -84,8 +99,8 @@ def test_the_engine_is_batch_invariant(checkpoints, log, monkeypatch, kind, form
         steps = llm.generate(prompts, sampling, use_tqdm=False)[0].outputs[0].logprobs
         return [{token: entry.logprob for token, entry in step.items()} for step in steps]
 
-    with engine(checkpoints(kind, format), **_OPTIONS) as llm:
+    with engine(checkpoints(kind, format), **options) as llm:
         alone = first_of(llm, 1)
         for batch in (3, 16, 64):
             assert first_of(llm, batch) == alone
-    assert "runs 2 expert layers" in log[0]
+    assert "runs 2 expert layers" in "\n".join(log)

@@ -341,7 +341,7 @@ def test_rays_workers_get_both_variables():
 
 
 def test_compiled_graphs_are_cached_apart_from_stock_vllms():
-    assert envs.compile_factors()["RAGTILE_VLLM"] == ragtile.__version__
+    assert envs.compile_factors()["RAGTILE_VLLM"].startswith(ragtile.__version__)
 
 
 def test_a_changed_interface_is_noticed(monkeypatch):

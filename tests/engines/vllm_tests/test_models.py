@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import ragtile
 import torch
-from tiny_checkpoints import INT4_FORMATS, PROMPT
+from tiny_checkpoints import INT4_FORMATS, PROMPT, WHOLE_FP8
 from whole_engine import engine, generate
 
 
@@ -25,6 +25,7 @@ from whole_engine import engine, generate
         ("qwen3_moe", "modelopt_nvfp4", "NVFP4 weights, BF16"),
         ("glm4_moe", "fp8_128x128", "block FP8 weights, FP8"),
         ("gpt_oss", "mxfp4", "MXFP4 weights, BF16"),
+        *((kind, WHOLE_FP8, "block FP8 weights, FP8") for kind in ("qwen3_moe", "glm4_moe")),
         *((kind, "bf16", "BF16 weights, BF16") for kind in ("qwen3_moe", "glm4_moe", "gpt_oss")),
         *(("qwen3_moe", format, "INT4 weights, BF16") for format in INT4_FORMATS),
     ],
@@ -34,10 +35,11 @@ def test_a_checkpoint_runs_on_ragtile(checkpoints, log, kind, format, descriptio
     with engine(checkpoint) as llm, mock.patch("ragtile.moe", wraps=ragtile.moe) as moe:
         checkpoint.assert_matches(*generate(llm))
     assert moe.call_count == 2 * 8
-    assert log == [
+    assert (
         f"ragtile {ragtile.__version__} runs 2 expert layers: "
         f"model.layers.{{0-1}}.mlp.experts ({description} activations)"
-    ]
+    ) in log
+    assert not any("leaves" in line for line in log)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,7 @@ def test_int4_with_other_options(checkpoints, log, format, options):
     checkpoint = checkpoints("qwen3_moe", format)
     with engine(checkpoint, **options) as llm:
         checkpoint.assert_matches(*generate(llm))
-    assert "runs 2 expert layers" in log[0]
+    assert any("runs 2 expert layers" in line for line in log)
 
 
 def test_fp8_activations_for_mxfp4(checkpoints, log, monkeypatch):
@@ -61,8 +63,20 @@ def test_fp8_activations_for_mxfp4(checkpoints, log, monkeypatch):
     assert log[0].endswith("(MXFP4 weights, FP8 activations)")
 
 
+def test_a_reload_reaches_every_layer_that_ragtile_runs(checkpoints):
+    def erase(model):
+        for parameter in model.parameters():
+            parameter.data.zero_()
+
+    checkpoint = checkpoints("glm4_moe", WHOLE_FP8)
+    with engine(checkpoint) as llm:
+        llm.apply_model(erase)
+        llm.collective_rpc("reload_weights")
+        checkpoint.assert_matches(*generate(llm))
+
+
 def test_compiled(checkpoints):
-    """On a GPU, vLLM hides the layer in an operator. Here it traces through the plug-in."""
+    """Without vLLM's backend, and so without the pass."""
     checkpoint = checkpoints("qwen3_moe", "nvfp4")
     compilation = {"mode": 2, "backend": "eager", "custom_ops": ["none"]}
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]

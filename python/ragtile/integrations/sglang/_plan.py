@@ -34,6 +34,11 @@ class Plan:
     router_scales: bool  # the router must apply the routed scaling factor
 
 
+def check_no_lora() -> None:
+    if get_lora().enable_lora or get_lora().lora_paths:
+        raise CannotServeError("LoRA is enabled")
+
+
 def _check_engine(layer: Any) -> None:
     method, config = type(layer.quant_method), layer.moe_runner_config
     if method not in _RUNNERS:
@@ -42,8 +47,7 @@ def _check_engine(layer: Any) -> None:
         raise CannotServeError(f"--moe-a2a-backend is {get_moe_a2a_backend().value}, not none")
     if (runner := get_moe_runner_backend().value) not in _RUNNERS[method]:
         raise CannotServeError(f"--moe-runner-backend is {runner}, not one of {_RUNNERS[method]}")
-    if get_lora().enable_lora or get_lora().lora_paths:
-        raise CannotServeError("LoRA is enabled")
+    check_no_lora()
     if type(layer).__name__ != "FusedMoE":
         raise CannotServeError(f"{type(layer).__name__} chooses its own kernels")
     if process_model_config().hf_config.model_type.startswith("inkling"):

@@ -1,6 +1,6 @@
-"""Where vLLM is changed: the call in which an expert layer gets its method.
+"""Where vLLM is changed: as an expert layer gets its method, after a load, and among its passes.
 
-Every quantization config passes through that call, including those of mixed precision and those
+Every quantization config passes through the first, including those of mixed precision and those
 that a model brings along. Replacing the registered configs instead would miss some in silence.
 """
 
@@ -12,12 +12,17 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm import envs
+from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.model_loader import base_loader
 
 import ragtile
 from ragtile.integrations._engines import FP8_ACTIVATIONS, PORTABLE_KERNELS, CannotServeError
 from ragtile.integrations._wrapping import Method, wrap
+from ragtile.integrations.vllm._fusion import FusionPass
 from ragtile.integrations.vllm._method import LOG, adopt, check_interfaces
+from ragtile.integrations.vllm._model import process_weights
+from ragtile.integrations.vllm._operators import register_operators
 from ragtile.integrations.vllm._plan import check_engine, make_plan
 
 _without_kernel_choice: Callable[[], contextlib.AbstractContextManager[None]]
@@ -53,7 +58,7 @@ def _offer(original: Method, layer: Any, prefix: str, quant_config: Any, moe_con
     except CannotServeError as reason:
         LOG.decline(prefix, reason)
     else:
-        LOG.serve(prefix, plan.layout.label, plan.options["activation_format"])
+        LOG.serve("expert layer", prefix, plan.layout.label, plan.options["activation_format"])
         return adopt(method, plan)
     return make_method()
 
@@ -65,6 +70,12 @@ def _initialize(original: Method, layer: Any, *args: Any, **kwargs: Any) -> None
         LOG.decline(layer.layer_name, reason)
 
 
+def _add_pass(original: Method, manager: Any, config: Any) -> None:
+    """The configuration has room for one custom pass, which stays the user's."""
+    original(manager, config)
+    manager.add(FusionPass())
+
+
 @functools.cache
 def install() -> None:
     parameters = list(inspect.signature(RoutedExperts._get_quant_method).parameters)
@@ -73,9 +84,14 @@ def install() -> None:
     check_interfaces()
     # These variables key vLLM's cache of compiled graphs. A graph that was traced without ragtile
     # may pad the hidden states for another kernel.
-    envs.environment_variables["RAGTILE_VLLM"] = lambda: ragtile.__version__
+    envs.environment_variables["RAGTILE_VLLM"] = lambda: (
+        f"{ragtile.__version__}-{FusionPass().uuid()}"
+    )
     # They are also the variables that vLLM copies to Ray's workers.
     envs.environment_variables[FP8_ACTIVATIONS] = lambda: os.environ.get(FP8_ACTIVATIONS)
     envs.environment_variables[PORTABLE_KERNELS] = lambda: os.environ.get(PORTABLE_KERNELS)
     wrap(RoutedExperts, "_get_quant_method", _offer)
     wrap(RoutedExperts, "__init__", _initialize)
+    register_operators()
+    wrap(base_loader, "process_weights_after_loading", process_weights)
+    wrap(PostGradPassManager, "configure", _add_pass)

@@ -109,6 +109,11 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
         )
         return FusedMoEKernel(dispatcher, experts)
 
+    def is_local(self, layer: Any) -> bool:
+        """Whether the dispatcher has nothing to do."""
+        alone = type(self.moe_kernel.prepare_finalize) is MoEPrepareAndFinalizeNoDPEPModular
+        return alone and not layer.apply_router_weight_on_input
+
     def apply(
         self,
         layer: Any,
@@ -118,8 +123,7 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
         shared_experts: Any,
         shared_experts_input: Tensor | None,
     ) -> Tensor:
-        local = type(self.moe_kernel.prepare_finalize) is MoEPrepareAndFinalizeNoDPEPModular
-        if local and not layer.apply_router_weight_on_input:
+        if self.is_local(layer):
             # The modular kernel would add host time, and in vLLM 0.26 a copy of the result. With
             # this dispatcher, the layer runs the shared experts itself.
             gate_up, down, options = self.plan.operands(layer)
@@ -145,7 +149,7 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
 def check_interfaces() -> None:
     """An override that vLLM no longer calls would leave its own repacking in place."""
     for name, ours in vars(RagtileMethod).items():
-        if inspect.isfunction(ours) and name != "make_kernel":
+        if inspect.isfunction(ours) and name not in ("make_kernel", "is_local"):
             theirs = list(inspect.signature(getattr(FusedMoEMethodBase, name)).parameters)
             if theirs != list(inspect.signature(ours).parameters):
                 raise AttributeError(f"FusedMoEMethodBase.{name} takes {theirs}")

@@ -1,5 +1,7 @@
 """Plain PyTorch for the compiled operators that a small model needs outside its experts."""
 
+from types import SimpleNamespace
+
 import torch
 
 
@@ -41,6 +43,8 @@ def _auto_round_method(scheme, layer):
 def install():
     from vllm import _custom_ops
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.model_executor.kernels import linear
+    from vllm.model_executor.layers.fused_moe.router import grouped_topk_router, router_factory
     from vllm.model_executor.layers.quantization.inc.schemes.inc_wna16_moe import INCWNA16MoEScheme
     from vllm.model_executor.models import registry
     from vllm.v1.attention.backends.cpu_attn import ops as attention
@@ -51,6 +55,11 @@ def install():
     attention.cpu_attn_reshape_and_cache = _store
     attention.cpu_attention_with_kv_cache = _attend
     _custom_ops.topk_softmax = _topk_softmax
+    # vLLM then builds the routers that it would on a GPU. It would compile the grouped one.
+    router_factory.current_platform = SimpleNamespace(is_cpu=lambda: False)
+    grouped_topk_router.grouped_topk = grouped_topk_router.grouped_topk.__wrapped__
+    # vLLM chooses a kernel for each block FP8 layer before the plug-in takes it.
+    linear.CPUFp8BlockLinearKernel.is_supported = classmethod(lambda *_: (True, None))
     # On a CPU, vLLM would build AutoRound's experts as if they were not quantized.
     INCWNA16MoEScheme._build_cpu_method = _auto_round_method
     # Ranks then talk over gloo, and not through the compiled shared memory.
