@@ -58,6 +58,7 @@ if(RAGTILE_HAS_CUDA)
   target_sources(ragtile_core PRIVATE
     src/cuda/dense/normalize.cu
     src/cuda/dense/route.cu
+    src/cuda/dense/route_few.cu
     src/cuda/gemm/dispatch.cpp
     src/cuda/moe/row_ops.cu
     src/cuda/moe/sort.cu

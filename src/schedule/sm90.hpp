@@ -1,7 +1,6 @@
 // Hopper's tile geometries, and how the host chooses among them without seeing the group sizes.
 #pragma once
 
-#include "core/knob.hpp"
 #include "core/view.hpp"
 #include "formats/fp8_1x128.hpp"
 #include "schedule/store_plan.hpp"
@@ -63,8 +62,8 @@ using StorePool = DescriptorPool<1, kWarpRows>;
 // A cluster of two loads less and reads memory in a better order, but is slower to start.
 template <class RowGroups, class Launch>
 void choose_wide_or_paired(const RowGroups& groups, int columns, int sms, Launch launch) {
-  const bool pairs = knob("K_PAIR", 1) && most_tiles<Wide>(groups, columns) > sms &&
-                     sms >= Paired::kClusterBlocks && columns > Paired::kTileColumns;
+  const bool pairs = most_tiles<Wide>(groups, columns) > sms && sms >= Paired::kClusterBlocks &&
+                     columns > Paired::kTileColumns;
   pairs ? launch(Paired{}) : launch(Wide{});
 }
 

@@ -1,7 +1,6 @@
 // The geometries of Hopper's streaming kernel, and how the host chooses among them.
 #pragma once
 
-#include "core/knob.hpp"
 #include "schedule/streaming.hpp"
 
 namespace ragtile::gpu::sm90::streaming {
@@ -27,7 +26,7 @@ using WithShared = Regular;
 // For FP8 and plain weights, whose stages are twice as large.
 template <class Launch>
 void choose_undecoded_geometry(const StreamingGemm& problem, Launch launch) {
-  problem.is_dense() || knob("K_DEEP", 0) ? launch(Deep{}) : launch(Regular{});
+  problem.is_dense() ? launch(Deep{}) : launch(Regular{});
 }
 
 template <class Launch>

@@ -13,19 +13,24 @@ class WarpChoice {
   using Keys = uint32_t[kEach];
 
  public:
-  // It reads the biases, which hides their latency if the logits are not there yet.
-  __device__ __forceinline__ explicit WarpChoice(const Choice& choice) : choice_(choice) {
-    load_optional(choice.bias, bias_);
-    load_optional(choice.choice_bias, choice_bias_);
+  __device__ explicit WarpChoice(const Choice& choice) : choice_(choice) {}
+
+  // It is apart from `choose`, so that its latency can be hidden.
+  __device__ __forceinline__ void load_biases() {
+    load_optional(choice_.bias, bias_);
+    load_optional(choice_.choice_bias, choice_bias_);
   }
 
+  // From the logits in global memory, which other blocks of this kernel may have written.
   __device__ __forceinline__ void choose(uint32_t token) const {
+    const float* const row = choice_.logits.at<float>(0, token, 0);
+    choose(token, [&](uint32_t expert) { return __ldcg(row + expert); });
+  }
+
+  __device__ __forceinline__ void choose(uint32_t token, auto logit_of) const {
     Floats logits;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      // Other blocks of this kernel may have written them.
-      logits[i] = __ldcg(choice_.logits.at<float>(0, token, 0) + readable(i)) + bias_[i];
-    }
+    for (int i = 0; i < kEach; ++i) logits[i] = logit_of(readable(i)) + bias_[i];
     Keys keys;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) keys[i] = key_of(i, logits[i]);

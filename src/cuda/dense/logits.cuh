@@ -13,9 +13,10 @@ constexpr int kSegments = 8;
 // In a step, four lanes each load 16 bytes of a row. Both operands are permuted alike along K.
 constexpr int kLaneK = sizeof(uint4) / sizeof(formats::BFloat16);
 constexpr int kStepK = ptx::kRowLanes * kLaneK;
+constexpr int kLineK = 2 * kStepK;  // a cache line
 
 RAGTILE_HOST_DEVICE int32_t segment_length(int32_t k) {
-  return ceil_div(k, kSegments * kStepK) * kStepK;
+  return ceil_div(k, kSegments * kLineK) * kLineK;
 }
 
 // A lane's part of kCount rows that are eight apart, for kSteps steps.
@@ -33,10 +34,9 @@ class Fragments {
   }
 
   __device__ __forceinline__ void prefetch(int32_t begin, int32_t end) const {
-    constexpr int kLine = 128 / sizeof(formats::BFloat16);
 #pragma unroll 1
-    for (int k = begin + ptx::lane() % ptx::kRowLanes * kLine; k < end;
-         k += ptx::kRowLanes * kLine) {
+    for (int k = begin + ptx::lane() % ptx::kRowLanes * kLineK; k < end;
+         k += ptx::kRowLanes * kLineK) {
 #pragma unroll
       for (const auto* row : rows_) ptx::prefetch_to_l2(row + (k - own_column()));
     }
@@ -104,14 +104,65 @@ struct WarpLogits {
     }
   }
 
-  // Stores a lane's sum number `index`, for a tile that starts at `token` and `expert`.
-  static __device__ __forceinline__ void store(const View& logits, uint32_t token, uint32_t expert,
-                                               int lane, int index, float sum) {
-    const int row = index / (kExperts / 2) * ptx::kMmaM + index % 4 / 2 * 8 + lane / ptx::kRowLanes;
-    expert += index % (kExperts / 2) / 4 * 8 + lane % ptx::kRowLanes * 2 + index % 2;
-    if (row < kTokens && token + row < logits.rows && expert < logits.columns)
-      *logits.with_dense_rows().at<float>(0, token + row, expert) = sum;
+  // Where in the tile a lane's sum number `index` is.
+  static __device__ int token_of(int index) {
+    return index / (kExperts / 2) * ptx::kMmaM + index % 4 / 2 * 8 + ptx::lane() / ptx::kRowLanes;
   }
+  static __device__ int expert_of(int index) {
+    return index % (kExperts / 2) / 4 * 8 + ptx::lane() % ptx::kRowLanes * 2 + index % 2;
+  }
+
+  // For a tile that starts at `token` and `expert`.
+  static __device__ __forceinline__ void store(const View& logits, uint32_t token, uint32_t expert,
+                                               int index, float sum) {
+    token += token_of(index);
+    expert += expert_of(index);
+    if (token_of(index) < kTokens && token < logits.rows && expert < logits.columns)
+      *logits.with_dense_rows().at<float>(0, token, expert) = sum;
+  }
+};
+
+constexpr int kLogitThreads = kSegments * kWarpThreads;
+
+// A block's tile, whose segments are one for each warp.
+template <class Tile>
+class SplitTile {
+ public:
+  using Partials = float[kSegments][Tile::kSums][kWarpThreads];
+
+  // It may come before the wait for the previous kernel.
+  __device__ __forceinline__ SplitTile(const View& weight, uint32_t first_token,
+                                       uint32_t first_expert)
+      : weights_(weight, first_expert),
+        first_token_(first_token),
+        begin_(ptx::warp() * segment_length(weight.columns)),
+        end_(min(begin_ + segment_length(weight.columns), weight.columns)) {
+    if (first_token == 0) weights_.prefetch(begin_, end_);
+  }
+
+  __device__ __forceinline__ void start() { weights_.load(begin_, end_); }
+
+  // Calls `take(index, logit)` for each of the tile's sums, in one of the warps.
+  __device__ __forceinline__ void finish(const View& all_rows, Partials& partials, auto take) {
+    typename Tile::Rows rows(all_rows, first_token_);
+    typename Tile::Sums sums = {};
+    Tile::add_segment(sums, rows, weights_, begin_, end_);
+#pragma unroll
+    for (int i = 0; i < Tile::kSums; ++i) partials[ptx::warp()][i][ptx::lane()] = sums[i];
+    __syncthreads();
+    for (int i = ptx::warp(); i < Tile::kSums; i += kSegments) {
+      float total = 0;
+#pragma unroll
+      for (const auto& segment : partials) total += segment[i][ptx::lane()];
+      take(i, total);
+    }
+  }
+
+ private:
+  typename Tile::Weights weights_;
+  uint32_t first_token_;
+  int32_t begin_;
+  int32_t end_;
 };
 
 }  // namespace ragtile::gpu

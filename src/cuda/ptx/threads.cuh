@@ -27,6 +27,10 @@ __device__ __forceinline__ Value uniform(Value value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+__device__ __forceinline__ int warp() {
+  return uniform(static_cast<int>(threadIdx.x / kWarpThreads));
+}
+
 // Stops the compiler from recomputing a value inside a loop.
 __device__ __forceinline__ void keep_in_register(uint32_t& value) {
   asm volatile("" : "+r"(value));

@@ -47,8 +47,8 @@ struct Choice {
 // still need their norm; `normalize.x` is absent otherwise.
 struct Router {
   static constexpr bool kGpuOnly = true;
-  static constexpr int kMostNormalizedTokens = 8;
-  static constexpr int kMostNormalizedBlocks = 128;  // k blocks, of all the tokens
+  static constexpr int kFewTokens = 8;
+  static constexpr int kMostNormalizedBlocks = 64;  // k blocks, of all the tokens
 
   Normalize normalize;
   View rows;

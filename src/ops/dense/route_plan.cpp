@@ -1,6 +1,5 @@
 #include <utility>
 
-#include "core/knob.hpp"
 #include "ops/dense/plan.hpp"
 
 namespace ragtile {
@@ -94,8 +93,7 @@ MGroupedGemm logits_by_gemm(const Operands& operands, const View& logits) {
 
 bool can_normalize_in_router(const Normalize& normalize) {
   const View& rows = normalize.x;
-  return normalize.can_ride() && rows.rows * rows.columns <= knob("K_RPREP", 1 << 20) &&
-         rows.rows <= Router::kMostNormalizedTokens &&
+  return normalize.can_ride() && rows.rows <= Router::kFewTokens &&
          rows.rows * ceil_div(rows.columns, kBlockK) <= Router::kMostNormalizedBlocks;
 }
 

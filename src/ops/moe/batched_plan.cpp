@@ -22,7 +22,7 @@ class BatchedPlanner {
     const Projection& gate_up = layer_.gate_up;
     const bool gathers =
         products.fuses() && gathering_pays(layer_.hidden.data, groups, gate_up.weights.data.rows,
-                                           gate_up.has_plain_rows());
+                                           gate_up.decodes_to_bfloat16());
     if (products.fuses() && !layer_.has_own_routing()) {
       // Taken either way, so that more tokens never need less workspace.
       int32_t* const row_tokens = workspace_.take_integers(layer_.slots());

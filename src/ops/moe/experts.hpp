@@ -15,6 +15,9 @@ struct Projection {
   View bias;
 
   [[nodiscard]] bool has_plain_rows() const { return row_format == RAGTILE_FORMAT_BFLOAT16; }
+  [[nodiscard]] bool decodes_to_bfloat16() const {
+    return has_plain_rows() && weights.format != RAGTILE_FORMAT_BFLOAT16;
+  }
   [[nodiscard]] bool is_block_fp8() const { return ragtile::is_block_fp8(weights); }
 
   [[nodiscard]] MGroupedGemm product(const BlockFp8View& rows, const View& out,

@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "core/knob.hpp"
-
 namespace ragtile {
 namespace {
 
@@ -16,7 +14,7 @@ int32_t most_streaming_tokens(const Layer& layer, bool on_gpu) {
   const int64_t weight_count =
       int64_t{3} * layer.experts() * layer.hidden.data.columns * layer.down.weights.columns;
   const int rows_each = layer.gate_up.is_block_fp8() && weight_count > 500'000'000 ? 6 : 8;
-  return min(knob("K_EACH", rows_each) * layer.experts(), StreamingGemm::kMostSlots) / top_k;
+  return min(rows_each * layer.experts(), StreamingGemm::kMostSlots) / top_k;
 }
 
 }  // namespace
@@ -38,15 +36,14 @@ size_t workspace_size(const Layer& layer, bool on_gpu) {
 }
 
 // A scatter costs once for each row. A gather costs again for each tile along N, but only if the
-// tensor cores set the pace, and less beside the slower ones of BF16.
+// tensor cores set the pace, and less beside a kernel that decodes to BF16.
 bool gathering_pays(const View& tokens, const Groups& groups, int32_t columns,
-                    bool has_plain_rows) {
-  if (knob("K_GATHER", -1) >= 0) return knob("K_GATHER", 0);
+                    bool decodes_to_bfloat16) {
   if (tokens.columns % kRowAlignment != 0 ||
       int64_t{tokens.rows} * tokens.columns > kMostGatheredElements)
     return false;
   const auto [most_rows_each, most_columns] =
-      has_plain_rows ? std::pair{32, 2560} : std::pair{64, 1024};
+      decodes_to_bfloat16 ? std::pair{32, 2560} : std::pair{64, 1024};
   return groups.total_rows <= most_rows_each * groups.count || columns <= most_columns;
 }
 

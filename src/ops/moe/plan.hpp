@@ -90,7 +90,8 @@ LayerPlan plan_layer(const Layer& layer, void* workspace, bool on_gpu);
 size_t workspace_size(const Layer& layer, bool on_gpu);
 
 // Whether a GEMM with a result of `columns` had better gather the tokens than have them scattered.
-bool gathering_pays(const View& tokens, const Groups& groups, int32_t columns, bool has_plain_rows);
+bool gathering_pays(const View& tokens, const Groups& groups, int32_t columns,
+                    bool decodes_to_bfloat16);
 
 // It is taken even if it is not used, so that any layout of the tokens needs the same workspace.
 BlockFp8View take_token_copy(const Experts& layer, Workspace& workspace);

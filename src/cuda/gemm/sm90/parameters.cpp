@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "core/knob.hpp"
 #include "cuda/runtime/context.hpp"
 
 namespace ragtile::gpu::sm90 {
@@ -71,9 +70,6 @@ GemmParameters describe_loads(const DeviceScope& scope, const GemmProblem& probl
                               int subtile_columns, int weight_row_bytes) {
   GemmParameters parameters{};
   parameters.problem = problem;
-  parameters.reads_weights_once =
-      knob("K_ONCE", 0) &&
-      problem.groups.total_rows <= knob("K_ONCE", 0) * int64_t{problem.groups.count};
   parameters.work_counter = scope.context().counters.for_launch(scope.stream());
   if (!problem.b.empty()) {  // with K = 0 or G = 0 nothing is loaded
     describe_pool<LoadPool>(problem.a, parameters.a_pool);

@@ -14,7 +14,6 @@ struct GemmParameters {
   CUtensorMap previous_output;
   GemmProblem problem;
   uint32_t* work_counter;
-  bool reads_weights_once;
   bool has_tma_store;
   bool loads_previous_output;
   const int32_t* row_tokens;  // the row of `a` for each row of the output, or null for the same

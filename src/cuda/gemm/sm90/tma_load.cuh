@@ -35,18 +35,16 @@ class TmaLoads {
           first_column + k_block * Geometry::kWeightRowBytes,
           Product::b_row(parameters_.problem, tile_, n_subtile, Geometry::kSubtileColumns),
           Product::b_matrix(tile_.group)};
-      const auto policy = parameters_.reads_weights_once ? ptx::EvictionPolicy::kFirst
-                                                         : ptx::EvictionPolicy::kNormal;
       const bool multicasts = Geometry::kClusterBlocks > 1 && tile_.multicast;
       if (multicasts && n_subtile != block_) continue;
       if constexpr (Product::kInterleavesB) {
         const auto row = static_cast<int32_t>(parameters_.interleaving.place_in_run(start.row));
         const ptx::BoxStart in_run{start.column, row, start.matrix};
         multicasts ? ptx::tma_load_4d_multicast(&stage.b[n_subtile], parameters_.b, in_run, full)
-                   : ptx::tma_load_4d(&stage.b[n_subtile], parameters_.b, in_run, full, policy);
+                   : ptx::tma_load_4d(&stage.b[n_subtile], parameters_.b, in_run, full);
       } else {
         multicasts ? ptx::tma_load_multicast(&stage.b[n_subtile], parameters_.b, start, full)
-                   : ptx::tma_load(&stage.b[n_subtile], parameters_.b, start, full, policy);
+                   : ptx::tma_load(&stage.b[n_subtile], parameters_.b, start, full);
       }
     }
 #pragma unroll

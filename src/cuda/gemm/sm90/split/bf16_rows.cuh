@@ -64,7 +64,7 @@ class Bf16Rows {
         problem_(parameters.problem),
         descriptors_(descriptors),
         storage_(*static_cast<Storage*>(shared)),
-        warp_(own_warp()) {
+        warp_(ptx::warp()) {
     if (threadIdx.x < kWarpgroupWarps) storage_.full[threadIdx.x].init(1);
     if constexpr (!HasNoScales<Decoder>) {
       using Records = gpu::Records<Format>;

@@ -28,7 +28,8 @@ class Fp8Rows {
 
  public:
   static constexpr int kBoxRows = kRows;
-  static constexpr int kBlocksPerSm = 3;
+  // With a third block on an SM, that many rows would cost more than the split gains.
+  static constexpr int kBlocksPerSm = kRowGroups == 1 ? 3 : 2;
 
   struct Parameters {
     explicit Parameters(const Problem& problem)
@@ -138,7 +139,7 @@ class Fp8Rows {
 
   // Each warp asks for its own k blocks. TMA gives zeros for those past the end.
   __device__ __forceinline__ void load(int round) const {
-    const int warp = own_warp();
+    const int warp = ptx::warp();
     if (!ptx::elect_one()) return;
     ptx::Mbarrier& full = control_.full[round % kSlots];
     const uint32_t bytes = sizeof(Weights) + (problem_.prepares_rows() ? 0 : sizeof(Rows));
@@ -154,7 +155,7 @@ class Fp8Rows {
 
   __device__ __forceinline__ void multiply(int round) const {
     constexpr int kHalves = kRoundBlocks / kWarpgroupWarps;
-    const int warp = own_warp();
+    const int warp = ptx::warp();
     const auto box_of = [&](int half) -> auto& {
       return weights_[round % kSlots][half * kWarpgroupWarps + warp];
     };

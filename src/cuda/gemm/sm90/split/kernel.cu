@@ -47,13 +47,13 @@ bool try_family(const DeviceScope& scope, const Problem& problem) {
   if (on_each_sm > Family::kBlocksPerSm ||
       parameters.shared_bytes() > most_shared_bytes(on_each_sm))
     return false;
-  if (problem.prepares_rows() &&
-      problem.out.rows * parameters.k_blocks > min(kMostPreparedBlocks, knob("K_PREP", 64)))
-    return false;
+  // Beyond this, a kernel of its own prepares the rows sooner than each block does.
+  const int most_blocks =
+      problem.normalize.norm.present() ? kMostPreparedBlocks / 2 : kMostPreparedBlocks;
+  if (problem.normalize.x.rows * parameters.k_blocks > most_blocks) return false;
   const auto bytes = static_cast<int>(parameters.shared_bytes());
   launch(scope, split_gemm_kernel<Family>,
-         {dim3(blocks), kThreads,
-          knob("K_PAD", 1) ? streaming::evenly_spread(bytes, blocks, scope.sms(0)) : bytes},
+         {dim3(blocks), kThreads, streaming::evenly_spread(bytes, blocks, scope.sms(0))},
          {{problem, Family::kBoxRows}, parameters});
   return true;
 }

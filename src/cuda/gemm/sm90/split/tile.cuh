@@ -24,7 +24,9 @@ struct Problem : StreamingGemm {
   [[nodiscard]] RAGTILE_HOST_DEVICE bool prepares_rows() const { return normalize.x.present(); }
 
   Normalize normalize;  // if its `x` is present, each block makes the rows from that
-  int32_t early_bytes = knob("K_EARLY", 1024);
+  // Of each weight row. In all, that is about what memory gives between two kernels.
+  int32_t early_bytes =
+      min(knob("K_EARLY", 6) * (1 << 20) / out.columns, weights.data.columns / knob("K_PART", 2));
 };
 
 // The host makes these only once it has chosen this kernel.
@@ -32,8 +34,7 @@ struct Descriptors {
   Descriptors(const Problem& problem, int box_rows)
       : weights(describe(problem.weights.data, kColumns)),
         rows(problem.prepares_rows() ? CUtensorMap{} : describe(problem.a, box_rows)),
-        policy(knob("K_SFIRST", 1) ? streaming::policy_for(problem.weights.data)
-                                   : ptx::EvictionPolicy::kNormal) {}
+        policy(streaming::policy_for(problem.weights.data)) {}
 
   __device__ void load_weights(void* box, int32_t byte, ptx::Mbarrier& full) const {
     ptx::tma_load(box, weights, {byte, static_cast<int32_t>(blockIdx.x * kColumns)}, full, policy);
@@ -43,10 +44,6 @@ struct Descriptors {
   CUtensorMap rows;
   ptx::EvictionPolicy policy;
 };
-
-__device__ __forceinline__ int own_warp() {
-  return ptx::uniform(static_cast<int>(threadIdx.x / kWarpThreads));
-}
 
 __device__ __forceinline__ uint32_t first_column() { return blockIdx.x * kColumns; }
 
@@ -61,7 +58,7 @@ __device__ __forceinline__ void prefetch_weights(const Problem& problem) {
   const View& data = problem.weights.data;
   const char* const row = data.at<char>(0, weight_row(problem, threadIdx.x / kRowLanes), 0);
 #pragma unroll 1
-  for (int32_t byte = threadIdx.x % kRowLanes * 128; byte < min(problem.early_bytes, data.columns);
+  for (int32_t byte = threadIdx.x % kRowLanes * 128; byte < problem.early_bytes;
        byte += kRowLanes * 128)
     ptx::prefetch_to_l2(row + byte);
 }

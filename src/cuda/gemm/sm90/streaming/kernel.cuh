@@ -10,7 +10,6 @@
 //   operand empty  each consumer warp                                        the stage's producer
 #pragma once
 
-#include "core/knob.hpp"
 #include "cuda/gemm/sm90/streaming/operands.cuh"
 #include "cuda/runtime/launch.hpp"
 
@@ -215,7 +214,7 @@ Parameters<Family> parameters_for(const StreamingGemm& problem, bool is_shared =
           problem,
           typename Family::WeightScaleLoader(problem),
           ceil_div(problem.weights.columns, Family::kStageK),
-          is_read_once && knob("K_SFIRST", 1) ? policy_for(weights) : ptx::EvictionPolicy::kNormal};
+          is_read_once ? policy_for(weights) : ptx::EvictionPolicy::kNormal};
 }
 
 template <Operands Family>
