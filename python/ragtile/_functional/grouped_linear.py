@@ -23,9 +23,11 @@ from ragtile._tensor.checks import (
     are_concrete,
     check_activation_format,
     check_first_derivative,
+    check_inference,
     check_like,
     check_sizes,
     check_takes_activations,
+    check_tensor,
     checked_max_sms,
 )
 from ragtile._tensor.formats import BFLOAT16, FP8_1X128, FP8_128X128, row_format
@@ -129,7 +131,7 @@ def grouped_linear(
         check_takes_activations("weight", weight.format, activation_format)
         from_frozen("weight", weight)
     else:
-        stack, rows_as = uncached(weight), FP8_1X128
+        stack, rows_as = uncached(weight), activation_format or FP8_1X128
         check_weight(stack)
     groups, n, k = stack.shape
     check_like("x", x, FLOATS, {"M": None, "K": k}, stack.device)
@@ -145,7 +147,12 @@ def grouped_linear(
     sms = checked_max_sms(max_sms)
 
     training = torch.is_grad_enabled()
-    source, straight, kept = operands_of(weight, training and x.requires_grad)
+    if rows_as == BFLOAT16 and not isinstance(stack, Quantized):
+        check_tensor(f"with activation_format={BFLOAT16!r}, weight", stack, (torch.bfloat16,))
+        check_inference(x=x, weight=stack, bias=bias)
+        source, straight, kept = None, from_plain(stack.detach()), Kept()
+    else:
+        source, straight, kept = operands_of(weight, training and x.requires_grad)
     kept_rows: tuple[Tensor | None, Tensor | None] = None, None
     if rows_as == BFLOAT16:
         rows = from_plain(x.detach().bfloat16())

@@ -127,3 +127,15 @@ def test_other_weights_are_not_rounded_in_silence(dtype):
         ragtile.moe(**layer, **AS_IS)
     with pytest.raises(TypeError, match=f"weight is {dtype}; it must be torch.bfloat16"):
         ragtile.linear(layer["hidden"], layer["gate_up"][0])
+
+
+def test_grouped_linear_follows_the_option(device):
+    x, weight = normal(9, 136, device=device), normal(2, 24, 136, device=device)
+    offs, bias = offsets([4, 5], device), normal(2, 24, device=device)
+    result = ragtile.grouped_linear(x, weight, offs, bias=bias, **AS_IS)
+    each = x.double() @ weight.double().mT + bias[:, None]
+    assert_rows_close(result, torch.cat([each[0, :4], each[1, 4:]]))
+    with pytest.raises(TypeError, match=r"weight is torch.float32; it must be torch.bfloat16"):
+        ragtile.grouped_linear(x, weight.float(), offs, **AS_IS)
+    with pytest.raises(ValueError, match=r"x requires a gradient.*inference only"):
+        ragtile.grouped_linear(x.requires_grad_(), weight, offs, **AS_IS)
