@@ -172,8 +172,8 @@ class Experts(QuantizedModule):
             elif value is None or isinstance(value, torch.nn.Parameter):
                 self.register_parameter(name, value)
             else:
-                trains = not (isinstance(down, Quantized) or experts.is_bfloat16())
-                self.register_parameter(name, torch.nn.Parameter(value.detach(), trains))
+                parameter = torch.nn.Parameter(value.detach(), experts.can_train())
+                self.register_parameter(name, parameter)
         self.register_buffer("expert_map", expert_map)
 
     def __getattr__(self, name: str) -> Any:
@@ -248,7 +248,7 @@ class ExpertParallel(torch.nn.Module):
             )
         own = slice(None) if sharded else slice(count * rank // ranks, count * (rank + 1) // ranks)
         biases = {"gate_up_bias": experts.gate_up_bias, "down_bias": experts.down_bias}
-        self.experts = Shard(own, mesh, gate_up=gate_up, down=down, **biases)
+        self.experts = Shard(own, mesh, experts.can_train(), gate_up=gate_up, down=down, **biases)
         _stored.open_plain_checkpoints()
 
     def cache_weights(self, enabled: bool = True, *, automatic: bool = False) -> None:

@@ -97,6 +97,9 @@ class Experts(NamedTuple):
         """Whether plain weights are multiplied as they are, and not in FP8."""
         return self.settings.activation_format == BFLOAT16 and not isinstance(self.down, Quantized)
 
+    def can_train(self) -> bool:
+        return not (isinstance(self.down, Quantized) or self.is_bfloat16())
+
     def options(self) -> LayerOptions:
         gating, max_sms, rows_as = self.settings
         return LayerOptions(self.gate_up_bias, self.down_bias, *gating, max_sms, ROWS_AS[rows_as])

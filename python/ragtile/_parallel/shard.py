@@ -48,7 +48,9 @@ class Shard(torch.nn.Module):
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
 
-    def __init__(self, own: slice, mesh: DeviceMesh, **tensors: Quantized | Tensor | None) -> None:
+    def __init__(
+        self, own: slice, mesh: DeviceMesh, can_train: bool, **tensors: Quantized | Tensor | None
+    ) -> None:
         super().__init__()
         watch_ddp()
         self._is_plain = isinstance(tensors["down"], Tensor)
@@ -59,7 +61,7 @@ class Shard(torch.nn.Module):
                 self.register_parameter(name, None)
             else:
                 frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
-                trains = self._is_plain and not frozen
+                trains = can_train and not frozen
                 self.register_parameter(
                     name, torch.nn.Parameter(tensor.detach()[own].clone(), trains)
                 )

@@ -6,6 +6,7 @@ import reference
 import torch
 from layers import exact_moe, only_tokens, quantized, random_layer, ungated
 from operands import assert_rows_close, offsets
+from ranks import one_rank
 from reference import raw
 
 AS_IS = {"activation_format": "bfloat16"}
@@ -139,3 +140,11 @@ def test_grouped_linear_follows_the_option(device):
         ragtile.grouped_linear(x, weight.float(), offs, **AS_IS)
     with pytest.raises(ValueError, match=r"x requires a gradient.*inference only"):
         ragtile.grouped_linear(x.requires_grad_(), weight, offs, **AS_IS)
+
+
+def test_expert_parallel_freezes_them(device):
+    layer = random_layer(3, 2, 1, 64, 32, device, biases=True)
+    expected = ragtile.moe(**layer, **AS_IS)
+    call = [layer.pop(name) for name in ("hidden", "topk_ids", "topk_weights")]
+    with one_rank(device):
+        assert raw(ragtile.nn.ExpertParallel(**layer, **AS_IS)(*call)) == raw(expected)
