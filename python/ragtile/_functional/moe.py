@@ -23,7 +23,7 @@ from ragtile._ops import moe as operators
 from ragtile._ops.moe import ExpertOperands, Routing
 from ragtile._ops.operand import from_block_fp8, from_plain, from_quantized
 from ragtile._ops.registry import can_skip_dispatcher, exported
-from ragtile._tensor.checks import FLOATS, check_input
+from ragtile._tensor.checks import FLOATS, check_inference, check_input
 from ragtile._tensor.formats import FP8_1X128
 from ragtile._tensor.quantized import Quantized
 
@@ -81,6 +81,8 @@ def _with_gradients(
 ) -> Tensor:
     if shared is None:
         return differentiable_moe(experts, rows, routing, dtype, accumulators)
+    if shared.is_bfloat16:
+        check_inference(**{"the shared expert's input": rows}, **shared.plain_tensors())
 
     def in_float32(layer: Experts, slots: Routing, into: Accumulators) -> Tensor:
         _, slots = checked_call(layer, rows, slots)
@@ -116,10 +118,9 @@ def run_experts(
         scales = hidden.scales.expand(*hidden.shape[:-1], -1).flatten(0, -2)
         operand = from_block_fp8(FP8_1X128, rows, scales)
     of_shared = {} if shared is None else shared.plain_tensors()
-    for name, tensor in (
-        of_shared.items() if out is not None or isinstance(hidden, Quantized) else ()
-    ):
-        check_input(name, tensor, FLOATS)
+    if out is not None or isinstance(hidden, Quantized):
+        for name, tensor in of_shared.items():
+            check_input(name, tensor, FLOATS)
     inputs = rows, routing.weights, *experts.plain_tensors().values(), *of_shared.values()
     if wants_gradients(*inputs):
         tokens = _with_gradients(experts, rows, routing, shared, dtype_for(hidden), accumulators)
@@ -183,7 +184,7 @@ def moe(
             shape. The backward pass adds that weight's gradient to it, and leaves `grad` alone.
         shared: `(gate_up, down)` of an expert that every token takes too, `[2I, H]` and `[H, I]`
             with an I of their own. It has the same gating, and no biases. Beside `Quantized`
-            experts, plain weights are BF16 and are multiplied as they are.
+            experts, plain weights are BF16 and are multiplied as they are, with no gradients.
         shared_weights: `[...]` or `[..., 1]`, which multiply the shared expert's result.
     """
     settings = checked_settings(

@@ -1,7 +1,6 @@
 """`route` and `norm_route`: a router's product, scores and choice."""
 
 from numbers import Integral, Real
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,13 +31,13 @@ def _checked_count(name: str, value: object) -> int:
 
 
 def _checked_scoring(
-    bias: Tensor | None = None,
-    scoring: str = "softmax",
-    renormalize: bool = True,
-    choice_bias: Tensor | None = None,
-    groups: int = 1,
-    top_groups: int = 1,
-    scale: float = 1.0,
+    bias: Tensor | None,
+    scoring: str,
+    renormalize: bool,
+    choice_bias: Tensor | None,
+    groups: int,
+    top_groups: int,
+    scale: float,
 ) -> Scoring:
     for name, tensor in (("bias", bias), ("choice_bias", choice_bias)):
         if tensor is not None:
@@ -102,7 +101,7 @@ def route(
     _check_rows("hidden", hidden, weight)
     options = _checked_scoring(bias, scoring, renormalize, choice_bias, groups, top_groups, scale)
     rows, count = as_matrix(hidden), _checked_count("top_k", top_k)
-    if wants_gradients(hidden, weight, *() if bias is None else (bias,)):
+    if wants_gradients(hidden, weight) or (bias is not None and wants_gradients(bias)):
         constants = options._replace(bias=None if bias is None else bias.detach())
         weights, ids = operators.route(rows.detach(), weight.detach(), count, constants)
         carrier = _differentiable_weights(rows, weight, ids, options)
@@ -121,7 +120,13 @@ def norm_route(
     top_k: int,
     *,
     activation_format: str | None = None,
-    **options: Any,
+    bias: Tensor | None = None,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    choice_bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
 ) -> tuple[Tensor, Tensor, Tensor | Quantized, Tensor]:
     """`route` after a norm, with no gradients. Returns `weights, ids, normalized, sum`.
 
@@ -130,13 +135,14 @@ def norm_route(
     """
     norm = checked_norm(x, norm)
     _check_rows("x", x, weight)
-    scoring, count = _checked_scoring(**options), _checked_count("top_k", top_k)
+    options = _checked_scoring(bias, scoring, renormalize, choice_bias, groups, top_groups, scale)
+    count = _checked_count("top_k", top_k)
     check_input("weight", weight, FLOATS)
-    if scoring.bias is not None:
-        check_input("bias", scoring.bias, FLOATS)
+    if bias is not None:
+        check_input("bias", bias, FLOATS)
     check_activation_format(activation_format)
     quantizes = activation_format == FP8_1X128
-    *results, total = operators.norm_route(as_matrix(x), norm, weight, count, scoring, quantizes)
+    *results, total = operators.norm_route(as_matrix(x), norm, weight, count, options, quantizes)
     if x.dim() != 2:
         results = [t.view(*x.shape[:-1], t.shape[1]) if t.dim() == 2 else t for t in results]
     weights, ids, rows, scales = results

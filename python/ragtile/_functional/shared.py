@@ -9,8 +9,8 @@ from ragtile._functional.experts import Experts
 from ragtile._functional.weights import operands_of
 from ragtile._ops.moe import Routing, SharedOperands
 from ragtile._ops.operand import Operand, from_frozen, from_plain
-from ragtile._tensor.checks import FLOATS, check_device, check_tensor
-from ragtile._tensor.formats import BFLOAT16
+from ragtile._tensor.checks import FLOATS, check_device, check_sizes, check_tensor
+from ragtile._tensor.formats import BFLOAT16, ROW_FORMATS
 from ragtile._tensor.quantized import Quantized
 
 SharedPair = tuple[Quantized | Tensor, Quantized | Tensor]
@@ -40,13 +40,26 @@ class Shared(NamedTuple):
 
     def as_layer(self, routed: Experts, routing: Routing) -> tuple[Experts, Routing]:
         """A layer of one expert, which is how it gets its gradients."""
-        settings = routed.settings
-        if self.is_bfloat16:
-            settings = settings._replace(activation_format=BFLOAT16)
+        self._check_shapes(routed)
+        settings = routed.settings._replace(activation_format=self._activation_format(routed))
         ids = routing.ids.new_zeros(1, 1).expand(routing.ids.shape[0], 1)
         weights = torch.ones_like(ids).float() if self.weights is None else self.weights[:, None]
         experts = Experts(_as_stack(self.gate_up), _as_stack(self.down), None, None, settings)
         return experts, Routing(ids, weights, None)
+
+    def _check_shapes(self, routed: Experts) -> None:
+        """The checks of that layer would name its stacks, and not the caller's matrices."""
+        width, inner = routed.down_shape()[1], self.down.shape[1]
+        rows = {"2I": 2 * inner} if routed.settings.gating.gated else {"I": inner}
+        check_sizes("shared down", self.down.shape, {"H": width, "I": None})
+        check_sizes("shared gate_up", self.gate_up.shape, {**rows, "H": width})
+
+    def _activation_format(self, routed: Experts) -> str | None:
+        """That of the routed experts, if these weights take it."""
+        if not isinstance(self.down, Quantized):
+            return BFLOAT16 if self.is_bfloat16 else None
+        wanted = routed.settings.activation_format
+        return wanted if wanted in ROW_FORMATS[self.down.format] else None
 
 
 def _as_stack(weight: Quantized | Tensor) -> Quantized | Tensor:
@@ -65,6 +78,8 @@ def checked_shared(
         raise TypeError(f"shared is of type {type(pair).__name__}; it must be (gate_up, down)")
     if isinstance(pair[0], Quantized) != isinstance(pair[1], Quantized):
         raise TypeError("only one of shared's two is a Quantized; both must be, or neither")
+    if not isinstance(hidden, Quantized):
+        check_tensor("hidden", hidden, FLOATS)
     is_plain = not isinstance(pair[0], Quantized)
     is_bfloat16 = is_plain and (isinstance(routed.down, Quantized) or routed.is_bfloat16())
     for name, weight in zip(("shared gate_up", "shared down"), pair, strict=True):

@@ -156,3 +156,9 @@ def test_a_bad_norm_is_named(change, error, message):
         ragtile.norm_linear(x, norm._replace(**change), x)
     with pytest.raises(error, match=message):
         ragtile.norm_route(x, norm._replace(**change), x, 1)
+
+
+def test_an_unknown_option_names_the_function():
+    x, norm = random_norm(2, 8, "cpu")
+    with pytest.raises(TypeError, match=r"norm_route\(\) got an unexpected keyword .*'score'"):
+        ragtile.norm_route(x, norm, x, 1, score="sigmoid")

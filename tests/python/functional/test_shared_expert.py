@@ -125,3 +125,25 @@ def test_bad_arguments_are_named():
     ):
         with pytest.raises(error, match=message):
             ragtile.moe(**routed, **options)
+
+
+def test_a_call_with_gradients_names_the_shared_expert():
+    routed, shared = routed_and_shared(2, "cpu", ("nvfp4", None))
+    gates = torch.ones(2, requires_grad=True)
+    with pytest.raises(ValueError, match="shared_weights requires a gradient"):
+        together(routed, shared, shared_weights=gates)
+    routed["hidden"].requires_grad_()
+    with pytest.raises(ValueError, match="the shared expert's input requires a gradient"):
+        together(routed, shared)
+    narrow = quantized(shared | {"down": shared["down"][:, :64]})
+    with pytest.raises(ValueError, match=r"shared down has shape \[64, 128\]"):
+        together(routed, narrow)
+    with pytest.raises(TypeError, match="hidden is of type list"):
+        together(routed | {"hidden": []}, shared)
+
+
+def test_it_trains_on_the_activations_that_its_format_takes(device):
+    routed, shared = routed_and_shared(8, device, ("int4_g32", "fp8_128x128"), experts=4)
+    routed["hidden"].requires_grad_()
+    result = together(routed, shared, activation_format="bfloat16")
+    assert raw(result.detach()) == raw(together(routed, shared).detach())
