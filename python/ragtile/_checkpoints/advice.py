@@ -66,6 +66,18 @@ def large_share_kept(headers: Headers, selection: Selection) -> Iterator[str]:
         yield f"{counts.total() / total:.1%} of the weights were kept unquantized ({reasons})"
 
 
+def large_share_unfit(headers: Headers, selection: Selection) -> Iterator[str]:
+    """Of the weights that another format could have taken."""
+    counts = {name: header.shape.numel() for name, header in headers.items()}
+    share = sum(counts[name] for name in selection.unfit) / sum(counts.values())
+    if share >= _LARGE_SHARE:
+        name = selection.unfit[0]
+        yield (
+            f"{share:.1%} of the weights, such as {name}, stay unquantized, because "
+            f"{selection.kept[name]}; a format with smaller blocks may fit them"
+        )
+
+
 def refused_by_servers(headers: Headers) -> Iterator[str]:
     """They raise on these as they build the model."""
     for name, weight in headers.items():
@@ -77,6 +89,17 @@ def refused_by_servers(headers: Headers) -> Iterator[str]:
             return
         if weight.format == FP8_128X128 and is_partial and name in patterns.fused_with(name)[:-1]:
             yield f"vLLM and SGLang will refuse partial FP8 blocks in {name}"
+            return
+
+
+def needs_marlin(headers: Headers) -> Iterator[str]:
+    for name, weight in headers.items():
+        is_expert = len(weight.shape) == 3 or patterns.is_one_expert(name)
+        if is_expert and isinstance(weight, Quantized) and weight.zero_points is not None:
+            yield (
+                "vLLM 0.26 and SGLang will refuse experts with zero points wherever they would "
+                "not choose Marlin, as on ROCm; leave out --asymmetric to avoid that"
+            )
             return
 
 

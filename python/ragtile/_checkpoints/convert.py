@@ -125,6 +125,7 @@ class Conversion:
             report.loading = [comfyui.LOADING]
         elif is_model:
             report.warnings += advice.refused_by_servers(headers)
+            report.warnings += advice.needs_marlin(headers)
             fault = self._convention.verdict.fault
             report.loading = list(advice.loading_model(path, self.why_no_model, fault))
         else:

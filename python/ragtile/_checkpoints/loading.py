@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ragtile._checkpoints import advice
 from ragtile._checkpoints.convention import check_symmetric, writer_for
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.model import Architecture, Recipe
@@ -97,6 +98,8 @@ def _weights_for(contents: Contents, model: Architecture, options: Options) -> W
     source, writer = Source(contents, format), writer_for(format, "huggingface")
     model = model.with_headers(source.headers)
     selection = Selection(source, model, format, writer, options.include, options.exclude)
+    for warning in advice.large_share_unfit(source.headers, selection):
+        warnings.warn(warning, stacklevel=1)
     device = torch.device("cuda" if runs_on_gpu() else "cpu")
     parts = {"symmetric": options.symmetric}
     return WeightQuantizer(source, selection, format, options.method, parts, device)

@@ -39,6 +39,7 @@ class Selection:
 
     Attributes:
         kept: for each tensor that stays as it is, the reason.
+        unfit: those of them that stay because their shape does not suit the format.
         chosen: the others.
         transposed: the chosen stacks that are stored as `[E, K, N]` and become `[E, N, K]`.
         even: for some of the chosen, the dimensions along which all blocks share their scale.
@@ -70,6 +71,8 @@ class Selection:
         if gpt_oss.serves(source.checkpoint.config.get("model_type"), format):
             self._keep_all_but_stacks()
 
+        causes = set(obstacles.values())
+        self.unfit = [name for name, reason in self.kept.items() if reason in causes]
         self.chosen = [name for name in source.headers if name not in self.kept]
         self.transposed = turned - self.kept.keys()
         matrices = (n for n in self.chosen if n in self._recipes and len(shapes[n]) == 2)

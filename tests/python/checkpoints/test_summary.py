@@ -48,6 +48,19 @@ def test_it_says_what_servers_will_refuse(tmp_path, format, rows):
 
 
 @pytest.mark.parametrize(
+    ("layer", "options", "warns"),
+    [
+        ("mlp.experts.0.up_proj", "int4_g32 --asymmetric", True),
+        ("mlp.experts.0.up_proj", "int4_g32", False),
+        ("mlp.up_proj", "int4_g32 --asymmetric", False),
+    ],
+)
+def test_it_says_who_refuses_experts_with_zero_points(tmp_path, layer, options, warns):
+    lines = summary(tmp_path, {f"{layer}.weight": weight(8, 32)}, options, {"model_type": "x"})
+    assert ("SGLang will refuse experts with zero points" in lines[0]) == warns
+
+
+@pytest.mark.parametrize(
     "layer",
     [
         *("model.layers.61.eh_proj", "mtp.fc", "mtp.fc_hidden", "mtp.0.e_proj", "mtp.0.h_proj"),

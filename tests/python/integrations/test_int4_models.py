@@ -1,6 +1,7 @@
 """Models in INT4, from other writers and from the converter."""
 
 import json
+import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -173,3 +174,14 @@ def test_zero_points_need_int4(tmp_path):
     for format, message in (("nvfp4", "only INT4 has zero points"), (None, "needs a format")):
         with pytest.raises(ValueError, match=message):
             RagtileConfig(format, symmetric=False)
+
+
+def test_a_model_that_the_groups_do_not_fit_loads_with_a_warning(tmp_path):
+    sizes = {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 3}
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=r"79.9% of the weights.*K to be a multiple of 128"):
+        from_pretrained(tmp_path, format="int4_g128")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*stay unquantized")
+        from_pretrained(tmp_path, format="int4_g64")
