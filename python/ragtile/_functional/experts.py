@@ -106,9 +106,8 @@ class Experts(NamedTuple):
 
     def operands(self) -> ExpertOperands:
         if self.is_bfloat16():
-            first, second = (
-                from_plain(self.plain_tensors()[name].detach()) for name in self.stacks()
-            )
+            plain = self.plain_tensors()
+            first, second = (from_plain(plain[name].detach()) for name in ("gate_up", "down"))
             return ExpertOperands(first, second, self.options())
         gate_up, down = operands_of(self.gate_up), operands_of(self.down)
         return ExpertOperands(gate_up.straight, down.straight, self.options())
@@ -129,8 +128,9 @@ def _check_kinds(experts: Experts, **others: Tensor | Quantized | None) -> bool:
             from_frozen(name, value)
         else:
             check_tensor(name, value, FLOATS)
-    for name, stack in experts.stacks().items() if experts.is_bfloat16() else ():
-        check_tensor(f"with activation_format={BFLOAT16!r}, {name}", stack, (torch.bfloat16,))
+    if experts.is_bfloat16():
+        for name, stack in experts.stacks().items():
+            check_tensor(f"with activation_format={BFLOAT16!r}, {name}", stack, (torch.bfloat16,))
     named |= {name: value for name, value in others.items() if value is not None}
     for name, value in named.items():
         check_device(name, value.device, named["gate_up"].device)

@@ -96,6 +96,13 @@ def _checked_width(x: Tensor, weight: Quantized | Tensor) -> int:
     return n
 
 
+def _operand_of(weight: Quantized | Tensor, **inputs: Tensor | None) -> Operand:
+    if isinstance(weight, Quantized):
+        return from_frozen("weight", weight)
+    check_inference(weight=weight, **inputs)
+    return from_plain(weight)
+
+
 def linear(
     x: Tensor,
     weight: Quantized | Tensor,
@@ -128,11 +135,8 @@ def run_checked_layer(
     bias = None if bias is None else _at_most_float32(bias)
     dtype = torch.float64 if x.dtype == torch.float64 else result_dtype(x)
     out_dtype = dtype if dtype in FLOATS else torch.float32
-    if isinstance(weight, Quantized):
-        operands = row_format(weight.format, activation_format), from_frozen("weight", weight)
-    else:
-        check_inference(x=x, weight=weight, bias=bias)
-        operands = BFLOAT16, from_plain(weight)
+    format = weight.format if isinstance(weight, Quantized) else BFLOAT16
+    operands = row_format(format, activation_format), _operand_of(weight, x=x, bias=bias)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         values = None if bias is None else bias.detach()
         result = _FrozenLinear.apply(matrix, gradient_target(bias), *operands, values, out_dtype)
@@ -154,12 +158,6 @@ def norm_linear(
     norm, n = checked_norm(x, norm), _checked_width(x, weight)
     if bias is not None:
         check_input("bias", bias, FLOATS)
-    if isinstance(weight, Quantized):
-        operand = from_frozen("weight", weight)
-    else:
-        check_inference(weight=weight)
-        operand = from_plain(weight)
-    out, total = operators.norm_linear(
-        as_matrix(x), norm, operand, bias, ROWS_AS[activation_format]
-    )
+    operand, rows_as = _operand_of(weight), ROWS_AS[activation_format]
+    out, total = operators.norm_linear(as_matrix(x), norm, operand, bias, rows_as)
     return unflattened(out, (*x.shape[:-1], n)), sum_of(x, norm, total)

@@ -54,9 +54,8 @@ def zero_points_of(q: Quantized) -> Tensor:
 def common_grid(qs: Sequence[Quantized]) -> tuple[torch.dtype, bool]:
     """The type of scales that holds all of theirs, and whether all are symmetric."""
     dtypes = {q.scales.dtype for q in qs}
-    return dtypes.pop() if len(dtypes) == 1 else torch.float32, all(
-        q.zero_points is None for q in qs
-    )
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+    return dtype, all(q.zero_points is None for q in qs)
 
 
 def _on_common_grids(qs: Sequence[Quantized]) -> list[Quantized]:
