@@ -80,7 +80,7 @@ class Route:
         places = torch.cat([rows.flatten() for rows in self.rows().values()]).argsort()
         each = places.split([row_count(header.shape) for header in self._sources])
         return {
-            name: self._turned(source.take(rows.view(header.shape[:-1]), header))
+            name: self._turned(source.take(rows.view(header.shape[:-1]), source.widened(header)))
             for name, header, rows in zip(self.recipe.sources, self._sources, each, strict=True)
         }
 

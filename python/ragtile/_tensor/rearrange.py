@@ -125,6 +125,13 @@ class RowSource:
             each = each.new_empty(*rows.shape, 1)
         return header._with_parts(header.data, scales, each, header.zero_points)
 
+    def widened(self, header: Quantized) -> Quantized:
+        """For INT4, `header` with the type of scales and the zero points that these rows have."""
+        if not FORMATS[header.format].has_zero_points:
+            return header
+        dtype, symmetric = common_grid(self._headers)
+        return empty(header.shape, header.format, "meta", scale_dtype=dtype, symmetric=symmetric)
+
     def take(self, rows: Tensor, header: Quantized) -> Quantized:
         """`rows` as a weight on the CPU, with the shapes of a `header` that can hold them."""
         first = self._headers[0]

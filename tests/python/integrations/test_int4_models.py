@@ -108,6 +108,19 @@ def test_layers_that_differ_keep_their_values(tmp_path, unusual, stock, size):
     assert stock_outcome(expected, tmp_path / "saved").startswith("right" if is_decoded else stock)
 
 
+def test_zero_points_that_came_after_loading_are_saved(tmp_path):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path / "in")
+    model = from_pretrained(tmp_path / "in", format="int4_g32")
+    other = from_pretrained(tmp_path / "in", format="int4_g32", symmetric=False)
+    model.save_pretrained(tmp_path / "state", state_dict=other.state_dict())
+    assert torch.equal(logits(from_pretrained(tmp_path / "state")), logits(other))
+
+    experts = model.model.layers[0].mlp.experts
+    experts.down_proj = other.model.layers[0].mlp.experts.down_proj
+    model.save_pretrained(tmp_path / "assigned")
+    assert torch.equal(logits(from_pretrained(tmp_path / "assigned")), logits(model))
+
+
 def test_partial_groups_are_saved_with_a_refusal(tmp_path):
     model = tiny_model("llama", intermediate_size=192)
     expected = write_int4_model(tmp_path, model, "gptq_v2", 128)
