@@ -1,5 +1,4 @@
 // The router for more than a few tokens: one kernel makes the logits, and another the choice.
-#include "core/knob.hpp"
 #include "cuda/dense/choice.cuh"
 #include "cuda/dense/logits.cuh"
 #include "cuda/dense/route.hpp"
@@ -150,8 +149,7 @@ void launch_logits(const DeviceScope& scope, const Router& router) {
   const dim3 staged = grid_for.operator()<StagedOperands>();
   if (count(small) <= scope.sms(0))
     return launch(scope, split_logits_kernel<Small>, {small, kLogitThreads}, router);
-  if (count(staged) * knob("K_MANY", 3) < scope.sms(0) ||
-      router.weight.rows <= StagedOperands::kExperts / 2)
+  if (count(staged) * 3 < scope.sms(0) || router.weight.rows <= StagedOperands::kExperts / 2)
     return launch(scope, split_logits_kernel<Large>, {grid_for.operator()<Large>(), kLogitThreads},
                   router);
   launch(scope, staged_logits_kernel,

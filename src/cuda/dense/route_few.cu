@@ -1,7 +1,6 @@
 // The whole router for few tokens, in one kernel. Each block normalizes the tokens and multiplies
 // them by some of the experts. One block then makes the choice: the first of a cluster, which reads
 // the others' shared memory, or else the block that ends last.
-#include "core/knob.hpp"
 #include "cuda/dense/choice.cuh"
 #include "cuda/dense/logits.cuh"
 #include "cuda/dense/normalizer.cuh"
@@ -106,7 +105,7 @@ void launch_few_tokens(const DeviceScope& scope, const Router& router) {
     if constexpr (kEach * kWarpThreads <= kMostClusterBlocks * InCluster::kExperts) {
       const int blocks = ceil_div(experts, InCluster::kExperts);
       const LaunchShape shape{dim3(blocks), kLogitThreads, sizeof(Storage<InCluster>), blocks};
-      if (knob("K_CLUSTER", 1) && scope.gemm_kernels() == GemmKernels::kHopper &&
+      if (scope.gemm_kernels() == GemmKernels::kHopper &&
           largest_cluster(scope, reinterpret_cast<const void*>(cluster_kernel<kEach>), shape) >=
               blocks)
         return launch(scope, cluster_kernel<kEach>, shape, {router});

@@ -119,10 +119,12 @@ std::optional<Experts> check_shared(const Argument& hidden, const Experts& route
   const auto projection = [&](const QuantizedArgument& weights) {
     weights.data.require_same_device(hidden);
     const ragtile_format format = weights.view.format;
-    const bool is_plain = format == formats::Plain::kId;
-    return Projection{
-        is_plain ? format : row_format_for(format, weights.name, options.activation_format),
-        weights.view};
+    // The routed experts' option holds for it only where its format has that choice.
+    const bool follows =
+        std::ranges::count(kGemmPairs, FormatPair{options.activation_format, format}) > 0;
+    return Projection{row_format_for(format, weights.name,
+                                     follows ? options.activation_format : ragtile_format{}),
+                      weights.view};
   };
   const auto gate_up = QuantizedArgument::weights(options.shared_gate_up, "shared gate_up");
   const auto down = QuantizedArgument::weights(options.shared_down, "shared down");

@@ -56,7 +56,8 @@ BlockFp8View plan_tokens(const Experts& layer, bool gemm_quantizes, const BlockF
                          std::vector<LayerOp>& ops) {
   const View& hidden = layer.hidden.data;
   if (const View& scales = layer.hidden.scales; scales.present()) {
-    if (scales.column_stride == 1 && scales.row_stride == scales.columns) return layer.hidden;
+    const bool has_dense_rows = scales.rows == 1 || scales.row_stride == scales.columns;
+    if (scales.column_stride == 1 && has_dense_rows) return layer.hidden;
     ops.emplace_back(Convert{scales, copy.scales});
     return {hidden, copy.scales};
   }

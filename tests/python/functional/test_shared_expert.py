@@ -11,6 +11,7 @@ from reference import raw
 PAIRS = [
     *((name, name) for name in ("fp8_128x128", "nvfp4", "int4_g64", "bfloat16")),
     ("int4_g32", "bfloat16"),
+    ("bfloat16", "fp8_128x128"),
     ("mxfp4", "fp8_128x128"),
     ("fp8_128x128", "nvfp4"),
 ]

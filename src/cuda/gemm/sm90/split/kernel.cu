@@ -1,5 +1,4 @@
 // The split kernel, for dense products of few rows; see tile.cuh.
-#include "core/knob.hpp"
 #include "cuda/gemm/dispatch.hpp"
 #include "cuda/gemm/sm90/split/bf16_rows.cuh"
 #include "cuda/gemm/sm90/split/fp8_rows.cuh"
@@ -77,7 +76,6 @@ bool try_height(const DeviceScope& scope, const Problem& problem) {
 bool try_split_kernel(const DeviceScope& scope, const MGroupedGemm& gemm,
                       const Normalize& normalize) {
   using namespace split;
-  if (!knob("K_SPLIT", 1)) return false;
   if (gemm.groups.kind != Groups::Kind::kWhole || gemm.max_sms > 0 || gemm.b.empty() ||
       gemm.out.empty() || gemm.out.rows > kMostRows)
     return false;

@@ -3,7 +3,6 @@
 // sums are made in K's order, so the bits are those of the other kernels.
 #pragma once
 
-#include "core/knob.hpp"
 #include "cuda/dense/normalizer.cuh"
 #include "cuda/gemm/sm90/streaming/record_loader.cuh"
 
@@ -25,8 +24,7 @@ struct Problem : StreamingGemm {
 
   Normalize normalize;  // if its `x` is present, each block makes the rows from that
   // Of each weight row. In all, that is about what memory gives between two kernels.
-  int32_t early_bytes =
-      min(knob("K_EARLY", 6) * (1 << 20) / out.columns, weights.data.columns / knob("K_PART", 2));
+  int32_t early_bytes = min((6 << 20) / out.columns, weights.data.columns / 2);
 };
 
 // The host makes these only once it has chosen this kernel.
