@@ -68,6 +68,20 @@ def test_a_routed_layer():
     assert error(y, (router(hidden).softmax(-1).T[..., None] * each).sum(0)) < 0.1
 
 
+def test_a_layer_with_its_norm():
+    shapes = {"x": (5, 64), "residual": (5, 64), "gain": (64,), "gate": (2, 64)}
+    shapes |= {"gate_up": (2, 64, 64), "down": (2, 64, 32)}
+    tensors = {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+    y = run_recipe("python.md", "ragtile.norm_route(", ragtile=ragtile, **tensors)["y"]
+    x, residual, gain, router, gate_up, down = (tensor.float() for tensor in tensors.values())
+    rows = torch.nn.functional.rms_norm(x + residual, (64,), gain, 1e-6)
+    gate, up = (rows @ gate_up.mT).chunk(2, -1)
+    each = torch.nn.functional.silu(gate) * up @ down.mT
+    assert (
+        error(y, x + residual + ((rows @ router.T).softmax(-1).T[..., None] * each).sum(0)) < 0.05
+    )
+
+
 def test_a_cached_module_of_one_s_own():
     layer = run_recipe("training.md", "class Experts", torch=torch, ragtile=ragtile)["Experts"]
     layer, hidden, (weights, ids) = layer(4, 64, 32), torch.randn(5, 64), torch.rand(5, 4).topk(2)
