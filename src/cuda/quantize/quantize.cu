@@ -150,8 +150,13 @@ __device__ __forceinline__ void quantize_block(const InputVector<Input>* inputs,
   }
 }
 
+// With 0 the compiler chooses, and it would make INT4's search spill to fit one more block.
+template <class Format, class Method>
+constexpr int kLeastBlocksPerSm =
+    formats::HasZeroPoints<Format> && std::same_as<Method, Search<Format>> ? 2 : 0;
+
 template <class Format, class Input, class Team, class Method>
-__global__ void __launch_bounds__(kPatchThreads)
+__global__ void __launch_bounds__(kPatchThreads, kLeastBlocksPerSm<Format, Method>)
     quantize_kernel(const __grid_constant__ Parameters<Team> parameters) {
   const QuantizeProblem& problem = parameters.problem;
   const ThreadCoordinate thread = parameters.teams.thread();

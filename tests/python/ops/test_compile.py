@@ -67,6 +67,12 @@ def test_opcheck_every_operator(device):
             bias = torch.randn(arguments[1].shape[:-1], device=device)
             multiply(*arguments, bias=bias, out=multiply(*arguments, out_dtype=torch.float16))
         ragtile.dequantize(ragtile.quantize(x, "mxfp4"))
+        rows, dense = x.bfloat16(), weight[0].bfloat16()
+        norm = ragtile.Norm(x[0], 1e-6, rows + 1)
+        ragtile.linear(rows, dense)
+        ragtile.norm_linear(rows, norm, dense)
+        ragtile.route(rows, dense, 2)
+        ragtile.norm_route(rows, norm, dense, 2, activation_format="fp8_1x128")
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("ragtile::")}
     registered.remove("ragtile::without_gradient")  # Only an exported program has it.
     assert registered == recorder.calls.keys()
