@@ -150,10 +150,10 @@ __device__ __forceinline__ void quantize_block(const InputVector<Input>* inputs,
   }
 }
 
-// With 0 the compiler chooses, and it would make INT4's search spill to fit one more block.
+// With 0 the compiler chooses, and it would make INT4's search spill to fit a second block.
 template <class Format, class Method>
 constexpr int kLeastBlocksPerSm =
-    formats::HasZeroPoints<Format> && std::same_as<Method, Search<Format>> ? 2 : 0;
+    formats::HasZeroPoints<Format> && std::same_as<Method, Search<Format>> ? 1 : 0;
 
 template <class Format, class Input, class Team, class Method>
 __global__ void __launch_bounds__(kPatchThreads, kLeastBlocksPerSm<Format, Method>)

@@ -86,8 +86,8 @@ def test_a_captured_model_matches(checkpoints, log, kind, format):
     ],
 )
 def test_the_engine_is_batch_invariant(checkpoints, log, monkeypatch, kind, format, options):
-    if format == "mxfp4" and vllm.__version__.startswith("0.26"):
-        pytest.skip("this vLLM refuses MXFP4 in that mode before it asks ragtile")
+    if format in ("mxfp4", "w4a16") and vllm.__version__.startswith("0.26"):
+        pytest.skip("this vLLM refuses 4 bits in that mode before it asks ragtile")
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     # vLLM's attention read the variable when an earlier test imported it.
     monkeypatch.setattr("vllm.v1.attention.ops.triton_unified_attention.is_batch_invariant", True)
