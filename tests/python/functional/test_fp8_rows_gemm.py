@@ -299,11 +299,13 @@ def test_naming_the_activations_that_plain_and_cached_weights_take_changes_nothi
         assert raw(ragtile.moe(**layer | change, **FP8_ACTIVATIONS).detach()) == raw(expected)
 
 
-@pytest.mark.parametrize("value", ["bfloat16", "mxfp4", "", 1, False, ["fp8_1x128"]], ids=repr)
+@pytest.mark.parametrize("value", ["float16", "mxfp4", "", 1, False, ["fp8_1x128"]], ids=repr)
 def test_a_bad_activation_format_is_refused(value):
     layer = random_layer(5, 3, 2, 32, 32, "cpu")
     for weights in (layer, quantized(layer, "mxfp4")):
-        with pytest.raises(ValueError, match=r"activation_format is .*None or 'fp8_1x128'"):
+        with pytest.raises(
+            ValueError, match=r"activation_format is .*None, 'fp8_1x128' or 'bfloat16'"
+        ):
             ragtile.moe(**weights, activation_format=value)
 
 
