@@ -12,9 +12,9 @@ namespace ragtile::gpu {
 class DeviceScope;
 
 // Launches a set's kernel for a row of the table of formats.
-template <template <class, class> class Kernels, class Problem>
+template <template <class, class> class Kernels, class Problem, class... More>
 void launch_for_pair(FormatPair pair, const DeviceScope& scope, const Problem& problem, int sms,
-                     auto... more) {
+                     More... more) {
   visit_pair(pair, [&]<class Rows, class Format>(Rows, Format) {
     // The kernels of fp8_1x128 serve both shapes of FP8 blocks.
     using Served = std::conditional_t<(Format::kBlockRows > 1), formats::Fp8_1x128, Format>;
