@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ragtile._functional.experts import wants_gradients
+from ragtile._functional.gradients import unflattened
 from ragtile._functional.norm import as_matrix, checked_norm, sum_of
 from ragtile._native import MAX_ROUTER_EXPERTS
 from ragtile._ops import dense as operators
@@ -108,9 +109,8 @@ def route(
         weights = weights + (carrier - carrier.detach())  # The values keep the bits of inference.
     else:
         weights, ids = operators.route(rows, weight, count, options)
-    if hidden.dim() == 2:
-        return weights, ids
-    return weights.view(*hidden.shape[:-1], count), ids.view(*hidden.shape[:-1], count)
+    shape = *hidden.shape[:-1], count
+    return unflattened(weights, shape), unflattened(ids, shape)
 
 
 def norm_route(
@@ -143,8 +143,8 @@ def norm_route(
     check_activation_format(activation_format)
     quantizes = activation_format == FP8_1X128
     *results, total = operators.norm_route(as_matrix(x), norm, weight, count, options, quantizes)
-    if x.dim() != 2:
-        results = [t.view(*x.shape[:-1], t.shape[1]) if t.dim() == 2 else t for t in results]
-    weights, ids, rows, scales = results
+    weights, ids, rows, scales = (
+        unflattened(t, (*x.shape[:-1], t.shape[1])) if t.dim() == 2 else t for t in results
+    )
     normalized = Quantized(rows, scales, FP8_1X128) if quantizes else rows
     return weights, ids, normalized, sum_of(x, norm, total)

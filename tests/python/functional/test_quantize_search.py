@@ -215,7 +215,8 @@ def test_other_bad_arguments_are_named(device, format):
         ragtile.quantize(x, format, importance=ones)
     with pytest.raises(ValueError, match="method is 'gptq'; it must be one of nearest, search"):
         ragtile.quantize(x, format, method="gptq")
-    with pytest.raises(ValueError, match="mxfp8 has no search; only mxfp4, nvfp4, int4_g32"):
+    able = "mxfp4, nvfp4, int4_g32, int4_g64, int4_g128"
+    with pytest.raises(ValueError, match=f"mxfp8 has no search; only {able} have one"):
         search(x, "mxfp8")
 
 
