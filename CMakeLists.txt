@@ -26,7 +26,10 @@ add_library(ragtile_core STATIC
   src/cpu/both_ways.cpp
   src/cpu/choice.cpp
   src/cpu/dequantize.cpp
-  src/cpu/gemm.cpp
+  src/cpu/gemm/avx2.cpp
+  src/cpu/gemm/avx512.cpp
+  src/cpu/gemm/baseline.cpp
+  src/cpu/gemm/gemm.cpp
   src/cpu/instruction_set.cpp
   src/cpu/normalize.cpp
   src/cpu/quantize.cpp

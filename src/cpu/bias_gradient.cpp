@@ -9,7 +9,7 @@ namespace ragtile::cpu {
 void run(const BiasGradientProblem& problem, InstructionSet set) {
   const Chunks chunks{1, problem.out.rows, ceil_div(problem.out.columns, kChunkColumns)};
   visit_float(problem.dy.dtype, [&]<class Input>(Input) {
-    parallel_for(set, chunks.count(), 1, [&](auto, int64_t index) {
+    parallel_for(set, chunks.count(), 1, [&](int64_t index) {
       const Coordinate start = chunks[index];
       std::array<float, kChunkColumns> accumulators{};
       const RowRange rows = problem.groups.rows(start.row);

@@ -46,7 +46,7 @@ class PatchValues {
 template <class Task>
 void for_each_patch(const Patches& patches, InstructionSet set, Task task) {
   const Chunks chunks{patches.matrices, patches.bands(), patches.across(), kSide};
-  parallel_for(set, chunks.count(), 1, [&](auto, int64_t index) {
+  parallel_for(set, chunks.count(), 1, [&](int64_t index) {
     const auto [matrix, k_block, column] = chunks[index];
     task(Patch{matrix, patches.band(k_block), column});
   });
@@ -136,7 +136,7 @@ void run(const Refresh& problem, InstructionSet set) {
   const View& x = problem.quantize.x;
   std::vector<uint32_t> now(problem.strips());
   visit_float(x.dtype, [&]<class Input>(Input) {
-    parallel_for(set, problem.strips(), 1, [&](auto, int64_t index) {
+    parallel_for(set, problem.strips(), 1, [&](int64_t index) {
       now[index] = fingerprint_of<Input>(problem, problem.strip(static_cast<int32_t>(index)));
     });
   });

@@ -87,7 +87,7 @@ void choose(const Choice& choice, int32_t token) {
 void run(const Choice& choice, InstructionSet) {
   constexpr int kTokensPerTurn = 32;
   parallel_for(InstructionSet::kBaseline, choice.logits.rows, kTokensPerTurn,
-               [&](auto, int64_t token) { choose(choice, static_cast<int32_t>(token)); });
+               [&](int64_t token) { choose(choice, static_cast<int32_t>(token)); });
 }
 
 }  // namespace ragtile::cpu

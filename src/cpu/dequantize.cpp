@@ -21,12 +21,12 @@ void dequantize_chunk(const DequantizeProblem& problem, Coordinate start) {
 void run(const DequantizeProblem& problem, InstructionSet set) {
   const View& out = problem.out;
   const Chunks chunks{out.matrices, out.rows, ceil_div(out.columns, kChunkColumns)};
-  visit_format_and_float(
-      problem.q.format, out.dtype, [&]<class Format, class Output>(Format, Output) {
-        parallel_for(set, chunks.count(), kChunksPerTurn, [&](auto, int64_t index) {
-          dequantize_chunk<Format, Output>(problem, chunks[index]);
-        });
-      });
+  visit_format_and_float(problem.q.format, out.dtype,
+                         [&]<class Format, class Output>(Format, Output) {
+                           parallel_for(set, chunks.count(), kChunksPerTurn, [&](int64_t index) {
+                             dequantize_chunk<Format, Output>(problem, chunks[index]);
+                           });
+                         });
 }
 
 }  // namespace ragtile::cpu

@@ -51,9 +51,8 @@ void run(const Normalize& op, InstructionSet set) {
       rows = {room.get(), RAGTILE_DTYPE_BFLOAT16, 1, op.x.rows, op.x.columns, 0, op.x.columns, 1};
     }
     constexpr int kRowsPerTurn = 16;
-    parallel_for(set, op.x.rows, kRowsPerTurn, [&](auto, int64_t token) {
-      normalize_row(op, rows, static_cast<int32_t>(token));
-    });
+    parallel_for(set, op.x.rows, kRowsPerTurn,
+                 [&](int64_t token) { normalize_row(op, rows, static_cast<int32_t>(token)); });
   }
   if (op.fp8.data.present()) run(QuantizeProblem::for_gemm(rows, op.fp8), set);
 }

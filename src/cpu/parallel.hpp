@@ -9,29 +9,22 @@
 
 namespace ragtile::cpu {
 
-template <int kLaneCount, int kRegisterCount>
-struct Simd {
-  static constexpr int kLanes = kLaneCount;
-  static constexpr int kRegisters = kRegisterCount;
-  using Vector [[gnu::vector_size(kLanes * sizeof(float)), gnu::may_alias]] = float;
-};
-
 // `flatten` inlines the whole task, which is what compiles it for the wrapper's target.
 template <class Task>
 [[gnu::flatten]] void run_baseline(const Task& task, int64_t index) {
-  task(Simd<4, 16>{}, index);
+  task(index);
 }
 
 #ifdef __x86_64__
 template <class Task>
 [[gnu::flatten, gnu::target("avx2,fma")]] void run_avx2(const Task& task, int64_t index) {
-  task(Simd<8, 16>{}, index);
+  task(index);
 }
 
 template <class Task>
 [[gnu::flatten, gnu::target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")]] void run_avx512(
     const Task& task, int64_t index) {
-  task(Simd<16, 32>{}, index);
+  task(index);
 }
 #endif
 
@@ -53,7 +46,7 @@ class DefaultFloatMode {
 inline int thread_count() { return omp_get_max_threads(); }
 inline int thread_index() { return omp_get_thread_num(); }
 
-// Calls `task(simd, index)` for each index below `count`, `grain` at a time. Tasks must not throw.
+// Calls `task(index)` for each index below `count`, `grain` at a time. Tasks must not throw.
 template <class Task>
 void parallel_for([[maybe_unused]] InstructionSet set, int64_t count, int grain, const Task& task) {
   auto* run = run_baseline<Task>;

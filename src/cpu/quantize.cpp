@@ -12,7 +12,7 @@ template <class Input>
 float finite_amax(const View& x, InstructionSet set) {
   std::atomic<uint32_t> amax = 0;
   const Chunks chunks{x.matrices, x.rows, ceil_div(x.columns, kChunkColumns)};
-  parallel_for(set, chunks.count(), kChunksPerTurn, [&](auto, int64_t index) {
+  parallel_for(set, chunks.count(), kChunksPerTurn, [&](int64_t index) {
     const Coordinate start = chunks[index];
     std::array<float, kChunkColumns> values;
     const int count = count_inside(x, start, kChunkColumns);
@@ -50,10 +50,9 @@ void run(const QuantizeProblem& problem, InstructionSet set) {
         const View& scales = problem.out.scales;
         const Chunks chunks{scales.matrices, scales.rows,
                             ceil_div(scales.columns, kChunkColumns / Format::kBlockColumns)};
-        parallel_for(set, chunks.count(), ceil_div(kChunksPerTurn, Format::kBlockRows),
-                     [&](auto, int64_t index) {
-                       ChunkQuantizer<Format, Input>(problem, chunks[index]).run();
-                     });
+        parallel_for(
+            set, chunks.count(), ceil_div(kChunksPerTurn, Format::kBlockRows),
+            [&](int64_t index) { ChunkQuantizer<Format, Input>(problem, chunks[index]).run(); });
       });
 }
 

@@ -23,7 +23,7 @@ template <class Op, class Task>
 void for_each_vector(const Op& op, const View& extent, InstructionSet set, Task task) {
   const Chunks vectors{1, extent.rows, ceil_div(extent.columns, Vectors::kLength),
                        Vectors::kLength};
-  parallel_for(set, vectors.count(), kChunksPerTurn, [&](auto, int64_t index) {
+  parallel_for(set, vectors.count(), kChunksPerTurn, [&](int64_t index) {
     if (!leaves_out(op, vectors[index].row)) task(vectors[index].row, vectors[index].column);
   });
 }
@@ -90,7 +90,7 @@ template void run(const QuantizingGate&, InstructionSet);
 template <TeamOp Op>
 void run(const Op& op, InstructionSet set) {
   parallel_for(set, op.items(), kChunksPerTurn,
-               [&](auto, int64_t item) { op.compute(static_cast<int32_t>(item), LoneThread{}); });
+               [&](int64_t item) { op.compute(static_cast<int32_t>(item), LoneThread{}); });
 }
 
 template void run(const MergeRuns&, InstructionSet);

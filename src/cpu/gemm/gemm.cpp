@@ -1,9 +1,10 @@
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
 
-#include "cpu/gemm_block.hpp"
+#include "cpu/gemm/block.hpp"
 #include "cpu/parallel.hpp"
 #include "schedule/products.hpp"
 
@@ -55,6 +56,28 @@ MGroupedGemm one_group(const GemmProblem& problem, int32_t group) {
           {RAGTILE_FORMAT_FP8_128X128, range.columns, dense.b, dense.b_scales}};
 }
 
+// Narrower blocks decode the rows more often, so they are only for keeping all threads busy.
+int block_width(const GemmProblem& problem, const std::vector<Block>& row_blocks) {
+  constexpr int64_t kLeastProducts = 1 << 16;  // fewer take less time than waking a thread
+  if (row_blocks.empty() || thread_count() == 1) return kBlockColumns;
+  const int64_t wanted = ceil_div(2L * thread_count(), std::ssize(row_blocks));
+  const int64_t for_each_column =
+      int64_t{problem.a.columns} * problem.out.rows / std::ssize(row_blocks);
+  int width = kBlockColumns;
+  while (width > kMostLanes && ceil_div(problem.out.columns, width) < wanted &&
+         width / 2 * for_each_column >= kLeastProducts)
+    width /= 2;
+  return width;
+}
+
+auto* multiplier([[maybe_unused]] InstructionSet set) {
+#ifdef __x86_64__
+  if (set == InstructionSet::kAvx512) return multiply_with_avx512;
+  if (set == InstructionSet::kAvx2) return multiply_with_avx2;
+#endif
+  return multiply_with_baseline;
+}
+
 // Gives the problem that a block belongs to, and makes the block's group relative to it.
 using ProblemOf = std::function<MGroupedGemm(Block&)>;
 
@@ -62,20 +85,16 @@ void multiply(const GemmProblem& problem, const std::vector<Block>& row_blocks,
               const ProblemOf& problem_of, InstructionSet set) {
   const auto down = static_cast<int64_t>(row_blocks.size());
   const int32_t columns = problem.out.columns;
-  // Narrower blocks decode the rows more often, so they are only for keeping all threads busy.
-  int width = kBlockColumns;
-  while (width > kMostStripColumns && down * ceil_div(columns, width) < 2L * thread_count()) {
-    width /= 2;
-  }
+  const int width = block_width(problem, row_blocks);
   const int32_t across = ceil_div(columns, width);
 
   const auto scratch = std::make_unique_for_overwrite<Scratch[]>(thread_count());
-  parallel_for(set, down * across, 1, [&]<class Simd>(Simd, int64_t index) {
+  parallel_for(InstructionSet::kBaseline, down * across, 1, [&](int64_t index) {
     Block block = row_blocks[index / across];
     block.column = static_cast<int32_t>(index % across) * width;
     block.columns = std::min(columns - block.column, width);
     const MGroupedGemm part = problem_of(block);
-    BlockMultiplier<Simd>(part, block, scratch[thread_index()]).run();
+    multiplier(set)(part, block, scratch[thread_index()]);
   });
   if (problem.zero_tail) zero_spare_rows(problem);
 }

@@ -1,0 +1,118 @@
+// Decodes weights in registers, by way of BF16. Each 16 bytes of a vector belong to one row.
+#pragma once
+
+#include "cpu/gemm/values.hpp"
+
+namespace ragtile::cpu {
+
+// Turns 16 codes of each row into two vectors of BF16.
+template <class Simd, class Bytes = typename Simd::Bytes>
+void decode_e4m3(Bytes codes, Bytes* pairs) {
+  // A normal code's high nibble gives the high byte, and its low one the top of the low byte.
+  const Bytes low = Simd::shift_left(codes, 4) & 0xF0;
+  const Bytes high = Simd::look_up(Simd::repeat(0x4342'4140'3F3E'3D3C, 0xC3C2'C1C0'BFBE'BDBC),
+                                   Simd::shift_right(codes, 4) & 15);
+  // NaN and the eight subnormals become the indices 0 to 8 of the bits to flip. Others look up
+  // zero.
+  const Bytes special = Simd::add_saturating((codes + 1) & 0x7F, 0x70);
+  Simd::interleave(low ^ Simd::look_up(Simd::repeat(0x2070'40F0'A010'0000, 0x10), special),
+                   high ^ Simd::look_up(Simd::repeat(0x0000'0007'0707'3C3C, 0x00), special), pairs);
+}
+
+template <class Simd, class Floats = typename Simd::Floats>
+Floats widen(typename Simd::Bytes pairs, bool odd) {
+  const auto words = typename Simd::Words(pairs);
+  return Floats(odd ? words & 0xFFFF'0000 : words << 16);
+}
+
+// The key of each row's block, for a format with one word of them.
+template <class Simd, class Words = typename Simd::Words>
+Words keys_of(const auto& strip, uint32_t block) {
+  return *reinterpret_cast<const Words*>(strip.keys) >> 8 * block & 0xFF;
+}
+
+template <class Simd, class Words = typename Simd::Words>
+typename Simd::Floats decode_e8m0(Words codes) {
+  // The least is a subnormal and the greatest is NaN, and both have the mantissa's top bit.
+  const auto is_special = Words(((codes + 1) & 0xFE) == 0);
+  return typename Simd::Floats(codes << kFloatMantissaBits |
+                               (is_special & formats::E8M0::kSmallestBits));
+}
+
+// Decodes one k block of a strip. Vector v has the rows v, v + kChains and so on.
+template <class Simd, class Strip>
+class Decoder {
+  using Format = typename Strip::Format;
+  using Floats = typename Simd::Floats;
+  using Bytes = typename Simd::Bytes;
+  static constexpr bool kHasFactors =
+      formats::HasZeroPoints<Format> || std::same_as<Format, formats::Mxfp8>;
+
+ public:
+  explicit Decoder(const Strip& strip) : strip_(strip) {
+    if constexpr (Strip::kHasNibbles) tables_ = NibbleTables<Format>::get().of_key;
+  }
+
+  // Calls `use(step, vector, weights)` for a piece. The vectors take turns, which hides the
+  // latency of their chains.
+  void decode(size_t piece, auto use) const {
+    const int64_t stride = strip_.stride;
+    const uint8_t* codes = strip_.codes + piece * formats::bytes_of<Format>(kPiece);
+    const uint8_t* const keys = strip_.first_key(piece * Strip::kBlocks / kPieces);
+    Floats factors{};
+    if constexpr (kHasFactors) factors = factors_of(piece);
+    Bytes pairs[kChains][kPieceSteps / 2];
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kChains; ++vector, codes = opaque(codes + stride))
+      read(codes, stride * kChains, keys + vector * kRecordsInWord, pairs[vector]);
+#pragma GCC unroll 8
+    for (int step = 0; step < kPieceSteps; ++step) {
+#pragma GCC unroll 4
+      for (int vector = 0; vector < kChains; ++vector) {
+        const Floats weights = widen<Simd>(pairs[vector][step / 2], step % 2);
+        use(step, vector, kHasFactors ? weights * Simd::spread(factors, vector) : weights);
+      }
+    }
+  }
+
+ private:
+  void read(const uint8_t* codes, int64_t stride, const uint8_t* keys, Bytes* pairs) const {
+    const auto load = [&](int part) {
+      return Simd::load([&](int row) { return codes + row * stride + 16 * part; });
+    };
+    if constexpr (formats::IsPlain<Format>) {
+#pragma GCC unroll 4
+      for (int part = 0; part < 4; ++part) pairs[part] = load(part);
+    } else if constexpr (Format::Element::kPerByte == 1) {
+      decode_e4m3<Simd>(load(0), pairs);
+      decode_e4m3<Simd>(load(1), pairs + 2);
+    } else {
+      Bytes halves[2];
+      Simd::interleave(load(0) & 15, Simd::shift_right(load(0), 4) & 15, halves);
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; ++half) {
+        const auto tables = [&](int row) -> auto& {
+          return tables_[keys[row * kChains * kRecordsInWord + half * 16 / Format::kBlockColumns]];
+        };
+        Simd::interleave(
+            Simd::look_up(Simd::load([&](int row) { return tables(row).low; }), halves[half]),
+            Simd::look_up(Simd::load([&](int row) { return tables(row).high; }), halves[half]),
+            pairs + 2 * half);
+      }
+    }
+  }
+
+  [[nodiscard]] Floats factors_of(size_t piece) const {
+    if constexpr (formats::HasZeroPoints<Format>) {
+      return *reinterpret_cast<const Floats*>(
+          strip_.factors[piece * kPiece / Format::kBlockColumns]);
+    } else {
+      return decode_e8m0<Simd>(keys_of<Simd>(strip_, piece));
+    }
+  }
+
+  const Strip& strip_;
+  const ByteTables* tables_ = nullptr;
+};
+
+}  // namespace ragtile::cpu
