@@ -25,8 +25,12 @@ _COMMON = {
 }
 _MODELS = {
     "llama": {},
-    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 128},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 128, "norm_topk_prob": True},
     "granitemoe": {"num_local_experts": 4},
+    "gpt_oss": {"num_local_experts": 4},
+    "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 1, "intermediate_size_mlp": 128},
+    "mixtral": {"num_local_experts": 4},
+    "glm4_moe": {"n_routed_experts": 4, "moe_intermediate_size": 128, "first_k_dense_replace": 0},
 }
 
 
@@ -52,6 +56,10 @@ def convert(kind, options, root, **sizes):
         name: ragtile.dequantize(weight) if isinstance(weight, ragtile.Quantized) else weight
         for name, weight in ragtile.load(root / "out").items()
     }
+    if kind == "gpt_oss" and options != "fp8_128x128":  # The converter has turned its stacks.
+        values |= {
+            name: stack.mT.contiguous() for name, stack in values.items() if stack.dim() == 3
+        }
     save_file(values, root / "twin/model.safetensors")
     return SimpleNamespace(folder=root / "out"), SimpleNamespace(folder=root / "twin")
 
@@ -74,8 +82,9 @@ def _int4_values(words, scales, zero_points):
 
 def _decoded(parts, name):
     data = parts.pop(name) if name in parts else parts.pop(f"{name}_packed")
-    if f"{name}_scale_inv" in parts:
-        q = ragtile.Quantized(data, parts.pop(f"{name}_scale_inv"), "fp8_128x128")
+    scale_name = f"{name}_scale_inv" if f"{name}_scale_inv" in parts else f"{name}_scale"
+    if (data.dtype, parts[scale_name].dtype) == (torch.float8_e4m3fn, torch.float32):
+        q = ragtile.Quantized(data, parts.pop(scale_name), "fp8_128x128")
     elif data.dtype == torch.int32:
         return _int4_values(data, parts.pop(f"{name}_scale"), parts.pop(f"{name}_zero_point", None))
     elif f"{name}_global_scale" in parts:

@@ -5,17 +5,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ragtile._checkpoints import patterns
 from ragtile._checkpoints.files import layout
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.readers.contents import Headers
 from ragtile._checkpoints.selection import Selection
-from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
-from ragtile._tensor.quantized import Quantized
 
 _LARGE_SHARE = 1 / 3
 _REASONS_SHOWN = 3
-_REFUSED_BY = {FP8_1X128: "vLLM and SGLang", "mxfp8": "SGLang"}
 _FROM_PRETRAINED = "ragtile.integrations.transformers.from_pretrained"
 # A destination with such a name was probably meant to be one file.
 _NEAR_MISSES = (".safetensor", ".sft")
@@ -78,29 +74,15 @@ def large_share_unfit(headers: Headers, selection: Selection) -> Iterator[str]:
         )
 
 
-def refused_by_servers(headers: Headers) -> Iterator[str]:
-    """They raise on these as they build the model."""
-    for name, weight in headers.items():
-        if not isinstance(weight, Quantized):
-            continue
-        is_partial = weight.shape[-2] % FORMATS[weight.format].block_rows
-        if servers := _REFUSED_BY.get(weight.format):
-            yield f"{servers} will refuse weights in {weight.format}"
-            return
-        if weight.format == FP8_128X128 and is_partial and name in patterns.fused_with(name)[:-1]:
-            yield f"vLLM and SGLang will refuse partial FP8 blocks in {name}"
-            return
-
-
-def needs_marlin(headers: Headers) -> Iterator[str]:
-    for name, weight in headers.items():
-        is_expert = len(weight.shape) == 3 or patterns.is_one_expert(name)
-        if is_expert and isinstance(weight, Quantized) and weight.zero_points is not None:
-            yield (
-                "vLLM 0.26 and SGLang will refuse experts with zero points wherever they would "
-                "not choose Marlin, as on ROCm; leave out --asymmetric to avoid that"
-            )
-            return
+def loading_denoiser(class_name: str, path: Path, source: Checkpoint) -> str:
+    config = f"config={source.hub_name or str(source.folder)!r}"
+    if source.hub_name and source.folder != source.path:
+        config += f", subfolder={source.folder.name!r}"
+    return (
+        f"Load it with diffusers.{class_name}.from_single_file({str(path)!r}, {config}, "
+        "quantization_config=diffusers.ComfyQuantizationConfig()), and pass that to the pipeline's "
+        "from_pretrained. It needs comfy-kitchen."
+    )
 
 
 def loading_model(path: Path, why_no_model: str, fault: str | None) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Chooses the convention in which a model is written, and tells readers about its layers."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Sequence
 
 from torch import Tensor, nn
 
@@ -12,35 +12,31 @@ from ragtile._checkpoints.model import Architecture
 from ragtile._checkpoints.readers import stacks
 from ragtile._checkpoints.readers.common import layer_of
 from ragtile._checkpoints.readers.contents import Headers, Weight
-from ragtile._checkpoints.writers import comfyui, compressed_tensors, deepseek, gpt_oss
-from ragtile._checkpoints.writers.common import Layers, Tensors, Writer, is_integer, scheme_of
-from ragtile._tensor.checks import check_choice
+from ragtile._checkpoints.writers import compressed_tensors, deepseek, gpt_oss
+from ragtile._checkpoints.writers.common import Layers, Tensors, Writer, scheme_of
 from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
 from ragtile._tensor.quantized import Quantized, is_per_tensor
 from ragtile._tensor.rearrange import transposed
 
 
-def writer_for(format: str, target: str) -> Writer:
-    check_choice("--target", target, ("huggingface", "comfyui"))
-    if target == "comfyui":
-        check_choice("--format, for ComfyUI,", format, comfyui.WRITTEN_FORMATS)
-        return comfyui
-    check_choice("--format", format, FORMATS)
-    return deepseek if format == FP8_128X128 else compressed_tensors
+def general_writer(formats: Iterable[str]) -> Writer:
+    """Only compressed-tensors' convention can mix formats."""
+    return deepseek if set(formats) <= {FP8_128X128} else compressed_tensors
 
 
-def check_symmetric(request: str, symmetric: bool, format: str) -> None:
-    """`request` says how the caller asked for zero points."""
-    if not (symmetric or is_integer(format)):
-        raise ValueError(f"{request}, but only INT4 has zero points, and the format is {format}")
+def _writer_for(quantized: Sequence[Quantized], model_type: str | None) -> Writer:
+    is_gpt_oss = (gpt_oss.serves(model_type, q.format) and len(q.shape) == 3 for q in quantized)
+    return gpt_oss if quantized and all(is_gpt_oss) else general_writer(q.format for q in quantized)
 
 
 class Convention:
-    """For a model with these weights, of which at least one is quantized.
+    """For a model with these weights.
 
     `cache_scheme` is that of `source.cache_scheme`, and `even` as `misreadings.evenly_scaled`.
+    Without a `writer`, it takes the one that suits the weights' formats.
 
     Attributes:
+        stored: the weights under the names that they are stored by.
         verdict: what transformers' own loader makes of the result.
     """
 
@@ -51,23 +47,16 @@ class Convention:
         model_type: str | None,
         cache_scheme: Json | None,
         even: Container[str] = (),
-        target: str = "huggingface",
+        writer: Writer | None = None,
     ) -> None:
         self._headers, self._model, self._cache_scheme = headers, model, cache_scheme
         self._recipes = model.recipe_of if model else {}
         quantized = [header for header in headers.values() if isinstance(header, Quantized)]
-        format, *others = {header.format for header in quantized}
-        self.writer: Writer
-        if target == "comfyui":
-            self.writer = comfyui
-        elif others:
-            self.writer = compressed_tensors
-        elif gpt_oss.serves(model_type, format) and all(len(q.shape) == 3 for q in quantized):
-            self.writer = gpt_oss
-        else:
-            self.writer = writer_for(format, target)
-        is_general = self.writer in (compressed_tensors, deepseek)
+        self.model_type, self._is_plain = model_type, not quantized
+        self.writer: Writer = writer or _writer_for(quantized, model_type)
+        is_general = quantized and self.writer in (compressed_tensors, deepseek)
         self._split = self._stacks_to_split() if is_general else {}
+        self.stored = {n: w for item in headers.items() for n, w in self._as_layers(*item).items()}
         self.verdict = self._judge(model_type, even) if is_general and model_type else Verdict()
 
     def _can_split(self, name: str, usual: str) -> bool:
@@ -125,8 +114,7 @@ class Convention:
         return tensors
 
     def _judge(self, model_type: str, even: Container[str]) -> Verdict:
-        stored = {n: w for item in self._headers.items() for n, w in self._as_layers(*item).items()}
-        model = self._model
+        stored, model = self.stored, self._model
         if model is None and model_type not in KNOWN_BY_NAME:
             return Verdict("layers that were chosen by their names alone")
         if model and stored.keys() != self._headers.keys():
@@ -138,7 +126,7 @@ class Convention:
 
     def config_entries(self) -> Json:
         """What config.json gains."""
-        if (marker := self.writer.marker(self._layers())) is None:
+        if self._is_plain or (marker := self.writer.marker(self._layers())) is None:
             return {}
         additions = {
             "kv_cache_scheme": self._cache_scheme,
@@ -156,6 +144,8 @@ class Convention:
         plain = {"lm_head"}
         for name, header in self._headers.items():
             stored = {layer_of(layer) for layer in self._as_layers(name, header)}
+            if first := patterns.first_expert(name):
+                stored.add(first)
             if isinstance(header, Quantized):
                 targets = self._recipes[name].targets if name in self._recipes else []
                 layers = stored.union(map(layer_of, targets))

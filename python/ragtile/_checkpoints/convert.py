@@ -3,28 +3,29 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 
-from ragtile._checkpoints import advice
-from ragtile._checkpoints.convention import Convention, check_symmetric, writer_for
+from ragtile._checkpoints import advice, card, readership
+from ragtile._checkpoints.choices import Choices
+from ragtile._checkpoints.convention import Convention, general_writer
 from ragtile._checkpoints.files import destination
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.files.entries import KEY, refusal
-from ragtile._checkpoints.files.layout import CONFIG, Json
+from ragtile._checkpoints.files.layout import CONFIG, Json, is_safetensors
 from ragtile._checkpoints.files.shard import Entry, ShardWriter
 from ragtile._checkpoints.model import Architecture
 from ragtile._checkpoints.readers.comfyui import HEADER_MARKER
 from ragtile._checkpoints.readers.contents import Contents, Headers
 from ragtile._checkpoints.report import Report, Row
 from ragtile._checkpoints.selection import Selection
-from ragtile._checkpoints.source import Source, cache_scheme
+from ragtile._checkpoints.source import Source, cache_scheme, is_quantized_stack
 from ragtile._checkpoints.weights import WeightQuantizer
 from ragtile._checkpoints.writers import comfyui
-from ragtile._checkpoints.writers.common import WITH_ZERO_POINTS
-from ragtile._tensor.checks import check_method
+from ragtile._checkpoints.writers.common import WITH_ZERO_POINTS, Writer, is_integer
+from ragtile._checkpoints.writers.diffusers import Denoiser
 
 
 class Conversion:
@@ -32,45 +33,68 @@ class Conversion:
 
     Args:
         describe: gives the model of a config.json for some headers, or the reason why it cannot.
+        writer: ComfyUI's or a `Denoiser`, or None for the conventions of language models.
+        path: the destination.
 
     Attributes:
         model: or else None, and then `why_no_model` has the reason.
+        report: it lacks only the errors and the files, until `write` has run.
     """
 
     def __init__(
         self,
         checkpoint: Checkpoint,
         describe: Callable[[Json, Headers], Architecture | str],
-        format: str,
-        method: str,
-        symmetric: bool,
-        target: str,
-        include: Sequence[str],
-        exclude: Sequence[str],
+        choices: Choices,
+        writer: Writer | None,
+        path: Path,
         device: torch.device,
     ) -> None:
-        writer, kind = writer_for(format, target), checkpoint.config.get("model_type")
-        check_method("--method", method, format)
-        check_symmetric("--asymmetric is given", symmetric, format)
-        self.source = source = Source(Contents(checkpoint), format)
+        self._choices, self._path, kind = choices, path, checkpoint.config.get("model_type")
+        self.source = source = Source(Contents(checkpoint))
+        if not (choices.quantized_formats or source.encoded):
+            raise ValueError(f"{checkpoint.path} has no quantized weights to decode")
         found: Architecture | str = f"{checkpoint.folder} has no {CONFIG} with a model_type"
         if writer is comfyui:
             comfyui.check({name: header.shape for name, header in source.headers.items()})
             found = "--target is comfyui"
         elif kind is not None:
-            found = describe(checkpoint.config, source.headers)
+            found = describe(checkpoint.config, source.contents.headers)
         self.model = None if isinstance(found, str) else found
         self.why_no_model = found if isinstance(found, str) else ""
-        self.selection = selection = Selection(source, self.model, format, writer, include, exclude)
-        options = comfyui.layout(format) if writer is comfyui else {"symmetric": symmetric}
-        self.quantizer = WeightQuantizer(source, selection, format, method, options, device)
+        self.selection = selection = self._select(writer)
+        self.quantizer = WeightQuantizer(
+            source, selection, choices, device, in_comfyui_layout=writer is not None
+        )
         headers, cache = self.quantizer.headers, cache_scheme(checkpoint)
-        self._convention = Convention(headers, self.model, kind, cache, selection.even, target)
-        scheme = format if symmetric else format + WITH_ZERO_POINTS
-        self.report = Report(scheme, method, self._convention.writer.NAME, device.type)
-        self._names_in = defaultdict(list)
-        for name in source.headers:
-            self._names_in[checkpoint.tensors[source.contents.parts[name][0]].shard].append(name)
+        self._convention = Convention(headers, self.model, kind, cache, selection.even, writer)
+        self._entries = {name: self._entries_of(name) for name in source.headers}
+        self._is_shard = kind is not None and advice.is_one_of_several(checkpoint)
+        self._is_model = kind is not None and not (self._is_shard or is_safetensors(path.name))
+        self.report = self._plan(device)
+
+    def _select(self, writer: Writer | None) -> Selection:
+        """What is only decoded goes back to the names and shapes that every loader knows."""
+        source, stored = self.source, self.model
+        writer = writer or general_writer(self._choices.quantized_formats)
+
+        def select() -> Selection:
+            if stored and source.encoded:
+                self.model = stored.with_headers(source.headers)
+            return Selection(source, self.model, self._choices, writer)
+
+        selection = select()
+        if stored is None:
+            return selection
+        restored = [
+            recipe
+            for recipe in stored.recipes
+            if (recipe.is_foreign and not selection.chosen)
+            or (is_quantized_stack(recipe, stored.headers) and recipe.sources[0] in selection.kept)
+        ]
+        for recipe in restored:
+            source.restore(stored, recipe)
+        return select() if restored else selection
 
     def _entries_of(self, name: str) -> dict[str, Entry]:
         parts = self._convention.pack(name, self.quantizer.headers[name])
@@ -79,20 +103,55 @@ class Conversion:
                 raise ValueError(f"quantizing {name} would overwrite {part}; --exclude it")
         return {part: Entry.like(tensor) for part, tensor in parts.items()}
 
+    def _row(self, name: str) -> Row:
+        header, format = self.source.headers[name], self.selection.chosen.get(name)
+        if format and is_integer(format) and not self._choices.symmetric:
+            format += WITH_ZERO_POINTS
+        return Row(
+            name,
+            tuple(header.shape),
+            self.source.size(name),
+            sum(entry.size for entry in self._entries[name].values()),
+            format or str(header.dtype).removeprefix("torch."),
+            self.selection.kept.get(name),
+            is_decoded=name in self.source.encoded and name not in self.quantizer.copied,
+        )
+
+    def _plan(self, device: torch.device) -> Report:
+        convention, path, checkpoint = self._convention, self._path, self.source.checkpoint
+        rows = {name: self._row(name) for name in self.source.headers}
+        report = Report(rows, self._choices.method, convention.writer.NAME, device.type)
+        if not self.selection.chosen:
+            report.readers = ["any loader of the unquantized model"]
+        elif convention.writer is comfyui:
+            report.readers, report.loading = ["ComfyUI", "ragtile.load"], [comfyui.LOADING]
+        elif isinstance(denoiser := convention.writer, Denoiser):
+            report.readers = ["diffusers", "ragtile.load"]
+            report.loading = [advice.loading_denoiser(denoiser.class_name, path, checkpoint)]
+        elif self._is_model:
+            report.readers = readership.readers_of(convention)
+            report.warnings += readership.warnings_on(convention)
+            fault = convention.verdict.fault
+            report.loading = list(advice.loading_model(path, self.why_no_model, fault))
+        else:
+            report.readers = ["ragtile.load"]
+            report.loading = [f"Load its tensors with ragtile.load({str(path)!r})."]
+        if self._choices.format in self._choices.quantized_formats:
+            report.warnings += advice.large_share_kept(self.quantizer.headers, self.selection)
+        return report
+
     def _convert_tensor(self, name: str, shard: ShardWriter) -> None:
-        weight, outcome = self.quantizer(name)
-        parts = self._convention.pack(name, weight)
-        for part, tensor in parts.items():
+        weight, error = self.quantizer(name)
+        for part, tensor in self._convention.pack(name, weight).items():
             shard.write(part, tensor)
-        shape, before = tuple(self.source.headers[name].shape), self.source.size(name)
-        after = sum(tensor.nbytes for tensor in parts.values())
-        self.report.rows.append(Row(name, shape, before, after, outcome))
+        if error is not None:
+            self.report.errors[name] = error
 
     def _write_file(
         self, advance: Callable[[int], None], path: Path, shards: Sequence[Path], marker: Json
     ) -> dict[str, int]:
         names = [name for shard in shards for name in self._names_in[shard]]
-        entries = {part: entry for name in names for part, entry in self._entries_of(name).items()}
+        entries = {part: entry for name in names for part, entry in self._entries[name].items()}
         metadata = {"format": "pt"}
         for shard in shards:
             metadata |= self.source.checkpoint.metadata[shard]
@@ -107,27 +166,21 @@ class Conversion:
                 advance(self.source.size(name))
         return {name: entry.size for name, entry in entries.items()}
 
-    def write(self, path: Path, advance: Callable[[int], None]) -> None:
+    @cached_property
+    def _names_in(self) -> dict[Path, list[str]]:
+        """For each of the source's shards."""
+        names = defaultdict(list)
+        for name in self.source.headers:
+            names[self.source.checkpoint.tensors[self.source.parts[name][0]].shard].append(name)
+        return names
+
+    def write(self, advance: Callable[[int], None]) -> None:
         """`advance` is called with the size in bytes of each source tensor, once it is written."""
-        checkpoint = self.source.checkpoint
+        checkpoint, path = self.source.checkpoint, self._path
         entries = self._convention.config_entries()
-        if "model_type" in checkpoint.config and advice.is_one_of_several(checkpoint):
+        if self._is_shard:
             entries |= refusal("one shard as the whole model")
         write_file = partial(self._write_file, advance)
-        self.report.left_out = destination.write(path, checkpoint, entries, write_file)
-        self.report.warnings += advice.on_files(checkpoint, path)
-        self._advise(path)
-
-    def _advise(self, path: Path) -> None:
-        report, headers, selection = self.report, self.quantizer.headers, self.selection
-        is_model = "model_type" in self.source.checkpoint.config and (path / CONFIG).exists()
-        if self._convention.writer is comfyui:
-            report.loading = [comfyui.LOADING]
-        elif is_model:
-            report.warnings += advice.refused_by_servers(headers)
-            report.warnings += advice.needs_marlin(headers)
-            fault = self._convention.verdict.fault
-            report.loading = list(advice.loading_model(path, self.why_no_model, fault))
-        else:
-            report.loading = [f"Load its tensors with ragtile.load({str(path)!r})."]
-        report.warnings += advice.large_share_kept(headers, selection)
+        section = card.section(self.report, self._choices, checkpoint) if self._is_model else None
+        self.report.left_out = destination.write(path, checkpoint, entries, write_file, section)
+        self.report.warnings[:0] = advice.on_files(checkpoint, path)

@@ -2,14 +2,15 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ragtile._checkpoints import advice
-from ragtile._checkpoints.convention import check_symmetric, writer_for
+from ragtile._checkpoints.choices import Choices, Words
+from ragtile._checkpoints.convention import general_writer
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.model import Architecture, Recipe
 from ragtile._checkpoints.patterns import is_conv1d
@@ -22,12 +23,7 @@ from ragtile._checkpoints.source import Source, decoded, is_activation_scale, is
 from ragtile._checkpoints.storage import Storage, any_quantized
 from ragtile._checkpoints.weights import WeightQuantizer
 from ragtile._functional.machine import runs_on_gpu
-from ragtile._tensor.checks import (
-    check_activation_format,
-    check_choice,
-    check_method,
-    check_takes_activations,
-)
+from ragtile._tensor.checks import check_activation_format, check_takes_activations
 from ragtile._tensor.formats import FORMATS
 from ragtile._tensor.holder import QuantizedModule
 
@@ -37,6 +33,7 @@ class Options:
 
     Args:
         format: quantize to this while loading, as `ragtile quantize` would.
+        formats: with `format`, other formats for the tensors that match some patterns, as `--set`.
         method: with `format`, `nearest` or `search`, as in `quantize`.
         symmetric: with an INT4 `format`, false gives each group a zero point.
         include: with `format`, patterns of tensors to quantize as well.
@@ -44,12 +41,15 @@ class Options:
         activation_format: `fp8_1x128` multiplies every MXFP4 weight by FP8 activations.
     """
 
-    symmetric = True  # for the pickles of release 0.2
+    # These two are for the pickles of release 0.2.
+    symmetric = True
+    formats: Mapping[str, str] = {}
 
     def __init__(
         self,
         format: str | None = None,
         *,
+        formats: Mapping[str, str] | None = None,
         method: str = "nearest",
         symmetric: bool = True,
         include: Sequence[str] = (),
@@ -57,10 +57,16 @@ class Options:
         activation_format: str | None = None,
     ) -> None:
         check_activation_format(activation_format)
-        if format is not None:
-            check_choice("format", format, FORMATS)
-            check_method("method", method, format)
-            check_symmetric("symmetric is False", symmetric, format)
+        if not isinstance(formats, Mapping | None):
+            raise TypeError(f"formats is {formats!r}; it must map patterns to formats")
+        self.format, self.method, self.activation_format = format, method, activation_format
+        self.symmetric, self.formats = symmetric, dict(formats or {})
+        self.include, self.exclude = (
+            [each] if isinstance(each, str) else list(each) for each in (include, exclude)
+        )
+        if choices := _choices_of(self):
+            choices.check_formats(FORMATS, Words())
+            choices.check_options(Words())
         elif not symmetric:
             raise ValueError("symmetric is False; it chooses how to quantize, so it needs a format")
         elif method != "nearest":
@@ -69,11 +75,14 @@ class Options:
             )
         elif include or exclude:
             raise ValueError("include and exclude choose what to quantize, so they need a format")
-        self.format, self.method, self.activation_format = format, method, activation_format
-        self.symmetric = symmetric
-        self.include, self.exclude = (
-            [each] if isinstance(each, str) else list(each) for each in (include, exclude)
-        )
+        elif formats:
+            raise ValueError("formats needs a format for the other tensors, such as format='bf16'")
+
+
+def _choices_of(options: Options) -> Choices | None:
+    if options.format is None:
+        return None
+    return Choices(*(getattr(options, field) for field in Choices._fields))
 
 
 def _check_orientation(contents: Contents) -> None:
@@ -88,21 +97,19 @@ def _check_orientation(contents: Contents) -> None:
 def _weights_for(contents: Contents, model: Architecture, options: Options) -> Weights:
     contents.check(model.used)
     _check_orientation(contents)
-    if (format := options.format) is None:
+    if (choices := _choices_of(options)) is None:
         if any_quantized(contents.headers):
             return contents
         raise ValueError(
             f"{contents.checkpoint.path} has no quantized weights; to quantize it while it loads, "
             "give a format, such as format='nvfp4'"
         )
-    source, writer = Source(contents, format), writer_for(format, "huggingface")
-    model = model.with_headers(source.headers)
-    selection = Selection(source, model, format, writer, options.include, options.exclude)
+    source, writer = Source(contents), general_writer(choices.quantized_formats)
+    selection = Selection(source, model.with_headers(source.headers), choices, writer)
     for warning in advice.large_share_unfit(source.headers, selection):
         warnings.warn(warning, stacklevel=1)
     device = torch.device("cuda" if runs_on_gpu() else "cpu")
-    parts = {"symmetric": options.symmetric}
-    return WeightQuantizer(source, selection, format, options.method, parts, device)
+    return WeightQuantizer(source, selection, choices, device)
 
 
 class Loading:

@@ -43,6 +43,7 @@ _FUSED = (
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
 )
+_FOR_MIXTRAL = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _SET_OF = {member: members for members in _FUSED for member in members}
 
 
@@ -63,10 +64,26 @@ def is_one_expert(name: str) -> bool:
     return bool(re.search(r"\.experts\.\d+\.\w+\.weight$", name))
 
 
+def first_expert(name: str) -> str | None:
+    """Servers decide for a layer's experts by these names, even where the files have Mixtral's."""
+    found = re.fullmatch(r"(.*\.experts\.0)\.(w[123])\.weight", name)
+    return found and f"{found[1]}.{_FOR_MIXTRAL[found[2]]}"
+
+
+def is_expert(name: str, shape: Sequence[int]) -> bool:
+    """Whether a layer's weight is that of one routed expert, or a stack of them."""
+    return len(shape) == 3 or matches(name, ("experts",))
+
+
 def is_layer(name: str, shape: Sequence[int]) -> bool:
     if len(shape) == 3:
         return matches(name, ("*expert*", "*moe*"))
     return len(shape) == 2 and name.endswith(".weight")
+
+
+def is_llama_4(model_type: object) -> bool:
+    """Servers reorder the rows of its Q and K as they load them."""
+    return model_type in ("llama4", "llama4_text")
 
 
 def is_conv1d(name: str, config: Json) -> bool:

@@ -1,18 +1,21 @@
-"""Decides which tensors are quantized, and gives a reason for each that is not."""
+"""Decides each tensor's format, and gives a reason for each that is not quantized."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable
 
 from ragtile._checkpoints import patterns
+from ragtile._checkpoints.choices import BF16, Choices
 from ragtile._checkpoints.files.checkpoint import FLOAT_DTYPES
 from ragtile._checkpoints.model import Architecture
-from ragtile._checkpoints.patterns import matches
 from ragtile._checkpoints.readers.common import layer_of
+from ragtile._checkpoints.request import Request
 from ragtile._checkpoints.source import Source
-from ragtile._checkpoints.writers import deepseek, gpt_oss
-from ragtile._checkpoints.writers.common import Writer
+from ragtile._checkpoints.writers import compressed_tensors, deepseek, gpt_oss
+from ragtile._checkpoints.writers.common import Writer, is_four_bit
+from ragtile._checkpoints.writers.diffusers import Denoiser
 from ragtile._tensor.formats import FP8_128X128
 
+_PARTIAL_BLOCKS = "it, or a layer that readers join it to, is not whole FP8 blocks"
 _NOT_LINEAR = "not a linear layer's weight"
 _TRANSPOSED = "stored as [K, N]"
 
@@ -40,45 +43,44 @@ class Selection:
     Attributes:
         kept: for each tensor that stays as it is, the reason.
         unfit: those of them that stay because their shape does not suit the format.
-        chosen: the others.
+        chosen: for each of the others, its format.
         transposed: the chosen stacks that are stored as `[E, K, N]` and become `[E, N, K]`.
         even: for some of the chosen, the dimensions along which all blocks share their scale.
     """
 
     def __init__(
-        self,
-        source: Source,
-        model: Architecture | None,
-        format: str,
-        writer: Writer,
-        include: Sequence[str],
-        exclude: Sequence[str],
+        self, source: Source, model: Architecture | None, choices: Choices, writer: Writer
     ) -> None:
-        self._source, self._model, self._format = source, model, format
+        self._source, self._model, self._writer = source, model, writer
         self._recipes = model.recipe_of if model else {}
-        self._include, self._exclude = include, exclude
-        self._check_patterns()
+        self._request = request = Request(source, model, choices)
+        self._formats = {name: request.format_of(name) for name in source.headers}
+        self._spared = self._spare_all_but_experts() if writer is compressed_tensors else {}
+        self._included = request.included(self._default_reason)
 
         # Square blocks are the same either way round, so those stacks stay as readers expect them.
-        may_turn = () if format == FP8_128X128 else source.headers
+        may_turn = (name for name, format in self._formats.items() if format != FP8_128X128)
         turned = set(filter(self._is_transposed_stack, may_turn))
         shapes = {n: (h.mT if n in turned else h).shape for n, h in source.headers.items()}
-        obstacles = writer.obstacles(shapes, format)
+        obstacles = {
+            name: obstacle
+            for format in set(self._formats.values()) - {BF16}
+            for name, obstacle in writer.obstacles(shapes, format).items()
+            if self._formats[name] == format
+        }
         reasons = {name: self._reason(name) or obstacles.get(name) for name in source.headers}
         self.kept = {name: reason for name, reason in reasons.items() if reason}
         crosswise = {name for name, reason in self.kept.items() if reason == _TRANSPOSED}
         self._keep_layers_whole(obstacles.keys() | turned | crosswise)
-        if gpt_oss.serves(source.checkpoint.config.get("model_type"), format):
-            self._keep_all_but_stacks()
 
         causes = set(obstacles.values())
         self.unfit = [name for name, reason in self.kept.items() if reason in causes]
-        self.chosen = [name for name in source.headers if name not in self.kept]
+        self.chosen = {name: own for name, own in self._formats.items() if name not in self.kept}
         self.transposed = turned - self.kept.keys()
         matrices = (n for n in self.chosen if n in self._recipes and len(shapes[n]) == 2)
         divided = {n: deepseek.evenly_divided(shapes[n]) for n in matrices if writer is deepseek}
         self.even = {name: dims for name, dims in divided.items() if dims}
-        if not self.chosen:
+        if choices.quantized_formats and not self.chosen:
             counts = Counter(self.kept.values()).most_common()
             summary = "; ".join(f"{reason}: {count}" for reason, count in counts)
             path = source.checkpoint.path
@@ -91,32 +93,29 @@ class Selection:
             return recipe, tuple(filter(str.isdigit, name.split(".")))
         return patterns.fused_with(name)[0], self._source.headers[name].shape[:-2]
 
-    def _check_patterns(self) -> None:
-        for option, given in (("--include", self._include), ("--exclude", self._exclude)):
-            for pattern in given:
-                if any(self._matches(name, [pattern]) for name in self._source.headers):
-                    continue
-                for tied, original in self._tied_weights().items():
-                    if matches(tied, [pattern]):
-                        raise ValueError(
-                            f"{option} {pattern!r} names {tied}, which is tied to {original} and "
-                            "has no tensor of its own; tied weights stay unquantized"
-                        )
-                raise ValueError(
-                    f"{option} {pattern!r} matches no tensor; a pattern covers whole parts of "
-                    "a name, between dots, and may use *"
-                )
+    def _spare_all_but_experts(self) -> dict[str, str]:
+        """Beside 4-bit experts, the other layers are few weights, but would be most of the loss.
 
-    def _tied_weights(self) -> Mapping[str, str]:
-        if self._model:
-            return self._model.ties
-        is_tied = self._source.checkpoint.config.get("tie_word_embeddings")
-        return {"lm_head.weight": "the embedding"} if is_tied else {}
-
-    def _matches(self, name: str, given: Sequence[str]) -> bool:
-        """Users know a tensor by its stored name, or by its name in the model."""
-        targets = self._recipes[name].targets if name in self._recipes else []
-        return any(matches(known, given) for known in (name, *targets))
+        Gives those layers 8 bits, and returns the reason for each that cannot have them.
+        """
+        headers, request, formats = self._source.headers, self._request, self._formats
+        experts = {name for name in headers if patterns.is_expert(name, headers[name].shape)}
+        chosen = (n for n in experts if not (self._fixed_reason(n) or self._kind_kept(n)))
+        if not any(is_four_bit(formats[name]) for name in chosen):
+            return {}
+        others = [name for name in headers if name not in experts and headers[name].dim() == 2]
+        model_type = self._source.checkpoint.config.get("model_type")
+        if gpt_oss.serves(model_type, request.format):
+            return dict.fromkeys(others, f"{gpt_oss.NAME}'s convention covers only experts")
+        others = [n for n in others if is_four_bit(formats[n]) and not request.names_format(n)]
+        formats |= dict.fromkeys(others, FP8_128X128)
+        reasons = {}
+        for name in others:
+            if not deepseek.is_whole(headers[name].shape):
+                reasons[self.fused_set(name)] = _PARTIAL_BLOCKS
+            elif patterns.is_llama_4(model_type) and patterns.matches(name, ["q_proj"]):
+                reasons[self.fused_set(name)] = "servers reorder Q and K across FP8 blocks"
+        return {name: reasons[own] for name in others if (own := self.fused_set(name)) in reasons}
 
     def _experts_of(self, name: str) -> str | None:
         """The layer of experts that this tensor is a weight of."""
@@ -130,6 +129,10 @@ class Selection:
         return patterns.is_transposed_stack(name, self._source.headers)
 
     def _reason(self, name: str) -> str | None:
+        reason = self._fixed_reason(name)
+        return reason or (None if name in self._included else self._default_reason(name))
+
+    def _fixed_reason(self, name: str) -> str | None:
         header = self._source.headers[name]
         if name.endswith((".bias", "_bias")):
             return "bias"
@@ -137,18 +140,24 @@ class Selection:
             return "not a matrix"
         if header.dtype not in FLOAT_DTYPES.values():
             return f"of type {self._source.checkpoint.tensors[name].dtype}"
-        if self._matches(name, self._exclude):
+        if self._request.excludes(name):
             return "--exclude"
-        return None if self._matches(name, self._include) else self._default_reason(name)
+        return f"its format is {BF16}" if self._formats[name] == BF16 else None
 
     def _default_reason(self, name: str) -> str | None:
-        """Why a matrix is kept unless `--include` names it."""
+        """Why a tensor is kept unless the user names it."""
+        return self._kind_kept(name) or self._spared.get(name)
+
+    def _kind_kept(self, name: str) -> str | None:
+        if isinstance(denoiser := self._writer, Denoiser) and name in denoiser.linear:
+            kind = patterns.sensitive_kind(name, is_linear=True)
+            return kind if name in denoiser.in_blocks else "an input or output layer"
         if self._model and (recipe := self._recipes.get(name)):
             if any(map(self._model.is_output_head, recipe.targets)):
                 return "output head"
             is_linear = self._model.is_linear(recipe.targets[0])
             kind = patterns.sensitive_kind(name, is_linear=is_linear)
-            return kind or obstacle_in_model(name, self._model, self._format)
+            return kind or obstacle_in_model(name, self._model, self._formats[name])
         if kind := patterns.sensitive_kind(name):
             return kind
         if not patterns.is_layer(name, self._source.headers[name].shape):
@@ -165,10 +174,3 @@ class Selection:
         for names in layers.values():
             if cause := next((n for n in names if n in binding and n in self.kept), None):
                 self.kept |= {name: self.kept.get(name, self.kept[cause]) for name in names}
-
-    def _keep_all_but_stacks(self) -> None:
-        chosen = [name for name in self._source.headers if name not in self.kept]
-        if any(self._experts_of(name) for name in chosen):
-            for name in chosen:
-                if not (self._experts_of(name) or self._matches(name, self._include)):
-                    self.kept[name] = f"{gpt_oss.NAME}'s convention covers only experts"

@@ -1,16 +1,17 @@
 """The model that is to be quantized, as plain tensors."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.files.layout import Json
+from ragtile._checkpoints.model import Architecture, Recipe
 from ragtile._checkpoints.readers import markers
-from ragtile._checkpoints.readers.contents import Contents, Weight
-from ragtile._checkpoints.writers.common import is_four_bit
+from ragtile._checkpoints.readers.contents import Contents, Headers, Weight
 from ragtile._functional.quantize import dequantize
 from ragtile._tensor.checks import FLOATS
 from ragtile._tensor.quantized import Quantized
@@ -49,12 +50,15 @@ def cache_scheme(checkpoint: Checkpoint) -> Json | None:
     return dict(_FP8_CACHE) if is_fp8 else None
 
 
-def _format_of(header: Weight) -> str | None:
-    """None for a tensor that is not quantized. Diffusion models are often cast to FP8."""
-    if isinstance(header, Quantized):
-        return header.format
-    is_cast = header.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
-    return "FP8 with no scale" if is_cast else None
+def _is_encoded(header: Weight) -> bool:
+    """Diffusion models are often cast to FP8, with no scale."""
+    return isinstance(header, Quantized) or header.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def is_quantized_stack(recipe: Recipe, headers: Headers) -> bool:
+    """It may have been turned. Once decoded, it is stored the way round that the model expects."""
+    header = headers[recipe.sources[0]]
+    return recipe.only_renames and len(header.shape) == 3 and isinstance(header, Quantized)
 
 
 def decoded(weight: Weight, dtype: torch.dtype | None) -> Tensor:
@@ -65,40 +69,56 @@ def decoded(weight: Weight, dtype: torch.dtype | None) -> Tensor:
 
 
 class Source:
-    """Weights that are stored in FP8 are decoded as they are read.
+    """Quantized weights are decoded as they are read.
 
     Attributes:
         headers: every tensor on the meta device.
+        encoded: the names of those that are stored quantized.
+        parts: for each, the stored tensors that hold it, with the largest first.
     """
 
-    def __init__(self, contents: Contents, format: str) -> None:
-        self.contents = contents
-        self.checkpoint = contents.checkpoint
-        self._in_fp8 = {n for n, h in contents.headers.items() if _format_of(h)}
+    def __init__(self, contents: Contents) -> None:
+        self.contents, self.checkpoint = contents, contents.checkpoint
+        self.parts = dict(contents.parts)
+        self.encoded = {name for name, header in contents.headers.items() if _is_encoded(header)}
+        self._restored: dict[str, Callable[[], dict[str, Tensor]]] = {}
         self.headers: dict[str, Tensor] = {}
         for name, header in contents.headers.items():
-            if (stored := _format_of(header)) is None:
-                assert isinstance(header, Tensor)
-                if not (self._in_fp8 and is_activation_scale(name)):
-                    self.headers[name] = header
-            elif is_four_bit(format) and not is_four_bit(stored):
+            if name in self.encoded:
                 self.headers[name] = torch.empty(header.shape, dtype=torch.bfloat16, device="meta")
-            else:
-                raise ValueError(
-                    f"{self.checkpoint.path} is already quantized: {name} is in {stored}, "
-                    "and only FP8 can be quantized again, to 4 bits"
-                )
+            elif not (self.encoded and is_activation_scale(name)):
+                assert isinstance(header, Tensor)
+                self.headers[name] = header
+
+    def restore(self, model: Architecture, recipe: Recipe) -> None:
+        """Gives the recipe's sources the names and shapes of the unquantized model's files."""
+
+        def restored(read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+            return model.revert_others(recipe.convert(map(read, recipe.sources)))
+
+        parts = [part for name in recipe.sources for part in self.parts[name]]
+        is_encoded = not self.encoded.isdisjoint(recipe.sources)
+        self.encoded.difference_update(recipe.sources)
+        for name, header in restored(self.headers.pop).items():
+            self.headers[name], self.parts[name] = header, parts
+            self._restored[name] = partial(restored, self._decode)
+            if is_encoded:
+                self.encoded.add(name)
 
     def size(self, name: str) -> int:
-        return sum(self.checkpoint.tensors[part].size for part in self.contents.parts[name])
+        return sum(self.checkpoint.tensors[part].size for part in self.parts[name])
+
+    def _decode(self, name: str) -> Tensor:
+        weight = self.contents.read(name)
+        values = decoded(weight, torch.bfloat16)
+        return values.bfloat16() if _is_encoded(weight) else values
 
     def read(self, name: str) -> Tensor:
-        dtype = self.headers[name].dtype
-        return decoded(self.contents.read(name), dtype).to(dtype)
+        return self._restored[name]()[name] if name in self._restored else self._decode(name)
 
     def pieces(self, name: str, length: int) -> Iterator[Tensor]:
-        """The tensor, `length` rows or matrices at a time."""
-        if name not in self._in_fp8:
+        """A tensor that was not restored, `length` rows or matrices at a time."""
+        if name not in self.encoded:
             yield from self.checkpoint.read_pieces(name, length)
             return
         weight = self.contents.read(name)

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,23 +11,23 @@ from torch import Tensor
 from ragtile._checkpoints.convention import Convention
 from ragtile._checkpoints.files.layout import Json
 from ragtile._checkpoints.misreadings import evenly_scaled
-from ragtile._checkpoints.model import Architecture, Recipe
+from ragtile._checkpoints.model import Architecture
 from ragtile._checkpoints.placement import Route, Weights
 from ragtile._checkpoints.readers.contents import Contents, Headers, Weight
-from ragtile._checkpoints.source import cache_scheme, decoded, is_activation_scale
+from ragtile._checkpoints.source import (
+    cache_scheme,
+    decoded,
+    is_activation_scale,
+    is_quantized_stack,
+)
 from ragtile._tensor.distributed import is_dtensor
 from ragtile._tensor.holder import Held, QuantizedModule, encoding_of, part_names
 from ragtile._tensor.quantized import Quantized
+from ragtile._tensor.rearrange import empty
 
 
 def any_quantized(weights: Headers) -> bool:
     return any(isinstance(weight, Quantized) for weight in weights.values())
-
-
-def _is_quantized_stack(recipe: Recipe, weights: Weights) -> bool:
-    """It may have been turned. Once decoded, it is saved the way round that the model holds it."""
-    header = weights.headers[recipe.sources[0]]
-    return recipe.only_renames and len(header.shape) == 3 and isinstance(header, Quantized)
 
 
 def _pop(state: dict[str, Tensor], name: str, header: Quantized) -> Quantized:
@@ -63,7 +65,7 @@ class Storage:
         self, model: Architecture, weights: Weights, routes: Sequence[Route], contents: Contents
     ) -> None:
         self._routes, self._revert_others = routes, model.revert_others
-        self._recipes = [each for each in model.recipes if not _is_quantized_stack(each, weights)]
+        self._recipes = [r for r in model.recipes if not is_quantized_stack(r, weights.headers)]
         self._cache_scheme = cache_scheme(contents.checkpoint)
         self._unused = {n: weights.read(n) for n in model.unused if not is_activation_scale(n)}
         self._unused |= {name: contents.checkpoint.read(name) for name in contents.left_out}
@@ -76,6 +78,17 @@ class Storage:
                 headers[name] = own if name in routed else torch.empty(own.shape, device="meta")
             convention = Convention(headers, model, model.model_type, self._cache_scheme)
             self.entries = convention.config_entries()
+
+    def change_formats(self, formats: Mapping[str, str]) -> None:
+        """These linear layers' weights, by their names in the model, are now held so."""
+        for recipe in self._recipes:
+            if format := formats.get(recipe.targets[0]):
+                headers = {n: empty(shape, format, "meta") for n, shape in recipe.shapes.items()}
+                weights: Any = SimpleNamespace(
+                    headers=headers, global_scale=lambda _: torch.ones(())
+                )
+                others = (route for route in self._routes if route.recipe is not recipe)
+                self._routes = [*others, Route(recipe, weights, frozenset())]
 
     def find(self, state: Mapping[str, Tensor], pattern: str) -> dict[str, Weight]:
         """The unused tensors, and a state dict's plain ones, whose stored names match `pattern`."""

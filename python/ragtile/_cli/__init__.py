@@ -19,6 +19,7 @@ from ragtile._bench.harness.runner import run_suite
 from ragtile._bench.harness.suite import Conditions
 from ragtile._bench.suites import SUITES
 from ragtile._cli.convert import quantize
+from ragtile._cli.evaluate import evaluate
 from ragtile._functional import machine
 
 app = typer.Typer(
@@ -132,3 +133,4 @@ def bench(
 
 
 app.command()(quantize)
+app.command()(evaluate)

@@ -1,30 +1,34 @@
 """The `ragtile quantize` command."""
 
-import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
-from rich.console import Console
 from rich.progress import Progress
 
+from ragtile._checkpoints.choices import BF16, Choices, Words
 from ragtile._checkpoints.convert import Conversion
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.files.destination import check_free
-from ragtile._checkpoints.files.layout import Json, is_safetensors
-from ragtile._checkpoints.model import Architecture
-from ragtile._checkpoints.readers.contents import Headers
-from ragtile._checkpoints.report import printable
-from ragtile._checkpoints.writers.common import FP8_PER_TENSOR
-from ragtile._functional.machine import runs_on_gpu, why_gpu_is_unusable
+from ragtile._checkpoints.files.layout import is_present, is_safetensors
+from ragtile._checkpoints.files.sketch import sketch
+from ragtile._checkpoints.writers import comfyui
+from ragtile._checkpoints.writers.common import FP8_PER_TENSOR, Writer
+from ragtile._cli import libraries
+from ragtile._cli.common import device_for, progress_bars, reporting_errors
+from ragtile._cli.texts import Document, read_documents
+from ragtile._tensor.checks import check_choice
 from ragtile._tensor.formats import FORMATS, SEARCHED_FORMATS
 
+_WORDS = Words("--format", "--set", "--method", "--asymmetric is given")
 _FORMAT_HELP = (
-    f"One of {', '.join(FORMATS)}; or {FP8_PER_TENSOR} (one scale per matrix), "
-    "for --target comfyui only."
+    f"One of {', '.join(FORMATS)}; {FP8_PER_TENSOR} (one scale per matrix), for diffusion models; "
+    f"or {BF16}, which decodes. Beside experts in 4 bits, the other layers get 8."
 )
 
 
@@ -32,50 +36,79 @@ def _patterns(help: str) -> object:
     return typer.Option(metavar="PATTERN", help=f"{help} May be repeated.")
 
 
-def _read_calibration(path: Path, method: str, format: str) -> str:
-    if method == "nearest":
+def _formats(settings: list[str]) -> dict[str, str]:
+    formats: dict[str, str] = {}
+    for setting in settings:
+        pattern, _, format = setting.rpartition("=")
+        if not pattern:
+            raise ValueError(
+                f"--set is {setting!r}; it must be PATTERN=FORMAT, as in 'o_proj=bf16'"
+            )
+        formats.pop(pattern, None)  # The last one wins.
+        formats[pattern] = format
+    return formats
+
+
+def _check_options(choices: Choices, target: str, is_calibrated: bool) -> None:
+    check_choice("--target", target, ("huggingface", "comfyui"))
+    if target == "comfyui":
+        words = _WORDS._replace(format="--format, for ComfyUI,")
+        choices.check_formats(comfyui.WRITTEN_FORMATS, words)
+    choices.check_formats([*FORMATS, FP8_PER_TENSOR], _WORDS)
+    if is_calibrated and choices.method == "nearest":
         raise ValueError("--calibration guides the search, but --method is nearest")
-    if format not in SEARCHED_FORMATS:
-        able = ", ".join(SEARCHED_FORMATS)
+    if is_calibrated and not choices.searched_format:
         raise ValueError(
-            f"--calibration guides the search, so --format must be one of {able}, not {format}"
+            "--calibration guides the search, so --format must be one of "
+            f"{', '.join(SEARCHED_FORMATS)}, not {choices.format}"
         )
-    try:
-        text = path.read_text(encoding="utf-8-sig").strip()
-    except OSError as error:
-        raise OSError(f"--calibration {path} cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ValueError(f"--calibration {path} is not UTF-8 text: {error}") from None
-    if not text:
-        raise ValueError(f"--calibration {path} is empty")
-    return text
+    choices.check_options(_WORDS)
 
 
-def _describe(config: Json, headers: Headers) -> Architecture | str:
-    if not find_spec("transformers"):
-        return "transformers is not installed"
-    try:
-        from ragtile.integrations.transformers._architecture import described
+def _writer(checkpoint: Checkpoint, choices: Choices, target: str, path: Path) -> Writer | None:
+    if not choices.quantized_formats:
+        return None
+    if target == "comfyui":
+        return comfyui
+    if libraries.is_for_diffusers(checkpoint):
+        return libraries.denoiser(checkpoint, choices, path)
+    choices.check_formats(FORMATS, _WORDS)
+    return None
 
-        return described(config, headers)
-    except Exception as error:  # Imports and constructors can raise anything.
-        cause = " ".join(str(error).split()) or repr(error)
-        return f"transformers could not describe this model ({cause})"
+
+@contextmanager
+def _headers_of(source: str) -> Iterator[Checkpoint]:
+    """No weights are downloaded."""
+    if is_present(Path(source)):
+        yield Checkpoint(source)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        sketch(source, Path(folder))
+        checkpoint = Checkpoint(folder)
+        checkpoint.hub_name = source
+        yield checkpoint
 
 
 def _calibrate(
-    conversion: Conversion, text: str, origin: Path, device: torch.device, progress: Progress
+    conversion: Conversion,
+    documents: list[Document],
+    tokens: int,
+    device: torch.device,
+    progress: Progress,
 ) -> None:
-    """Weights the search by what each layer is given when the model reads `text`."""
+    """Weights the search by what each layer is given when the model reads the documents."""
     if conversion.model is None:
         raise ValueError(
             f"--calibration runs the model in transformers, but {conversion.why_no_model}"
         )
-    from ragtile.integrations.transformers._calibration import calibrate, windows_of
+    from ragtile.integrations.transformers._calibration import calibrate
+    from ragtile.integrations.transformers._windows import tokenizer_in, windows_of
 
     model, source, chosen = conversion.model, conversion.source, conversion.selection.chosen
-    windows = windows_of(text, origin, source.checkpoint.folder, model.model.config)
-    found = calibrate(model, source.read, chosen, windows, device, progress)
+    tokenizer = tokenizer_in(source.checkpoint.folder)
+    windows = windows_of(documents, tokens, tokenizer, model.model.config)
+    searched = [name for name, format in chosen.items() if format in SEARCHED_FORMATS]
+    found = calibrate(model, source.read, searched, windows, device, progress)
     conversion.quantizer.importance, conversion.report.calibration = found
 
 
@@ -83,8 +116,19 @@ def quantize(
     source: Annotated[
         str, typer.Argument(help="A safetensors file, a model's folder, or a hub name.")
     ],
-    destination: Annotated[Path, typer.Argument(help="A new folder, or a new .safetensors file.")],
     format: Annotated[str, typer.Option(help=_FORMAT_HELP)],
+    destination: Annotated[
+        Path | None,
+        typer.Argument(help="A new folder, or a new .safetensors file. A dry run needs none."),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="PATTERN=FORMAT",
+            help="Another format for these tensors. May be repeated, and the last match wins.",
+        ),
+    ] = None,
     target: Annotated[
         str, typer.Option(help="Whose convention to write: huggingface or comfyui.")
     ] = "huggingface",
@@ -108,35 +152,52 @@ def quantize(
         ),
     ] = False,
     calibration: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             metavar="FILE",
-            help="Run the model over this UTF-8 text, so that the search favours the weights that "
-            "matter. The whole model must fit in memory.",
+            help="Run the model over this text, JSON Lines file or data set, so that the search "
+            "favours the weights that matter.",
         ),
     ] = None,
+    tokens: Annotated[
+        int, typer.Option(min=64, help="The most tokens of --calibration to use.")
+    ] = 32768,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Only report the formats, the size and who can read it."),
+    ] = False,
 ) -> None:
-    """Quantize a model's weights, and report each one's size and error."""
-    device = torch.device("cuda" if runs_on_gpu() else "cpu")
-    if reason := why_gpu_is_unusable():
-        print(f"warning: converting on the CPU, because {reason}", file=sys.stderr)
-    console = Console(stderr=True)
-    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
+    """Quantize or decode a model's weights, and report each one's size and error."""
+    if destination is None and not dry_run:
+        raise typer.BadParameter("it is needed, except with --dry-run", param_hint="DESTINATION")
+    device = device_for("converting")
     if method is None:
-        method = "search" if calibration else "nearest"
-    try:
-        check_free(destination)  # before a download, not after
-        text = _read_calibration(calibration, method, format) if calibration else ""
-        checkpoint = Checkpoint(source, other_models=not is_safetensors(destination.name))
-        choices = format, method, not asymmetric, target, include or [], exclude or []
-        conversion = Conversion(checkpoint, _describe, *choices, device)
-        with progress:
-            if calibration:
-                _calibrate(conversion, text, calibration, device, progress)
-            total = sum(stored.size for stored in checkpoint.tensors.values())
-            task = progress.add_task("Quantizing", total=total)
-            conversion.write(destination, partial(progress.advance, task))
-    except (OSError, ValueError, torch.OutOfMemoryError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        raise typer.Exit(1) from None
-    print(*conversion.report.lines(), sep="\n")
+        method = "nearest" if calibration is None else "search"
+    with reporting_errors():
+        given = _formats(settings or []), method, not asymmetric, include or [], exclude or []
+        choices = Choices(format, *given)
+        _check_options(choices, target, calibration is not None)
+        if destination is not None:
+            check_free(destination)  # before a download, not after
+        documents = []
+        if calibration is not None:
+            documents = read_documents("--calibration", calibration, tokens)
+
+        def plan(checkpoint: Checkpoint) -> Conversion:
+            is_file = target == "comfyui" or libraries.is_for_diffusers(checkpoint)
+            path = destination or Path("DESTINATION" + ".safetensors" * is_file)
+            writer = _writer(checkpoint, choices, target, path)
+            return Conversion(checkpoint, libraries.describe, choices, writer, path, device)
+
+        if dry_run:
+            with _headers_of(source) as checkpoint:
+                conversion = plan(checkpoint)
+        else:
+            assert destination is not None
+            conversion = plan(Checkpoint(source, other_models=not is_safetensors(destination.name)))
+            with progress_bars() as progress:
+                if documents:
+                    _calibrate(conversion, documents, tokens, device, progress)
+                task = progress.add_task("Converting", total=conversion.report.source_size)
+                conversion.write(partial(progress.advance, task))
+    print(*conversion.report.lines(is_dry=dry_run), sep="\n")

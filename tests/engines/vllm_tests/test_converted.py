@@ -8,6 +8,7 @@ import ragtile
 import torch
 import transformers
 from converted_models import Loaded, assert_same, convert, has_refusal, weights_of
+from manual import readers_by_the_manual
 from tiny_checkpoints import Checkpoint
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -15,7 +16,11 @@ from vllm.model_executor.layers.quantization.online import requantization
 from vllm.plugins import load_general_plugins
 from whole_engine import engine, generate
 
-FORMATS = ["fp8_128x128", "mxfp8", "mxfp4", "nvfp4"]
+BY_THE_MANUAL = [
+    (kind, options, "vLLM" in readers)
+    for kind in ("llama", "qwen3_moe", "granitemoe", "llama4_text", "gpt_oss")
+    for options, readers in readers_by_the_manual(kind).items()
+]
 
 
 def _stop(model, *_):
@@ -50,12 +55,13 @@ def loaded(checkpoint):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        *((kind, format) for kind in ("llama", "qwen3_moe", "granitemoe") for format in FORMATS),
-        ("llama", "int4_g128 --asymmetric"),
-        ("qwen3_moe", "int4_g32"),
+        *((kind, options) for kind, options, is_read in BY_THE_MANUAL if is_read),
         ("qwen3_moe", "int4_g128 --asymmetric"),
         ("granitemoe", "int4_g64"),
         ("qwen3_moe", "nvfp4 --exclude experts"),
+        ("qwen3_moe", "nvfp4 --set *=nvfp4"),
+        ("mixtral", "nvfp4 --set layers.0=fp8_128x128 --set o_proj=mxfp4"),
+        ("mixtral", "mxfp4 --exclude layers.0"),
         ("granitemoe", "mxfp8 --exclude layers.0"),
         ("granitemoe", "fp8_128x128 --exclude layers.0"),
     ],
@@ -78,14 +84,15 @@ def test_granite_runs_though_transformers_refuses_it(tmp_path, format):
     assert moe.called
 
 
-@pytest.mark.parametrize(
-    ("format", "sizes", "words"),
-    [
-        ("fp8_1x128", {}, "num_bits"),
-        ("fp8_128x128", {"intermediate_size": 192}, "exceeds dimension"),
-    ],
-)
-def test_vllm_refuses_what_the_report_says(tmp_path, format, sizes, words):
-    converted, _ = convert("llama", format, tmp_path, **sizes)
-    with pytest.raises((AttributeError, RuntimeError), match=words):
+@pytest.mark.parametrize(("kind", "options"), [case[:2] for case in BY_THE_MANUAL if not case[2]])
+def test_vllm_does_not_read_what_the_manual_leaves_out(tmp_path, kind, options):
+    converted, twin = convert(kind, options, tmp_path)
+    expected = loaded(twin)
+    with pytest.raises((AssertionError, AttributeError, KeyError, RuntimeError, ValueError)):
+        assert_same(loaded(converted), expected)
+
+
+def test_vllm_refuses_partial_blocks_that_it_fuses(tmp_path):
+    converted, _ = convert("llama", "fp8_128x128", tmp_path, intermediate_size=192)
+    with pytest.raises(RuntimeError, match="exceeds dimension"):
         loaded(converted)

@@ -1,6 +1,7 @@
 """`ragtile quantize` with `--method search` and `--calibration`."""
 
 import re
+import weakref
 
 import pytest
 import ragtile
@@ -8,7 +9,7 @@ import torch
 from calibration import inputs_by_row, model_with_tokenizer, random_text
 from checkpoints import contents, convert, quantized_names, run, stored, values, weight, write_model
 from ragtile._checkpoints import weights
-from ragtile.integrations.transformers import _calibration as calibration
+from ragtile._checkpoints.source import Source
 from ragtile.integrations.transformers import from_pretrained
 from ragtile.integrations.transformers._architecture import ModelArchitecture
 from ragtile.integrations.transformers._observers import observe
@@ -21,7 +22,7 @@ LEAST_TOKENS = 64
 
 @pytest.fixture
 def _on_device(monkeypatch, device):
-    monkeypatch.setattr("ragtile._cli.convert.runs_on_gpu", lambda: device.type == "cuda")
+    monkeypatch.setattr("ragtile._cli.common.runs_on_gpu", lambda: device.type == "cuda")
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def test_the_search_is_that_of_quantize(tmp_path, monkeypatch, format):
     monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 1)
     tensors = {"a.weight": weight(300, 64), "experts.down_proj": weight(3, 8, 64)}
     source = write_model(tmp_path / "in", tensors)
-    report = convert(source, tmp_path / "out", f"{format} --method search")
+    report = convert(source, tmp_path / "out", f"{format} --method search --set a={format}")
     assert f"to {format} with the search" in report
     for name, q in ragtile.load(tmp_path / "out").items():
         expected = ragtile.quantize(tensors[name], format, method="search")
@@ -89,9 +90,8 @@ def test_each_matrix_is_weighted_by_its_own_inputs(tmp_path, monkeypatch, text, 
     monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 1)
     source, out = tmp_path / "in", tmp_path / "out"
     inputs = inputs_by_row(model_with_tokenizer(source, kind), text.read_text())
-    result = run(source, out, f"{format} --calibration {text}")
-    assert re.search(r"on 702 tokens, with the whole model in memory: \S+ MB", result.stderr)
-    assert "Calibrated on 702 tokens." in result.stdout
+    report = convert(source, out, f"{format} --set *={format} --calibration {text}")
+    assert "Calibrated on 702 tokens." in report
 
     unweighted = []
     for name, q, original in quantized_matrices(source, out):
@@ -106,8 +106,9 @@ def test_experts_that_saw_few_tokens_get_the_plain_search(tmp_path, text):
     source, out = tmp_path / "in", tmp_path / "out"
     model = model_with_tokenizer(source, "qwen3_moe", num_local_experts=16)
     inputs = inputs_by_row(model, text.read_text())
-    report = convert(source, out, f"nvfp4 --calibration {text} --include embed_tokens")
-    convert(source, tmp_path / "plain", "nvfp4 --method search --include embed_tokens")
+    options = "nvfp4 --set *=nvfp4 --include embed_tokens"
+    report = convert(source, out, f"{options} --calibration {text}")
+    convert(source, tmp_path / "plain", f"{options} --method search")
     plain, rare = ragtile.load(tmp_path / "plain"), set()
     for name, q, original in quantized_matrices(source, out):
         is_rare = len(inputs.get(tuple(original[0].tolist()), ())) < LEAST_TOKENS
@@ -121,7 +122,7 @@ def test_experts_that_saw_few_tokens_get_the_plain_search(tmp_path, text):
 @pytest.mark.parametrize("kind", ["llava", "t5", "nemotron_h", "deepseek_v3", "bert"])
 def test_other_kinds_of_model(tmp_path, text, kind):
     model_with_tokenizer(tmp_path / "in", kind)
-    report = convert(tmp_path / "in", tmp_path / "out", f"nvfp4 --calibration {text}")
+    report = convert(tmp_path / "in", tmp_path / "out", f"nvfp4 --set *=nvfp4 --calibration {text}")
     unseen, total = map(int, re.search(r"(\d+) of (\d+) layers saw", report).groups())
     assert unseen < total
     assert (unseen > 0) == (kind == "llava")  # Text does not reach a vision tower.
@@ -141,24 +142,23 @@ def test_observing_experts_does_not_change_the_model(kind):
 def test_a_source_in_fp8(source, tmp_path, text):
     convert(source, tmp_path / "fp8", "fp8_128x128")
     report = convert(tmp_path / "fp8", tmp_path / "out", f"nvfp4 --calibration {text}")
-    assert "0 of 8 layers saw" in report
+    assert "0 of 8 experts saw" in report
 
 
-@pytest.mark.usefixtures("_on_device")
-def test_offloaded_layers_give_the_same_result(source, tmp_path, monkeypatch, text):
-    from accelerate import cpu_offload
+def test_only_one_layer_is_held_at_a_time(tmp_path, monkeypatch, text):
+    model_with_tokenizer(tmp_path / "in", "granitemoe", num_hidden_layers=4)
+    read, alive, most = Source.read, weakref.WeakValueDictionary(), set()
 
-    convert(source, tmp_path / "whole", f"nvfp4 --calibration {text}")
-    load = calibration._load
+    def watched(source, name):
+        tensor = read(source, name)
+        if layer := re.search(r"layers\.(\d+)", name):
+            alive[layer[1], name] = tensor.untyped_storage()
+            most.add(len({number for number, _ in alive}))
+        return tensor
 
-    def offloaded(*arguments):
-        model = load(*arguments)
-        cpu_offload(model.model.layers[1], model.device)
-        return model
-
-    monkeypatch.setattr(calibration, "_load", offloaded)
-    convert(source, tmp_path / "offloaded", f"nvfp4 --calibration {text}")
-    assert contents(tmp_path / "offloaded") == contents(tmp_path / "whole")
+    monkeypatch.setattr(Source, "read", watched)
+    convert(tmp_path / "in", tmp_path / "out", f"nvfp4 --calibration {text}")
+    assert most == {1}
 
 
 def test_a_file_from_windows_gives_the_same_result(source, tmp_path, text):
@@ -189,7 +189,6 @@ def refused(tmp_path, source, text):
         (None, "cannot be read: No such file"),
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
-        ("text".encode("utf-16"), "is not UTF-8 text"),
         ("caf\xe9 noir".encode("cp1252"), "is not UTF-8 text"),
         (b"short", "has 6 tokens; it must have at least 64"),
     ],
@@ -219,7 +218,7 @@ def test_options_that_do_not_fit(refused, options, message):
 def test_a_model_that_cannot_read_text(refused, source):
     for file in source.glob("tokenizer*"):
         file.unlink()
-    refused(f"--calibration could not use the tokenizer in {source}")
+    refused(f"could not use the tokenizer in {source}")
     (source / "config.json").unlink()
     refused("has no config.json with a model_type")
 
@@ -228,7 +227,7 @@ def test_a_model_that_is_damaged(refused, source):
     tensors, name = stored(source), "model.layers.0.input_layernorm.weight"
     tensors = {key: tensor.clone() for key, tensor in tensors.items()}
     save_file(tensors | {name: tensors[name] * 1e30}, source / "model.safetensors")
-    refused("inputs that are not finite")
+    refused("inputs that are not finite", "nvfp4 --set *=nvfp4 --calibration {}")
     del tensors[name]
     save_file(tensors, source / "model.safetensors")
     refused(f"the checkpoint has nothing for {name}")

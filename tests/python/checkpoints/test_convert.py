@@ -73,7 +73,7 @@ def test_every_tensor_is_accounted_for(tmp_path, out, options):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_pieces_join_into_what_quantize_gives(tmp_path, monkeypatch, device, options, dtype):
     monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 1000)
-    monkeypatch.setattr("ragtile._cli.convert.runs_on_gpu", lambda: device.type == "cuda")
+    monkeypatch.setattr("ragtile._cli.common.runs_on_gpu", lambda: device.type == "cuda")
     tensors = {"a.weight": weight(300, 384).to(dtype)}
     if "comfyui" not in options:
         tensors["experts.up"] = weight(3, 130, 128).to(dtype)
@@ -114,7 +114,11 @@ def test_fused_sets_share_a_global_scale_across_shards(tmp_path, out):
     ]
     layers = [layer for members in sets for layer in members]
     tensors = [(f"{layer}.weight", weight(16, 32, scale=2.0**n)) for n, layer in enumerate(layers)]
-    convert(write_model(tmp_path / "in", dict(tensors[::2]), dict(tensors[1::2])), out, "nvfp4")
+    convert(
+        write_model(tmp_path / "in", dict(tensors[::2]), dict(tensors[1::2])),
+        out,
+        "nvfp4 --set *=nvfp4",
+    )
 
     on_disk = stored(out)
     for members in sets:
@@ -157,7 +161,7 @@ def test_an_fp8_source_becomes_four_bits(tmp_path, out, first):
         convert(write_model(tmp_path / "in", tensors), tmp_path / "fp8", first)
         decoded = {name: values(q) for name, q in ragtile.load(tmp_path / "fp8").items()}
 
-    convert(tmp_path / "fp8", out, "mxfp4 --exclude kept")
+    convert(tmp_path / "fp8", out, "mxfp4 --set a=mxfp4 --exclude kept")
 
     loaded = ragtile.load(out)
     assert_same_bytes(loaded.pop("kept.weight"), decoded.pop("kept.weight").bfloat16())
@@ -217,7 +221,7 @@ def test_weights_may_have_another_name(tmp_path, out):
     (source / "model.safetensors").rename(source / name)
     (source / f"._{name}").write_text("what macOS leaves in an archive")
     convert(source, out, "mxfp4")
-    assert contents(out).keys() == {name, "config.json"}
+    assert contents(out).keys() == {name, "config.json", "README.md"}
     assert quantized_names(ragtile.load(out)) == {"a.weight"}
 
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import INDEX, contents, convert, run, weight, write_json, write_model
+from checkpoints import INDEX, contents, run, weight, write_json, write_model
 from ragtile._checkpoints.files.shard import ShardWriter
 from safetensors.torch import save_file
 
@@ -77,7 +77,6 @@ def test_a_non_finite_weight(refused, source, format, name, value):
     ("tensors", "message"),
     [
         ({"c.weight": torch.full((1, 32), 3.39e38)}, "c.weight holds a value that mxfp8 rounds"),
-        ({"c.weight": torch.ones(4, 32).to(torch.float8_e4m3fn)}, "c.weight is in FP8 with no"),
         ({"c.qweight": torch.ones(4, 4, dtype=torch.int32)}, "integer weights from GPTQ or AWQ"),
         ({"a.weight": torch.ones(4, 32)}, "a.weight is in both"),
         ({"experts.w": torch.ones(1, 1, 32), "experts.w_scale": torch.ones(1)}, "would overwrite"),
@@ -86,16 +85,6 @@ def test_a_non_finite_weight(refused, source, format, name, value):
 def test_bad_tensors(refused, source, tensors, message):
     save_file(tensors | {"b.weight": weight(4, 32)}, source / LAST)
     refused(message, "mxfp8 --include *")
-
-
-@pytest.mark.parametrize("options", ["fp8_128x128", "mxfp4", "nvfp4 --target comfyui"])
-def test_our_own_results_are_already_quantized(refused, source, tmp_path, options):
-    convert(source, tmp_path / "first", options)
-    refused(
-        "first is already quantized",
-        "mxfp8" if "fp8" in options else "nvfp4",
-        source=tmp_path / "first",
-    )
 
 
 @pytest.mark.parametrize(

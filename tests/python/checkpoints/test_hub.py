@@ -75,9 +75,27 @@ def test_the_command_takes_a_hub_name(published, tmp_path):
     add_files(published, "2_Dense/model.safetensors")
     report = convert(NAME, tmp_path / "out", "nvfp4")
     convert(published, tmp_path / "local", "nvfp4")
-    assert files_in(tmp_path / "out") == {*NEEDED, "2_Dense/model.safetensors"}
+    assert files_in(tmp_path / "out") == {*NEEDED, "2_Dense/model.safetensors", "README.md"}
+    assert f"ragtile quantize {NAME} " in (tmp_path / "out/README.md").read_text()
+    (tmp_path / "out/README.md").unlink()
     assert contents(tmp_path / "out").items() <= contents(tmp_path / "local").items()
     assert all(f"Not copied: {name}\n" in report for name in UNNEEDED)
+
+
+@pytest.mark.parametrize("first", [None, "int4_g32 --asymmetric", "nvfp4 --target comfyui"])
+def test_a_dry_run_downloads_no_weights(hub, tmp_path, first):
+    shards = {"a.weight": weight(256, 256)}, {"b.weight": weight(256, 256)}
+    folder = hub.root / "model/main"
+    if first:
+        folder.parent.mkdir(parents=True)
+        convert(write_model(tmp_path / "in", *shards), folder, first)
+    else:
+        write_model(folder, *shards)
+    report = convert(NAME, tmp_path / "out", "mxfp8 --dry-run")
+    assert report == convert(folder, tmp_path / "out", "mxfp8 --dry-run")
+    assert not SHARDS & set(hub.downloads)
+    assert 0 < hub.bytes_in_parts < 4000
+    assert_opens_as(folder)  # The cache holds nothing that passes for the weights.
 
 
 def test_a_pipelines_other_models_are_downloaded_only_for_a_folder(hub, tmp_path):

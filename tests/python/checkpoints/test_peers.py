@@ -67,7 +67,7 @@ def assert_within_rounding(actual, expected):
         ("llama", {}, "mxfp4 --method search"),
         ("llama", {"intermediate_size": 72}, "mxfp4"),
         ("qwen3_moe", MOE, "fp8_128x128"),
-        ("qwen3_moe", MOE, "mxfp4"),
+        ("qwen3_moe", MOE, "mxfp4 --set *=mxfp4"),
         ("mixtral", {"num_local_experts": 3}, "fp8_128x128"),
     ],
 )

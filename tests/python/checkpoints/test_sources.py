@@ -120,7 +120,12 @@ def test_a_models_own_file_brings_its_tokenizer(single):
     add_files(single, "tokenizer.json", "earlier/result.txt")
     (single / "model.safetensors").rename(single / "model.fp16.safetensors")
     report = convert(single / "model.fp16.safetensors", single / "fp4", "nvfp4")
-    assert files_in(single / "fp4") == {"model.safetensors", "config.json", "tokenizer.json"}
+    assert files_in(single / "fp4") == {
+        "model.safetensors",
+        "config.json",
+        "tokenizer.json",
+        "README.md",
+    }
     assert "Not copied: earlier\n" in report
 
 
@@ -128,7 +133,7 @@ def test_any_other_file_brings_nothing(single, out):
     add_files(single, "letter.txt")
     (single / "model.safetensors").rename(single / "flux.safetensors")
     assert "shard" not in warnings_of(single / "flux.safetensors", out)
-    assert files_in(out) == {"model.safetensors", "config.json"}
+    assert files_in(out) == {"model.safetensors", "config.json", "README.md"}
 
 
 @pytest.mark.parametrize("known_by", ["name", "index"])

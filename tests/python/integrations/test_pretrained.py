@@ -55,7 +55,7 @@ def test_to_casts_only_what_is_not_quantized(converted, device, dtype):
     assert codes
     assert_same_tensors(*({name: state[name] for name in codes} for state in (after, before)))
     assert (model.dtype, model.device.type) == (dtype, device.type)
-    assert typical_error(logits(model), expected) < 0.03
+    assert typical_error(logits(model), expected) < 0.05  # A cast flips some FP8 activations.
     assert from_pretrained(converted, dtype=dtype).dtype == dtype
 
 

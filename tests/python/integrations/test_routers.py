@@ -19,7 +19,7 @@ GROUPED = {"n_routed_experts": 16, "num_local_experts": 16, "n_group": 4, "topk_
 
 def loaded(folder, kind, changes=None, **options):
     tiny_model(kind, **changes or {}).save_pretrained(folder)
-    return from_pretrained(folder, format="mxfp4", **options)
+    return from_pretrained(folder, format="mxfp4", formats={"*": "mxfp4"}, **options)
 
 
 def last_router(model):
@@ -119,7 +119,7 @@ def test_a_changed_setting_is_followed(tmp_path):
 
 
 def test_logits_the_auxiliary_loss_and_a_routers_adapter(tmp_path, device):
-    ours, stock = pair(tmp_path, device, "mxfp4")
+    ours, stock = pair(tmp_path, device, "mxfp4", options=" --set *=mxfp4")
     models = with_one_adapter(ours, stock, target_parameters=["mlp.gate.weight"])
     inputs = inputs_for(ours)
     with mock.patch("ragtile.route", wraps=ragtile.route) as route:

@@ -229,7 +229,7 @@ def test_a_dequantized_model_is_a_plain_one(tmp_path, device, kind, format, chan
 
 
 def test_an_adapter_is_merged_into_a_dequantized_model(tmp_path):
-    base = from_pretrained(published(tmp_path / "in"), format="nvfp4")
+    base = from_pretrained(published(tmp_path / "in"), format="nvfp4", formats={"*": "nvfp4"})
     model = randomize(peft.get_peft_model(base, lora_config()), 0.05)
     expected = logits(model)
     model.dequantize(torch.bfloat16)

@@ -36,7 +36,7 @@ def config_of(folder):
 
 
 def without_transformers(source, out, options):
-    with mock.patch("ragtile._cli.convert.find_spec", return_value=None):
+    with mock.patch("ragtile._cli.libraries.find_spec", return_value=None):
         assert "transformers is not installed" in convert(source, out, options)
 
 

@@ -186,5 +186,7 @@ def test_the_same_command_converts_to_the_same_values(name, tmp_path):
     options = CONVERSIONS[name]["options"].split()
     if "bfloat16" in CONVERSIONS[name]["values"]["model.layers.0.mlp.experts.down_proj"]:
         options += ["--exclude", "experts"]  # Release 0.1 kept them in most formats.
+    elif "nvfp4" in options:
+        options += ["--set", "*=nvfp4"]  # It gave the other layers 4 bits too.
     run_command("quantize", WRITTEN_BY_0_1 / "converted/source", tmp_path / name, *options)
     assert describe_values(ragtile.load(tmp_path / name)) == CONVERSIONS[name]["values"]

@@ -168,7 +168,7 @@ def test_a_models_folder_gives_the_same_logits(device, name, how):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_loads_its_state_dict(name):
+def test_a_model_loads_its_state_dict(name, tmp_path):
     kind, format = name.split("-")
     case = unpickle(f"models/{name}-state.pt")
     model = integration.from_pretrained(WRITTEN_BY_0_2 / "models" / kind, format=format)
@@ -176,6 +176,8 @@ def test_a_model_loads_its_state_dict(name):
         part.zero_()
     model.load_state_dict(case["state"])
     assert_gives_stored_logits(model, case)
+    model.save_pretrained(tmp_path)
+    assert describe_values(ragtile.load(tmp_path)) == case["values"]
 
 
 @same_transformers

@@ -12,6 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 WINDOW = 512
 _SYMBOLS = ["<s>", "?", " ", "\n", "\r", *string.ascii_letters]
+CHAT_TEMPLATE = (
+    "<s>{% for m in messages %}{{ raise_exception('no tools') if m.role == 'tool' }}"
+    "{{ m.role }} {{ m.content }}\n{% endfor %}"
+)
 
 
 def save_tokenizer(folder):
@@ -21,7 +25,9 @@ def save_tokenizer(folder):
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         "<s> $A", special_tokens=[("<s>", 0)]
     )
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    special = {"bos_token": "<s>", "mask_token": "?"}
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
+    wrapped.save_pretrained(folder)
 
 
 def model_with_tokenizer(folder, kind, **changes):
@@ -56,13 +62,17 @@ class _Products(TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
+def windows_of(text):
+    ids = torch.tensor([_SYMBOLS.index(character) for character in text])
+    return [torch.nn.functional.pad(part, (1, 0))[None] for part in ids.split(WINDOW - 1)]
+
+
 def inputs_by_row(model, text):
     """For the values of any row of a weight, all the rows that it was multiplied by."""
-    ids = torch.tensor([_SYMBOLS.index(character) for character in text])
     model.set_experts_implementation("eager")
     with _Products() as products:
-        for part in ids.split(WINDOW - 1):
-            model(torch.nn.functional.pad(part, (1, 0))[None])
+        for window in windows_of(text):
+            model(window)
     found = {}
     for address, matrix in products.matrices.items():
         found |= dict.fromkeys(map(tuple, matrix.tolist()), torch.cat(products.inputs[address]))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -16,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.root = root
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.downloads = []
+        self.bytes_in_parts = 0
         self.token = None  # if set, every model is gated
         self.requests = 0
         self.refusals = {}  # for a request's number, the status that it gets
@@ -67,9 +69,13 @@ class _Handler(BaseHTTPRequestHandler):
     def send_file(self, folder, name, commit):
         if self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
             return self.reply(403, X_Error_Code="GatedRepo")
+        file = folder / name
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            body = file.read_bytes()[int(part[1]) : int(part[2]) + 1]
+            self.server.bytes_in_parts += len(body)
+            return self.reply(206, body)
         if self.command == "GET":
             self.server.downloads.append(name)
-        file = folder / name
         return self.reply(200, file.read_bytes(), ETag=_digest(file), X_Repo_Commit=commit)
 
 

@@ -24,7 +24,7 @@ def stock_model(folder, device):
     )
 
 
-def pair(folder, device, base, kind="qwen3_moe", **changes):
+def pair(folder, device, base, kind="qwen3_moe", options="", **changes):
     """A BF16 model on ragtile, and one with the same values on transformers alone.
 
     `base` is a format for `from_pretrained`, or `plain` or `stored_fp8` for experts that
@@ -33,7 +33,7 @@ def pair(folder, device, base, kind="qwen3_moe", **changes):
     source = folder / "source"
     tiny_model(kind, **changes).save_pretrained(source)
     if base not in ("plain", "stored_fp8"):
-        convert(source, folder / "converted", base)
+        convert(source, folder / "converted", base + options)
         ours = integration.from_pretrained(
             folder / "converted", dtype=torch.bfloat16, device_map=device
         )

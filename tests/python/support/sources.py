@@ -25,7 +25,7 @@ def write_pipeline(folder, denoiser="transformer"):
     absent = {"transformer": [None, None], "_class_name": "Pipeline", "force_zeros": True}
     write_json(folder / "model_index.json", absent | listed)
     (folder / denoiser).mkdir()
-    write_json(folder / denoiser / "config.json", {"_class_name": "Denoiser"})
+    write_json(folder / denoiser / "config.json", {"width": 32})
     save_file({"to_q.weight": weight(4, 32)}, folder / denoiser / DIFFUSERS_WEIGHTS)
     needed = files_in(folder)
     add_files(folder, "all-in-one.safetensors", "vae/diffusion_pytorch_model.bin")

@@ -86,9 +86,26 @@ def assert_same_weights(model, expected, rtol):
         assert any(torch.allclose(each, wanted, rtol, 0) for each in ways), f"{name} differs"
 
 
+def _rounded_to_fp8(_, inputs):
+    """Some random models amplify this rounding beyond the tolerance."""
+    (x,) = inputs
+    rows = ragtile.quantize(x.reshape(-1, x.shape[-1]), "fp8_1x128")
+    return values(rows).view(x.shape).to(x.dtype)
+
+
+def _takes_fp8(layer):
+    if isinstance(layer, ragtile.nn.QuantizedLinear):
+        return layer.held("weight").format.startswith("fp8")
+    return getattr(getattr(layer, "quantization_scheme", None), "input_activations", None)
+
+
 def assert_runs_as(model, expected, format, rtol=0):
-    error = typical_error(logits(model), logits(expected))
-    assert error < tolerance(format), f"the logits are {error:.1%} off"
+    rounding = [name for name, layer in model.named_modules() if _takes_fp8(layer)]
+    with contextlib.ExitStack() as hooks:
+        for layer in map(expected.get_submodule, rounding):
+            hooks.enter_context(layer.register_forward_pre_hook(_rounded_to_fp8))
+        error = typical_error(logits(model), logits(expected))
+    assert error < tolerance("fp8" if rounding else format), f"the logits are {error:.1%} off"
     assert_same_weights(model, expected, rtol)
 
 
@@ -158,12 +175,6 @@ def stock_outcome(expected, folder):
     return f"refused, though right {' and '.join(sorted(problems.keys() - wrong))}: {reason}"
 
 
-def _rounded_to_fp8(_, inputs):
-    """Some random models amplify this rounding beyond the tolerance."""
-    (x,) = inputs
-    return values(ragtile.quantize(x.reshape(-1, x.shape[-1]), "fp8_1x128")).view(x.shape)
-
-
 def check(model_class, source, converted, options, *, only_stock=False):
     """Returns how stock transformers fared."""
     format, result = options.split()[0], run(source, converted, options)
@@ -177,9 +188,6 @@ def check(model_class, source, converted, options, *, only_stock=False):
         return outcome
     ours = from_pretrained(converted)
     assert type(ours) is model_class
-    for name, layer in ours.named_modules() if format.startswith("fp8") else ():
-        if isinstance(layer, ragtile.nn.QuantizedLinear):
-            expected.get_submodule(name).register_forward_pre_hook(_rounded_to_fp8)
     assert_runs_as(ours, expected, format)
     return outcome
 

@@ -74,6 +74,7 @@ class Checkpoint:
         folder: holds the shards and `config.json`. In a pipeline, it is a sub-folder of `path`.
         config: the contents of `config.json`, if there is one.
         tensors: for each stored name, where the tensor is.
+        hub_name: the model's name, if it came from the hub.
         not_downloaded: the files of a model on the hub that were skipped, relative to `path`.
     """
 
@@ -87,8 +88,8 @@ class Checkpoint:
         **hub_options: Any,
     ) -> None:
         path, skipped = Path(source, subfolder or ""), list[PurePath]()
-        if not layout.is_present(Path(source)):
-            name = os.fspath(source)
+        self.hub_name = None if layout.is_present(Path(source)) else os.fspath(source)
+        if (name := self.hub_name) is not None:
             path, skipped = hub.download(name, subfolder or "", other_models, **hub_options)
         self.path, self.not_downloaded = path, skipped
         self.tensors: dict[str, Stored] = {}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ragtile._checkpoints.files import layout
+from ragtile._checkpoints.files import layout, readme
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.files.entries import with_entries
 from ragtile._checkpoints.files.layout import CONFIG, WEIGHTS, Json, is_safetensors
@@ -103,8 +103,13 @@ def check_free(path: Path) -> None:
         raise FileExistsError(f"{path} already exists")
 
 
-def write(path: Path, source: Checkpoint, marker: Json, write_file: WriteFile) -> list[Path]:
-    """Makes one file, or a folder like the source. Returns the source's paths that it left out."""
+def write(
+    path: Path, source: Checkpoint, marker: Json, write_file: WriteFile, card: str | None = None
+) -> list[Path]:
+    """Makes one file, or a folder like the source. Returns the source's paths that it left out.
+
+    `card` is a section for the folder's README.
+    """
     check_free(path)
     if path.resolve().is_relative_to(source.path.resolve()):
         raise ValueError(f"{path} is inside {source.path}, and the source is never changed")
@@ -122,4 +127,6 @@ def write(path: Path, source: Checkpoint, marker: Json, write_file: WriteFile) -
             else:
                 shutil.copyfile(root / name, staged / name)
         _write_model(staged / source.folder.relative_to(root), source, marker, write_file)
+        if card:
+            readme.add_section(staged, card)
     return left_out

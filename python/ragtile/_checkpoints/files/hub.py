@@ -153,8 +153,12 @@ def download(
     cache_dir: str | Path | None = None,
     local_files_only: bool = False,
     force_download: bool = False,
+    instead_of_shard: Callable[[str, PurePath], None] | None = None,
 ) -> tuple[Path, list[PurePath]]:
-    """Returns the model's folder in the hub's cache, and the files that were not downloaded."""
+    """Returns the model's folder in the hub's cache, and the files that were not downloaded.
+
+    `instead_of_shard` is given the commit and each safetensors file that would be downloaded.
+    """
     if not _NAME.fullmatch(name) or layout.holds_weights(name):
         raise FileNotFoundError(f"{_NEITHER.format(name)} a hub name of the form owner/model")
     if find_spec("huggingface_hub") is None:
@@ -209,8 +213,13 @@ def download(
         return root, []
 
     def fetch(files: Iterable[PurePath]) -> None:
-        if missing := [file for file in files if force_download or not (root / file).exists()]:
-            with _plain_errors(name, revision, offline):
+        missing = {file for file in files if force_download or not (root / file).exists()}
+        with _plain_errors(name, revision, offline):
+            if instead_of_shard:
+                for shard in [file for file in missing if layout.is_safetensors(file.name)]:
+                    instead_of_shard(commit, shard)
+                    missing.remove(shard)
+            if missing:
                 try:
                     snapshot(commit, missing)
                 except hf.errors.LocalEntryNotFoundError as error:

@@ -44,16 +44,16 @@ def obstacles(shapes: Shapes, format: str) -> dict[str, str]:
     return reasons
 
 
-def pack(name: str, weight: Quantized) -> Tensors:
+def pack(name: str, weight: Quantized, **settings: object) -> Tensors:
     data, scales = weight.data, weight.scales
     # ComfyUI knows the unpadded shape from its model's code, but `load` does not.
-    layer = {"format": weight.format, "orig_shape": list(weight.shape)}
+    layer: dict[str, object] = {"format": weight.format, "orig_shape": list(weight.shape)}
     if weight.format == "fp8_128x128":  # which is how FP8_PER_TENSOR is held
         layer, scales = {"format": "float8_e4m3fn"}, scales[0, 0]
     elif data.shape != (padded := padded_data_shape(weight.shape, weight.format)):
         data = data.new_zeros(padded)
         data[: weight.data.shape[0], : weight.data.shape[1]] = weight.data
-    text = torch.tensor(list(json.dumps(layer).encode()), dtype=torch.uint8)
+    text = torch.tensor(list(json.dumps(layer | settings).encode()), dtype=torch.uint8)
     tensors = {name: data, f"{name}_scale": scales, layer_of(name) + MARKER: text}
     if weight.global_scale is not None:
         tensors[f"{name}_scale_2"] = weight.global_scale

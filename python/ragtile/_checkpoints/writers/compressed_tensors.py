@@ -1,4 +1,7 @@
-"""compressed-tensors' convention, for weights only."""
+"""compressed-tensors' convention. Only block FP8 quantizes the activations too."""
+
+import re
+from collections import defaultdict
 
 import torch
 from torch import Tensor
@@ -26,6 +29,16 @@ from ragtile._tensor.quantized import Quantized, global_scale_column, is_per_ten
 NAME = COMPRESSED_TENSORS
 # transformers reads what it joins by the first group whose pattern has the word "experts".
 _NO_LAYER = "re:^no layer: this group lets transformers load unquantized experts$"
+_EXPERTS = r".*\.experts(\.\d+\.\w+)?$"
+# With these, servers take the kernels of DeepSeek's models, and compute as ragtile does.
+_FP8_ACTIVATIONS = {
+    "type": "float",
+    "num_bits": 8,
+    "strategy": "group",
+    "group_size": SQUARE_BLOCK[1],
+    "symmetric": True,
+    "dynamic": True,
+}
 
 
 def obstacles(shapes: Shapes, format: str) -> dict[str, str]:
@@ -107,24 +120,33 @@ def _group(format: str, targets: list[str]) -> Json:
         weights["scale_dtype"] = scale_dtype
     has_float_scales = format in (FP8_128X128, PER_CHANNEL, PER_TENSOR)
     weights |= {"symmetric": True, "dynamic": False}
-    return {
-        "targets": targets,
-        "format": STORAGE[FP8_1X128 if has_float_scales else format],
-        "weights": weights,
-    }
+    storage = STORAGE[FP8_1X128 if has_float_scales else format]
+    group: Json = {"targets": targets, "format": storage, "weights": weights}
+    return group | ({"input_activations": _FP8_ACTIVATIONS} if format == FP8_128X128 else {})
+
+
+def _targets(layers: Layers) -> dict[str, list[str]]:
+    """For each scheme. Readers name some layers their own way, so patterns are safer than names."""
+    schemes = dict(layers.quantized)
+    targets = defaultdict(list)
+    if len(set(schemes.values())) > 1:
+        experts = {name: own for name, own in schemes.items() if re.match(_EXPERTS, name)}
+        if len(of_experts := set(experts.values())) == 1:
+            targets[of_experts.pop()].append(f"re:{_EXPERTS}")
+            schemes = {name: own for name, own in schemes.items() if name not in experts}
+    if len(of_others := set(schemes.values())) == 1:
+        targets[of_others.pop()] += ["Linear", *layers.quantized_embeddings]
+    else:
+        for name, own in schemes.items():
+            targets[own].append(name)
+    return targets
 
 
 def marker(layers: Layers) -> Json:
-    # Without such a pattern, it reads what it joins by the first group.
-    schemes = set(layers.quantized.values())
-    formats = sorted(schemes, key=lambda own: (own != layers.converted_scheme, own))
-    if len(formats) == 1:
-        groups = [_group(formats[0], ["Linear", *layers.quantized_embeddings])]
-    else:
-        groups = [
-            _group(own, [layer for layer, found in layers.quantized.items() if found == own])
-            for own in formats
-        ]
+    targets = _targets(layers)
+    # Without a pattern for experts, transformers reads what it joins by the first group.
+    formats = sorted(targets, key=lambda own: (own != layers.converted_scheme, own))
+    groups = [_group(own, targets[own]) for own in formats]
     if layers.converted_scheme == UNQUANTIZED and is_four_bit(formats[0]):
         groups.append(_group(PER_CHANNEL, [_NO_LAYER]))  # In 4 bits it would drop plain tensors.
     return {

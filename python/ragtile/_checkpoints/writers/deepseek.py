@@ -17,6 +17,10 @@ def obstacles(shapes: Shapes, format: str) -> dict[str, str]:
     return {}
 
 
+def is_whole(shape: Sequence[int]) -> bool:
+    return not any(shape[dim] % BLOCK[dim] for dim in (-2, -1))
+
+
 def evenly_divided(shape: Sequence[int]) -> list[int]:
     """The dimensions that end in a partial block, and that transformers cuts into equal ones.
 

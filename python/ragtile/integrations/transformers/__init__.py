@@ -1,7 +1,7 @@
 """transformers models on ragtile."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ragtile.integrations.transformers import _methods
@@ -18,6 +18,7 @@ def from_pretrained(
     name: str | os.PathLike[str],
     *,
     format: str | None = None,
+    formats: Mapping[str, str] | None = None,
     method: str = "nearest",
     symmetric: bool = True,
     include: Sequence[str] = (),
@@ -27,11 +28,12 @@ def from_pretrained(
 ) -> Any:
     """A transformers model whose quantized weights stay so and run on ragtile.
 
-    `name` is a folder or a name on the Hugging Face hub. The next six arguments are as in
+    `name` is a folder or a name on the Hugging Face hub. The next seven arguments are as in
     `checkpoints.Options`, and `options` are transformers' own, such as `device_map` and `dtype`.
     """
     choices = RagtileConfig(
         format,
+        formats=formats,
         method=method,
         symmetric=symmetric,
         include=include,

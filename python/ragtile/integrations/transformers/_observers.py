@@ -10,6 +10,7 @@ from ragtile.checkpoints import Architecture
 from ragtile.integrations._layers.experts import (
     activate,
     has_dense_input,
+    has_stacks,
     holds_transposed,
     stack_names,
 )
@@ -39,7 +40,7 @@ class _ObservedExperts:
         experts = self._experts
         if stack in self._inputs:
             self._inputs[stack].add(rows, expert)
-        weight = getattr(experts, stack)[expert]
+        weight = getattr(experts, stack)[expert].to(rows.dtype)
         has_bias = getattr(experts, "has_bias", False)
         bias = getattr(experts, f"{stack}_bias")[expert] if has_bias else None
         return nn.functional.linear(rows, weight.T if holds_transposed(experts) else weight, bias)
@@ -79,9 +80,7 @@ def _observe_linear(layer: nn.Module, inputs: Inputs) -> None:
 
 def _observe_experts(experts: nn.Module, inputs: dict[str, Inputs]) -> None:
     observed = _ObservedExperts(experts, inputs)
-    # accelerate wraps `forward` to bring offloaded weights to their device, and that must stay.
-    name = "_old_forward" if hasattr(experts, "_old_forward") else "forward"
-    setattr(experts, name, observed.dense if has_dense_input(experts) else observed.routed)
+    experts.forward = observed.dense if has_dense_input(experts) else observed.routed
 
 
 def observe(
@@ -89,10 +88,13 @@ def observe(
 ) -> dict[str, Inputs]:
     """Changes `model` so that running it fills the result.
 
-    Parameters other than linear layers' weights and stacks of experts are left out.
+    All its experts then run one by one, in their inputs' type. Parameters other than linear layers'
+    weights and stacks of experts are left out.
     """
     found: dict[str, Inputs] = {}
-    stacks_of: dict[nn.Module, dict[str, Inputs]] = {}
+    stacks_of: dict[nn.Module, dict[str, Inputs]] = {
+        m: {} for m in model.modules() if has_stacks(m)
+    }
     for name in parameters:
         module, shape = (
             model.get_submodule(name.rpartition(".")[0]),
@@ -103,7 +105,7 @@ def observe(
             _observe_linear(module, found[name])
         elif architecture.is_stack(name):
             inputs = Inputs(shape[0], shape[1 if holds_transposed(module) else 2])
-            found[name] = stacks_of.setdefault(module, {}).setdefault(name.split(".")[-1], inputs)
+            found[name] = stacks_of[module].setdefault(name.split(".")[-1], inputs)
     for experts, stacks in stacks_of.items():
         _observe_experts(experts, stacks)
     return found

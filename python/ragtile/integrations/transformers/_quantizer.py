@@ -13,6 +13,7 @@ from ragtile.checkpoints import Options, Storage
 from ragtile.integrations._layers.quantized import QuantizedExperts, QuantizedLinear
 from ragtile.integrations._layers.routers import narrow_routers, stop_using_route
 from ragtile.integrations.transformers._configuration import KEY
+from ragtile.integrations.transformers._former_states import take_former_formats
 from ragtile.integrations.transformers._implementation import register_with_peft
 
 _METHOD = "ragtile"
@@ -80,6 +81,7 @@ class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
         model.hqq_quantized = True
         register_with_peft()
         narrow_routers(model)
+        model.register_load_state_dict_pre_hook(take_former_formats)
         for module in model.modules():
             # In transformers 5.17 it returns the FP32 of its weight, which the next layer refuses.
             if type(module).__name__ == "DeepseekV4RMSNorm":

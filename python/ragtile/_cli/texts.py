@@ -1,0 +1,139 @@
+"""Reads the text that a model is calibrated or scored on."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from ragtile._cli.common import cause_of
+
+# Where it is, for errors, and a text or a record that has `messages`.
+Document = tuple[str, str | dict[str, Any]]
+
+# Tokens average about four characters, so this many of them surely fill a limit.
+_CHARACTERS_PER_TOKEN = 16
+_JSON = {".jsonl", ".ndjson", ".json"}
+_LIKE_JSON = re.compile(r'\s*\{\s*"')
+_DATASET = re.compile(r"(?P<name>[^:@]+)(:(?P<subset>[^:@]+))?(@(?P<split>[^:@]+))?")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = {*_JSON, ".txt", ".md", ".gz", ".parquet"}
+
+
+def _is_conversation(messages: object) -> bool:
+    return isinstance(messages, list) and all(
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and (isinstance(message.get("content"), str | list) or message.get("tool_calls"))
+        for message in messages
+    )
+
+
+def _document(record: object, place: str) -> Document:
+    if not isinstance(record, dict):
+        problem = "is not a JSON object"
+    elif (messages := record.get("messages")) is not None:
+        if _is_conversation(messages):
+            return place, {"messages": messages, "tools": record.get("tools")} if messages else ""
+        problem = 'has "messages" that are not a list of objects with a "role" and a "content"'
+    elif isinstance(text := record.get("text"), str):
+        return place, text
+    elif "text" in record:
+        problem = 'has a "text" that is not a string'
+    else:
+        problem = f'has neither "text" nor "messages", but {", ".join(record) or "no keys"}'
+    raise ValueError(f"{place} {problem}")
+
+
+def _parsed(text: str, origin: str, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise ValueError(f"{origin}, line {line}, is not valid JSON: {error.msg}") from None
+
+
+def _json_lines(lines: Iterable[str], origin: str) -> Iterator[Document]:
+    for number, line in enumerate(lines, 1):
+        if line := line.strip().lstrip("\ufeff"):  # Joined files have several byte order marks.
+            yield _document(_parsed(line, origin, number), f"{origin}, line {number},")
+
+
+def _in_file(path: Path, origin: str, characters: int) -> Iterator[Document]:
+    is_zipped = path.suffix.lower() == ".gz"
+    is_json = (path.with_suffix("") if is_zipped else path).suffix.lower() in _JSON
+    with gzip.open(path) if is_zipped else path.open("rb") as file:
+        is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        stream = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig")
+        start = stream.read(characters)
+        if is_json and start.lstrip().startswith("["):
+            for number, record in enumerate(_parsed(start + stream.read(), origin, 1), 1):
+                yield _document(record, f"{origin}, record {number},")
+        elif is_json or _LIKE_JSON.match(start):
+            yield from _json_lines(chain(io.StringIO(start + stream.readline()), stream), origin)
+        else:
+            yield origin, start
+
+
+def _in_dataset(name: str, origin: str) -> Iterator[Document]:
+    if not find_spec("datasets"):
+        raise ValueError(f"{origin} is no text file; for a data set, install ragtile[datasets]")
+    import datasets
+
+    try:
+        if name.lower().endswith(".parquet"):
+            records = datasets.IterableDataset.from_parquet(name)
+        else:
+            asked = _DATASET.fullmatch(name)
+            assert asked is not None
+            splits = datasets.load_dataset(asked["name"], asked["subset"], streaming=True)
+            split = asked["split"] or ("train" if "train" in splits else next(iter(splits)))
+            if split not in splits:
+                raise LookupError(f"its splits are {', '.join(splits)}")
+            records = splits[split]
+        numbered = enumerate(records, 1)
+        yield from ((f"{origin}, record {number},", record) for number, record in numbered)
+    except Exception as error:  # It has errors of its own, and Arrow's.
+        raise ValueError(f"{origin} cannot be read as a data set: {cause_of(error)}") from error
+
+
+def _is_dataset(name: str) -> bool:
+    path, asked = Path(name), _DATASET.fullmatch(name)
+    if path.is_file():
+        return path.suffix.lower() == ".parquet"
+    if asked is None or Path(asked["name"]).is_dir():
+        return asked is not None
+    is_like_file = path.suffix.lower() in _FILE_SUFFIXES or path.parent.is_dir()
+    return bool(_HUB_NAME.fullmatch(asked["name"])) and not is_like_file
+
+
+def read_documents(option: str, name: str, tokens: int) -> list[Document]:
+    """Enough of a file or a data set to give that many tokens. The rest is not read."""
+    origin, wanted = f"{option} {name}", tokens * _CHARACTERS_PER_TOKEN
+    found: Iterable[Document]
+    if _is_dataset(name):
+        found = (_document(record, place) for place, record in _in_dataset(name, origin))
+    else:
+        found = _in_file(Path(name), origin, wanted)
+    documents: list[Document] = []
+    try:
+        for place, content in found:
+            if content := content.strip() if isinstance(content, str) else content:
+                documents.append((place, content))
+                wanted -= len(str(content))
+            if wanted <= 0:
+                break
+    except (OSError, EOFError) as error:
+        raise OSError(
+            f"{origin} cannot be read: {getattr(error, 'strerror', '') or error}"
+        ) from None
+    except UnicodeError as error:
+        raise ValueError(f"{origin} is not UTF-8 text: {error}") from None
+    if not documents:
+        raise ValueError(f"{origin} is empty")
+    return documents

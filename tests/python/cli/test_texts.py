@@ -1,0 +1,109 @@
+"""The texts that `--calibration` and `--text` take."""
+
+import gzip
+import json
+import re
+
+import pytest
+from calibration import CHAT_TEMPLATE, model_with_tokenizer, random_text
+from checkpoints import contents, convert, run
+from manual import recipe
+
+PARTS = re.findall(".{100}", random_text(600))
+RECORDS = [
+    *({"text": part, "id": number} for number, part in enumerate(PARTS[:4])),
+    {"messages": [{"role": "user", "content": PARTS[4]}, {"role": "bot", "content": PARTS[5]}]},
+]
+LINES = [json.dumps(record) for record in RECORDS]
+CLEAN = "\n".join([*LINES, ""])
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("texts") / "in"
+    model_with_tokenizer(folder, "llama", num_hidden_layers=1)
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    return folder
+
+
+@pytest.fixture
+def calibrated(source, tmp_path):
+    def model(name, data, options=""):
+        (tmp_path / name).write_bytes(data)
+        out = tmp_path / f"from-{name}-model"
+        convert(source, out, f"nvfp4 --calibration {tmp_path / name} {options}")
+        return contents(out)
+
+    return model
+
+
+def test_records_are_their_texts_and_conversations_through_the_template(calibrated):
+    text = "".join(PARTS[:4]) + f"<s>user {PARTS[4]}\nbot {PARTS[5]}\nx"
+    last = json.dumps({"text": "x"})
+    assert calibrated("a.jsonl", (CLEAN + last).encode()) == calibrated("a.txt", text.encode())
+
+
+def test_a_conversation_starts_with_one_special_token(calibrated):
+    record = {"messages": [{"role": "user", "content": PARTS[0]}]}
+    report = calibrated("a.jsonl", json.dumps(record).encode())["README.md"]
+    assert b"Calibrated on 107 tokens" in report
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        (
+            "windows.jsonl",
+            "\r\n".join(["", *LINES[:2], "", " ", *LINES[2:], ""]).encode("utf-8-sig"),
+        ),
+        ("powershell.jsonl", "\r\n".join(LINES).encode("utf-16")),
+        ("joined.jsonl", b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES)),
+        ("misnamed.txt", CLEAN.encode("utf-8-sig")),
+        ("zipped.json.gz", gzip.compress(CLEAN.encode())),
+        ("array.json", json.dumps([*RECORDS, {"text": ""}], indent=2).encode()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_as_people_save_it_gives_the_same_model(calibrated, name, data):
+    assert calibrated(name, data) == calibrated("clean.jsonl", CLEAN.encode())
+
+
+def test_only_the_limit_is_used_and_read(calibrated):
+    endless = (LINES[0] + "\n") * 100 + "not read"
+    model = calibrated("long.jsonl", endless.encode(), "--tokens 201")
+    assert model == calibrated("short.txt", (2 * PARTS[0]).encode())
+
+
+def test_there_is_a_default_limit(calibrated):
+    model = calibrated("long.txt", random_text(40_000).encode(), "--exclude mlp")
+    assert b"Calibrated on 32,768 tokens" in model["README.md"]
+
+
+def test_the_manuals_records(calibrated):
+    assert calibrated("a.jsonl", (recipe("models.md", "Peru") * 2).encode())
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ('{"prompt": "a", "answer": "b"}', 'has neither "text" nor "messages", but prompt, answer'),
+        ('{"text": 3}', 'has a "text" that is not a string'),
+        ('{"messages": [{"from": "human", "value": "a"}]}', 'has "messages" that are not a list'),
+        ('"a"', "is not a JSON object"),
+        ('{"text": "a"', "is not valid JSON"),
+        ('{"text": "\\ud800"}', "cannot be tokenized"),
+        ('{"messages": [{"role": "tool", "content": "a"}]}', "cannot be tokenized: no tools"),
+    ],
+)
+def test_a_bad_record_is_named_by_its_line(source, tmp_path, line, problem):
+    (file := tmp_path / "a.jsonl").write_text(f"{LINES[0]}\n\n{line}\n{LINES[1]}")
+    result = run(source, tmp_path / "out", f"nvfp4 --calibration {file}")
+    assert f"error: --calibration {file}, line 3, {problem}" in result.stderr
+    assert (result.exit_code, (tmp_path / "out").exists()) == (1, False)
+
+
+def test_conversations_need_a_chat_template(tmp_path):
+    model_with_tokenizer(tmp_path / "in", "llama")
+    (file := tmp_path / "a.jsonl").write_text(CLEAN)
+    result = run(tmp_path / "in", tmp_path / "out", f"nvfp4 --calibration {file}")
+    assert re.search("line 5, .* the model has no chat template", result.stderr)
