@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,31 @@ def test_the_converted_model_is_small_and_answers(tmp_path):
         'from_pretrained(name, format="nvfp4")', "model"
     )
     assert_answers_in_two_gigabytes(recipe("docs/models.md", "device_map") + ask, tmp_path)
+
+
+def test_eight_bits_beside_the_experts_halve_the_loss(tmp_path):
+    (tmp_path / "scored.txt").write_text(" ".join(topics["types"].split()), encoding="utf-8")
+    divergences, sizes = [], []
+    for options in (["--set", "*=nvfp4"], []):
+        run([*recipe("docs/models.md", "granite").split(), *options], tmp_path)
+        table = run(recipe("docs/models.md", "scored.txt").split(), tmp_path)
+        print(table)
+        divergences.append(float(re.search(r"in nats +(\S+)", table)[1]))
+        sizes.append((tmp_path / "granite-nvfp4/model.safetensors").stat().st_size)
+        shutil.rmtree(tmp_path / "granite-nvfp4")
+    assert divergences[1] < 0.6 * divergences[0]
+    assert sizes[1] < 1.06 * sizes[0]
+
+
+def test_calibration_takes_under_two_gigabytes(tmp_path):
+    (tmp_path / "text.txt").write_text(topics["specialnames"], encoding="utf-8")
+    _, *words = recipe("docs/models.md", "granite").split()
+    words += ["--calibration", "text.txt", "--tokens", "4096"]
+    code = f"from ragtile._cli import app; app({words}, standalone_mode=False)"
+    *report, peak = run([sys.executable, "-c", code + PRINT_PEAK], tmp_path).splitlines()
+    print(f"Peak resident size: {int(peak) / 1e9:.2f} GB")
+    assert any(line.startswith("Calibrated on 4,096 tokens") for line in report)
+    assert int(peak) < 2e9
 
 
 def test_qlora_lowers_a_held_out_loss_in_under_half_the_memory(tmp_path):

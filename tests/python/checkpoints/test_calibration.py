@@ -119,7 +119,7 @@ def test_experts_that_saw_few_tokens_get_the_plain_search(tmp_path, text):
     assert f"{len(rare)} of 32 experts and 1 of 9 layers saw fewer than 64 tokens" in report
 
 
-@pytest.mark.parametrize("kind", ["llava", "t5", "nemotron_h", "deepseek_v3", "bert"])
+@pytest.mark.parametrize("kind", ["llava", "t5", "nemotron_h", "deepseek_v3", "bert", "rwkv"])
 def test_other_kinds_of_model(tmp_path, text, kind):
     model_with_tokenizer(tmp_path / "in", kind)
     report = convert(tmp_path / "in", tmp_path / "out", f"nvfp4 --set *=nvfp4 --calibration {text}")

@@ -70,7 +70,7 @@ def test_a_model_alone_and_against_itself(evaluate, tmp_path):
     assert re.search(r"KL divergence, in nats +0.0000 ± 0.0000\nSame top token +100.0% ±", table)
 
 
-@pytest.mark.parametrize(("kind", "tokens"), [("t5", 256), ("bert", 73), ("llava", 511)])
+@pytest.mark.parametrize(("kind", "tokens"), [("t5", 256), ("mobilebert", 73), ("llava", 511)])
 def test_other_kinds_of_model(evaluate, tmp_path, kind, tokens):
     model_with_tokenizer(tmp_path / "in", kind, decoder_start_token_id=0)
     divergences = []

@@ -4,7 +4,7 @@ import ctypes
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -43,6 +43,27 @@ def _layers(module: nn.Module, prefix: str = "") -> Iterator[str]:
             yield from _layers(child, f"{prefix}{name}.")
 
 
+def _around_head(model: Any, layers: Collection[str]) -> Iterator[str]:
+    """The output head, or the small module around it, which may use its weight directly."""
+    head = model.get_output_embeddings()
+    for name in (name for name, module in model.named_modules() if module is head):
+        parent = name.rpartition(".")[0]
+        yield name if any(layer.startswith(parent) for layer in layers) else parent or name
+
+
+def _without_weights(like: Any) -> Any:
+    """Its parameters are on the meta device, and its buffers are real."""
+    config = unmarked(like.config)
+    config._attn_implementation = None  # The default holds no matrix of scores.
+    config.use_cache = config.get_text_config().use_cache = False
+    if hasattr(
+        config, "rescale_every"
+    ):  # RWKV would change all its layers at once, for FP16's sake.
+        config.rescale_every = 0
+    with init_empty_weights(include_buffers=False):
+        return type(like)._from_config(config, dtype=torch.float32)
+
+
 class StreamedModel:
     """A layer's weights are read when it is called, and dropped when it returns.
 
@@ -62,31 +83,35 @@ class StreamedModel:
         observed: Iterable[str] = (),
     ) -> None:
         self._architecture, self._read, self._device = architecture, read, device
-        plain: Any = architecture.model
-        config = unmarked(plain.config)
-        config._attn_implementation = None  # The default holds no matrix of scores.
-        config.use_cache = config.get_text_config().use_cache = False
-        with init_empty_weights(include_buffers=False):
-            self.model = type(plain)._from_config(config, dtype=torch.float32)
+        self.model = _without_weights(architecture.model)
         self._origins = self._find_origins()
         self._shapes = {n: p.shape for n, p in self.model.named_parameters(remove_duplicate=False)}
-        self._drop(self._shapes)
-        self.model.to(device).eval()
-        self.inputs: Mapping[str, Inputs] = observe(self.model, architecture, observed)
+        for name in self._shapes.keys() - self._origins.keys():  # such as a table of sinusoids
+            self._set(name, torch.zeros(self._shapes[name]))
+            self.model._init_weights(self.model.get_submodule(name.rpartition(".")[0]))
+        self._drop(self._shapes.keys() & self._origins.keys())
 
         layers = set(_layers(self.model))
-        head = self.model.get_output_embeddings()
-        layers |= {name for name, module in self.model.named_modules() if module is head}
+        layers.update(_around_head(self.model, layers))
         names_in = defaultdict(list)
-        for name in architecture.parameters:
+        for name in self._origins:
             parents = accumulate(name.split("."), "{}.{}".format)
             owner = next(filter(layers.__contains__, parents), None)
             names_in[owner if name in self._shapes else None].append(name)
         self._load(names_in.pop(None, []))
+        self.model.to(device).eval()
+        self.inputs: Mapping[str, Inputs] = observe(self.model, architecture, observed)
         for layer, names in names_in.items():
             module = self.model.get_submodule(layer)
-            module.register_forward_pre_hook(partial(self._load, names))
-            module.register_forward_hook(partial(self._drop, names))
+            # Not hooks, since some models call a layer's `forward` themselves.
+            module.forward = partial(self._run, names, module.forward)
+
+    def _run(self, names: list[str], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._load(names)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._drop(names)
 
     def _find_origins(self) -> dict[str, tuple[Recipe, str]]:
         """For each entry of the state dict, the recipe and the target that have its values."""
@@ -109,9 +134,9 @@ class StreamedModel:
         held = nn.Parameter(value, requires_grad=False) if is_parameter else value
         setattr(self.model.get_submodule(layer), own, held)
 
-    def _load(self, names: Iterable[str], *_: object) -> None:
+    def _load(self, names: Iterable[str]) -> None:
         made: dict[str, Tensor] = {}
-        for name in filter(self._origins.__contains__, names):
+        for name in names:
             recipe, target = self._origins[name]
             if target not in made:
                 made = recipe.convert(map(self._read, recipe.sources))
@@ -120,7 +145,7 @@ class StreamedModel:
             is_widened = value.is_floating_point() and not self._architecture.is_stack(name)
             self._set(name, value.float() if is_widened else value)
 
-    def _drop(self, names: Iterable[str], *_: object) -> None:
+    def _drop(self, names: Iterable[str]) -> None:
         absent = torch.full((), torch.nan, dtype=torch.float32, device=self._device)
         for name in names:
             self._set(name, absent.expand(self._shapes[name]))
