@@ -50,9 +50,16 @@ struct Avx2 {
     both[0] = Bytes(_mm256_unpacklo_epi8(__m256i(even), __m256i(odd)));
     both[1] = Bytes(_mm256_unpackhi_epi8(__m256i(even), __m256i(odd)));
   }
-  static Bytes load(auto address_of) {
-    return Bytes(_mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(address_of(1)),
-                                     reinterpret_cast<const __m128i*>(address_of(0))));
+  static Bytes load(const uint8_t* first, const uint8_t* second) {
+    return Bytes(_mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(second),
+                                     reinterpret_cast<const __m128i*>(first)));
+  }
+  // Part p has the p-th 16 bytes of each row.
+  template <int kParts>
+  static void load(const uint8_t* first, int64_t stride, Bytes (&parts)[kParts]) {
+#pragma GCC unroll 4
+    for (int part = 0; part < kParts; ++part)
+      parts[part] = load(first + 16 * part, first + stride + 16 * part);
   }
 
   template <class Strip>

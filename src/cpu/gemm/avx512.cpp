@@ -48,15 +48,25 @@ struct Avx512 {
     both[0] = Bytes(_mm512_unpacklo_epi8(__m512i(even), __m512i(odd)));
     both[1] = Bytes(_mm512_unpackhi_epi8(__m512i(even), __m512i(odd)));
   }
-  static Bytes load(auto address_of) {
-    const auto part = [&](int row) {
-      return _mm_loadu_si128(reinterpret_cast<const __m128i*>(address_of(row)));
+  // Part p has the p-th 16 bytes of each row. `mask` has a bit for each word that may be read.
+  static void load(const uint8_t* first, int64_t stride, Bytes (&parts)[4],
+                   __mmask16 mask = 0xFFFF) {
+    const auto row = [&](int index) {
+      return _mm512_maskz_loadu_epi32(mask, first + index * stride);
     };
-    __m512i bytes = _mm512_broadcast_i32x4(part(0));
-#pragma GCC unroll 3
-    for (int row = 1; row < 4; ++row)
-      bytes = _mm512_mask_broadcast_i32x4(bytes, 15 << 4 * row, part(row));
-    return Bytes(bytes);
+    take_turns(_mm512_shuffle_i64x2(row(0), row(1), 0x44),
+               _mm512_shuffle_i64x2(row(2), row(3), 0x44), parts);
+    take_turns(_mm512_shuffle_i64x2(row(0), row(1), 0xEE),
+               _mm512_shuffle_i64x2(row(2), row(3), 0xEE), parts + 2);
+  }
+  static void load(const uint8_t* first, int64_t stride, Bytes (&parts)[2]) {
+    const auto row = [&](int index) { return _mm256_loadu_epi8(first + index * stride); };
+    take_turns(_mm512_inserti64x4(_mm512_castsi256_si512(row(0)), row(1), 1),
+               _mm512_inserti64x4(_mm512_castsi256_si512(row(2)), row(3), 1), parts);
+  }
+  static void take_turns(__m512i first_rows, __m512i last_rows, Bytes* parts) {
+    parts[0] = Bytes(_mm512_shuffle_i64x2(first_rows, last_rows, 0x88));
+    parts[1] = Bytes(_mm512_shuffle_i64x2(first_rows, last_rows, 0xDD));
   }
 
   template <class Strip>
@@ -78,7 +88,7 @@ class Avx512::NibbleDecoder {
     const uint8_t* codes = strip.codes;
 #pragma GCC unroll 4
     for (int vector = 0; vector < kChains; ++vector, codes = opaque(codes + strip.stride))
-      transpose(codes, kChains * strip.stride, strip.pieces, vector);
+      load_codes(codes, kChains * strip.stride, strip.pieces, vector);
     decode_keys(strip);
   }
 
@@ -90,7 +100,7 @@ class Avx512::NibbleDecoder {
 #pragma GCC unroll 4
       for (int vector = 0; vector < kChains; ++vector) {
         Floats weights =
-            _mm512_permutexvar_ps(__m512i(Words(codes_[piece][vector]) >> 4 * step), elements_);
+            _mm512_permutexvar_ps(__m512i(codes_[piece][vector] >> 4 * step), elements_);
         if constexpr (formats::HasZeroPoints<Format>) weights -= spread(zeros_[block], vector);
         use(step, vector, weights * spread(factors_[block], vector));
       }
@@ -98,20 +108,14 @@ class Avx512::NibbleDecoder {
   }
 
  private:
-  // Gives each piece of the four rows a vector, in which each lane has the codes of its chain.
-  void transpose(const uint8_t* codes, int64_t stride, int pieces, int vector) {
-    const auto row = [&](int index) {
-      const __m512i bytes = _mm512_maskz_loadu_epi32((1 << 4 * pieces) - 1, codes + index * stride);
-      return __m512i(look_up(Bytes(bytes), repeat(0x0D09'0501'0C08'0400, 0x0F0B'0703'0E0A'0602)));
-    };
-    const __m512i early[] = {_mm512_shuffle_i64x2(row(0), row(1), 0x44),
-                             _mm512_shuffle_i64x2(row(2), row(3), 0x44)};
-    const __m512i late[] = {_mm512_shuffle_i64x2(row(0), row(1), 0xEE),
-                            _mm512_shuffle_i64x2(row(2), row(3), 0xEE)};
-    codes_[0][vector] = _mm512_shuffle_i64x2(early[0], early[1], 0x88);
-    codes_[1][vector] = _mm512_shuffle_i64x2(early[0], early[1], 0xDD);
-    codes_[2][vector] = _mm512_shuffle_i64x2(late[0], late[1], 0x88);
-    codes_[3][vector] = _mm512_shuffle_i64x2(late[0], late[1], 0xDD);
+  // Each lane gets the codes of its chain.
+  void load_codes(const uint8_t* codes, int64_t stride, int pieces, int vector) {
+    Bytes parts[kPieces];
+    load(codes, stride, parts, (1 << 4 * pieces) - 1);
+#pragma GCC unroll 4
+    for (int piece = 0; piece < kPieces; ++piece)
+      codes_[piece][vector] =
+          Words(look_up(parts[piece], repeat(0x0D09'0501'0C08'0400, 0x0F0B'0703'0E0A'0602)));
   }
 
   void decode_keys(const Strip& strip) {
@@ -134,7 +138,7 @@ class Avx512::NibbleDecoder {
   }
 
   Floats elements_;
-  __m512i codes_[kBlockK / kPiece][kChains];
+  Words codes_[kPieces][kChains];
   Floats factors_[Strip::kBlocks];  // of each row
   Floats zeros_[Strip::kBlocks];
 };

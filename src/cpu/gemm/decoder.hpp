@@ -76,28 +76,26 @@ class Decoder {
   }
 
  private:
-  void read(const uint8_t* codes, int64_t stride, const uint8_t* keys, Bytes* pairs) const {
-    const auto load = [&](int part) {
-      return Simd::load([&](int row) { return codes + row * stride + 16 * part; });
-    };
+  void read(const uint8_t* codes, int64_t stride, const uint8_t* keys, Bytes (&pairs)[4]) const {
     if constexpr (formats::IsPlain<Format>) {
-#pragma GCC unroll 4
-      for (int part = 0; part < 4; ++part) pairs[part] = load(part);
-    } else if constexpr (Format::Element::kPerByte == 1) {
-      decode_e4m3<Simd>(load(0), pairs);
-      decode_e4m3<Simd>(load(1), pairs + 2);
-    } else {
+      Simd::load(codes, stride, pairs);
+    } else if constexpr (!Strip::kHasNibbles) {
       Bytes halves[2];
-      Simd::interleave(load(0) & 15, Simd::shift_right(load(0), 4) & 15, halves);
+      Simd::load(codes, stride, halves);
+      decode_e4m3<Simd>(halves[0], pairs);
+      decode_e4m3<Simd>(halves[1], pairs + 2);
+    } else {
+      const Bytes bytes = Simd::load(codes, codes + stride);
+      Bytes halves[2];
+      Simd::interleave(bytes & 15, Simd::shift_right(bytes, 4) & 15, halves);
 #pragma GCC unroll 2
       for (int half = 0; half < 2; ++half) {
-        const auto tables = [&](int row) -> auto& {
-          return tables_[keys[row * kChains * kRecordsInWord + half * 16 / Format::kBlockColumns]];
-        };
-        Simd::interleave(
-            Simd::look_up(Simd::load([&](int row) { return tables(row).low; }), halves[half]),
-            Simd::look_up(Simd::load([&](int row) { return tables(row).high; }), halves[half]),
-            pairs + 2 * half);
+        const uint8_t* const key = keys + half * kPiece / 2 / Format::kBlockColumns;
+        const ByteTables& first = tables_[key[0]];
+        const ByteTables& second = tables_[key[kChains * kRecordsInWord]];
+        Simd::interleave(Simd::look_up(Simd::load(first.low, second.low), halves[half]),
+                         Simd::look_up(Simd::load(first.high, second.high), halves[half]),
+                         pairs + 2 * half);
       }
     }
   }

@@ -70,12 +70,22 @@ int block_width(const GemmProblem& problem, const std::vector<Block>& row_blocks
   return width;
 }
 
-auto* multiplier([[maybe_unused]] InstructionSet set) {
+// One row by BF16 weights waits only for memory, which is quicker with AVX2's fewer streams.
+[[maybe_unused]] bool waits_for_memory(const MGroupedGemm& problem, const Block& block) {
+  constexpr int64_t kMostCachedBytes = 4 << 20;
+  const View& bytes = problem.weights.data;
+  return block.rows == 1 && problem.weights.format == RAGTILE_FORMAT_BFLOAT16 &&
+         int64_t{bytes.matrices} * bytes.rows * bytes.columns > kMostCachedBytes;
+}
+
+void multiply_block([[maybe_unused]] InstructionSet set, const MGroupedGemm& problem,
+                    const Block& block, Scratch& scratch) {
 #ifdef __x86_64__
-  if (set == InstructionSet::kAvx512) return multiply_with_avx512;
-  if (set == InstructionSet::kAvx2) return multiply_with_avx2;
+  if (set == InstructionSet::kAvx512 && !waits_for_memory(problem, block))
+    return multiply_with_avx512(problem, block, scratch);
+  if (set != InstructionSet::kBaseline) return multiply_with_avx2(problem, block, scratch);
 #endif
-  return multiply_with_baseline;
+  multiply_with_baseline(problem, block, scratch);
 }
 
 // Gives the problem that a block belongs to, and makes the block's group relative to it.
@@ -94,7 +104,7 @@ void multiply(const GemmProblem& problem, const std::vector<Block>& row_blocks,
     block.column = static_cast<int32_t>(index % across) * width;
     block.columns = std::min(columns - block.column, width);
     const MGroupedGemm part = problem_of(block);
-    multiplier(set)(part, block, scratch[thread_index()]);
+    multiply_block(set, part, block, scratch[thread_index()]);
   });
   if (problem.zero_tail) zero_spare_rows(problem);
 }

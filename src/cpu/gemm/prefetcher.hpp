@@ -23,10 +23,19 @@ class Prefetcher {
 #pragma GCC unroll 4
       for (int line = 0; line < kBytes; line += kCacheLine) __builtin_prefetch(next_ + line);
     }
-    if (piece == kPieces - 1 && !is_dense_) next_ += kBytes - kRows * stride_;
+    if (piece < kPieces - 1) return;
+    if (is_dense_) {
+      // Or the requests above would wait for each new page's address.
+      __builtin_prefetch(next_ + kPagesAhead * kPage, 0, 2);
+    } else {
+      next_ += kBytes - kRows * stride_;
+    }
   }
 
  private:
+  static constexpr int kPage = 4096;
+  static constexpr int kPagesAhead = 4;
+
   const uint8_t* next_;
   bool is_dense_;
   int64_t stride_;
