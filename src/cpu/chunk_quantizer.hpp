@@ -1,10 +1,9 @@
 #pragma once
 
 #include <array>
-#include <functional>
 
 #include "cpu/rows.hpp"
-#include "formats/scale_search.hpp"
+#include "cpu/scale_search.hpp"
 #include "ops/quantize.hpp"
 
 namespace ragtile::cpu {
@@ -90,23 +89,27 @@ class ChunkQuantizer {
   }
 
   void search_scales(formats::ScaleContext context) {
-    alignas(64) std::array<float, kChunkColumns> importance;
-    if (problem_.importance.present()) {
-      read_floats<formats::Float32>(problem_.importance, {0, start_.matrix, start_.column},
-                                    blocks_ * kWidth, importance.data());
-    } else {
-      importance.fill(1);
-    }
-    for (int block = 0; block < blocks_; ++block) {
-      const float* const values = &values_[block * kWidth];
-      const float* const weights = &importance[block * kWidth];
-      auto& scale = scales_[block];
+    using Search = LaneSearch<Format>;
+    const int blocks = round_up(blocks_, Search::kBlocks);
+    std::fill(values_.begin() + blocks_ * kWidth, values_.begin() + blocks * kWidth, 0.0F);
+    std::fill(scales_.begin() + blocks_, scales_.begin() + blocks, typename Format::Scale{});
+    const bool is_weighted = problem_.importance.present();
+    for (int first = 0; first < blocks; first += Search::kBlocks) {
+      alignas(64) float importance[kSearchColumns];
+      if (is_weighted) {
+        read_floats<formats::Float32>(problem_.importance,
+                                      {0, start_.matrix, start_.column + first * kWidth},
+                                      kSearchColumns, importance);
+      }
+      Search search(&values_[first * kWidth], is_weighted ? importance : nullptr, &scales_[first],
+                    context);
       if constexpr (formats::HasZeroPoints<Format>) {
-        scale = formats::searched_grid<kWidth>(scale, reach_of(block), context.symmetric, values,
-                                               weights, std::identity{});
+        formats::Reach reaches[Search::kBlocks];
+        for (int block = 0; block < Search::kBlocks; ++block)
+          reaches[block] = reach_of(first + block);
+        search.search_grids(reaches);
       } else {
-        scale = formats::searched_scale<Format, kWidth>(scale, context, values, weights,
-                                                        std::identity{});
+        search.search_codes();
       }
     }
   }

@@ -17,8 +17,10 @@ float finite_amax(const View& x, InstructionSet set) {
     std::array<float, kChunkColumns> values;
     const int count = count_inside(x, start, kChunkColumns);
     read_floats<Input>(x, start, count, values.data());
+    // In one loop, these two would not vectorize.
+    for (int i = 0; i < count; ++i) values[i] = float_of(formats::finite_magnitude_bits(values[i]));
     uint32_t bits = 0;
-    for (int i = 0; i < count; ++i) bits = max(bits, formats::finite_magnitude_bits(values[i]));
+    for (int i = 0; i < count; ++i) bits = max(bits, bits_of(values[i]));
     uint32_t seen = amax.load(std::memory_order_relaxed);
     while (seen < bits && !amax.compare_exchange_weak(seen, bits)) {
     }
