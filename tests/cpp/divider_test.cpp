@@ -24,7 +24,7 @@ TEST(Divider, EqualsDivisionNextToEveryBoundaryForEveryStep) {
   constexpr int kStepsPerTask = 1 << 12;
   constexpr int kTasks = (1 << kFloatMantissaBits) / kStepsPerTask;
   std::vector<int> mismatches(kTasks);
-  cpu::parallel_for(cpu::best_instruction_set(), kTasks, 1, [&](auto, int64_t task) {
+  cpu::parallel_for(cpu::best_instruction_set(), kTasks, 1, [&](int64_t task) {
     int count = 0;
     for (int sixteenths = 16; sixteenths < 32; ++sixteenths) {
       for (int places = -4; places <= 4; ++places) {
