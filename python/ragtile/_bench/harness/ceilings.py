@@ -23,7 +23,7 @@ class Ceilings:
 
 
 def _read_rate(device: torch.device) -> float:
-    values = torch.randn(2**30 if device.type == "cuda" else 2**26, device=device)
+    values = torch.randn(2**30 if device.type == "cuda" else 2**27, device=device)
     rows = values.view(-1, 2**14)
     timings = measure({"whole": [values.sum], "rows": [lambda: rows.sum(1)]}, device)
     return values.nbytes / min(timing.median for timing in timings.values()) * 1e6

@@ -4,6 +4,7 @@ from typing import Any
 
 from ragtile._bench.harness.suite import Suite
 from ragtile._bench.suites import (
+    bandwidth,
     dense,
     fp8_rows,
     gemm,
@@ -28,5 +29,6 @@ SUITES: dict[str, Suite[Any]] = {
     "fp8-rows": fp8_rows.SUITE,
     "tokens": tokens.SUITE,
     "dense": dense.SUITE,
+    "bandwidth": bandwidth.SUITE,
     "serving": serving.SUITE,
 }
