@@ -5,7 +5,7 @@ from pathlib import Path
 
 import datasets
 import pytest
-from ragtile._cli.texts import read_documents
+from ragtile._cli.texts import read_text
 
 RECORDS = [
     {"text": "One.", "messages": None},
@@ -14,7 +14,7 @@ RECORDS = [
 
 
 def contents(name):
-    return [content for _, content in read_documents("--text", name, 1000)]
+    return [content for _, content in read_text("--text", name, 1000).documents]
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from ragtile.integrations.transformers import from_pretrained
 from tiny_models import (
     TOKENS,
     WEIGHT_COUNTS,
+    assert_converts,
     assert_near_original,
     load_quantized,
     new_model,
@@ -115,6 +116,7 @@ def test_gptqmodel(tmp_path, kind, options):
         assert_near_original(q, original[name], 0.5)
     zeros = ours["model.layers.0.self_attn.o_proj.weight"].zero_points
     assert zeros is None if options["sym"] else (zeros == 0).any()
+    assert_converts(tmp_path)
 
 
 def test_gptqmodels_act_order_is_refused_by_name(tmp_path):
@@ -140,3 +142,4 @@ def test_autoawq(tmp_path):
     assert not model.load_state_dict(tensors, strict=False).missing_keys
     actual, expected = (each(TOKENS).logits for each in (from_pretrained(tmp_path / "out"), model))
     assert (actual - expected).norm() < 0.02 * expected.norm()
+    assert_converts(tmp_path)

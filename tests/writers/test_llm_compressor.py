@@ -11,6 +11,7 @@ from llmcompressor.modifiers.quantization import QuantizationModifier
 from tiny_models import (
     TOKENS,
     WEIGHT_COUNTS,
+    assert_converts,
     assert_near_original,
     load_quantized,
     new_model,
@@ -91,6 +92,7 @@ def test_several_schemes(tmp_path, kind):
     }
     ours = assert_their_values(tmp_path, write(tmp_path, kind, presets))
     assert {q.format for q in ours.values()} == {FORMATS[preset] for preset in presets}
+    assert_converts(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +114,7 @@ def test_int4_experts_beside_fp8_attention(tmp_path):
     presets = {"FP8_BLOCK": ["re:.*self_attn.*proj$"], "W4A16": ["re:.*experts.*proj$"]}
     ours = assert_their_values(tmp_path, write(tmp_path, "qwen3_moe", presets))
     assert {q.format for q in ours.values()} == {"fp8_128x128", "int4_g128"}
+    assert_converts(tmp_path)
 
 
 @pytest.mark.parametrize(

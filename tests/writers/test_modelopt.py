@@ -12,6 +12,7 @@ from modelopt.torch.quantization import qtensor
 from tiny_models import (
     TOKENS,
     WEIGHT_COUNTS,
+    assert_converts,
     assert_near_original,
     load_quantized,
     new_model,
@@ -82,6 +83,7 @@ def test_experts_that_are_stored_transposed(tmp_path, config, kind):
     ours = assert_their_values(tmp_path)
     assert len(ours) == WEIGHT_COUNTS[kind]
     assert sum(len(q.shape) == 3 for q in ours.values()) == 2
+    assert_converts(tmp_path)
 
 
 @pytest.mark.parametrize("config", ["FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", "MXFP4_DEFAULT_CFG"])
@@ -106,6 +108,7 @@ def test_mixed_precision(tmp_path, kind):
     assert len(ours) == WEIGHT_COUNTS[kind]
     for name, q in ours.items():
         assert q.format == ("fp8_1x128" if "self_attn" in name else "nvfp4")
+    assert_converts(tmp_path)
 
 
 @pytest.mark.parametrize(

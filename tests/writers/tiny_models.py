@@ -4,6 +4,8 @@ import ragtile
 import tokenizers
 import torch
 import transformers
+from checkpoints import convert
+from ragtile.integrations.transformers import from_pretrained
 from safetensors.torch import load_file
 
 _SIZES = {
@@ -62,6 +64,22 @@ def load_quantized(folder):
 
 def values(q):
     return ragtile.dequantize(q, torch.float32)
+
+
+def assert_converts(folder):
+    """Decoded, it is the model that `from_pretrained` makes. It also converts to another format."""
+    convert(folder / "out", folder / "bf16", "bf16")
+    assert not list((folder / "bf16").glob("*quant*.json"))
+    plain, problems = transformers.AutoModelForCausalLM.from_pretrained(
+        folder / "bf16", dtype=torch.bfloat16, output_loading_info=True
+    )
+    assert not any(problems.values()), problems
+    expected = from_pretrained(folder / "out", dtype=torch.bfloat16).dequantize().state_dict()
+    torch.testing.assert_close(plain.state_dict(), expected, rtol=0, atol=0)
+
+    convert(folder / "out", folder / "mxfp8", "mxfp8")
+    for name, found in from_pretrained(folder / "mxfp8").dequantize().state_dict().items():
+        assert (found - expected[name]).norm() <= 0.05 * expected[name].float().norm(), name
 
 
 def assert_near_original(q, original, limit=None):

@@ -13,6 +13,7 @@ from ragtile.integrations.transformers import from_pretrained
 
 model = from_pretrained("path/to/this/model", device_map="auto")
 ```"""
+_RECIPES = {"ragtile": _ON_RAGTILE, "vLLM": "```sh\nvllm serve path/to/this/model\n```"}
 
 
 def _options(choices: Choices, is_calibrated: bool) -> str:
@@ -46,4 +47,6 @@ def section(report: Report, choices: Choices, source: Checkpoint) -> str:
         *([f"- {report.calibration}"] if report.calibration else []),
         f"- {report.readership}",
     ]
-    return "\n".join([*lines, "", _ON_RAGTILE] if "ragtile" in report.readers else lines)
+    for reader, recipe in _RECIPES.items():
+        lines += ["", recipe] * (reader in report.readers)
+    return "\n".join(lines)

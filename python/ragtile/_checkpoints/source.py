@@ -18,7 +18,7 @@ from ragtile._tensor.quantized import Quantized
 
 _ACTIVATION_SCALES = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".output_scale"),
-    "activation_scale",
+    *("activation_scale", "_proj_input_scale"),
 )
 _CACHE_SCALE = re.compile(r"\.(([qkv]|kv|prob)_scale|[qkv]_proj\.output_scale|prob_output_scale)$")
 # compressed-tensors' description of an FP8 cache. Servers need every one of these keys.

@@ -21,7 +21,7 @@ from ragtile._checkpoints.writers import comfyui
 from ragtile._checkpoints.writers.common import FP8_PER_TENSOR, Writer
 from ragtile._cli import libraries
 from ragtile._cli.common import device_for, progress_bars, reporting_errors
-from ragtile._cli.texts import Document, read_documents
+from ragtile._cli.texts import Text, read_text
 from ragtile._tensor.checks import check_choice
 from ragtile._tensor.formats import FORMATS, SEARCHED_FORMATS
 
@@ -90,13 +90,9 @@ def _headers_of(source: str) -> Iterator[Checkpoint]:
 
 
 def _calibrate(
-    conversion: Conversion,
-    documents: list[Document],
-    tokens: int,
-    device: torch.device,
-    progress: Progress,
+    conversion: Conversion, text: Text, device: torch.device, progress: Progress
 ) -> None:
-    """Weights the search by what each layer is given when the model reads the documents."""
+    """Weights the search by what each layer is given when the model reads the text."""
     if conversion.model is None:
         raise ValueError(
             f"--calibration runs the model in transformers, but {conversion.why_no_model}"
@@ -106,7 +102,7 @@ def _calibrate(
 
     model, source, chosen = conversion.model, conversion.source, conversion.selection.chosen
     tokenizer = tokenizer_in(source.checkpoint.folder)
-    windows = windows_of(documents, tokens, tokenizer, model.model.config)
+    windows = windows_of(*text, tokenizer, model.model.config)
     searched = [name for name, format in chosen.items() if format in SEARCHED_FORMATS]
     found = calibrate(model, source.read, searched, windows, device, progress)
     conversion.quantizer.importance, conversion.report.calibration = found
@@ -179,9 +175,7 @@ def quantize(
         _check_options(choices, target, calibration is not None)
         if destination is not None:
             check_free(destination)  # before a download, not after
-        documents = []
-        if calibration is not None:
-            documents = read_documents("--calibration", calibration, tokens)
+        text = None if calibration is None else read_text("--calibration", calibration, tokens)
 
         def plan(checkpoint: Checkpoint) -> Conversion:
             is_file = target == "comfyui" or libraries.is_for_diffusers(checkpoint)
@@ -196,8 +190,8 @@ def quantize(
             assert destination is not None
             conversion = plan(Checkpoint(source, other_models=not is_safetensors(destination.name)))
             with progress_bars() as progress:
-                if documents:
-                    _calibrate(conversion, documents, tokens, device, progress)
+                if text:
+                    _calibrate(conversion, text, device, progress)
                 task = progress.add_task("Converting", total=conversion.report.source_size)
                 conversion.write(partial(progress.advance, task))
     print(*conversion.report.lines(is_dry=dry_run), sep="\n")

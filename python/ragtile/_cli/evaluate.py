@@ -14,7 +14,7 @@ from ragtile._checkpoints.source import Source
 from ragtile._checkpoints.storage import any_quantized
 from ragtile._cli.common import device_for, progress_bars, reporting_errors
 from ragtile._cli.libraries import describe
-from ragtile._cli.texts import read_documents
+from ragtile._cli.texts import read_text
 from ragtile._tensor.checks import check_activation_format
 
 # For each figure, its label and how its numbers are written.
@@ -74,7 +74,7 @@ def evaluate(
     device = device_for("evaluating")
     with reporting_errors():
         check_activation_format(activation_format)
-        documents = read_documents("--text", text, tokens)
+        scored = read_text("--text", text, tokens)
         if not find_spec("transformers"):
             raise ValueError("evaluating needs transformers; install ragtile[transformers]")
         import transformers
@@ -88,7 +88,7 @@ def evaluate(
             opened.append(_open(reference, device))
         checkpoint, last, _ = opened[-1]
         tokenizer = tokenizer_in(checkpoint.folder)
-        windows = windows_of(documents, tokens, tokenizer, last.config)
+        windows = windows_of(*scored, tokenizer, last.config)
         ours, *theirs = (
             predictions(each, windows, tokenizer.mask_token_id, is_streamed=is_streamed)
             for _, each, is_streamed in opened

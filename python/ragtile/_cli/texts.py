@@ -9,17 +9,24 @@ from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ragtile._cli.common import cause_of
 
 # Where it is, for errors, and a text or a record that has `messages`.
 Document = tuple[str, str | dict[str, Any]]
 
+
+class Text(NamedTuple):
+    origin: str
+    documents: list[Document]
+    limit: int  # of tokens
+
+
 # Tokens average about four characters, so this many of them surely fill a limit.
 _CHARACTERS_PER_TOKEN = 16
 _JSON = {".jsonl", ".ndjson", ".json"}
-_LIKE_JSON = re.compile(r'\s*\{\s*"')
+_LIKE_JSON = re.compile(r'\s*\[?\s*\{\s*"')
 _DATASET = re.compile(r"(?P<name>[^:@]+)(:(?P<subset>[^:@]+))?(@(?P<split>[^:@]+))?")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = {*_JSON, ".txt", ".md", ".gz", ".parquet"}
@@ -71,13 +78,13 @@ def _in_file(path: Path, origin: str, characters: int) -> Iterator[Document]:
         is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         stream = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig")
         start = stream.read(characters)
-        if is_json and start.lstrip().startswith("["):
+        if not (is_json or _LIKE_JSON.match(start)):
+            yield origin, start
+        elif start.lstrip().startswith("["):
             for number, record in enumerate(_parsed(start + stream.read(), origin, 1), 1):
                 yield _document(record, f"{origin}, record {number},")
-        elif is_json or _LIKE_JSON.match(start):
-            yield from _json_lines(chain(io.StringIO(start + stream.readline()), stream), origin)
         else:
-            yield origin, start
+            yield from _json_lines(chain(io.StringIO(start + stream.readline()), stream), origin)
 
 
 def _in_dataset(name: str, origin: str) -> Iterator[Document]:
@@ -112,7 +119,7 @@ def _is_dataset(name: str) -> bool:
     return bool(_HUB_NAME.fullmatch(asked["name"])) and not is_like_file
 
 
-def read_documents(option: str, name: str, tokens: int) -> list[Document]:
+def read_text(option: str, name: str, tokens: int) -> Text:
     """Enough of a file or a data set to give that many tokens. The rest is not read."""
     origin, wanted = f"{option} {name}", tokens * _CHARACTERS_PER_TOKEN
     found: Iterable[Document]
@@ -136,4 +143,4 @@ def read_documents(option: str, name: str, tokens: int) -> list[Document]:
         raise ValueError(f"{origin} is not UTF-8 text: {error}") from None
     if not documents:
         raise ValueError(f"{origin} is empty")
-    return documents
+    return Text(origin, documents, tokens)

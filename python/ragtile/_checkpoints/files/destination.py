@@ -76,13 +76,14 @@ def _companions(source: Checkpoint, root: Path) -> tuple[list[Path], list[Path]]
     ):
         return [], []
     rewritten = {*source.shards, source.index, source.folder / CONFIG}
-    marker = source.folder / layout.MODELOPT_CONFIG  # A reader would misread our weights by it.
+    # A reader would misread our weights by these.
+    markers = {source.folder / name for name in (layout.MODELOPT_CONFIG, *layout.INT4_CONFIGS)}
     components = layout.components(root) if is_folder else []
 
     def visit(folder: Path) -> None:
         for path in sorted(set(filter(layout.is_present, folder.iterdir())) - rewritten):
             if not path.is_dir():
-                copy = path != marker and not _is_other_copy(path, source, root, components)
+                copy = path not in markers and not _is_other_copy(path, source, root, components)
             elif folder == root and path.name in components:
                 copy = True  # even through a link, which is how pipelines share a text encoder
             else:

@@ -8,6 +8,7 @@ from typing import Any
 
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+INT4_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"

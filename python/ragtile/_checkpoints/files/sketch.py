@@ -12,6 +12,7 @@ from ragtile._checkpoints.files import hub, layout
 # The readers need the values of these small tensors to tell what a quantized weight is.
 _TELLING = (".weight_shape", ".weight_zero_point", "g_idx", ".qzeros", ".comfy_quant")
 _CONNECTIONS = 8
+_LARGEST_HEADER = 10**8  # as in safetensors
 
 
 def _download_range(url: str, start: int, end: int) -> bytes:
@@ -39,6 +40,8 @@ def _joined(ranges: list[list[int]]) -> Iterator[list[int]]:
 def _write_shard(path: Path, read: Callable[[int, int], bytes]) -> None:
     length = read(0, 8)
     origin = 8 + int.from_bytes(length, "little")
+    if origin > _LARGEST_HEADER:
+        raise ValueError(f"{path.name} is not a safetensors file")
     text = read(8, origin)
     entries = layout.parse_object(text, f"the header of {path.name}")
     places = {name: own["data_offsets"] for name, own in entries.items() if name != "__metadata__"}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.files.entries import KEY
-from ragtile._checkpoints.files.layout import Json, as_object, read_optional_object
+from ragtile._checkpoints.files.layout import INT4_CONFIGS, Json, as_object, read_optional_object
 from ragtile._checkpoints.readers.common import (
     Groups,
     Scheme,
@@ -19,7 +19,6 @@ from ragtile._checkpoints.readers.refusals import SMOOTHED
 from ragtile._tensor.checks import check_choice
 
 WRITERS = {"gptq": "GPTQ", "awq": "AWQ", "auto-round": "AutoRound"}
-_OWN_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 _SYNONYMS = {
     "w_bit": "bits",
     "q_group_size": "group_size",
@@ -58,7 +57,7 @@ def completed(checkpoint: Checkpoint, marker: Json | None) -> Json | None:
         return None
     # Such a file outlives its weights when another model is saved over them.
     has_codes = any(holds_codes(checkpoint, name) for name in checkpoint.tensors)
-    for name in _OWN_FILES if has_codes else ():
+    for name in INT4_CONFIGS if has_codes else ():
         own = _in_usual_words(read_optional_object(checkpoint.folder / name))
         if len({each["quant_method"] for each in (own, found) if "quant_method" in each}) > 1:
             continue  # AutoRound's models are often given GPTQ's marker, and keep their own file.

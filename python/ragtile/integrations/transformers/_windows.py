@@ -1,5 +1,6 @@
 """Turns texts and conversations into a model's tokens, in windows of one length."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -39,7 +40,7 @@ def _text_of(content: str | dict[str, Any], tokenizer: Any) -> str:
 
 
 def windows_of(
-    documents: Sequence[Document], limit: int, tokenizer: Any, config: Any
+    origin: str, documents: Sequence[Document], limit: int, tokenizer: Any, config: Any
 ) -> list[list[int]]:
     """At most `limit` tokens of the documents, one after another.
 
@@ -51,7 +52,7 @@ def windows_of(
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or _WINDOW
     size = min(positions if positions > 0 else _WINDOW, _WINDOW, limit)
     length = size - len(before) - len(after)
-    wanted = limit - -(-limit // size) * (size - length)
+    wanted = limit - math.ceil(limit / size) * (size - length)
 
     ids: list[int] = []
     for place, content in documents:
@@ -68,7 +69,6 @@ def windows_of(
     del ids[wanted:]
     windows = [[*before, *ids[i : i + length], *after] for i in range(0, len(ids), length)]
     if (tokens := sum(map(len, windows))) < LEAST_TOKENS:
-        origin = documents[0][0].partition(", line")[0].partition(", record")[0]
         raise ValueError(f"{origin} has {tokens} tokens; it must have at least {LEAST_TOKENS}")
     return windows
 
