@@ -28,6 +28,7 @@ add_library(ragtile_core STATIC
   src/cpu/dequantize.cpp
   src/cpu/gemm/avx2.cpp
   src/cpu/gemm/avx512.cpp
+  src/cpu/gemm/avx512_bf16.cpp
   src/cpu/gemm/baseline.cpp
   src/cpu/gemm/gemm.cpp
   src/cpu/instruction_set.cpp

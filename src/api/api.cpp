@@ -129,7 +129,7 @@ const char* ragtile_last_error() { return last_error.c_str(); }
 const char* ragtile_version() { return RAGTILE_VERSION; }
 
 const char* ragtile_cpu_instruction_set() {
-  constexpr std::array kNames = {"baseline", "avx2", "avx512"};
+  constexpr std::array kNames = {"baseline", "avx2", "avx512", "avx512"};
   return kNames[static_cast<size_t>(cpu::best_instruction_set())];
 }
 

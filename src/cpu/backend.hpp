@@ -12,7 +12,7 @@ struct Normalize;
 
 namespace ragtile::cpu {
 
-enum class InstructionSet { kBaseline, kAvx2, kAvx512 };
+enum class InstructionSet { kBaseline, kAvx2, kAvx512, kAvx512Bf16 };
 
 InstructionSet best_instruction_set();
 

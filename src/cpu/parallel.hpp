@@ -52,7 +52,7 @@ void parallel_for([[maybe_unused]] InstructionSet set, int64_t count, int grain,
   auto* run = run_baseline<Task>;
 #ifdef __x86_64__
   if (set == InstructionSet::kAvx2) run = run_avx2<Task>;
-  if (set == InstructionSet::kAvx512) run = run_avx512<Task>;
+  if (set >= InstructionSet::kAvx512) run = run_avx512<Task>;
 #endif
 #pragma omp parallel if (count > grain)
   {

@@ -11,8 +11,8 @@ namespace {
 constexpr int kRows = 29;
 constexpr int kColumns = 293;  // two blocks, and a last strip that is not whole
 
-// `kExtreme` has every scale, so values overflow, vanish and are NaN. Sums then lose their digits.
-enum class Scales { kModerate, kExtreme };
+// With `kTiny`, products and sums are subnormal. With `kExtreme`, values also overflow and are NaN.
+enum class Scales { kModerate, kTiny, kExtreme };
 
 template <class Element>
 std::span<Element> elements_of(const Tensor& tensor) {
@@ -24,7 +24,8 @@ std::span<Element> elements_of(const Tensor& tensor) {
 void scramble(const Quantized& operand, Scales scales, std::mt19937& random) {
   const bool is_extreme = scales == Scales::kExtreme;
   const auto number = [&] {
-    const int exponent = is_extreme ? static_cast<int>(random() % 16) - 76 : 0;
+    const int least = scales == Scales::kTiny ? -136 : -76;
+    const int exponent = scales == Scales::kModerate ? 0 : least + static_cast<int>(random() % 16);
     return std::ldexp(std::normal_distribution<float>()(random), exponent);
   };
   for (const Tensor& part : {operand.data, operand.scales}) {
@@ -35,7 +36,7 @@ void scramble(const Quantized& operand, Scales scales, std::mt19937& random) {
       for (float& each : elements_of<float>(part)) each = number();
     } else if (part.dtype == RAGTILE_DTYPE_FLOAT8_E8M0) {
       for (uint8_t& code : elements_of<uint8_t>(part))
-        code = is_extreme ? random() : 120 + random() % 12;
+        code = is_extreme ? random() : (scales == Scales::kTiny ? 0 : 120) + random() % 12;
     } else if (part.dtype == RAGTILE_DTYPE_FLOAT8_E4M3) {
       for (uint8_t& code : elements_of<uint8_t>(part)) code = random() % 127 | (random() & 0x80);
       if (is_extreme) elements_of<uint8_t>(part)[5] = formats::E4M3::kNan;
@@ -74,16 +75,21 @@ using CpuGemm = OnBackend;
 TEST_P(CpuGemm, GivesARowTheBitsOfTheBaselineInAnyBatch) {
   std::mt19937 random(7);
   for (const auto [rows, weights] : kGemmPairs) {
-    for (const Scales scales : {Scales::kModerate, Scales::kExtreme}) {
-      const int64_t k =
-          scales == Scales::kModerate ? 1312 : 160;  // two passes, and a part of a k block
+    using enum Scales;
+    for (const auto& [of_rows, scales] : {std::pair{kModerate, kModerate},
+                                          {kTiny, kModerate},
+                                          {kModerate, kTiny},
+                                          {kExtreme, kExtreme}}) {
+      const int64_t k = of_rows == scales && scales == kModerate
+                            ? 1312
+                            : 160;  // two passes, and a part of a k block
       SCOPED_TRACE(testing::Message() << formats::name_of(rows) << " times "
                                       << formats::name_of(weights) << ", K " << k);
       const ExactOperand a({}, {rows}, 1, kRows, k);
       const bool has_zero_points = weights == RAGTILE_FORMAT_INT4_G64;
       const ExactOperand b({}, {.format = weights, .has_zero_points = has_zero_points}, 1, kColumns,
                            k);
-      scramble(a.view, scales, random);
+      scramble(a.view, of_rows, random);
       scramble(b.view, scales, random);
       expect_bits_of_baseline(a.matrix(), b.view, GetParam().set);
     }
@@ -104,7 +110,8 @@ TEST_P(CpuGemm, GivesTheBitsOfTheBaselineWithInt4ScalesInFloat32) {
 
 INSTANTIATE_TEST_SUITE_P(, CpuGemm,
                          testing::Values(kBaseline, Backend{"avx2", {}, InstructionSet::kAvx2},
-                                         Backend{"avx512", {}, InstructionSet::kAvx512}),
+                                         Backend{"avx512", {}, InstructionSet::kAvx512},
+                                         Backend{"avx512_bf16", {}, InstructionSet::kAvx512Bf16}),
                          kName);
 
 }  // namespace

@@ -1,7 +1,5 @@
 #ifdef __x86_64__
 
-#include <cfenv>
-
 #include "cpu/gemm/prefetcher.hpp"
 #include "cpu/gemm/values.hpp"
 #include "cpu/gemm/x86.hpp"
@@ -17,7 +15,7 @@ namespace {
 struct Avx2 {
   static constexpr int kLanes = 8;
   static constexpr int kRegisters = 16;
-  static constexpr bool kFuses = true;
+  static constexpr int kInLane = 1;
 
   using Floats = __m256;
   using Bytes [[gnu::vector_size(sizeof(Floats)), gnu::may_alias]] = uint8_t;
@@ -27,6 +25,7 @@ struct Avx2 {
     return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(four));
   }
   static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static Floats add_products(Floats a, Floats b, Floats c) { return multiply_add(a, b, c); }
   static Floats add_pairs(Floats a, Floats b) {
     return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
   }

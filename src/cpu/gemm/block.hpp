@@ -1,8 +1,9 @@
 // One task of a GEMM, and the order in which every instruction set adds its products.
 //
-// A k block of one output has kChains sums. Chain j takes the elements 2 j and 2 j + 1 of each
-// eight, in K order. The chains are added in pairs, and the k blocks in K order. A vector holds the
-// chains of as many weight rows as fit, so its width changes no bit, and no weight is transposed.
+// A k block of one output has kChains sums. From each eight elements in turn, chain j takes
+// 2 j + 1 and then 2 j, as x86's dot product of BF16 pairs does. The chains are added in pairs, and
+// the k blocks in K order. A vector holds the chains of as many weight rows as fit, so its width
+// changes no bit, and no weight is transposed.
 #pragma once
 
 #include "ops/gemm.hpp"
@@ -11,8 +12,8 @@ namespace ragtile::cpu {
 
 constexpr int kChains = 4;
 
-// Where element `k` lies, among steps of `stride` values that give each chain its next one.
-constexpr int place_of(int k, int stride) { return (k / 8 * 2 + k % 2) * stride + k % 8 / 2; }
+// A step gives each chain its next element. This says which one.
+constexpr int element_at(int step, int chain) { return step / 2 * 8 + chain * 2 + 1 - step % 2; }
 
 // Weights are decoded a piece of this many elements at a time.
 constexpr int kPiece = 32;
@@ -49,8 +50,10 @@ const Value* opaque(const Value* pointer) {
   return pointer;
 }
 
+// Each leaves the block's sums in `scratch.accumulator`.
 void multiply_with_baseline(const MGroupedGemm& problem, const Block& block, Scratch& scratch);
 void multiply_with_avx2(const MGroupedGemm& problem, const Block& block, Scratch& scratch);
 void multiply_with_avx512(const MGroupedGemm& problem, const Block& block, Scratch& scratch);
+void multiply_with_avx512_bf16(const MGroupedGemm& problem, const Block& block, Scratch& scratch);
 
 }  // namespace ragtile::cpu

@@ -58,45 +58,53 @@ class Decoder {
   void decode(size_t piece, auto use) const {
     const int64_t stride = strip_.stride;
     const uint8_t* codes = strip_.codes + piece * formats::bytes_of<Format>(kPiece);
-    const uint8_t* const keys = strip_.first_key(piece * Strip::kBlocks / kPieces);
+    const auto key_of = strip_.keys_in(piece);
     Floats factors{};
     if constexpr (kHasFactors) factors = factors_of(piece);
     Bytes pairs[kChains][kPieceSteps / 2];
 #pragma GCC unroll 4
-    for (int vector = 0; vector < kChains; ++vector, codes = opaque(codes + stride))
-      read(codes, stride * kChains, keys + vector * kRecordsInWord, pairs[vector]);
+    for (int vector = 0; vector < kChains; ++vector, codes = opaque(codes + stride)) {
+      if constexpr (Strip::kHasNibbles) {
+        look_up(Simd::load(codes, codes + stride * kChains), vector, key_of, pairs[vector]);
+      } else {
+        read(codes, stride * kChains, pairs[vector]);
+      }
+    }
 #pragma GCC unroll 8
-    for (int step = 0; step < kPieceSteps; ++step) {
+    for (int step = 0; step < kPieceSteps / Simd::kInLane; ++step) {
 #pragma GCC unroll 4
       for (int vector = 0; vector < kChains; ++vector) {
-        const Floats weights = widen<Simd>(pairs[vector][step / 2], step % 2);
+        const Floats weights = Simd::kInLane == 2
+                                   ? Floats(pairs[vector][step])
+                                   : widen<Simd>(pairs[vector][step / 2], step % 2 == 0);
         use(step, vector, kHasFactors ? weights * Simd::spread(factors, vector) : weights);
       }
     }
   }
 
  private:
-  void read(const uint8_t* codes, int64_t stride, const uint8_t* keys, Bytes (&pairs)[4]) const {
+  static void read(const uint8_t* codes, int64_t stride, Bytes (&pairs)[4]) {
     if constexpr (formats::IsPlain<Format>) {
       Simd::load(codes, stride, pairs);
-    } else if constexpr (!Strip::kHasNibbles) {
+    } else {
       Bytes halves[2];
       Simd::load(codes, stride, halves);
       decode_e4m3<Simd>(halves[0], pairs);
       decode_e4m3<Simd>(halves[1], pairs + 2);
-    } else {
-      const Bytes bytes = Simd::load(codes, codes + stride);
-      Bytes halves[2];
-      Simd::interleave(bytes & 15, Simd::shift_right(bytes, 4) & 15, halves);
+    }
+  }
+
+  // For vectors of two rows.
+  void look_up(Bytes codes, int vector, auto key_of, Bytes* pairs) const {
+    Bytes halves[2];
+    Simd::interleave(codes & 15, Simd::shift_right(codes, 4) & 15, halves);
 #pragma GCC unroll 2
-      for (int half = 0; half < 2; ++half) {
-        const uint8_t* const key = keys + half * kPiece / 2 / Format::kBlockColumns;
-        const ByteTables& first = tables_[key[0]];
-        const ByteTables& second = tables_[key[kChains * kRecordsInWord]];
-        Simd::interleave(Simd::look_up(Simd::load(first.low, second.low), halves[half]),
-                         Simd::look_up(Simd::load(first.high, second.high), halves[half]),
-                         pairs + 2 * half);
-      }
+    for (int half = 0; half < 2; ++half) {
+      const ByteTables* const first = &tables_[key_of(vector, half)];
+      const ByteTables* const second = &tables_[key_of(vector + kChains, half)];
+      Simd::interleave(Simd::look_up(Simd::load(first->low, second->low), halves[half]),
+                       Simd::look_up(Simd::load(first->high, second->high), halves[half]),
+                       pairs + 2 * half);
     }
   }
 

@@ -6,6 +6,7 @@
 
 #include "cpu/gemm/block.hpp"
 #include "cpu/parallel.hpp"
+#include "cpu/rows.hpp"
 #include "schedule/products.hpp"
 
 namespace ragtile::cpu {
@@ -81,11 +82,40 @@ int block_width(const GemmProblem& problem, const std::vector<Block>& row_blocks
 void multiply_block([[maybe_unused]] InstructionSet set, const MGroupedGemm& problem,
                     const Block& block, Scratch& scratch) {
 #ifdef __x86_64__
-  if (set == InstructionSet::kAvx512 && !waits_for_memory(problem, block))
-    return multiply_with_avx512(problem, block, scratch);
-  if (set != InstructionSet::kBaseline) return multiply_with_avx2(problem, block, scratch);
+  if (waits_for_memory(problem, block)) set = std::min(set, InstructionSet::kAvx2);
+  if (set == InstructionSet::kAvx512Bf16) return multiply_with_avx512_bf16(problem, block, scratch);
+  if (set == InstructionSet::kAvx512) return multiply_with_avx512(problem, block, scratch);
+  if (set == InstructionSet::kAvx2) return multiply_with_avx2(problem, block, scratch);
 #endif
   multiply_with_baseline(problem, block, scratch);
+}
+
+void store(const MGroupedGemm& problem, const Block& block, Scratch& scratch) {
+  if (problem.bias.present()) {
+    float bias[kBlockColumns];
+    visit_float(problem.bias.dtype, [&]<class Number>(Number) {
+      read_floats<Number>(problem.bias, {0, block.group, block.column}, block.columns, bias);
+    });
+    for (int row = 0; row < block.rows; ++row) {
+      for (int i = 0; i < block.columns; ++i) scratch.accumulator[row][i] += bias[i];
+    }
+  }
+  if (problem.accumulate) {
+    for (int row = 0; row < block.rows; ++row) {
+      visit_row<float>(
+          problem.out, {0, block.row + row, block.column}, block.columns,
+          [accumulator = scratch.accumulator[row]](int i, float old) { accumulator[i] += old; });
+    }
+  }
+  visit_float(problem.out.dtype, [&]<class Out>(Out) {
+    for (int row = 0; row < block.rows; ++row) {
+      // Which NaN a sum keeps depends on the instructions.
+      visit_row<Out>(problem.out, {0, block.row + row, block.column}, block.columns,
+                     [sums = scratch.accumulator[row]](int i, Out& number) {
+                       number = Out::from(is_nan(sums[i]) ? float_of(kFloatNan) : sums[i]);
+                     });
+    }
+  });
 }
 
 // Gives the problem that a block belongs to, and makes the block's group relative to it.
@@ -99,12 +129,13 @@ void multiply(const GemmProblem& problem, const std::vector<Block>& row_blocks,
   const int32_t across = ceil_div(columns, width);
 
   const auto scratch = std::make_unique_for_overwrite<Scratch[]>(thread_count());
-  parallel_for(InstructionSet::kBaseline, down * across, 1, [&](int64_t index) {
+  parallel_for(set, down * across, 1, [&](int64_t index) {
     Block block = row_blocks[index / across];
     block.column = static_cast<int32_t>(index % across) * width;
     block.columns = std::min(columns - block.column, width);
     const MGroupedGemm part = problem_of(block);
     multiply_block(set, part, block, scratch[thread_index()]);
+    store(part, block, scratch[thread_index()]);
   });
   if (problem.zero_tail) zero_spare_rows(problem);
 }

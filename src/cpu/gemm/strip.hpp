@@ -17,6 +17,11 @@ concept HasByteScales = sizeof(typename Format::Scale) == 1;
 template <class Format>
 concept HasKeys = HasByteScales<Format> || formats::HasZeroPoints<Format>;
 
+// Whether its values are BF16, and its keys alone tell that none is tiny.
+template <class Format>
+concept HasBfloat16Values =
+    HasFloatScales<Format> || std::same_as<typename Format::Element, formats::E2M1>;
+
 // A block's key is its one-byte scale, or its zero point. A weight is its element times that scale,
 // or less that zero point and times a factor. It then has few enough bits for exact products, so
 // what would add more is left in `scales`, for after the sum.
@@ -45,8 +50,10 @@ class Strip {
         next_codes_(
             weights.data.at<uint8_t>(start.matrix, start.row, int64_t{start.column} * kBytes)) {
     std::fill_n(scales, kRows, 1.0F);
-    for (int row = 0; Format::kHasGlobalScale && row < rows_; ++row)
-      scales[row] = weights.context<Format>(matrix_, first_row_ + row).global_scale;
+    if constexpr (Format::kHasGlobalScale) {
+      const View& view = weights.global_scale;
+      read_scales(view.at<float>(0, first_row_, matrix_), view.row_stride);
+    }
     if constexpr (HasKeys<Format>) {
       start.column *= kBlocks;
       scale_reader_ = {weights.scales, HasByteScales<Format> && weights.swizzled, start, rows_};
@@ -68,14 +75,20 @@ class Strip {
     if constexpr (HasKeys<Format>) read_ahead();
   }
 
-  // Each next row's is kRecordsInWord further on.
-  [[nodiscard]] const uint8_t* first_key(size_t block) const {
-    return Reader::kWords == 1 ? &keys[0][0][block]
-                               : &keys[block / kRecordsInWord][0][block % kRecordsInWord];
+  // Returns a function that gives the key of a row, in each half of this piece.
+  [[nodiscard]] auto keys_in(size_t piece) const {
+    const size_t block = piece * kBlocks / kPieces;
+    const size_t word = kBlocks > kRecordsInWord ? block / kRecordsInWord : 0;
+    const uint8_t* const first = &keys[word][0][block % kRecordsInWord];
+    return [first](int row, int half) -> size_t {
+      return first[row * kRecordsInWord + half * kBlocks / kPieces / 2];
+    };
   }
 
   // Whether folded values must be rounded to E4M3, which only the portable decoder does.
   [[nodiscard]] bool loses_bits() const { return kIsFolded && loses_bits_; }
+
+  [[nodiscard]] int rows() const { return rows_; }
 
   // Past the matrix's last row, and to the end of its last piece, the codes are zeros.
   const uint8_t* codes = nullptr;
@@ -112,12 +125,13 @@ class Strip {
 
   void read_float_scales() {
     const View& view = weights_.scales;
-    const auto* const first = view.at<float>(matrix_, first_row_ / Format::kBlockRows, k_block());
-    if constexpr (Format::kBlockRows > 1) {
-      std::fill_n(scales, kRows, *first);
-    } else {
-      for (int row = 0; row < rows_; ++row) scales[row] = first[row * view.row_stride];
-    }
+    read_scales(view.at<float>(matrix_, first_row_ / Format::kBlockRows, k_block()),
+                Format::kBlockRows == 1 ? view.row_stride : 0);
+  }
+
+  void read_scales(const float* first, int64_t row_stride) {
+    if (row_stride == 0) return void(std::fill_n(scales, kRows, *first));
+    for (int row = 0; row < rows_; ++row) scales[row] = first[row * row_stride];
   }
 
   // A vector load stalls on narrow stores that are still in flight, so these come a k block early.

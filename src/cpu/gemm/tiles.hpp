@@ -12,6 +12,7 @@ struct Tiles {
   using Sums = Floats[kChains];
   // A tile's sums fill three quarters of the registers.
   static constexpr int kMostRows = Simd::kRegisters * 3 / 4 / kChains;
+  static constexpr int kSteps = kPieceSteps / Simd::kInLane;  // of a piece
 
   Scratch& scratch;
   int first_slot;  // in `scratch.rows`
@@ -20,27 +21,25 @@ struct Tiles {
   int pieces;
   const float* scales;  // the strip's
 
-  template <bool kFused, int kRows = kMostRows>
+  template <int kRows = kMostRows>
   void add(int first_row) const {
     if constexpr (kRows > 1) {
-      if (rows - first_row < kRows) return add<kFused, kRows - 1>(first_row);
+      if (rows - first_row < kRows) return add<kRows - 1>(first_row);
     }
     const float* values = scratch.rows[first_slot + first_row];
     const auto* weights = reinterpret_cast<const Sums*>(scratch.weights);
     Sums sums[kRows] = {};
     for (int row = 0; row < kRows; ++row)
       __builtin_prefetch(&scratch.accumulator[first_row + row][column], 1);
-    for (int first = 0; first < pieces * kPieceSteps; first += 4) {
+    for (int first = 0; first < pieces * kSteps; first += 4) {
 #pragma GCC unroll 4
       for (int step = first; step < first + 4; ++step, values += kChains) {
 #pragma GCC unroll 4
         for (int vector = 0; vector < kChains; ++vector) {
 #pragma GCC unroll 6
           for (int row = 0; row < kRows; ++row) {
-            const Floats value = Simd::repeat(values + row * kBlockK);
-            Floats& sum = sums[row][vector];
-            sum = kFused ? Simd::multiply_add(value, weights[step][vector], sum)
-                         : value * weights[step][vector] + sum;
+            sums[row][vector] = Simd::add_products(Simd::repeat(values + row * kBlockK),
+                                                   weights[step][vector], sums[row][vector]);
           }
         }
       }
@@ -59,10 +58,10 @@ struct Tiles {
   }
 };
 
-template <bool kFused = true, class Simd>
+template <class Simd>
 [[gnu::noinline, gnu::flatten]] void add_tile(const Tiles<Simd>& given, int row) {
   const Tiles<Simd> tiles = given;
-  tiles.template add<kFused>(row);
+  tiles.add(row);
 }
 
 }  // namespace ragtile::cpu

@@ -42,6 +42,7 @@ struct NibbleTables {
   }
 
   ByteTables of_key[256];
+  uint16_t whole[256][16];  // the same, with their bytes together
   alignas(kCacheLine) float elements[16];
 
  private:
@@ -51,6 +52,7 @@ struct NibbleTables {
       for (int code = 0; code < 16; ++code) {
         const uint32_t bits =
             bits_of((elements[code] - zero_of<Format>(key)) * scale_of<Format>(key));
+        whole[key][code] = bits >> 16;
         of_key[key].low[code] = bits >> 16;
         of_key[key].high[code] = bits >> 24;
       }
@@ -66,17 +68,11 @@ void decode_portably(const Strip& strip, int row, int piece, float* steps, int s
   std::conditional_t<kBits == 4, uint8_t, std::conditional_t<kBits == 8, uint16_t, uint32_t>>
       pairs[kPairs];
   std::memcpy(pairs, strip.codes + row * strip.stride + piece * sizeof pairs, sizeof pairs);
-  const int block = piece * Strip::kBlocks / kPieces;
-  // The key of each half.
-  uint8_t keys[2] = {};
-  if constexpr (HasKeys<Format>) {
-    for (int half = 0; half < 2; ++half)
-      keys[half] =
-          strip.first_key(block)[row * kRecordsInWord + half * kPairs / Format::kBlockColumns];
-  }
-  const float zero = zero_of<Format>(keys[0]);
-  float factors[] = {scale_of<Format>(keys[0]), scale_of<Format>(keys[1])};
-  if (formats::HasZeroPoints<Format>) factors[0] = factors[1] = strip.factors[block][row];
+  const auto key = [&](int half) { return HasKeys<Format> ? strip.keys_in(piece)(row, half) : 0; };
+  const float zero = zero_of<Format>(key(0));
+  float factors[] = {scale_of<Format>(key(0)), scale_of<Format>(key(1))};
+  if (formats::HasZeroPoints<Format>)
+    factors[0] = factors[1] = strip.factors[piece * Strip::kBlocks / kPieces][row];
   float elements[2][kPairs];
 #pragma omp simd
   for (int i = 0; i < kPairs; ++i) {
@@ -87,7 +83,8 @@ void decode_portably(const Strip& strip, int row, int piece, float* steps, int s
   for (int step = 0; step < kPieceSteps; ++step) {
 #pragma omp simd
     for (int chain = 0; chain < kChains; ++chain) {
-      const float value = elements[step % 2][step / 2 * kChains + chain] * factors[step / 4];
+      const int k = element_at(step, chain);
+      const float value = elements[k % 2][k / 2] * factors[step / 4];
       steps[step * stride + chain] =
           strip.loses_bits() ? formats::E4M3::decode(formats::E4M3::encode(value)) : value;
     }
