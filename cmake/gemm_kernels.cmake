@@ -36,8 +36,7 @@ function(add_gemm_kernels name set architectures)
 endfunction()
 
 add_gemm_kernels(HOPPER sm90 "${hopper_architectures}"
-  BlockFp8Kernel<Narrow,MGrouped> BlockFp8Kernel<Medium,MGrouped>
-  BlockFp8Kernel<Wide,MGrouped> BlockFp8Kernel<Paired,MGrouped>
+  BlockFp8Kernel<Narrow,MGrouped> BlockFp8Kernel<Wide,MGrouped> BlockFp8Kernel<Paired,MGrouped>
   BlockFp8Kernel<Wide,KGrouped> BlockFp8Kernel<Paired,KGrouped>
   BlockFp8LayerKernels<Wide> BlockFp8LayerKernels<Paired>)
 add_gemm_kernels(PORTABLE sm80 "${portable_architectures}" WgradKernel<Short>)

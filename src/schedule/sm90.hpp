@@ -33,7 +33,6 @@ struct StagedGeometry : TileGeometry<kSubtileRows, kSubtileN, kBlocks> {
 using Paired = StagedGeometry<128, 4, 2>;
 using Wide = StagedGeometry<128, 4, 1>;
 using Narrow = StagedGeometry<32, 8, 1>;
-using Medium = StagedGeometry<64, 6, 1>;
 
 // With plain weights, the same bytes hold half as many elements.
 template <class Base>
@@ -73,11 +72,7 @@ void choose_wide_or_paired(const RowGroups& groups, int columns, int sms, Launch
 template <class Launch>
 void choose_geometry(const Groups& groups, int columns, int sms, Launch launch) {
   const int waves = groups.total_rows <= kSubtileRows ? 2 : 1;
-  const int64_t narrow_tiles = most_tiles<Narrow>(groups, columns);
-  // Where only medium tiles are few enough to be split, each half is one wgmma wide and not two.
-  const bool is_exact = groups.kind == Groups::Kind::kWhole;
-  if (is_exact && 2 * narrow_tiles > sms && narrow_tiles <= waves * sms) return launch(Medium{});
-  if (narrow_tiles <= waves * sms) return launch(Narrow{});
+  if (most_tiles<Narrow>(groups, columns) <= waves * sms) return launch(Narrow{});
   choose_wide_or_paired(groups, columns, sms, launch);
 }
 

@@ -1,6 +1,8 @@
 // The geometries of Hopper's streaming kernel, and how the host chooses among them.
 #pragma once
 
+#include <concepts>
+
 #include "schedule/streaming.hpp"
 
 namespace ragtile::gpu::sm90::streaming {
@@ -19,6 +21,9 @@ using Short = Geometry<8, 4, 3>;
 using Regular = Geometry<16, 4, 2>;
 using Tall = Geometry<32, 4, 2>;
 using Deep = Geometry<16, 8, 1>;
+
+template <class Type>
+constexpr bool kIsOnlyForDense = std::same_as<Type, Tall> || std::same_as<Type, Deep>;
 
 // Two products in one kernel need more registers than Short has.
 using WithShared = Regular;

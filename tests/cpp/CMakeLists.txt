@@ -4,6 +4,7 @@ add_executable(ragtile_tests
   backend_test.cpp
   cpu_gemm_test.cpp
   cpu_search_test.cpp
+  dense_test.cpp
   divider_test.cpp
   errors_test.cpp
   layer_backward_test.cpp

@@ -170,7 +170,6 @@ void check_m_grouped(const Groups& groups, int columns, std::mt19937& random) {
   const GemmProblem plain{.b = {.rows = columns},
                           .out = output_of(1, groups.total_rows, columns, random),
                           .groups = groups};
-  run_clusters<Medium, MGrouped>(plain, random);
   run_clusters<Narrow, MGrouped>(plain, random);
   run_clusters<Wide, MGrouped>(plain, random);
   run_clusters<Paired, MGrouped>(plain, random);

@@ -170,20 +170,24 @@ constexpr std::array kCases{Case{1, 96, 0},     Case{2, 288, 1},   Case{5, 128, 
 constexpr double kFp8Tolerance = 0.1;
 constexpr double kBf16Tolerance = 0.01;
 
+double relative_error(const std::vector<double>& expected, auto actual_at) {
+  double error = 0;
+  double norm = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    error = std::hypot(error, actual_at(i) - expected[i]);
+    norm = std::hypot(norm, expected[i]);
+  }
+  return error == 0 ? 0 : error / norm;
+}
+
 // `layer` has run.
 template <class Format>
 void expect_close(const Layer<Format>& layer, double tolerance) {
   const int64_t tokens = layer.hidden.view.shape[0];
   const auto actual = layer.hidden.template read<formats::BFloat16>();
   for (int64_t token = 0; token < tokens; ++token) {
-    const std::vector<double> expected = layer.expected(token);
-    double error = 0;
-    double norm = 0;
-    for (int64_t i = 0; i < kWidth; ++i) {
-      error = std::hypot(error, actual[token * kWidth + i].value() - expected[i]);
-      norm = std::hypot(norm, expected[i]);
-    }
-    ASSERT_LE(error, tolerance * norm)
+    const auto actual_at = [&](size_t i) { return actual[token * kWidth + i].value(); };
+    ASSERT_LE(relative_error(layer.expected(token), actual_at), tolerance)
         << "format " << layer.down.view.format << ", token " << token << " of " << tokens << ", I "
         << layer.down.view.data.shape[2] * Format::Element::kPerByte;
   }

@@ -3,6 +3,7 @@
 
 #include "cuda/common/grid.cuh"
 #include "cuda/dense/quotient.cuh"
+#include "cuda/ptx/convert.cuh"
 #include "ops/dense/route.hpp"
 
 namespace ragtile::gpu {
@@ -13,48 +14,87 @@ class WarpChoice {
   using Keys = uint32_t[kEach];
 
  public:
-  __device__ explicit WarpChoice(const Choice& choice) : choice_(choice) {}
+  // It may come before the wait for the previous kernel.
+  __device__ __forceinline__ WarpChoice(const Choice& choice, uint32_t token)
+      : choice_(choice),
+        ids_(choice.ids.at<int32_t>(0, token, 0)),
+        weights_(choice.weights.at<float>(0, token, 0)),
+        logits_(choice.logits.at<float>(0, token, 0)) {}
 
-  // It is apart from `choose`, so that its latency can be hidden.
+  // Does not wait for its loads.
   __device__ __forceinline__ void load_biases() {
-    load_optional(choice_.bias, bias_);
-    load_optional(choice_.choice_bias, choice_bias_);
+    bias_.load(choice_.bias);
+    choice_bias_.load(choice_.choice_bias);
   }
 
   // From the logits in global memory, which other blocks of this kernel may have written.
-  __device__ __forceinline__ void choose(uint32_t token) const {
-    const float* const row = choice_.logits.at<float>(0, token, 0);
-    choose(token, [&](uint32_t expert) { return __ldcg(row + expert); });
+  __device__ __forceinline__ void choose() const {
+    choose([&](uint32_t expert) { return __ldcg(logits_ + expert); });
   }
 
-  __device__ __forceinline__ void choose(uint32_t token, auto logit_of) const {
+  // One warp runs this alone, so its time is that of its instructions, and above all its branches.
+  __device__ __forceinline__ void choose(auto logit_of) const {
     Floats logits;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) logits[i] = logit_of(readable(i)) + bias_[i];
+    for (int i = 0; i < kEach; ++i) logits[i] = logit_of(readable(i, choice_.experts()));
+    bias_.add_to(logits, choice_.bias);
     Keys keys;
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) keys[i] = key_of(i, logits[i]);
+    find_keys(logits, keys);
     Floats scores;
     score(logits, keys, scores);
-    if (!choice_.ranks_by_logits() || choice_.limits_groups()) {
-      Keys steered;
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) {
-        steered[i] = key_of(i, scores[i] + choice_bias_[i]);
-        if (!choice_.ranks_by_logits()) keys[i] = steered[i];
-      }
-      if (choice_.limits_groups()) leave_out_groups(steered, keys);
-    }
-    write_best(token, keys, scores);
+    if (!choice_.ranks_by_logits() || choice_.limits_groups()) steer(scores, keys);
+    mark_best(keys);
+    write_marked(keys, scores);
   }
 
  private:
+  // A value for each of the lane's experts, which stays as it was stored until it is needed.
+  class Bias {
+   public:
+    __device__ __forceinline__ void load(const View& view) {
+      if (!view.present()) return;
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        const uint32_t expert = readable(i, view.columns);
+        bits_[i] = view.dtype == RAGTILE_DTYPE_FLOAT32 ? *view.at<uint32_t>(0, 0, expert)
+                                                       : *view.at<uint16_t>(0, 0, expert);
+      }
+    }
+
+    __device__ __forceinline__ void add_to(Floats& values, const View& view) const {
+      if (!view.present()) return;
+      visit_float(view.dtype, [&]<class Number>(Number) {
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) {
+          if constexpr (sizeof(Number) == sizeof(float)) {
+            values[i] += float_of(bits_[i]);
+          } else {
+            values[i] += ptx::unpack_halves<Number>(bits_[i]).x;
+          }
+        }
+      });
+    }
+
+   private:
+    Keys bits_ = {};
+  };
+
   static __device__ uint32_t expert(int i) { return i * kWarpThreads + ptx::lane(); }
-  [[nodiscard]] __device__ uint32_t readable(int i) const {
-    return ::min(expert(i), choice_.experts() - 1U);
+  static __device__ uint32_t readable(int i, uint32_t experts) {
+    return ::min(expert(i), experts - 1);
   }
-  [[nodiscard]] __device__ uint32_t key_of(int i, float value) const {
-    return expert(i) < choice_.experts() ? Choice::key_of(value) : Choice::kLeftOut;
+
+  // As Choice::key_of. A GPU's sum has one zero and one NaN, which is positive and the greatest.
+  static __device__ __forceinline__ uint32_t key_of(float value) {
+    const uint32_t bits = bits_of(__fadd_rn(value, 0));
+    return bits ^ (static_cast<int32_t>(bits) >> 31 | kFloatSign);
+  }
+
+  __device__ __forceinline__ void find_keys(const Floats& values, Keys& keys) const {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      keys[i] =
+          ::min(key_of(values[i]), expert(i) < choice_.experts() ? UINT32_MAX : Choice::kLeftOut);
   }
 
   static __device__ __forceinline__ uint32_t greatest(const Keys& keys) {
@@ -64,26 +104,18 @@ class WarpChoice {
     return __reduce_max_sync(kAllLanes, own);
   }
 
-  __device__ __forceinline__ void load_optional(const View& view, Floats& values) const {
-    if (!view.present()) return;
-    visit_float(view.dtype, [&]<class Number>(Number) {
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) values[i] = view.at<Number>(0, 0, readable(i))->value();
-    });
-  }
-
   __device__ __forceinline__ void score(const Floats& logits, const Keys& keys,
                                         Floats& scores) const {
     if (choice_.is_sigmoid) {
 #pragma unroll
-      for (int i = 0; i < kEach; ++i) scores[i] = __fdividef(1, 1 + expf(-logits[i]));
+      for (int i = 0; i < kEach; ++i) scores[i] = __fdividef(1, 1 + __expf(-logits[i]));
       return;
     }
     const float top = Choice::value_of(greatest(keys));
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kEach; ++i)
-      sum += scores[i] = keys[i] == Choice::kLeftOut ? 0 : expf(logits[i] - top);
+      sum += scores[i] = __expf(keys[i] == Choice::kLeftOut ? -INFINITY : logits[i] - top);
     // Then only the scores' ratios matter.
     if (choice_.renormalizes && choice_.ranks_by_logits()) return;
     const float inverse = __fdividef(1, team_sum<kWarpThreads>(sum));
@@ -91,11 +123,23 @@ class WarpChoice {
     for (float& each : scores) each *= inverse;
   }
 
+  __device__ __forceinline__ void steer(const Floats& scores, Keys& keys) const {
+    Floats values;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) values[i] = scores[i];
+    choice_bias_.add_to(values, choice_.choice_bias);
+    Keys steered;
+    find_keys(values, steered);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) keys[i] = choice_.ranks_by_logits() ? keys[i] : steered[i];
+    if (choice_.limits_groups()) leave_out_groups(steered, keys);
+  }
+
   // Lane g finds the key of group g.
   __device__ __forceinline__ void leave_out_groups(const Keys& steered, Keys& keys) const {
-    const uint32_t size = choice_.experts() / choice_.groups;
-    uint32_t own = Choice::kLeftOut;
-#pragma unroll 4
+    const uint32_t size = small_quotient(choice_.experts(), choice_.groups);
+    uint2 two_best = {};
+#pragma unroll 1
     for (int group = 0; group < choice_.groups; ++group) {
       uint32_t first = Choice::kLeftOut;
       uint32_t second = Choice::kLeftOut;
@@ -106,11 +150,13 @@ class WarpChoice {
         first = ::max(first, key);
       }
       const uint32_t best = __reduce_max_sync(kAllLanes, first);
-      const bool has_best = ptx::lane() == __ffs(__ballot_sync(kAllLanes, first == best)) - 1;
+      const bool has_best = __ballot_sync(kAllLanes, first == best) >> ptx::lane() == 1;
       const uint32_t next = __reduce_max_sync(kAllLanes, has_best ? second : first);
-      if (ptx::lane() == group)
-        own = Choice::key_of(Choice::value_of(best) + Choice::value_of(next));
+      if (ptx::lane() == group) two_best = {best, next};
     }
+    const uint32_t own = ptx::lane() < choice_.groups
+                             ? key_of(Choice::value_of(two_best.x) + Choice::value_of(two_best.y))
+                             : Choice::kLeftOut;
     int better = 0;
 #pragma unroll 4
     for (int group = 0; group < choice_.groups; ++group) {
@@ -120,13 +166,36 @@ class WarpChoice {
     const uint32_t open = __ballot_sync(kAllLanes, better < choice_.top_groups);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if ((open >> small_quotient(readable(i), size) & 1) == 0) keys[i] = Choice::kLeftOut;
+      if ((open >> small_quotient(readable(i, choice_.experts()), size) & 1) == 0)
+        keys[i] = Choice::kLeftOut;
     }
   }
 
-  __device__ __forceinline__ void write_best(uint32_t token, Keys& keys,
-                                             const Floats& scores) const {
-    // A chosen expert's key becomes its place, which is less than any expert's that is still open.
+  [[nodiscard]] __device__ bool is_marked(uint32_t key) const { return key - 1 < choice_.top_k(); }
+
+  // A chosen expert's key becomes its place, from 1, which is less than any key that is still open.
+  // Ties are rare, so a first attempt leaves out the second reduction that they need.
+  __device__ __forceinline__ void mark_best(Keys& keys) const {
+    Keys untied;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) untied[i] = keys[i];
+    uint32_t best = 0;
+#pragma unroll 1
+    for (uint32_t place = 1; place <= choice_.top_k(); ++place) {
+      best = greatest(untied);
+#pragma unroll
+      for (uint32_t& key : untied) key = key == best ? place : key;
+    }
+    uint32_t marked = 0;
+#pragma unroll
+    for (const uint32_t key : untied) marked += is_marked(key) ? 1 : 0;
+    if (__reduce_add_sync(kAllLanes, marked) != choice_.top_k() || best <= choice_.top_k())
+      return mark_among_ties(keys);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) keys[i] = untied[i];
+  }
+
+  __device__ __forceinline__ void mark_among_ties(Keys& keys) const {
 #pragma unroll 1
     for (uint32_t place = 1; place <= choice_.top_k(); ++place) {
       const uint32_t best = greatest(keys);
@@ -137,24 +206,28 @@ class WarpChoice {
 #pragma unroll
       for (int i = 0; i < kEach; ++i) keys[i] = expert(i) == chosen ? place : keys[i];
     }
-    const auto is_chosen = [&](int i) { return keys[i] - 1 < choice_.top_k(); };
+  }
+
+  __device__ __forceinline__ void write_marked(const Keys& keys, const Floats& scores) const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) sum += is_chosen(i) ? scores[i] : 0;
+    for (int i = 0; i < kEach; ++i) {
+      sum += is_marked(keys[i]) ? scores[i] : 0;
+      if (is_marked(keys[i])) ids_[keys[i] - 1] = static_cast<int32_t>(expert(i));
+    }
     const float factor = choice_.factor(team_sum<kWarpThreads>(sum));
-    int32_t* const ids = choice_.ids.at<int32_t>(0, token, 0);
-    float* const weights = choice_.weights.at<float>(0, token, 0);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (!is_chosen(i)) continue;
-      ids[keys[i] - 1] = static_cast<int32_t>(expert(i));
-      weights[keys[i] - 1] = scores[i] * factor;
+      if (is_marked(keys[i])) weights_[keys[i] - 1] = scores[i] * factor;
     }
   }
 
   const Choice& choice_;
-  Floats bias_ = {};
-  Floats choice_bias_ = {};
+  int32_t* ids_;
+  float* weights_;
+  const float* logits_;
+  Bias bias_;
+  Bias choice_bias_;
 };
 
 // Calls `visit.operator()<kEach>()` for the narrowest WarpChoice that holds the experts.

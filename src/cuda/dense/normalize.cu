@@ -10,7 +10,8 @@ template <class Weight, bool kWhole>
 __global__ void __launch_bounds__(kMostKBlocks* kPieceTeam)
     normalize_kernel(const __grid_constant__ Normalize op) {
   __shared__ float squares[kMostKBlocks];
-  Normalizer<1, Weight, kWhole> rows(op, blockIdx.x, 1, ceil_div(op.x.columns, kBlockK));
+  Normalizer<1, Weight, kWhole> rows(op, blockIdx.x, 1, ceil_div(op.x.columns, kBlockK),
+                                     blockDim.x);
   ptx::griddepcontrol_wait();
   rows.start();
   rows.finish(squares, true, [&](Coordinate at, const RowPiece& piece) {

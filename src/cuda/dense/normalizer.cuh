@@ -20,33 +20,40 @@ class Normalizer {
   static constexpr int kLength = Normalize::kPieceLength;
 
  public:
-  // It may come before the wait for the previous kernel.
+  // For a block of `threads` threads. It comes before the wait for the previous kernel, and
+  // does all that it can there.
   __device__ __forceinline__ Normalizer(const Normalize& op, uint32_t first_token, uint32_t tokens,
-                                        uint32_t k_blocks)
-      : op_(op), first_token_(first_token), items_(tokens * k_blocks), k_blocks_(k_blocks) {
-    for_each([&](int i) {
+                                        uint32_t k_blocks, uint32_t threads)
+      : op_(op),
+        first_token_(first_token),
+        items_(tokens * k_blocks),
+        k_blocks_(k_blocks),
+        threads_(threads) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
       const uint32_t token = small_quotient(item(i), k_blocks);
       const uint32_t column =
           (item(i) - token * k_blocks) * kBlockK + threadIdx.x % kPieceTeam * kLength;
       places_[i] = {0, item(i) < items_ ? first_token + token : kNoRow, column};
       ptx::keep_in_register(places_[i].column);
-      if (token == 0 && op.norm.present() && is_inside(places_[i]))
-        ptx::prefetch_to_l2(rows_of(op.norm.weight).template at<Weight>(0, 0, column));
-    });
+      aim(values_[i], op.x, places_[i], places_[i].row);
+      aim(residuals_[i], op.norm.residual, places_[i], places_[i].row);
+      aim(weights_[i], op.norm.weight, places_[i], 0);
+      if (token == 0 && weights_[i].source != nullptr) ptx::prefetch_to_l2(weights_[i].source);
+    }
   }
 
   // Does not wait for its loads. The L1 answers in order, so longer ones must come after this.
   __device__ __forceinline__ void start() {
-    for_each([&](int i) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
       load(values_[i], op_.x, places_[i], places_[i].row);
-      if (!op_.norm.present()) return;
-      if (op_.norm.residual.present())
-        load(residuals_[i], op_.norm.residual, places_[i], places_[i].row);
+      load(residuals_[i], op_.norm.residual, places_[i], places_[i].row);
       load(weights_[i], op_.norm.weight, places_[i], 0);
-    });
+    }
   }
 
-  // For the whole block. `squares` is shared memory, with a float for each k block of each token.
+  // `squares` is shared memory, with a float for each k block of each token.
   // Each warp calls `visit(at, piece)` as one, and a piece that no token has is in row kNoRow.
   __device__ __forceinline__ void finish(float* squares, bool writes_sum, auto visit) {
     if (op_.norm.present()) {
@@ -57,6 +64,11 @@ class Normalizer {
       if (op_.norm.present()) normalize(i, squares);
       visit(places_[i], values_[i]);
     });
+  }
+
+  // Calls `visit` again with what `finish` gave it.
+  __device__ __forceinline__ void revisit(auto visit) const {
+    for_each([&](int i) { visit(places_[i], values_[i]); });
   }
 
   __device__ __forceinline__ void store_plain(Coordinate at, const RowPiece& piece) const {
@@ -72,7 +84,14 @@ class Normalizer {
   }
 
  private:
-  static __device__ uint32_t item(int i) { return (i * blockDim.x + threadIdx.x) / kPieceTeam; }
+  template <class Element>
+  struct Input : Vector<Element, kLength> {
+    const Element* source = nullptr;  // of a whole piece, if there is one to load
+  };
+
+  [[nodiscard]] __device__ uint32_t item(int i) const {
+    return (i * threads_ + threadIdx.x) / kPieceTeam;
+  }
   static __device__ View rows_of(const View& view) {
     return kWhole ? view.with_dense_rows() : view;
   }
@@ -84,19 +103,30 @@ class Normalizer {
   __device__ __forceinline__ void for_each(auto visit) const {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      if (i * blockDim.x >= items_ * kPieceTeam) break;
+      if (i * threads_ >= items_ * kPieceTeam) break;
       visit(i);
     }
   }
 
   template <class Element>
-  __device__ __forceinline__ void load(Vector<Element, kLength>& piece, const View& view,
-                                       Coordinate at, uint32_t row) const {
+  __device__ __forceinline__ void aim(Input<Element>& piece, const View& view, Coordinate at,
+                                      uint32_t row) const {
     if constexpr (kWhole) {
-      if (is_inside(at)) piece.load_whole(rows_of(view).template at<Element>(0, row, at.column));
-    } else {
-      piece.load(view, {0, row, at.column});
+      if (view.present() && is_inside(at))
+        piece.source = rows_of(view).template at<Element>(0, row, at.column);
+      ptx::keep_in_register(piece.source);
+#pragma unroll
+      for (uint32_t& word : piece.words) ptx::keep_in_register(word);
     }
+  }
+
+  template <class Element>
+  __device__ __forceinline__ void load(Input<Element>& piece, const View& view, Coordinate at,
+                                       uint32_t row) const {
+    if constexpr (!kWhole) piece.load(view, {0, row, at.column});
+    if (piece.source == nullptr) return;
+    __builtin_assume(__isGlobal(piece.source));
+    piece.load_whole(piece.source);
   }
 
   template <class Element>
@@ -149,10 +179,11 @@ class Normalizer {
   uint32_t first_token_;
   uint32_t items_;
   uint32_t k_blocks_;
-  Coordinate places_[kHeld] = {};
-  RowPiece values_[kHeld];
-  RowPiece residuals_[kHeld];
-  Vector<Weight, kLength> weights_[kHeld];
+  uint32_t threads_;
+  Coordinate places_[kHeld];
+  Input<formats::BFloat16> values_[kHeld];
+  Input<formats::BFloat16> residuals_[kHeld];
+  Input<Weight> weights_[kHeld];
 };
 
 }  // namespace ragtile::gpu

@@ -130,12 +130,12 @@ constexpr int kChoiceWarps = 4;
 template <int kEach>
 __global__ void __launch_bounds__(kChoiceWarps* kWarpThreads)
     choice_kernel(const __grid_constant__ Choice settings) {
-  ptx::griddepcontrol_wait();
   const uint32_t token = blockIdx.x * kChoiceWarps + ptx::warp();
+  WarpChoice<kEach> choice(settings, token);
+  ptx::griddepcontrol_wait();
   if (token >= settings.logits.rows) return;
-  WarpChoice<kEach> choice(settings);
   choice.load_biases();
-  choice.choose(token);
+  choice.choose();
 }
 
 // Larger tiles read less, so they serve as soon as there are enough of them.

@@ -1,6 +1,6 @@
 // The whole router for few tokens, in one kernel. Each block normalizes the tokens and multiplies
-// them by some of the experts. One block then makes the choice: the first of a cluster, which reads
-// the others' shared memory, or else the block that ends last.
+// them by some of the experts. One block then makes the choice: the first of a cluster, to which
+// the others send their logits, or else the block that ends last.
 #include "cuda/dense/choice.cuh"
 #include "cuda/dense/logits.cuh"
 #include "cuda/dense/normalizer.cuh"
@@ -11,107 +11,141 @@ namespace ragtile::gpu {
 namespace {
 
 constexpr int kHeld = Router::kMostNormalizedBlocks * kPieceTeam / kLogitThreads;
-constexpr int kMostClusterBlocks = 8;
+constexpr int kMostClusterBlocks = 16;
 
-using InCluster = WarpLogits<Router::kFewTokens, 16, 8>;
-using Alone = WarpLogits<Router::kFewTokens, 8, 16>;
+using Tile = WarpLogits<Router::kFewTokens, 8, 16>;
 
 struct Parameters : Router {
   uint32_t* counter;
 };
 
-template <class Tile>
 struct Storage {
   static constexpr int kRowPadding = kStepK;  // spreads the rows over the banks
 
-  typename SplitTile<Tile>::Partials partials;
-  uint32_t logits[ptx::kMmaM][Tile::kExperts];
+  SplitTile<Tile>::Partials partials;
+  float logits[Tile::kTokens][kMostClusterBlocks * Tile::kExperts];  // of the whole cluster
+  ptx::Mbarrier logits_full;
+  uint32_t rank;  // in the order in which the blocks end
   float squares[Router::kMostNormalizedBlocks];
   alignas(16)
       formats::BFloat16 rows[Router::kMostNormalizedBlocks * kBlockK + Tile::kTokens * kRowPadding];
 };
 
-// Calls `take(index, logit)` as SplitTile does.
-template <class Tile>
-__device__ __forceinline__ void multiply(const Router& router, Storage<Tile>& storage,
-                                         auto after_start, auto take) {
-  const int32_t k_blocks = ceil_div(router.rows.columns, kBlockK);
-  Normalizer<kHeld> normalizer(router.normalize, 0, router.normalize.x.rows, k_blocks);
-  SplitTile<Tile> tile(router.weight, 0, blockIdx.x * Tile::kExperts);
-  ptx::griddepcontrol_wait();
-  normalizer.start();
-  tile.start();
-  after_start();
-  View rows = router.rows.with_dense_rows();
-  if (router.normalize.x.present()) {
-    rows.data = storage.rows;
-    rows.row_stride = k_blocks * kBlockK + storage.kRowPadding;
-    // Different blocks write the three results.
-    normalizer.finish(storage.squares, blockIdx.x == 0, [&](Coordinate at, const RowPiece& piece) {
-      if (at.row != kNoRow) piece.store_whole(rows.at<formats::BFloat16>(0, at.row, at.column));
-      if (blockIdx.x == gridDim.x - 1) normalizer.store_plain(at, piece);
-      if (blockIdx.x == gridDim.x / 2) normalizer.store_fp8(at, piece);
-    });
-    __syncthreads();
+// A block's logits.
+class Product {
+ public:
+  // It comes before the wait for the previous kernel.
+  __device__ __forceinline__ Product(const Router& router, Storage& storage)
+      : router_(router),
+        storage_(storage),
+        k_blocks_(ceil_div(router.rows.columns, kBlockK)),
+        normalizer_(router.normalize, 0, router.normalize.x.rows, k_blocks_, kLogitThreads),
+        tile_(router.weight, 0, blockIdx.x * Tile::kExperts) {}
+
+  __device__ __forceinline__ void start() {
+    normalizer_.start();
+    tile_.start();
   }
-  tile.finish(rows, storage.partials, take);
-}
+
+  // Calls `take` as SplitTile does.
+  __device__ __forceinline__ void finish(auto take) {
+    View rows = router_.rows.with_dense_rows();
+    if (router_.normalize.x.present()) {
+      rows.data = storage_.rows;
+      rows.row_stride = k_blocks_ * kBlockK + storage_.kRowPadding;
+      normalizer_.finish(
+          storage_.squares, blockIdx.x == gridDim.x / 2, [&](Coordinate at, const RowPiece& piece) {
+            if (at.row != kNoRow)
+              piece.store_whole(
+                  &storage_.rows[at.row * static_cast<uint32_t>(rows.row_stride) + at.column]);
+          });
+      __syncthreads();
+    }
+    tile_.finish(rows, storage_.partials, take);
+  }
+
+  // The choice does not need these, so they come last, and from a block that does not make it.
+  __device__ __forceinline__ void store_normalized() const {
+    normalizer_.revisit([&](Coordinate at, const RowPiece& piece) {
+      normalizer_.store_plain(at, piece);
+      normalizer_.store_fp8(at, piece);
+    });
+  }
+
+ private:
+  const Router& router_;
+  Storage& storage_;
+  int32_t k_blocks_;
+  Normalizer<kHeld> normalizer_;
+  SplitTile<Tile> tile_;
+};
 
 template <int kEach>
 __global__ void __launch_bounds__(kLogitThreads, 1)
     cluster_kernel(const __grid_constant__ Parameters router) {
 #if __CUDA_ARCH__ >= 900
-  extern __shared__ Storage<InCluster> in_cluster[];
-  auto& logits = in_cluster->logits;
-  WarpChoice<kEach> choice(router.choice);
-  multiply(
-      router, *in_cluster, [&] { choice.load_biases(); },
-      [&](int index, float logit) {
-        logits[InCluster::token_of(index)][InCluster::expert_of(index)] = bits_of(logit);
-      });
-  ptx::barrier_cluster_shared();
-  if (blockIdx.x == 0 && ptx::warp() < router.rows.rows) {
-    choice.choose(ptx::warp(), [&](uint32_t expert) {
-      return float_of(ptx::ld_shared_cluster(logits[ptx::warp()][expert % InCluster::kExperts],
-                                             static_cast<int>(expert / InCluster::kExperts)));
-    });
+  extern __shared__ Storage storage[];
+  ptx::Mbarrier& full = storage->logits_full;
+  const int tokens = router.rows.rows;
+  const int warp = ptx::warp();
+  const bool chooses = blockIdx.x == 0 && warp < tokens;
+  Product product(router, *storage);
+  WarpChoice<kEach> choice(router.choice, warp);
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    full.init(1);
+    full.arrive_expect_tx(tokens * gridDim.x * Tile::kExperts * sizeof(float));
+    ptx::fence_mbarrier_init();
   }
-  ptx::barrier_cluster<kMostClusterBlocks>();  // a block must outlive those reads
+  __syncthreads();
+  ptx::barrier_cluster<kMostClusterBlocks>();
+  ptx::griddepcontrol_wait();
+  product.start();
+  if (chooses) choice.load_biases();
+  product.finish([&](int index, float logit) {
+    const int token = Tile::token_of(index);
+    const uint32_t expert = blockIdx.x * Tile::kExperts + Tile::expert_of(index);
+    if (token < tokens) full.st_async(0, &storage->logits[token][expert], logit);
+  });
+  if (blockIdx.x == gridDim.x - 1) product.store_normalized();
+  if (!chooses) return;
+  full.wait(0);
+  choice.choose([&](uint32_t expert) { return storage->logits[warp][expert]; });
 #endif
 }
 
 template <int kEach>
 __global__ void __launch_bounds__(kLogitThreads, 1)
     last_block_kernel(const __grid_constant__ Parameters router) {
-  extern __shared__ Storage<Alone> alone[];
-  multiply(
-      router, *alone, [] {},
-      [&](int index, float logit) {
-        Alone::store(router.choice.logits, 0, blockIdx.x * Alone::kExperts, index, logit);
-      });
+  extern __shared__ Storage storage[];
+  Product product(router, *storage);
+  ptx::griddepcontrol_wait();
+  product.start();
+  product.finish([&](int index, float logit) {
+    Tile::store(router.choice.logits, 0, blockIdx.x * Tile::kExperts, index, logit);
+  });
   __syncthreads();
   const uint32_t last = gridDim.x - 1;
-  const bool is_last = threadIdx.x == 0 && ptx::atomic_inc_acq_rel(router.counter, last) == last;
-  WarpChoice<kEach> choice(router.choice);
+  if (threadIdx.x == 0) storage->rank = ptx::atomic_inc_acq_rel(router.counter, last);
+  WarpChoice<kEach> choice(router.choice, ptx::warp());
   choice.load_biases();
-  if (__syncthreads_or(is_last) != 0 && ptx::warp() < router.rows.rows) choice.choose(ptx::warp());
+  __syncthreads();
+  if (storage->rank == 0) product.store_normalized();
+  if (storage->rank == last && ptx::warp() < router.rows.rows) choice.choose();
 }
 
 }  // namespace
 
 void launch_few_tokens(const DeviceScope& scope, const Router& router) {
-  const int32_t experts = router.weight.rows;
-  visit_experts_each(experts, [&]<int kEach>() {
-    if constexpr (kEach * kWarpThreads <= kMostClusterBlocks * InCluster::kExperts) {
-      const int blocks = ceil_div(experts, InCluster::kExperts);
-      const LaunchShape shape{dim3(blocks), kLogitThreads, sizeof(Storage<InCluster>), blocks};
-      if (scope.gemm_kernels() == GemmKernels::kHopper &&
+  const int blocks = ceil_div(router.weight.rows, Tile::kExperts);
+  visit_experts_each(router.weight.rows, [&]<int kEach>() {
+    if constexpr (kEach * kWarpThreads <= kMostClusterBlocks * Tile::kExperts) {
+      const LaunchShape shape{dim3(blocks), kLogitThreads, sizeof(Storage), blocks};
+      if (blocks > 1 && scope.gemm_kernels() == GemmKernels::kHopper &&
           largest_cluster(scope, reinterpret_cast<const void*>(cluster_kernel<kEach>), shape) >=
               blocks)
         return launch(scope, cluster_kernel<kEach>, shape, {router});
     }
-    launch(scope, last_block_kernel<kEach>,
-           {dim3(ceil_div(experts, Alone::kExperts)), kLogitThreads, sizeof(Storage<Alone>)},
+    launch(scope, last_block_kernel<kEach>, {dim3(blocks), kLogitThreads, sizeof(Storage)},
            {router, scope.context().counters.for_launch(scope.stream())});
   });
 }

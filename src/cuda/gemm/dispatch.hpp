@@ -23,6 +23,11 @@ void launch_for_pair(FormatPair pair, const DeviceScope& scope, const Problem& p
 }
 
 namespace sm90 {
+// Whether the grouped kernel multiplies these weights as they lie in shared memory.
+inline bool is_undecoded(const QuantizedView& weights) {
+  return is_block_fp8(weights) || weights.format == formats::BFloat16::kId;
+}
+
 void run(const DeviceScope& scope, const MGroupedGemm& problem, int sms);
 void run(const DeviceScope& scope, const KGroupedGemm& problem, int sms);
 void run(const DeviceScope& scope, const GatheringGemm& problem, int sms);
@@ -35,6 +40,8 @@ void run(const DeviceScope& scope, const StreamingGemm& problem, int sms,
 // kernel makes its rows from that, and writes only the norm's sum.
 bool try_split_kernel(const DeviceScope& scope, const MGroupedGemm& gemm,
                       const Normalize& normalize);
+// Runs a dense product in block FP8 or BF16 whose tiles can all run at once, or returns false.
+bool try_single_wave_kernel(const DeviceScope& scope, const MGroupedGemm& gemm, int sms);
 }  // namespace sm90
 
 namespace sm80 {

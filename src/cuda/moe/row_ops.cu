@@ -79,6 +79,7 @@ struct Vectors {
 
 using ShortVectors = Vectors<8>;  // one vector of BF16
 using LongVectors = Vectors<16>;  // one vector of FP8
+using Pairs = Vectors<2>;
 
 template <class Op, int kTeam>
 struct Parameters {
@@ -94,19 +95,21 @@ void launch_on_grid(void (*kernel)(Parameters<Op, kTeam>), const Op& op, int32_t
   launch(DeviceScope(queue), kernel, parameters.grid.shape(), parameters);
 }
 
-template <class Op>
+template <class Op, class OwnVectors = ShortVectors>
 __global__ void __launch_bounds__(kPatchThreads)
     row_op_kernel(const __grid_constant__ Parameters<Op, 1> parameters) {
   const ThreadCoordinate thread = parameters.grid.thread();
-  const uint32_t column = thread.patch_column * ShortVectors::kLength;
+  const uint32_t column = thread.patch_column * OwnVectors::kLength;
   if constexpr (std::is_same_v<Op, EarlyCombine>) {
+    // This kernel is shorter than the next one's start-up, which can overlap the previous one.
+    ptx::griddepcontrol_launch_dependents();
     if (!thread.has_patch) return;
-    parameters.op.template compute<ShortVectors>(thread.patch_row, column,
-                                                 [] { ptx::griddepcontrol_wait(); });
+    parameters.op.template compute<OwnVectors>(thread.patch_row, column,
+                                               [] { ptx::griddepcontrol_wait(); });
   } else {
     ptx::griddepcontrol_wait();
     if (!thread.has_patch || leaves_out(parameters.op, thread.patch_row)) return;
-    parameters.op.template compute<ShortVectors>(thread.patch_row, column);
+    parameters.op.template compute<OwnVectors>(thread.patch_row, column);
   }
 }
 
@@ -162,6 +165,12 @@ __global__ void __launch_bounds__(kPatchThreads)
 
 template <RowOp Op>
 void run(const Op& op, Queue queue) {
+  if constexpr (std::is_same_v<Op, EarlyCombine>) {
+    // A small sum takes the time of one thread's instructions.
+    if (int64_t{op.tokens.rows} * op.tokens.columns <= 1 << 16)
+      return launch_on_grid(row_op_kernel<Op, Pairs>, op, op.tokens.rows,
+                            ceil_div(op.tokens.columns, Pairs::kLength), queue);
+  }
   const int32_t across = ceil_div(op.extent().columns, ShortVectors::kLength);
   launch_on_grid(row_op_kernel<Op>, op, op.extent().rows, across, queue);
 }

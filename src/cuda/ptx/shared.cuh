@@ -65,6 +65,14 @@ struct Mbarrier {
         : "memory");
   }
 
+  // Writes a word there, and counts its bytes among those that the barrier expects.
+  __device__ void st_async(int block, float* destination, float value) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%1], %2, [%0];"
+                 :
+                 : "r"(mapa(this, block)), "r"(mapa(destination, block)), "f"(value)
+                 : "memory");
+  }
+
   // Arrives once this thread's cp_async calls so far have landed. As in CUTLASS, wgmma may then
   // read their data with no proxy fence.
   __device__ void cp_async_arrive() {

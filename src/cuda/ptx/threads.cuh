@@ -36,6 +36,8 @@ __device__ __forceinline__ void keep_in_register(uint32_t& value) {
   asm volatile("" : "+r"(value));
 }
 
+__device__ __forceinline__ void keep_in_register(int64_t& value) { asm volatile("" : "+l"(value)); }
+
 __device__ __forceinline__ void keep_in_register(uint4& words) {
   asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
 }

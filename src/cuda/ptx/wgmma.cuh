@@ -60,14 +60,12 @@ __device__ __forceinline__ void fence_operand(Fragment<kColumns>& result) {
 #define RAGTILE_TEXT_8 "%0, %1, %2, %3"
 #define RAGTILE_TEXT_16 RAGTILE_TEXT_8 ", %4, %5, %6, %7"
 #define RAGTILE_TEXT_32 RAGTILE_TEXT_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define RAGTILE_TEXT_64                                                           \
-  RAGTILE_TEXT_32                                                                 \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
-  "%31"
-#define RAGTILE_TEXT_128                                                             \
-  RAGTILE_TEXT_64                                                                    \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define RAGTILE_TEXT_48 RAGTILE_TEXT_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define RAGTILE_TEXT_64 RAGTILE_TEXT_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define RAGTILE_TEXT_80 RAGTILE_TEXT_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define RAGTILE_TEXT_96 RAGTILE_TEXT_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define RAGTILE_TEXT_112 RAGTILE_TEXT_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define RAGTILE_TEXT_128 RAGTILE_TEXT_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define RAGTILE_TEXT_256                                                           \
   RAGTILE_TEXT_128                                                                 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76"              \
@@ -79,7 +77,11 @@ __device__ __forceinline__ void fence_operand(Fragment<kColumns>& result) {
   "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3])
 #define RAGTILE_VALUES_16(i) RAGTILE_VALUES_8(i), RAGTILE_VALUES_8(i + 4)
 #define RAGTILE_VALUES_32(i) RAGTILE_VALUES_16(i), RAGTILE_VALUES_16(i + 8)
+#define RAGTILE_VALUES_48(i) RAGTILE_VALUES_32(i), RAGTILE_VALUES_16(i + 16)
 #define RAGTILE_VALUES_64(i) RAGTILE_VALUES_32(i), RAGTILE_VALUES_32(i + 16)
+#define RAGTILE_VALUES_80(i) RAGTILE_VALUES_64(i), RAGTILE_VALUES_16(i + 32)
+#define RAGTILE_VALUES_96(i) RAGTILE_VALUES_64(i), RAGTILE_VALUES_32(i + 32)
+#define RAGTILE_VALUES_112(i) RAGTILE_VALUES_64(i), RAGTILE_VALUES_48(i + 32)
 #define RAGTILE_VALUES_128(i) RAGTILE_VALUES_64(i), RAGTILE_VALUES_64(i + 32)
 #define RAGTILE_VALUES_256(i) RAGTILE_VALUES_128(i), RAGTILE_VALUES_128(i + 64)
 
@@ -104,27 +106,32 @@ __device__ __forceinline__ void fence_operand(Fragment<kColumns>& result) {
                   "r"(1));                                                                       \
   }
 
-// The same in E4M3, with `a` in shared memory.
-__device__ __forceinline__ void wgmma(Fragment<16>& d, uint64_t a, uint64_t b, bool accumulate) {
-  RAGTILE_WGMMA(16, "k32.f32.e4m3.e4m3", "%8, %9", "%10", "1, 1", "l"(a), "l"(b),
-                "r"(int{accumulate}));
-}
 RAGTILE_DEFINE_WIDTH(8, "{%4, %5, %6, %7}, %8", "%9")
 RAGTILE_DEFINE_WIDTH(16, "{%8, %9, %10, %11}, %12", "%13")
 RAGTILE_DEFINE_WIDTH(32, "{%16, %17, %18, %19}, %20", "%21")
 RAGTILE_DEFINE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")
 RAGTILE_DEFINE_WIDTH(128, "{%64, %65, %66, %67}, %68", "%69")
 
-// d += a * b^T in BF16, with `a` in shared memory.
-#define RAGTILE_DEFINE_SHARED_WIDTH(width, operands)                                        \
+// The same with `a` in shared memory.
+#define RAGTILE_DEFINE_SHARED_WIDTH(width, operands, flag)                                  \
+  __device__ __forceinline__ void wgmma(Fragment<width>& d, uint64_t a, uint64_t b,         \
+                                        bool accumulate) {                                  \
+    RAGTILE_WGMMA(width, "k32.f32.e4m3.e4m3", operands, flag, "1, 1", "l"(a), "l"(b),       \
+                  "r"(int{accumulate}));                                                    \
+  }                                                                                         \
   __device__ __forceinline__ void wgmma_bf16(Fragment<width>& d, uint64_t a, uint64_t b) {  \
     RAGTILE_WGMMA(width, "k16.f32.bf16.bf16", operands, "1", "1, 1, 0, 0", "l"(a), "l"(b)); \
   }
 
-RAGTILE_DEFINE_SHARED_WIDTH(32, "%16, %17")
-RAGTILE_DEFINE_SHARED_WIDTH(64, "%32, %33")
-RAGTILE_DEFINE_SHARED_WIDTH(128, "%64, %65")
-RAGTILE_DEFINE_SHARED_WIDTH(256, "%128, %129")
+RAGTILE_DEFINE_SHARED_WIDTH(16, "%8, %9", "%10")
+RAGTILE_DEFINE_SHARED_WIDTH(32, "%16, %17", "%18")
+RAGTILE_DEFINE_SHARED_WIDTH(48, "%24, %25", "%26")
+RAGTILE_DEFINE_SHARED_WIDTH(64, "%32, %33", "%34")
+RAGTILE_DEFINE_SHARED_WIDTH(80, "%40, %41", "%42")
+RAGTILE_DEFINE_SHARED_WIDTH(96, "%48, %49", "%50")
+RAGTILE_DEFINE_SHARED_WIDTH(112, "%56, %57", "%58")
+RAGTILE_DEFINE_SHARED_WIDTH(128, "%64, %65", "%66")
+RAGTILE_DEFINE_SHARED_WIDTH(256, "%128, %129", "%130")
 
 // Starts product = a * b^T over those elements, as one commit.
 template <int kColumns>

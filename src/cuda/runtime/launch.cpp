@@ -6,6 +6,10 @@ namespace ragtile::gpu {
 
 int largest_cluster(const DeviceScope& scope, const void* kernel, const LaunchShape& shape) {
   scope.context().prepare(kernel, shape.shared_bytes);
+  constexpr int kPortableClusterBlocks = 8;
+  if (shape.cluster_blocks > kPortableClusterBlocks)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+          "allow a large cluster");
   const cudaLaunchConfig_t config{shape.grid, dim3(shape.threads),
                                   static_cast<size_t>(shape.shared_bytes), scope.stream()};
   int blocks = 0;

@@ -18,7 +18,7 @@ void launch(const DeviceScope& scope, const void* kernel, const LaunchShape& sha
             const void* parameters);
 
 // The most blocks of this shape that can form a cluster on the stream's SMs, which may be a small
-// partition of the GPU.
+// partition of the GPU. It must come before a launch whose clusters have more than eight blocks.
 int largest_cluster(const DeviceScope& scope, const void* kernel, const LaunchShape& shape);
 
 // How many blocks the registers and the shared memory of one SM can hold.

@@ -32,7 +32,10 @@ struct ExpertIds {
 
   // The second streaming GEMM calls this before its wait.
   [[nodiscard]] RAGTILE_HOST_DEVICE int32_t expert_at(uint32_t slot) const {
-    const int64_t offset = offset_of(slot);
+    return expert_at_offset(offset_of(slot));
+  }
+
+  [[nodiscard]] RAGTILE_HOST_DEVICE int32_t expert_at_offset(int64_t offset) const {
     return expert_of<true>(view.dtype == RAGTILE_DTYPE_INT64
                                ? load<true>(static_cast<const int64_t*>(view.data) + offset)
                                : load<true>(static_cast<const int32_t*>(view.data) + offset));

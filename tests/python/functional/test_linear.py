@@ -63,6 +63,26 @@ def test_an_fp8_row_has_the_bits_of_a_grouped_one_at_every_row_count(device, lay
             assert raw(ragtile.linear(x[:count], weight, bias)) == raw(result), count
 
 
+@pytest.mark.parametrize("format", ["fp8_128x128", "per_channel", "per_tensor", "bfloat16"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_shape_of_tile_gives_the_bits_of_a_grouped_product(device, format, dtype):
+    """With few SMs, small products reach the widest tiles, and those of a last, short wave."""
+    shapes = [(m, n, 1100) for m in (3, 50, 200) for n in range(45, 530, 32)]
+    for m, n, k in [*shapes, (250, 552, 4200)] if device.type == "cuda" else shapes[::20]:
+        x, weight = torch.randn(m, k, device=device), torch.randn(n, k, device=device)
+        if format == "bfloat16":
+            rows, weight = x.bfloat16(), weight.bfloat16()
+            stack = weight[None]
+        else:
+            rows, weight = ragtile.quantize(x, "fp8_1x128"), quantized_weight(weight, format)
+            stack = ragtile.stack([weight])
+        bias, options = torch.randn(n, device=device).to(dtype), {"out_dtype": dtype, "max_sms": 4}
+        expected = ragtile.grouped_gemm(
+            rows, stack, offsets([m], device), bias=bias[None], **options
+        )
+        assert raw(ragtile.gemm(rows, weight, bias=bias, **options)) == raw(expected), (m, n)
+
+
 @pytest.mark.parametrize("format", ["fp8_128x128", "per_channel", "nvfp4"])
 def test_linear_follows_autocast_and_compiles_whole(device, format):
     torch.compiler.reset()

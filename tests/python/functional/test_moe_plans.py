@@ -122,6 +122,16 @@ def test_bad_ids_add_nothing_and_few_sms_change_nothing(device, format, tokens):
         assert_rows_equal(ragtile.moe(**layer, max_sms=max_sms), expected)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_lone_token_may_repeat_an_expert_or_have_none(device, format):
+    layer = quantized(random_layer(40, 12, 3, 256, 128, device, biases=True), format)
+    layer["topk_ids"][:4] = torch.tensor([[5, 5, 5], [-1, 2, 2], [7, 12, -1], [-1, 12, -1]])
+    expected = ragtile.moe(**layer)
+    for token in range(4):
+        own = {name: layer[name][token, None] for name in ("hidden", "topk_ids", "topk_weights")}
+        assert_rows_equal(ragtile.moe(**layer | own), expected[token, None])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("format", "tokens", "streaming", "total"),

@@ -104,6 +104,13 @@ def test_ties_go_to_the_lower_id(device, options):
     assert ids.tolist() == [[37, 100, 0, 1, 2]] * 2
 
 
+@pytest.mark.parametrize(("experts", "top_k"), [(4, 4), (40, 3), (200, 8), (64, 64)])
+def test_ties_anywhere_give_the_order_of_a_stable_sort(device, experts, top_k):
+    logits = torch.randint(-experts, experts, (50, experts)).clamp(-100, 100).bfloat16()
+    _, ids = ragtile.route(logits.to(device), torch.eye(experts).bfloat16().to(device), top_k)
+    assert ids.tolist() == logits.argsort(descending=True, stable=True)[:, :top_k].tolist()
+
+
 @each_router
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_a_token_that_is_not_finite_gets_safe_ids_and_harms_no_other(device, name, value):

@@ -18,7 +18,7 @@ import ragtile
 from ragtile.integrations._dense import dense_weight
 
 # Above this many rows, cuBLAS multiplies BF16 weights, except in batch-invariant mode.
-MOST_BF16_ROWS = 1 << 30
+MOST_BF16_ROWS = 64
 
 LayerName = moe_runner._layer_name_type
 _LIBRARY = torch.library.Library("ragtile_vllm", "FRAGMENT")

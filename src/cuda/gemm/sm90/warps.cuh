@@ -39,6 +39,13 @@ struct Pipelines {
   }
 };
 
+// Weights that are read once should not push all else out of the L2. But if a box ends within a
+// cache line, the next stage needs the rest of it.
+inline ptx::EvictionPolicy policy_for(const View& weights) {
+  return weights.row_stride % kSharedRowBytes == 0 ? ptx::EvictionPolicy::kFirst
+                                                   : ptx::EvictionPolicy::kNormal;
+}
+
 // If the caller keeps SMs free, our next kernel must not launch early and wait on them.
 __device__ __forceinline__ void wait_for_previous_kernel(const GemmParameters& parameters) {
   ptx::griddepcontrol_wait(parameters.problem.max_sms == 0);

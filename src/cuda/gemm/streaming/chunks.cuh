@@ -70,6 +70,26 @@ class ChunkTable {
     return found;
   }
 
+  // For each warp, in place of `build`, where the block's only chunk is one slot. Returns whether
+  // that has an expert. `wait` is called as late as can be, and returns once the ids may be read.
+  __device__ __forceinline__ bool build_alone(const StreamingGemm& problem, int32_t slot, int warp,
+                                              uint32_t slots_per_row, auto wait) {
+    if (ptx::lane() == 0) row_numbers_[warp][0] = slot / slots_per_row;
+    int64_t offset = problem.ids.offset_of(slot);
+    ptx::keep_in_register(offset);
+    wait();
+    const int32_t expert = problem.ids.expert_at_offset(offset);
+    if (ptx::lane() == 0) experts_[warp] = static_cast<int16_t>(expert);
+    if (threadIdx.x == 0 && problem.slot_rows != nullptr)
+      problem.slot_rows[slot] = expert == kNoExpert ? kNoExpert : slot;
+    return __any_sync(kAllLanes, expert != kNoExpert);
+  }
+
+  __device__ __forceinline__ Chunk find_alone(int warp) {
+    __syncwarp();
+    return {experts_[warp], {row_numbers_[warp], 1}};
+  }
+
  private:
   __device__ ushort4& own_counts() { return reinterpret_cast<ushort4*>(chunk_ends_)[threadIdx.x]; }
 

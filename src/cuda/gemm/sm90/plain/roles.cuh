@@ -3,10 +3,10 @@
 #pragma once
 
 #include "cuda/gemm/sm90/block_fp8/roles.cuh"
+#include "cuda/gemm/sm90/plain/mainloop.cuh"
 
 namespace ragtile::gpu::sm90 {
 
-// wgmma reads both operands from shared memory, and accumulates over all of K.
 template <class Geometry, GemmProduct Product, sm90::Epilogue<Geometry> Epilogue>
 class PlainConsumer {
  public:
@@ -33,33 +33,17 @@ class PlainConsumer {
   }
 
  private:
-  // One wgmma spans the consumer's n subtiles, so that it reads the rows once. A stage is released
-  // when the next one's wgmmas have been issued.
+  // One wgmma spans the consumer's n subtiles, so that it reads the rows once.
   template <int kOwnSubtiles>
   __device__ __forceinline__ void multiply(const WarpgroupWork& work, const Destination& to) {
     using Subtile = ptx::Fragment<Geometry::kSubtileColumns>;
     ptx::Fragment<kOwnSubtiles * Geometry::kSubtileColumns> sums = {};
-    const ptx::MatrixDescriptor rows(&storage_.stages[0].a[work.m_subtile]);
-    const ptx::MatrixDescriptor weights(&storage_.stages[0].b[work.first_n_subtile]);
-    ptx::Mbarrier* in_use = nullptr;
-#pragma unroll 1
-    for (int k_block = 0; k_block < k_blocks_; ++k_block, pipeline_.advance()) {
-      pipeline_.wait_until_full();
-      const auto in_stage = [&](ptx::MatrixDescriptor first, int byte) {
-        return first.after(pipeline_.stage_index(), sizeof(Stage<Geometry>)).descriptor(byte);
-      };
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int byte = 0; byte < kSharedRowBytes; byte += ptx::kWgmmaKBytes)
-        ptx::wgmma_bf16(sums, in_stage(rows, byte), in_stage(weights, byte));
-      ptx::wgmma_commit_group();
-      ptx::wgmma_wait_group<1>();
-      if (k_block > 0) release_stage<Geometry>(*in_use);
-      in_use = &pipeline_.empty();
-    }
-    ptx::wgmma_wait_group();
-    ptx::fence_operand(sums);
-    if (k_blocks_ > 0) release_stage<Geometry>(*in_use);
+    const StagedOperands operands{
+        ptx::MatrixDescriptor(&storage_.stages[0].a[work.m_subtile]),
+        ptx::MatrixDescriptor(&storage_.stages[0].b[work.first_n_subtile]),
+        sizeof(Stage<Geometry>)};
+    multiply_plain(sums, operands, pipeline_, k_blocks_,
+                   [](ptx::Mbarrier& empty) { release_stage<Geometry>(empty); });
 
     Subtile accumulator[kOwnSubtiles];
 #pragma unroll

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads, Family::kBlocksPerSm)
     if (!problem.prepares_rows()) ptx::prefetch_tensormap(launch.descriptors.rows);
   }
   Normalizer<kHeld> normalizer(problem.normalize, 0, problem.normalize.x.rows,
-                               launch.parameters.k_blocks);
+                               launch.parameters.k_blocks, kThreads);
   Family family(launch.parameters, launch.descriptors, shared);
   ptx::fence_mbarrier_init();
   prefetch_weights(problem);
@@ -46,10 +46,10 @@ bool try_family(const DeviceScope& scope, const Problem& problem) {
   if (on_each_sm > Family::kBlocksPerSm ||
       parameters.shared_bytes() > most_shared_bytes(on_each_sm))
     return false;
+  // Once the rows are ready, the single-wave kernel fills the GPU with fewer blocks.
+  if (on_each_sm > 1 && !problem.prepares_rows() && is_undecoded(problem.weights)) return false;
   // Beyond this, a kernel of its own prepares the rows sooner than each block does.
-  const int most_blocks =
-      problem.normalize.norm.present() ? kMostPreparedBlocks / 2 : kMostPreparedBlocks;
-  if (problem.normalize.x.rows * parameters.k_blocks > most_blocks) return false;
+  if (problem.normalize.x.rows * parameters.k_blocks > kMostPreparedBlocks) return false;
   const auto bytes = static_cast<int>(parameters.shared_bytes());
   launch(scope, split_gemm_kernel<Family>,
          {dim3(blocks), kThreads, streaming::evenly_spread(bytes, blocks, scope.sms(0))},

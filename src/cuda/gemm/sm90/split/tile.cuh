@@ -13,7 +13,7 @@ constexpr int kThreads = kWarpgroupWarps * kWarpThreads;
 constexpr int kMostRows = 16;
 
 // A block can normalize or quantize this many k blocks, of all its rows.
-constexpr int kHeld = 4;
+constexpr int kHeld = 2;
 constexpr int kMostPreparedBlocks = kHeld * kThreads / kPieceTeam;
 
 struct Problem : StreamingGemm {
@@ -23,8 +23,8 @@ struct Problem : StreamingGemm {
   [[nodiscard]] RAGTILE_HOST_DEVICE bool prepares_rows() const { return normalize.x.present(); }
 
   Normalize normalize;  // if its `x` is present, each block makes the rows from that
-  // Of each weight row. In all, that is about what memory gives between two kernels.
-  int32_t early_bytes = min((6 << 20) / out.columns, weights.data.columns / 2);
+  // Of each weight row. In all, that is what memory gives without delaying the previous kernel.
+  int32_t early_bytes = min((3 << 20) / out.columns, weights.data.columns / 2);
 };
 
 // The host makes these only once it has chosen this kernel.
@@ -32,7 +32,7 @@ struct Descriptors {
   Descriptors(const Problem& problem, int box_rows)
       : weights(describe(problem.weights.data, kColumns)),
         rows(problem.prepares_rows() ? CUtensorMap{} : describe(problem.a, box_rows)),
-        policy(streaming::policy_for(problem.weights.data)) {}
+        policy(policy_for(problem.weights.data)) {}
 
   __device__ void load_weights(void* box, int32_t byte, ptx::Mbarrier& full) const {
     ptx::tma_load(box, weights, {byte, static_cast<int32_t>(blockIdx.x * kColumns)}, full, policy);

@@ -27,6 +27,12 @@ struct Parameters {
   typename Family::WeightScaleLoader weight_scales;
   int32_t stages_per_tile;
   ptx::EvictionPolicy weight_policy;
+  // With a block for each tile of each slot, the slots need no grouping, which saves a microsecond.
+  bool has_block_for_each_slot = false;
+
+  [[nodiscard]] __device__ bool slots_stand_alone() const {
+    return !kIsOnlyForDense<typename Family::Geometry> && has_block_for_each_slot;
+  }
 };
 
 // The blocks from `first_blocks` on take a second product, which is a shared expert's.
@@ -48,6 +54,11 @@ struct Storage {
   typename Family::Tables tables;
 };
 
+// If the caller keeps SMs free, our next kernel must not launch early and wait on them.
+__device__ __forceinline__ void wait_for_previous_kernel(const StreamingGemm& problem) {
+  ptx::griddepcontrol_wait(problem.max_sms == 0);
+}
+
 // One warp's work on its block's tiles.
 template <Operands Family, bool kIsPair>
 class Warp {
@@ -68,7 +79,7 @@ class Warp {
     pipeline_.advance(index);
     tiles_.for_each_chunk(
         tiles_per_chunk(problem_), [&](uint32_t number, uint32_t column, uint32_t end) {
-          const Chunk chunk = storage_.chunks.find(problem_, number, warp_, problem_.slots_per_row);
+          const Chunk chunk = find(number, problem_.slots_per_row);
 #pragma unroll 1
           for (; column < end; column += kTileColumns, index -= parameters_.stages_per_tile) {
 #pragma unroll 1
@@ -85,7 +96,7 @@ class Warp {
     const typename Family::Consumer consumer(problem_, storage_.tables);
     tiles_.for_each_chunk(
         tiles_per_chunk(problem_), [&](uint32_t number, uint32_t column, uint32_t end) {
-          const Chunk chunk = storage_.chunks.find(problem_, number, warp_, 1);
+          const Chunk chunk = find(number, 1);
           gpu::streaming::Epilogue<Family> epilogue(problem_, chunk);
 #pragma unroll 1
           for (; column < end; column += kTileColumns) {
@@ -104,6 +115,11 @@ class Warp {
   }
 
  private:
+  __device__ __forceinline__ Chunk find(uint32_t number, uint32_t slots_per_row) {
+    if (parameters_.slots_stand_alone()) return storage_.chunks.find_alone(warp_);
+    return storage_.chunks.find(problem_, number, warp_, slots_per_row);
+  }
+
   __device__ typename Family::Stage& stage() { return storage_.stages[pipeline_.stage_index()]; }
   __device__ typename Family::Scales& scales() { return storage_.scales[pipeline_.stage_index()]; }
 
@@ -114,7 +130,7 @@ class Warp {
     if (ptx::elect_one()) issue_tma_loads(at);
     const auto pending = parameters_.weight_scales.start(problem_, at, scales().b);
     if (problem_.only_a_is_pending && pipeline_.count() < kProducerWarps)
-      ptx::griddepcontrol_wait(problem_.max_sms == 0);
+      wait_for_previous_kernel(problem_);
     Family::load_rows(problem_, at, stage(), scales());
     parameters_.weight_scales.finish(problem_, at, pending, scales().b);
     pipeline_.full().cp_async_arrive();
@@ -167,11 +183,19 @@ __device__ __forceinline__ void run_block(const Parameters<Family>& parameters, 
   if (warp == 0) storage.tables.init();
   storage.chunks.clear();
   __syncthreads();
-  // If the caller keeps SMs free, our next kernel must not launch early and wait on them.
-  if (!problem.only_a_is_pending) ptx::griddepcontrol_wait(problem.max_sms == 0);
-
-  const uint32_t chunks = storage.chunks.build(problem);
-  const TileRange tiles = own_share(chunks * tiles_per_chunk(problem));
+  const auto wait_for_ids = [&] {
+    if (!problem.only_a_is_pending) wait_for_previous_kernel(problem);
+  };
+  TileRange tiles{blockIdx.x, blockIdx.x};
+  if (parameters.slots_stand_alone()) {
+    const uint32_t slots_per_row = warp < kWarpgroupWarps ? 1 : problem.slots_per_row;
+    if (storage.chunks.build_alone(problem, blockIdx.x / tiles_per_chunk(problem), warp,
+                                   slots_per_row, wait_for_ids))
+      ++tiles.end;
+  } else {
+    wait_for_ids();
+    tiles = own_share(storage.chunks.build(problem) * tiles_per_chunk(problem));
+  }
   if (tiles.begin == tiles.end) {
     // The next kernel relies on this one not to end before the previous one has.
     if (blockIdx.x == 0) ptx::griddepcontrol_wait();
@@ -222,9 +246,11 @@ void launch_operands(const DeviceScope& scope, const StreamingGemm& problem, int
                      const StreamingGemm* shared) {
   using Geometry = typename Family::Geometry;
   static_assert(sizeof(Storage<Family>) <= most_shared_bytes(Geometry::kBlocksPerSm));
-  const Parameters<Family> first = parameters_for<Family>(problem);
+  Parameters<Family> first = parameters_for<Family>(problem);
   const auto [first_blocks, blocks] =
       count_blocks<Geometry>(problem, shared, first.stages_per_tile, sms);
+  first.has_block_for_each_slot =
+      !problem.is_dense() && first_blocks == int64_t{problem.out.rows} * tiles_per_chunk(problem);
   const LaunchShape shape{dim3(blocks), kBlockThreads,
                           evenly_spread(sizeof(Storage<Family>), blocks, sms)};
   if constexpr (std::same_as<Geometry, WithShared>) {

@@ -60,11 +60,4 @@ inline int evenly_spread(int shared_bytes, int blocks, int sms) {
   return max(shared_bytes, most_shared_bytes(ceil_div(blocks, sms) + 1) + 1024);
 }
 
-// Weights that are read once should not push all else out of the L2. But if a box ends within a
-// cache line, the next stage needs the rest of it.
-inline ptx::EvictionPolicy policy_for(const View& weights) {
-  return weights.row_stride % kSharedRowBytes == 0 ? ptx::EvictionPolicy::kFirst
-                                                   : ptx::EvictionPolicy::kNormal;
-}
-
 }  // namespace ragtile::gpu::sm90::streaming
