@@ -44,7 +44,10 @@ class DefaultFloatMode {
 };
 
 inline int thread_count() { return omp_get_max_threads(); }
-inline int thread_index() { return omp_get_thread_num(); }
+inline int index_in_team() { return omp_get_thread_num(); }
+
+// Otherwise the caller's thread runs the tasks, since even a team of one costs a microsecond.
+inline bool needs_team(int64_t count, int grain) { return count > grain && thread_count() > 1; }
 
 // Calls `task(index)` for each index below `count`, `grain` at a time. Tasks must not throw.
 template <class Task>
@@ -54,7 +57,12 @@ void parallel_for([[maybe_unused]] InstructionSet set, int64_t count, int grain,
   if (set == InstructionSet::kAvx2) run = run_avx2<Task>;
   if (set >= InstructionSet::kAvx512) run = run_avx512<Task>;
 #endif
-#pragma omp parallel if (count > grain)
+  if (!needs_team(count, grain)) {
+    const DefaultFloatMode mode;
+    for (int64_t index = 0; index < count; ++index) run(task, index);
+    return;
+  }
+#pragma omp parallel
   {
     const DefaultFloatMode mode;
 #pragma omp for schedule(dynamic, grain)

@@ -14,9 +14,10 @@ RAGTILE_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
 namespace ragtile::cpu {
 namespace {
 
-// From these on, every product and sum is a multiple of 2^-118. Only MXFP4 has smaller weights.
-constexpr float kLeastValue = 0x1p-70F;
-constexpr float kLeastScale = 0x1p-40F;
+// From these on, every product and sum is a multiple of 2^-126. Only MXFP4 and BF16 have smaller
+// weights.
+constexpr float kLeastValue = 0x1p-49F;
+constexpr float kLeastWeight = 0x1p-63F;
 
 struct Avx512Pairs : Avx512 {
   static constexpr int kInLane = 2;
@@ -43,11 +44,34 @@ struct Avx512Pairs : Avx512 {
   static bool takes(const Strip& strip) {
     if constexpr (std::same_as<typename Strip::Format, formats::Mxfp4> && !Strip::kIsFolded) {
       const uint64_t in_each_row = 0x1111'1111'1111'1111U >> 4 * (kLanes - strip.rows());
-      const __m512i least = _mm512_set1_epi8(formats::E8M0::from(kLeastScale).code);
+      const __m512i least = _mm512_set1_epi8(formats::E8M0::from(2 * kLeastWeight).code);
       return _mm512_mask_cmplt_epu8_mask(in_each_row * ((1 << strip.pieces) - 1),
                                          _mm512_load_si512(strip.keys), least) == 0;
     }
+    if constexpr (formats::IsPlain<typename Strip::Format>)
+      return !has_tiny_weights<true>(strip) || !has_tiny_weights<false>(strip);
     return !strip.loses_bits();
+  }
+
+  // It takes half the time if zeros count.
+  template <bool kCountsZeros>
+  static bool has_tiny_weights(const auto& strip) {
+    static_assert(kLeastWeight == 0x1p-63F);
+    const __m512i top_of_exponent = _mm512_set1_epi16(0x6000);
+    __mmask32 are_fine[] = {~0U, ~0U, ~0U, ~0U};
+    for (int64_t piece = 0; piece < strip.pieces; ++piece) {
+      const uint8_t* codes = strip.codes + piece * sizeof(Bytes);
+#pragma GCC unroll 16
+      for (int row = 0; row < kLanes; ++row, codes = opaque(codes + strip.stride)) {
+        __m512i weights = _mm512_loadu_si512(codes);
+        if (!kCountsZeros)
+          weights = _mm512_mask_mov_epi16(
+              top_of_exponent, _mm512_test_epi16_mask(weights, _mm512_set1_epi16(0x7FFF)), weights);
+        are_fine[row % 4] =
+            _mm512_mask_test_epi16_mask(are_fine[row % 4], weights, top_of_exponent);
+      }
+    }
+    return (are_fine[0] & are_fine[1] & are_fine[2] & are_fine[3]) != ~0U;
   }
 
   template <class Strip>
@@ -110,7 +134,10 @@ class Avx512Pairs::NibbleDecoder {
 }  // namespace
 
 void multiply_with_avx512_bf16(const MGroupedGemm& problem, const Block& block, Scratch& scratch) {
-  if (!Multiplier<Avx512Pairs>(problem, block, scratch).run())
+  constexpr int kLeastRowsForPlain = 8;  // fewer do not repay the search for tiny weights
+  const bool pays =
+      problem.weights.format != RAGTILE_FORMAT_BFLOAT16 || block.rows >= kLeastRowsForPlain;
+  if (!pays || !Multiplier<Avx512Pairs>(problem, block, scratch).run())
     multiply_with_avx512(problem, block, scratch);
 }
 

@@ -45,8 +45,6 @@ class Decoder {
   using Format = typename Strip::Format;
   using Floats = typename Simd::Floats;
   using Bytes = typename Simd::Bytes;
-  static constexpr bool kHasFactors =
-      formats::HasZeroPoints<Format> || std::same_as<Format, formats::Mxfp8>;
 
  public:
   explicit Decoder(const Strip& strip) : strip_(strip) {
@@ -60,7 +58,7 @@ class Decoder {
     const uint8_t* codes = strip_.codes + piece * formats::bytes_of<Format>(kPiece);
     const auto key_of = strip_.keys_in(piece);
     Floats factors{};
-    if constexpr (kHasFactors) factors = factors_of(piece);
+    if constexpr (HasFactors<Format>) factors = factors_of(piece);
     Bytes pairs[kChains][kPieceSteps / 2];
 #pragma GCC unroll 4
     for (int vector = 0; vector < kChains; ++vector, codes = opaque(codes + stride)) {
@@ -77,7 +75,7 @@ class Decoder {
         const Floats weights = Simd::kInLane == 2
                                    ? Floats(pairs[vector][step])
                                    : widen<Simd>(pairs[vector][step / 2], step % 2 == 0);
-        use(step, vector, kHasFactors ? weights * Simd::spread(factors, vector) : weights);
+        use(step, vector, HasFactors<Format> ? weights * Simd::spread(factors, vector) : weights);
       }
     }
   }

@@ -128,14 +128,16 @@ void multiply(const GemmProblem& problem, const std::vector<Block>& row_blocks,
   const int width = block_width(problem, row_blocks);
   const int32_t across = ceil_div(columns, width);
 
-  const auto scratch = std::make_unique_for_overwrite<Scratch[]>(thread_count());
+  const bool has_team = needs_team(down * across, 1);
+  const auto scratch = std::make_unique_for_overwrite<Scratch[]>(has_team ? thread_count() : 1);
   parallel_for(set, down * across, 1, [&](int64_t index) {
     Block block = row_blocks[index / across];
     block.column = static_cast<int32_t>(index % across) * width;
     block.columns = std::min(columns - block.column, width);
     const MGroupedGemm part = problem_of(block);
-    multiply_block(set, part, block, scratch[thread_index()]);
-    store(part, block, scratch[thread_index()]);
+    Scratch& own = scratch[has_team ? index_in_team() : 0];
+    multiply_block(set, part, block, own);
+    store(part, block, own);
   });
   if (problem.zero_tail) zero_spare_rows(problem);
 }

@@ -28,7 +28,7 @@ class Multiplier {
     for (first_k_block_ = 0; succeeds && first_k_block_ < k_blocks; first_k_block_ += depth_) {
       depth_ = std::min(k_blocks - first_k_block_, kRowSlots / block_.rows);
       visit_pair(problem_.formats(), [&]<class Rows, class Format>(Rows, Format) {
-        if constexpr (kTakesPairs && !HasBfloat16Values<Format>) {
+        if constexpr (kTakesPairs && HasFactors<Format>) {
           succeeds = false;
         } else {
           succeeds = decode_rows<Rows>() && add_strips<Strip<Rows, Format, kLanes>>();

@@ -17,10 +17,9 @@ concept HasByteScales = sizeof(typename Format::Scale) == 1;
 template <class Format>
 concept HasKeys = HasByteScales<Format> || formats::HasZeroPoints<Format>;
 
-// Whether its values are BF16, and its keys alone tell that none is tiny.
+// Whether its values need a multiplication that BF16 could not hold.
 template <class Format>
-concept HasBfloat16Values =
-    HasFloatScales<Format> || std::same_as<typename Format::Element, formats::E2M1>;
+concept HasFactors = formats::HasZeroPoints<Format> || std::same_as<Format, formats::Mxfp8>;
 
 // A block's key is its one-byte scale, or its zero point. A weight is its element times that scale,
 // or less that zero point and times a factor. It then has few enough bits for exact products, so
