@@ -109,7 +109,7 @@ class LaneSearch {
     });
   }
 
-  float sum_of_squares(int lane, auto value_at) const {
+  [[nodiscard]] float sum_of_squares(int lane, auto value_at) const {
     float sum = 0;
 #pragma GCC unroll 16
     for (int i = 0; i < kLength; ++i) {

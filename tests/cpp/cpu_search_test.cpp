@@ -1,7 +1,7 @@
 // The CPU's search for scales must choose what the code of a GPU's threads does.
 #include <gtest/gtest.h>
 
-#include <cstring>
+#include <bit>
 #include <functional>
 #include <random>
 
@@ -42,8 +42,8 @@ void expect_choices_of_threads(const Columns& values, const Columns& importance,
   } else {
     search.search_codes();
   }
-  EXPECT_EQ(std::memcmp(actual, expected, sizeof actual), 0)
-      << Format::kName;  // NOLINT(bugprone-suspicious-memory-comparison)
+  using Bytes = std::array<uint8_t, sizeof actual>;
+  EXPECT_EQ(std::bit_cast<Bytes>(actual), std::bit_cast<Bytes>(expected)) << Format::kName;
 }
 
 TEST(CpuSearch, ChoosesAsTheThreadsOfAGpu) {

@@ -25,7 +25,7 @@ concept HasFactors = formats::HasZeroPoints<Format> || std::same_as<Format, form
 // or less that zero point and times a factor. It then has few enough bits for exact products, so
 // what would add more is left in `scales`, for after the sum.
 template <class Rows, class WeightFormat, int kRows>
-class Strip {
+class Strip {  // NOLINT(clang-analyzer-optin.performance.Padding): its arrays start cache lines
  public:
   using Format = WeightFormat;
   static constexpr bool kIsFolded = !std::same_as<Rows, formats::BFloat16> && HasByteScales<Format>;
