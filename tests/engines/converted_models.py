@@ -29,6 +29,16 @@ _MODELS = {
     "granitemoe": {"num_local_experts": 4},
     "gpt_oss": {"num_local_experts": 4},
     "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 1, "intermediate_size_mlp": 128},
+    "deepseek_v3": {
+        **{"n_routed_experts": 4, "moe_intermediate_size": 128, "first_k_dense_replace": 1},
+        **{
+            "n_group": 1,
+            "topk_group": 1,
+            "q_lora_rank": 128,
+            "head_dim": 64,
+            "topk_method": "noaux_tc",
+        },
+    },
     "mixtral": {"num_local_experts": 4},
     "glm4_moe": {"n_routed_experts": 4, "moe_intermediate_size": 128, "first_k_dense_replace": 0},
 }

@@ -99,7 +99,8 @@ class Selection:
         Gives those layers 8 bits, and returns the reason for each that cannot have them.
         """
         headers, request, formats = self._source.headers, self._request, self._formats
-        experts = {name for name in headers if patterns.is_expert(name, headers[name].shape)}
+        by_name = {name for name in headers if patterns.is_expert(name, headers[name].shape)}
+        experts = by_name.union(filter(self._experts_of, headers))
         chosen = (n for n in experts if not (self._fixed_reason(n) or self._kind_kept(n)))
         if not any(is_four_bit(formats[name]) for name in chosen):
             return {}

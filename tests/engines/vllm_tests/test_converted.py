@@ -58,6 +58,7 @@ def loaded(checkpoint):
         *((kind, options) for kind, options, is_read in BY_THE_MANUAL if is_read),
         ("qwen3_moe", "int4_g128 --asymmetric"),
         ("granitemoe", "int4_g64"),
+        ("deepseek_v3", "nvfp4"),
         ("qwen3_moe", "nvfp4 --exclude experts"),
         ("qwen3_moe", "nvfp4 --set *=nvfp4"),
         ("mixtral", "nvfp4 --set layers.0=fp8_128x128 --set o_proj=mxfp4"),

@@ -56,9 +56,8 @@ def _without_weights(like: Any) -> Any:
     config = unmarked(like.config)
     config._attn_implementation = None  # The default holds no matrix of scores.
     config.use_cache = config.get_text_config().use_cache = False
-    if hasattr(
-        config, "rescale_every"
-    ):  # RWKV would change all its layers at once, for FP16's sake.
+    # RWKV would change all its layers at once, for FP16's sake.
+    if hasattr(config, "rescale_every"):
         config.rescale_every = 0
     with init_empty_weights(include_buffers=False):
         return type(like)._from_config(config, dtype=torch.float32)
