@@ -1,10 +1,11 @@
 """What the device can do at best, measured with PyTorch's kernels."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from ragtile._bench.harness.timing import measure
+from ragtile._bench.harness.timing import Calls, measure
 
 
 @dataclass(frozen=True)
@@ -30,22 +31,23 @@ def _read_rate(device: torch.device) -> float:
 
 
 def _matmul_rate(device: torch.device) -> float:
-    """Dense FP8 with one scale and fast accumulation; BF16 on a GPU without FP8; FP32 on a CPU."""
-    has_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
-    size = 8192 if device.type == "cuda" else 2048
+    """Dense FP8 with one scale and fast accumulation, or else BF16. A CPU also tries FP32."""
+    size = 8192 if device.type == "cuda" else 1024
     a, b = (torch.randn(size, size, device=device) for _ in range(2))
-    if has_fp8:
+    calls: dict[str, Calls] = {}
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9):
         a, b = ((x * (448 / x.abs().max())).to(torch.float8_e4m3fn) for x in (a, b))
-    elif device.type == "cuda":
-        a, b = a.bfloat16(), b.bfloat16()
-    one = torch.ones((), device=device)
-
-    def multiply() -> torch.Tensor:
-        if not has_fp8:
-            return a @ b.T
-        return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
-
-    return 2 * size**3 / measure({"matmul": [multiply]}, device)["matmul"].median * 1e6
+        one = torch.ones((), device=device)
+        calls["FP8"] = [
+            partial(
+                torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
+            )
+        ]
+    else:
+        calls["BF16"] = [partial(torch.mm, a.bfloat16(), b.bfloat16().T)]
+    if device.type == "cpu":
+        calls["FP32"] = [partial(torch.mm, a, b.T)]
+    return 2 * size**3 / min(timing.median for timing in measure(calls, device).values()) * 1e6
 
 
 def measure_ceilings(device: torch.device) -> Ceilings:
