@@ -23,11 +23,14 @@ __global__ void __launch_bounds__(kMostKBlocks* kPieceTeam)
 }  // namespace
 
 void run(const Normalize& op, Queue queue) {
-  if (!op.norm.present()) return run(QuantizeProblem::for_gemm(op.x, op.fp8), queue);
   if (op.x.empty()) return;
+  const DeviceScope scope(queue);
+  // Even with no norm, this kernel is the quicker one for few rows.
+  if (!op.norm.present() && (op.x.rows > scope.sms(0) || op.x.columns > RAGTILE_MAX_NORM_COLUMNS))
+    return run(QuantizeProblem::for_gemm(op.x, op.fp8), queue);
   const int threads = round_up(ceil_div(op.x.columns, kBlockK) * kPieceTeam, kWarpThreads);
   visit_float(op.norm.weight.dtype, [&]<class Weight>(Weight) {
-    launch(DeviceScope(queue),
+    launch(scope,
            op.has_whole_pieces() ? normalize_kernel<Weight, true> : normalize_kernel<Weight, false>,
            {dim3(op.x.rows), threads}, op);
   });

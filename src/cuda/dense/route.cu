@@ -160,7 +160,11 @@ void launch_logits(const DeviceScope& scope, const Router& router) {
 
 void run(const Router& router, Queue queue) {
   const DeviceScope scope(queue);
-  if (router.rows.rows <= Router::kFewTokens) return launch_few_tokens(scope, router);
+  if (try_one_kernel(scope, router)) return;
+  if (router.normalize.x.present()) {
+    run(router.normalize, queue);
+    return run(Router{{}, router.rows, router.weight, router.choice}, queue);
+  }
   launch_logits(scope, router);
   visit_experts_each(router.weight.rows, [&]<int kEach>() {
     launch(scope, choice_kernel<kEach>,

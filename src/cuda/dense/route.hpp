@@ -5,7 +5,7 @@
 
 namespace ragtile::gpu {
 
-// One kernel for the whole router, for up to Router::kFewTokens.
-void launch_few_tokens(const DeviceScope& scope, const Router& router);
+// Runs the whole router, with its norm, or returns false if it has too many tokens for that.
+bool try_one_kernel(const DeviceScope& scope, const Router& router);
 
 }  // namespace ragtile::gpu

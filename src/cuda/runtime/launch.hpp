@@ -18,8 +18,12 @@ void launch(const DeviceScope& scope, const void* kernel, const LaunchShape& sha
             const void* parameters);
 
 // The most blocks of this shape that can form a cluster on the stream's SMs, which may be a small
-// partition of the GPU. It must come before a launch whose clusters have more than eight blocks.
+// partition of the GPU.
 int largest_cluster(const DeviceScope& scope, const void* kernel, const LaunchShape& shape);
+
+// How many of this shape's clusters can run at once, which may be none. After this call, they may
+// have up to 16 blocks.
+int resident_clusters(const DeviceScope& scope, const void* kernel, const LaunchShape& shape);
 
 // How many blocks the registers and the shared memory of one SM can hold.
 int blocks_per_sm(const DeviceScope& scope, const void* kernel, int threads, int shared_bytes);

@@ -43,12 +43,10 @@ struct Choice {
   }
 };
 
-// The logits of BF16 operands with aligned rows, and the choice. With few tokens, the rows may
-// still need their norm; `normalize.x` is absent otherwise.
+// The logits of BF16 operands with aligned rows, and the choice. If `normalize.x` is present, the
+// rows are still to be made by that.
 struct Router {
   static constexpr bool kGpuOnly = true;
-  static constexpr int kFewTokens = 8;
-  static constexpr int kMostNormalizedBlocks = 64;  // k blocks, of all the tokens
 
   Normalize normalize;
   View rows;

@@ -91,12 +91,6 @@ MGroupedGemm logits_by_gemm(const Operands& operands, const View& logits) {
   return projection.product({operands.rows}, logits, {.total_rows = logits.rows}, 0);
 }
 
-bool can_normalize_in_router(const Normalize& normalize) {
-  const View& rows = normalize.x;
-  return normalize.can_ride() && rows.rows <= Router::kFewTokens &&
-         rows.rows * ceil_div(rows.columns, kBlockK) <= Router::kMostNormalizedBlocks;
-}
-
 }  // namespace
 
 DensePlan plan_route(const ragtile_tensor& hidden_tensor, const ragtile_tensor& weight_tensor,
@@ -168,7 +162,7 @@ DensePlan plan_route(const ragtile_tensor& hidden_tensor, const ragtile_tensor& 
   if (has_norm) normalize = {hidden.view(), norm.norm, rows};
   if (is_quantized) normalize.fp8 = {normalized.data.view(), normalized.scales.view()};
   const bool on_gpu = hidden_tensor.device.type == RAGTILE_DEVICE_CUDA;
-  if (has_norm && !(on_gpu && operands.copies.empty() && can_normalize_in_router(normalize)))
+  if (has_norm && !(on_gpu && operands.copies.empty()))
     plan.ops.emplace_back(std::exchange(normalize, {}));
   plan.ops.insert(plan.ops.end(), operands.copies.begin(), operands.copies.end());
   if (on_gpu) {

@@ -15,7 +15,7 @@ WEIGHTS = {
     "int4_g32": {"format": "int4_g32", "symmetric": False},
     "int4_g128": {"format": "int4_g128"},
 }
-BATCHES = 1, 2, 4, 7, 8, 9, 16, 17
+BATCHES = 1, 2, 4, 7, 8, 9, 16, 17, 27
 
 
 def normal(*shape, device, dtype=torch.bfloat16):
@@ -47,7 +47,7 @@ def normalized_by(x, norm):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("has_residual", [True, False])
 def test_the_norm_follows_its_definition(device, k, dtype, has_residual):
-    x, norm = random_norm(20, k, device, dtype, has_residual)
+    x, norm = random_norm(70, k, device, dtype, has_residual)
     router = normal(40, k, device=device) / k**0.5
     weights, ids, normalized, total = ragtile.norm_route(x, norm, router, 3)
     assert torch.equal(total, x + norm.residual if has_residual else x)
