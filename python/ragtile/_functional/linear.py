@@ -88,11 +88,12 @@ def check_layer(
 
 def _checked_width(x: Tensor, weight: Quantized | Tensor) -> int:
     n, k = weight.shape
-    if x.dim() == 0 or x.shape[-1] != k:
-        raise ValueError(f"x has shape {list(x.shape)}; it must be [..., K = {k}]")
+    shape = x.shape
+    if not shape or shape[-1] != k:
+        raise ValueError(f"x has shape {list(shape)}; it must be [..., K = {k}]")
     check_device("x", x.device, weight.device)
-    if are_concrete(*x.shape, n):
-        _native.check_linear_sizes(math.prod(x.shape[:-1]), n, k)
+    if are_concrete(*shape, n):
+        _native.check_linear_sizes(math.prod(shape[:-1]), n, k)
     return n
 
 
@@ -142,7 +143,9 @@ def run_checked_layer(
         result = _FrozenLinear.apply(matrix, gradient_target(bias), *operands, values, out_dtype)
     else:
         result = _product(matrix, *operands, bias, out_dtype)
-    return exported(unflattened(result.to(dtype), (*x.shape[:-1], n)), x, bias)
+    if dtype is not out_dtype:
+        result = result.to(dtype)
+    return exported(unflattened(result, (*x.shape[:-1], n)), x, bias)
 
 
 def norm_linear(

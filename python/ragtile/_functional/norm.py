@@ -10,7 +10,8 @@ from ragtile._tensor.checks import FLOATS, check_input
 
 
 def as_matrix(x: Tensor) -> Tensor:
-    return x.flatten(0, -2) if x.dim() > 1 else x[None]
+    rank = x.dim()
+    return x if rank == 2 else x.flatten(0, -2) if rank > 2 else x[None]
 
 
 def checked_norm(x: Tensor, norm: Norm) -> Norm:

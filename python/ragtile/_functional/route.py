@@ -22,9 +22,11 @@ from ragtile._tensor.checks import (
 from ragtile._tensor.formats import FP8_1X128
 from ragtile._tensor.quantized import Quantized
 
+_LEAST_SCALE = torch.finfo(torch.float32).tiny
+
 
 def _checked_count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise TypeError(f"{name} is {value!r}; it must be an integer")
     if not 0 < int(value) <= MAX_ROUTER_EXPERTS:
         raise ValueError(f"{name} is {value}; it must be from 1 to {MAX_ROUTER_EXPERTS}")
@@ -40,12 +42,13 @@ def _checked_scoring(
     top_groups: int,
     scale: float,
 ) -> Scoring:
-    for name, tensor in (("bias", bias), ("choice_bias", choice_bias)):
-        if tensor is not None:
-            check_tensor(name, tensor, FLOATS)
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS)
+    if choice_bias is not None:
+        check_tensor("choice_bias", choice_bias, FLOATS)
     check_choice("scoring", scoring, ("softmax", "sigmoid"))
     check_flag("renormalize", renormalize)
-    if not isinstance(scale, Real) or abs(scale) < torch.finfo(torch.float32).tiny:
+    if not isinstance(scale, (float, Real)) or abs(scale) < _LEAST_SCALE:
         raise ValueError(f"scale is {scale!r}; it must be a number other than zero")
     counts = _checked_count("groups", groups), _checked_count("top_groups", top_groups)
     steering = None if choice_bias is None else choice_bias.detach()
@@ -109,6 +112,8 @@ def route(
         weights = weights + (carrier - carrier.detach())  # The values keep the bits of inference.
     else:
         weights, ids = operators.route(rows, weight, count, options)
+    if rows is hidden:
+        return weights, ids
     shape = *hidden.shape[:-1], count
     return unflattened(weights, shape), unflattened(ids, shape)
 

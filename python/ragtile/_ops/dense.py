@@ -85,7 +85,7 @@ def norm_linear(
 
 def _empty_choice(x: Tensor, top_k: int, **_: object) -> tuple[Tensor, Tensor]:
     shape = x.shape[0], top_k
-    return x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int32)
+    return x.new_empty(*shape, dtype=torch.float32), x.new_empty(*shape, dtype=torch.int32)
 
 
 def _for_each_logit(x: Tensor, weight: Tensor, **_: object) -> int:

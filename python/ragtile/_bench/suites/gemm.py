@@ -29,6 +29,7 @@ _TORCH_GPU: Makers[Operands] = {
     "torch BF16": pytorch.grouped_bf16,
 }
 _TORCH_CPU: Makers[Operands] = {
+    "torch BF16": pytorch.grouped_bf16,
     "torch FP32": pytorch.matmul_fp32,
     "dequantize + torch FP32": pytorch.dequantize_then_matmul,
 }
