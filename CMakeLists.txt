@@ -19,6 +19,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(ragtile_core STATIC
   src/api/api.cpp
   src/api/dense.cpp
+  src/api/expert_cache.cpp
   src/api/internal.cpp
   src/api/moe.cpp
   src/core/overlap.cpp
@@ -26,6 +27,7 @@ add_library(ragtile_core STATIC
   src/cpu/both_ways.cpp
   src/cpu/choice.cpp
   src/cpu/dequantize.cpp
+  src/cpu/expert_cache.cpp
   src/cpu/gemm/avx2.cpp
   src/cpu/gemm/avx512.cpp
   src/cpu/gemm/avx512_bf16.cpp
@@ -36,6 +38,8 @@ add_library(ragtile_core STATIC
   src/cpu/quantize.cpp
   src/cpu/row_ops.cpp
   src/ops/arguments.cpp
+  src/ops/cache/pool.cpp
+  src/ops/cache/record.cpp
   src/ops/dense/linear_plan.cpp
   src/ops/dense/norm.cpp
   src/ops/dense/route_plan.cpp
@@ -60,6 +64,8 @@ target_link_libraries(ragtile_core PUBLIC OpenMP::OpenMP_CXX)
 if(RAGTILE_HAS_CUDA)
   include(cmake/gemm_kernels.cmake)
   target_sources(ragtile_core PRIVATE
+    src/cuda/cache/device.cpp
+    src/cuda/cache/kernels.cu
     src/cuda/dense/normalize.cu
     src/cuda/dense/route.cu
     src/cuda/dense/route_few.cu

@@ -1,11 +1,14 @@
 // The C interface with references in place of pointers and exceptions in place of statuses.
 #pragma once
 
+#include <ragtile/expert_cache.h>
 #include <ragtile/ragtile.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
+#include <utility>
 
 namespace ragtile {
 
@@ -187,5 +190,42 @@ inline void masked_moe(const Tensor& hidden, const Quantized& gate_up, const Qua
   detail::check(ragtile_masked_moe(&hidden, &gate_up, &down, &counts, &out, workspace,
                                    workspace_bytes, &options, stream));
 }
+
+// Owns a ragtile_expert_cache.
+class ExpertCache {
+ public:
+  ExpertCache(void* pool, std::size_t pool_bytes, Device device) {
+    ragtile_expert_cache* cache = nullptr;
+    detail::check(ragtile_expert_cache_create(pool, pool_bytes, device, &cache));
+    cache_.reset(cache);
+  }
+
+  static std::size_t size_for(const Quantized& gate_up, const Quantized& down, int32_t experts) {
+    std::size_t bytes = 0;
+    detail::check(ragtile_expert_cache_size(&gate_up, &down, experts, &bytes));
+    return bytes;
+  }
+
+  std::pair<Quantized, Quantized> add(const Quantized& gate_up, const Quantized& down) {
+    std::pair<Quantized, Quantized> cached;
+    detail::check(
+        ragtile_expert_cache_add(cache_.get(), &gate_up, &down, &cached.first, &cached.second));
+    return cached;
+  }
+
+  void update(const Quantized& cached, const Quantized& source) {
+    detail::check(ragtile_expert_cache_update(cache_.get(), &cached, &source));
+  }
+
+  [[nodiscard]] ragtile_expert_cache_stats stats() const {
+    ragtile_expert_cache_stats stats{};
+    detail::check(ragtile_expert_cache_read_stats(cache_.get(), &stats));
+    return stats;
+  }
+
+ private:
+  std::unique_ptr<ragtile_expert_cache, void (*)(ragtile_expert_cache*)> cache_{
+      nullptr, ragtile_expert_cache_destroy};
+};
 
 }  // namespace ragtile

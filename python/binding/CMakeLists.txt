@@ -2,8 +2,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SK
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE
-  dense.cpp gemm.cpp layer.cpp layer_checks.cpp limits.cpp module.cpp operands.cpp quantize.cpp
-  tables.cpp tensors.cpp training.cpp)
+  dense.cpp expert_cache.cpp gemm.cpp layer.cpp layer_checks.cpp limits.cpp module.cpp operands.cpp
+  quantize.cpp tables.cpp tensors.cpp training.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${PROJECT_SOURCE_DIR}/third_party)
 target_link_libraries(_native PRIVATE ragtile_core)
 # Keeps the static CUDA runtime from meeting PyTorch's.

@@ -6,6 +6,7 @@
 namespace ragtile::binding {
 
 void define_dense(nanobind::module_& module);
+void define_expert_cache(nanobind::module_& module);
 void define_gemm(nanobind::module_& module);
 void define_layer(nanobind::module_& module);
 void define_layer_checks(nanobind::module_& module);

@@ -50,4 +50,5 @@ NB_MODULE(_native, module) {
   define_training(module);
   define_layer(module);
   define_layer_checks(module);
+  define_expert_cache(module);
 }

@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
 
 from ragtile import _stored, nn
 from ragtile._checkpoints.readers.contents import load
+from ragtile._functional.expert_cache import CachedStack, ExpertCache
 from ragtile._functional.gemm import gemm, grouped_gemm, masked_grouped_gemm
 from ragtile._functional.grouped_linear import grouped_linear
 from ragtile._functional.linear import linear, norm_linear
@@ -28,6 +29,8 @@ _stored.open_moved_classes()
 
 __version__ = _native.version()
 __all__ = [
+    "CachedStack",
+    "ExpertCache",
     "Norm",
     "Quantized",
     "WeightCache",

@@ -1,5 +1,6 @@
 // The expert layer of the C interface.
 #include "api/calls.hpp"
+#include "api/expert_cache.hpp"
 #include "ops/moe/plan.hpp"
 
 namespace ragtile::api {
@@ -34,12 +35,14 @@ bool has_work(const Layer& layer) { return !layer.out.empty() || layer.has_own_r
 bool has_work(const MaskedLayer& layer) { return !layer.out.empty(); }
 bool has_work(const BackwardPass&) { return true; }  // with no tokens, it still writes zeros
 
+// It has no operations if the layer has no work.
 template <class AnyLayer>
-void run_layer(const AnyLayer& layer, ragtile_device device, void* workspace, size_t bytes,
-               void* stream) {
-  const auto [ops, needed] = plan_layer(layer, workspace, !is_cpu(device));
+std::vector<LayerOp> checked_plan(const AnyLayer& layer, ragtile_device device, void* workspace,
+                                  size_t bytes) {
+  auto [ops, needed] = plan_layer(layer, workspace, !is_cpu(device));
   check_workspace(layer, {workspace, bytes, needed});
-  if (has_work(layer)) run_each(device, stream, ops);
+  if (!has_work(layer)) ops.clear();
+  return std::move(ops);
 }
 
 }  // namespace
@@ -68,7 +71,14 @@ ragtile_status ragtile_moe(const ragtile_tensor* hidden, const ragtile_quantized
   return guarded([&] {
     Layer layer = checked_layer(hidden, gate_up, down, topk_ids, options);
     check_combination(*hidden, required(topk_weights, "topk_weights"), required(out, "out"), layer);
-    run_layer(layer, hidden->device, workspace, workspace_bytes, stream);
+    const ragtile_device device = hidden->device;
+    const auto ops = checked_plan(layer, device, workspace, workspace_bytes);
+    if (ops.empty()) return;
+    const auto run_in_pool = [&](const Layer& moved) {
+      run_each(device, stream, plan_layer(moved, workspace, !is_cpu(device)).ops);
+    };
+    if (!run_through_cache(layer, *gate_up, *down, stream, std::cref(run_in_pool)))
+      run_each(device, stream, ops);
   });
 }
 
@@ -95,7 +105,7 @@ ragtile_status ragtile_moe_backward(const ragtile_tensor* dy, const ragtile_tens
   return guarded([&] {
     const BackwardPass pass = checked_backward(dy, hidden, gate_up_transposed, down_transposed,
                                                topk_weights, gradients, options);
-    run_layer(pass, dy->device, workspace, workspace_bytes, stream);
+    run_each(dy->device, stream, checked_plan(pass, dy->device, workspace, workspace_bytes));
   });
 }
 
@@ -120,6 +130,7 @@ ragtile_status ragtile_masked_moe(const ragtile_tensor* hidden, const ragtile_qu
     MaskedLayer layer = checked_masked_layer(hidden, gate_up, down, options);
     check_counts_and_out(*hidden, required(counts, "counts"), required(out, "out"), layer);
     if (is_cpu(hidden->device)) check_groups(layer.groups);
-    run_layer(layer, hidden->device, workspace, workspace_bytes, stream);
+    run_each(hidden->device, stream,
+             checked_plan(layer, hidden->device, workspace, workspace_bytes));
   });
 }

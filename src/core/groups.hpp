@@ -26,6 +26,12 @@ struct Groups {
   int32_t capacity = 0;
   const int32_t* numbers = nullptr;
   int64_t stride = 1;
+  // If given, which matrix of the weights and row of the bias each group that has rows uses.
+  const int32_t* matrices = nullptr;
+
+  [[nodiscard]] RAGTILE_HOST_DEVICE int32_t matrix_of(int32_t group) const {
+    return matrices == nullptr ? group : load<true>(matrices + group);
+  }
 
   [[nodiscard]] RAGTILE_HOST_DEVICE int32_t number(int32_t group) const {
     return numbers[group * stride];
@@ -83,6 +89,7 @@ struct Matrices {
   int32_t rows_each;
 
   [[nodiscard]] RAGTILE_HOST_DEVICE RowRange rows(int32_t) const { return {0, rows_each}; }
+  static RAGTILE_HOST_DEVICE int32_t matrix_of(int32_t group) { return group; }
 
   [[nodiscard]] int64_t most_row_tiles(int tile_rows) const {
     return int64_t{count} * ceil_div(rows_each, tile_rows);

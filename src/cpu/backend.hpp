@@ -1,13 +1,17 @@
 // The CPU backend, as the API sees it. Every instruction set gives the same bits.
 #pragma once
 
+#include "ops/cache/device.hpp"
 #include "ops/moe/gradient_ops.hpp"
 #include "ops/quantize.hpp"
 #include "ops/training.hpp"
 
 namespace ragtile {
 struct Choice;
+struct Fetch;
+struct LookUp;
 struct Normalize;
+struct Unlock;
 }  // namespace ragtile
 
 namespace ragtile::cpu {
@@ -36,5 +40,10 @@ template <RowOp Op>
 void run(const Op& op, InstructionSet set = best_instruction_set());
 template <QuantizingRowOp Op>
 void run(const Op& op, InstructionSet set = best_instruction_set());
+
+void run(const LookUp& op);
+void run(const Fetch& op);
+void run(const Unlock& op);
+std::unique_ptr<CacheDevice> make_cache_device();
 
 }  // namespace ragtile::cpu

@@ -1,14 +1,18 @@
 // The CUDA backend, as the API sees it.
 #pragma once
 
+#include "ops/cache/device.hpp"
 #include "ops/moe/plan.hpp"
 #include "ops/quantize.hpp"
 #include "ops/training.hpp"
 
 namespace ragtile {
+struct Fetch;
 struct Linear;
+struct LookUp;
 struct Normalize;
 struct Router;
+struct Unlock;
 }  // namespace ragtile
 
 namespace ragtile::gpu {
@@ -44,6 +48,11 @@ template <RowOp Op>
 void run(const Op& op, Queue queue);
 template <QuantizingRowOp Op>
 void run(const Op& op, Queue queue);
+
+void run(const LookUp& op, Queue queue);
+void run(const Fetch& op, Queue queue);
+void run(const Unlock& op, Queue queue);
+std::unique_ptr<CacheDevice> make_cache_device(Queue queue);
 
 // Waits for the stream and checks the groups on the host.
 void check_groups(const Groups& groups, Queue queue);

@@ -25,6 +25,7 @@ struct StreamingGemm {
   // Slot s multiplies row s / slots_per_row of `a` by its expert's matrix. Without ids, each row of
   // `a` is a slot of matrix 0.
   ExpertIds ids;
+  const int32_t* matrices = nullptr;  // as in Groups
   int32_t slots_per_row = 1;
   int32_t* slot_rows = nullptr;  // if given, gets each slot's row of `out`, or kNoExpert
 
@@ -50,6 +51,9 @@ struct StreamingGemm {
   }
 
   [[nodiscard]] RAGTILE_HOST_DEVICE bool is_dense() const { return !ids.view.present(); }
+  [[nodiscard]] RAGTILE_HOST_DEVICE int32_t matrix_of(int32_t expert) const {
+    return matrices == nullptr ? expert : load<true>(matrices + expert);
+  }
   [[nodiscard]] FormatPair formats() const { return {a_format, weights.format}; }
 };
 

@@ -15,7 +15,8 @@ RAGTILE_HOST_DEVICE uint32_t tiles_per_chunk(const StreamingGemm& problem) {
 // The most tiles that any routing can give.
 template <class Geometry>
 int64_t most_tiles(const StreamingGemm& problem) {
-  const Groups groups{.count = problem.weights.data.matrices, .total_rows = problem.out.rows};
+  const Groups groups{.count = problem.is_dense() ? 1 : problem.ids.experts,
+                      .total_rows = problem.out.rows};
   return groups.most_row_tiles(Geometry::kRows) * tiles_per_chunk(problem);
 }
 

@@ -25,7 +25,7 @@ struct TileGeometry {
 };
 
 struct alignas(16) Tile {
-  int32_t group;
+  int32_t group;  // or the matrix that stands for it; see Groups::matrices
   int32_t row;
   int32_t column;
   int16_t rows;

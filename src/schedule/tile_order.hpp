@@ -107,7 +107,7 @@ class TileOrder {
     const int row = rows.begin + (multicast ? pair + block : m) * kTileRows;
     const int column = (n * kClusterBlocks + (multicast ? m - pair : block)) * kTileColumns;
     const auto height = static_cast<int16_t>(min(rows.end - row, kTileRows));
-    return {group_, row, column, height, kNSubtiles, multicast};
+    return {groups_.matrix_of(group_), row, column, height, kNSubtiles, multicast};
   }
 
   const RowGroups& groups_;

@@ -5,6 +5,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
+from ragtile._functional.expert_cache import CachedStack, unwrapped
 from ragtile._functional.experts import (
     IDS,
     Accumulators,
@@ -24,7 +25,7 @@ from ragtile._ops.moe import ExpertOperands, Routing
 from ragtile._ops.operand import from_block_fp8, from_plain, from_quantized
 from ragtile._ops.registry import can_skip_dispatcher, exported
 from ragtile._tensor.checks import FLOATS, check_inference, check_input
-from ragtile._tensor.formats import FP8_1X128
+from ragtile._tensor.formats import BFLOAT16, FP8_1X128
 from ragtile._tensor.quantized import Quantized
 
 
@@ -135,8 +136,8 @@ def run_experts(
 
 def moe(
     hidden: Tensor | Quantized,
-    gate_up: Weights,
-    down: Weights,
+    gate_up: Weights | CachedStack,
+    down: Weights | CachedStack,
     topk_ids: Tensor,
     topk_weights: Tensor,
     *,
@@ -164,7 +165,8 @@ def moe(
         hidden: `[..., H]`. The result has its shape, and its dtype or autocast's. For a `Quantized`
             in `fp8_1x128`, the result is BF16.
         gate_up: `[E, 2I, H]`, gate rows first.
-        down: `[E, H, I]`. Both are `Quantized`, or each is plain or a `WeightCache`.
+        down: `[E, H, I]`. Both are `Quantized`, or each is plain or a `WeightCache`, or they are
+            a pair from `ExpertCache.add`.
         topk_ids: int32 or int64 `[..., k]`. An id outside `[0, E)` adds nothing.
         topk_weights: `[..., k]`, of any float type.
         gate_up_bias: `[E, 2I]`.
@@ -187,10 +189,12 @@ def moe(
             experts, plain weights are BF16 and are multiplied as they are, with no gradients.
         shared_weights: `[...]` or `[..., 1]`, which multiply the shared expert's result.
     """
+    if isinstance(down, CachedStack) and down.format == BFLOAT16:
+        activation_format = activation_format or BFLOAT16
     settings = checked_settings(
         activation, clamp, up_offset, interleaved, max_sms, activation_format, gated
     )
-    experts = Experts(gate_up, down, gate_up_bias, down_bias, settings)
+    experts = Experts(*unwrapped(gate_up, down), gate_up_bias, down_bias, settings)
     routing = Routing(topk_ids, topk_weights, expert_map)
     beside = checked_shared(experts, hidden, shared, shared_weights)
     return run_experts(experts, hidden, routing, out, accumulate_into, beside)

@@ -19,7 +19,7 @@ std::vector<Block> split_rows(const RowGroups& groups) {
   for (int32_t group = 0; group < groups.count; ++group) {
     auto [row, end] = groups.rows(group);
     for (int32_t parts = ceil_div(end - row, kBlockRows); parts > 0; --parts) {
-      blocks.push_back({group, row, ceil_div(end - row, parts)});
+      blocks.push_back({groups.matrix_of(group), row, ceil_div(end - row, parts)});
       row += blocks.back().rows;
     }
   }

@@ -43,8 +43,12 @@ struct Experts {
   int32_t max_sms;
   View out;
   View preactivations;  // if present, gets the first GEMM's result for a backward pass
+  View matrices;        // INT32 [1, 1, E], if the weights are a cache's slots; see Groups::matrices
 
-  [[nodiscard]] int32_t experts() const { return down.weights.data.matrices; }
+  [[nodiscard]] int32_t experts() const {
+    return matrices.present() ? matrices.columns : down.weights.data.matrices;
+  }
+  [[nodiscard]] const int32_t* matrix_numbers() const { return matrices.at<int32_t>(0, 0, 0); }
   [[nodiscard]] int32_t widest() const {
     return max(gate_up.weights.data.rows, hidden.data.columns);
   }

@@ -59,7 +59,9 @@ void GroupedProducts::plan_second(const View& out, bool zero_tail) {
 
 MGroupedGemm GroupedProducts::product(const BlockFp8View& rows, const Projection& projection,
                                       const View& out) const {
-  return projection.product(rows, out, groups_, experts_.max_sms);
+  Groups groups = groups_;
+  groups.matrices = experts_.matrix_numbers();
+  return projection.product(rows, out, groups, experts_.max_sms);
 }
 
 }  // namespace ragtile

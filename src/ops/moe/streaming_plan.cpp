@@ -59,6 +59,7 @@ class StreamingProducts {
             .bias = projection.bias,
             .out = out,
             .ids = ids_,
+            .matrices = experts_.matrix_numbers(),
             .max_sms = experts_.max_sms};
   }
 

@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kBlockThreads<typename Pair::Geometry>,
       const streaming::Chunk chunk = storage.chunks.find(problem, number, warp, slots_per_row);
       synchronize_roles<typename Pair::Geometry>();
       visit(chunk, Work{chunk.rows,
-                        chunk.expert,
+                        chunk.matrix,
                         first_column,
                         end_column,
                         {.columns = problem.weights.columns}});

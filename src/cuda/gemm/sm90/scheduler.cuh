@@ -64,6 +64,7 @@ __device__ __forceinline__ void prefetch_first_weights(const GemmParameters& par
                                                        Scratch& scratch) {
   Groups guess = parameters.problem.groups;
   if (guess.count > sizeof scratch / sizeof(int32_t) || parameters.problem.b.empty()) return;
+  if (guess.matrices != nullptr) return;  // An expert cache may still be choosing them.
   if (guess.kind != Groups::Kind::kWhole) {
     // One snapshot keeps the guess consistent. It bypasses the L1, which must not keep stale
     // values.

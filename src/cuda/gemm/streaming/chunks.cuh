@@ -9,7 +9,7 @@
 namespace ragtile::gpu::streaming {
 
 struct Chunk {
-  int32_t expert;
+  int32_t matrix;  // of its expert
   RowList rows;
 };
 
@@ -50,10 +50,11 @@ class ChunkTable {
     __syncwarp();
     Chunk found{0, {numbers, 0}};
     if (!problem.is_dense()) {
-      found.expert = expert_of(chunk);
-      const uint32_t earlier = found.expert > 0 ? chunk_ends_[found.expert - 1] : 0;
+      const int32_t expert = expert_of(chunk);
+      found.matrix = problem.matrix_of(expert);
+      const uint32_t earlier = expert > 0 ? chunk_ends_[expert - 1] : 0;
       found.rows.count =
-          list_slots(problem.out.rows, found.expert, (chunk - earlier) * kChunkRows, numbers);
+          list_slots(problem.out.rows, expert, (chunk - earlier) * kChunkRows, numbers);
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kChunkRows; i += kWarpThreads) {
@@ -85,9 +86,9 @@ class ChunkTable {
     return __any_sync(kAllLanes, expert != kNoExpert);
   }
 
-  __device__ __forceinline__ Chunk find_alone(int warp) {
+  __device__ __forceinline__ Chunk find_alone(const StreamingGemm& problem, int warp) {
     __syncwarp();
-    return {experts_[warp], {row_numbers_[warp], 1}};
+    return {problem.matrix_of(experts_[warp]), {row_numbers_[warp], 1}};
   }
 
  private:

@@ -62,14 +62,14 @@ class Epilogue {
   __device__ __forceinline__ void begin_tile(uint32_t first_column) {
     column_ = first_column + own_column();
     // Registers are scarce, so two lanes that have the same columns hold the scale of one each.
-    scale_ = Family::output_scale(problem_, chunk_.expert,
+    scale_ = Family::output_scale(problem_, chunk_.matrix,
                                   weight_row(problem_, column_ + ptx::laneid() % 2 * 8));
     if (!problem_.bias.present()) return;
     visit_float(problem_.bias.dtype, [&]<class Number>(Number) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         bias_[i] =
-            problem_.bias.at<Number>(0, chunk_.expert, weight_row(problem_, column_ + i * 8))
+            problem_.bias.at<Number>(0, chunk_.matrix, weight_row(problem_, column_ + i * 8))
                 ->value();
       }
     });

@@ -33,7 +33,7 @@ class E4M3Weights {
 #pragma unroll
       for (int column = 0; column < kTileColumns; column += kWarpThreads) {
         const uint32_t row = weight_row(problem, at.column + column + ptx::lane());
-        const float* first = view.at<float>(at.chunk.expert, row / Format::kBlockRows, 0);
+        const float* first = view.at<float>(at.chunk.matrix, row / Format::kBlockRows, 0);
 #pragma unroll
         for (int i = 0; i < kKBlocks; ++i) {
           const int k_block = min(at.index * kKBlocks + i, view.columns - 1);

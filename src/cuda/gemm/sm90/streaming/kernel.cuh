@@ -116,7 +116,7 @@ class Warp {
 
  private:
   __device__ __forceinline__ Chunk find(uint32_t number, uint32_t slots_per_row) {
-    if (parameters_.slots_stand_alone()) return storage_.chunks.find_alone(warp_);
+    if (parameters_.slots_stand_alone()) return storage_.chunks.find_alone(problem_, warp_);
     return storage_.chunks.find(problem_, number, warp_, slots_per_row);
   }
 
@@ -146,7 +146,7 @@ class Warp {
 #pragma unroll
     for (int i = 0; i < kWeightBoxes; ++i) {
       const ptx::BoxStart start{(at.index * kWeightBoxes + i) * kSharedRowBytes, row,
-                                at.chunk.expert};
+                                at.chunk.matrix};
       ptx::tma_load_4d(&b[i], parameters_.b, start, pipeline_.full(), parameters_.weight_policy);
     }
     if (!at.tma_brings_rows) return;

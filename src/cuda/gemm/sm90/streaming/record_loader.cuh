@@ -55,7 +55,7 @@ class RecordLoader {
     if (inside <= 0) return pending;
     if (has_even_pieces_ && at.column + kColumns <= problem.weights.data.rows) {
       const uint8_t* const first =
-          record_at(problem, at.chunk.expert, at.column + own_row(0), byte);
+          record_at(problem, at.chunk.matrix, at.column + own_row(0), byte);
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
         ptx::ld_global_l2_128b<kPieceBytes>(
@@ -67,7 +67,7 @@ class RecordLoader {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const uint32_t row = min<uint32_t>(at.column + own_row(i), problem.weights.data.rows - 1);
-      const uint8_t* const first = record_at(problem, at.chunk.expert, row, byte);
+      const uint8_t* const first = record_at(problem, at.chunk.matrix, row, byte);
       pending.pieces[i][0] = Records::template gather<kPieceBytes>(
           problem.weights, [&](int next) { return first + next * step; }, inside);
     }
@@ -97,7 +97,7 @@ class RecordLoader {
       for (int j = 0; j < kEach; ++j) own_scales(i)[j] = stage(&word, j);
     }
     stage.revise(kLoads / kLanes, [&](int i, auto revise) {
-      revise(*own_scales(i * kLanes), at.chunk.expert,
+      revise(*own_scales(i * kLanes), at.chunk.matrix,
              weight_row(problem, at.column + own_row(i * kLanes + member)),
              (at.index * kRowLanes + own_piece()) / kLanes);
     });
