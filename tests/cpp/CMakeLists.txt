@@ -7,6 +7,7 @@ add_executable(ragtile_tests
   dense_test.cpp
   divider_test.cpp
   errors_test.cpp
+  expert_cache_test.cpp
   layer_backward_test.cpp
   layer_test.cpp
   schedule_test.cpp

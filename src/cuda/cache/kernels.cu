@@ -70,7 +70,7 @@ __device__ __forceinline__ void lock(CacheState& state) {
 
 // The next kernel starts only once the lock is held, so a waiting call takes just this block's
 // room.
-__global__ void __launch_bounds__(kLookUpThreads)
+__global__ void __launch_bounds__(kLookUpThreads, 1)
     look_up_kernel(const __grid_constant__ LookUp op) {
   __shared__ LookUpScratch scratch;
   if (op.kind == LookUp::Kind::kPrefetch) {
@@ -101,7 +101,7 @@ __device__ __forceinline__ void copy_record(const uint4* from, uint4* to, int64_
   }
 }
 
-__global__ void __launch_bounds__(kFetchThreads) fetch_kernel(const __grid_constant__ Fetch op) {
+__global__ void __launch_bounds__(kFetchThreads, 1) fetch_kernel(const __grid_constant__ Fetch op) {
   ptx::griddepcontrol_wait();
   const int32_t count = op.transfers->count;
   for (uint32_t expert = blockIdx.x; expert < op.experts_with_biases(); expert += kFetchBlocks) {

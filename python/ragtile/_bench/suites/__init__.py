@@ -6,6 +6,7 @@ from ragtile._bench.harness.suite import Suite
 from ragtile._bench.suites import (
     bandwidth,
     dense,
+    expert_cache,
     fp8_rows,
     gemm,
     layer,
@@ -30,5 +31,6 @@ SUITES: dict[str, Suite[Any]] = {
     "tokens": tokens.SUITE,
     "dense": dense.SUITE,
     "bandwidth": bandwidth.SUITE,
+    "expert-cache": expert_cache.SUITE,
     "serving": serving.SUITE,
 }
