@@ -51,10 +51,10 @@ class ChunkTable {
     Chunk found{0, {numbers, 0}};
     if (!problem.is_dense()) {
       const int32_t expert = expert_of(chunk);
-      found.matrix = problem.matrix_of(expert);
       const uint32_t earlier = expert > 0 ? chunk_ends_[expert - 1] : 0;
       found.rows.count =
           list_slots(problem.out.rows, expert, (chunk - earlier) * kChunkRows, numbers);
+      found.matrix = problem.matrix_of(expert);
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kChunkRows; i += kWarpThreads) {
@@ -80,15 +80,15 @@ class ChunkTable {
     ptx::keep_in_register(offset);
     wait();
     const int32_t expert = problem.ids.expert_at_offset(offset);
-    if (ptx::lane() == 0) experts_[warp] = static_cast<int16_t>(expert);
+    if (ptx::lane() == 0 && expert != kNoExpert) lone_matrices_[warp] = problem.matrix_of(expert);
     if (threadIdx.x == 0 && problem.slot_rows != nullptr)
       problem.slot_rows[slot] = expert == kNoExpert ? kNoExpert : slot;
     return __any_sync(kAllLanes, expert != kNoExpert);
   }
 
-  __device__ __forceinline__ Chunk find_alone(const StreamingGemm& problem, int warp) {
+  __device__ __forceinline__ Chunk find_alone(int warp) {
     __syncwarp();
-    return {problem.matrix_of(experts_[warp]), {row_numbers_[warp], 1}};
+    return {lone_matrices_[warp], {row_numbers_[warp], 1}};
   }
 
  private:
@@ -140,7 +140,10 @@ class ChunkTable {
 
   alignas(ushort4) uint16_t chunk_ends_[StreamingGemm::kMostExperts];
   int16_t experts_[StreamingGemm::kMostSlots];
-  uint32_t warp_totals_[kWarps];
+  union {
+    uint32_t warp_totals_[kWarps];
+    int32_t lone_matrices_[kWarps];
+  };
   int32_t row_numbers_[kWarps][kChunkRows];
 };
 

@@ -116,7 +116,7 @@ class Warp {
 
  private:
   __device__ __forceinline__ Chunk find(uint32_t number, uint32_t slots_per_row) {
-    if (parameters_.slots_stand_alone()) return storage_.chunks.find_alone(problem_, warp_);
+    if (parameters_.slots_stand_alone()) return storage_.chunks.find_alone(warp_);
     return storage_.chunks.find(problem_, number, warp_, slots_per_row);
   }
 
