@@ -8,15 +8,20 @@ def _is_set(switch: str) -> bool:
 
 
 def vllm() -> None:
-    if _is_set("RAGTILE_VLLM"):
+    if _is_set("RAGTILE_VLLM") or _is_set("RAGTILE_EXPERT_CACHE"):
         from ragtile.integrations.vllm import register
 
         register()
 
 
 def sglang() -> None:
+    # SGLang only logs a plug-in's Exception, and would then serve without ragtile.
+    if _is_set("RAGTILE_EXPERT_CACHE"):
+        raise SystemExit(
+            "RAGTILE_EXPERT_CACHE is set, but ragtile has no expert cache for SGLang; "
+            "serve with vLLM, or unset it"
+        )
     if _is_set("RAGTILE_SGLANG"):
-        # SGLang only logs a plug-in's Exception, and would then serve without ragtile.
         try:
             from ragtile.integrations.sglang import register
 

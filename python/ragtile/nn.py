@@ -1,5 +1,6 @@
 """Modules over `linear`, `grouped_linear` and `moe`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ragtile import _stored
 from ragtile._functional import experts as _layer
+from ragtile._functional.expert_cache import CachedStack, ExpertCache, unwrapped
 from ragtile._functional.grouped_linear import grouped_linear
 from ragtile._functional.linear import check_layer, run_checked_layer
 from ragtile._functional.moe import run_experts
 from ragtile._functional.shared import SharedPair, checked_shared
+from ragtile._functional.weights import Weights
 from ragtile._ops.moe import Routing
 from ragtile._parallel.expert_parallel import parallel_moe
 from ragtile._parallel.mean_gradient import with_mean_gradient
@@ -119,8 +122,8 @@ class GroupedLinear(torch.nn.Module):
 
 
 def _checked_experts(
-    gate_up: Quantized | Tensor,
-    down: Quantized | Tensor,
+    gate_up: Weights,
+    down: Weights,
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -142,31 +145,49 @@ def _checked_experts(
     return experts
 
 
+def _holding(name: str, stack: Any) -> QuantizedModule:
+    """A module with the state that `Experts` has for one resident stack."""
+    module = QuantizedModule()
+    if isinstance(stack, Quantized):
+        module.hold(name, stack)
+    else:
+        module.register_parameter(name, frozen(stack))
+    return module
+
+
 class Experts(QuantizedModule):
     """`ragtile.moe` as a module on one device. The arguments and options are that function's.
 
     `Quantized` weights are held as in `QuantizedLinear`. Plain weights and biases become parameters
-    that share their memory, and a parameter stays the one that it is.
+    that share their memory, and a parameter stays the one that it is. A pair from `ExpertCache.add`
+    has the same entries in the state, as copies on the host, and cannot leave the cache's device.
     """
 
     # A subclass may keep the stacks under other names. Their biases' names add `_bias`.
     stack_names = "gate_up", "down"
     expert_map: Tensor | None
+    _cached: tuple[CachedStack, CachedStack] | None = None
 
     def __init__(
         self,
-        gate_up: Quantized | Tensor,
-        down: Quantized | Tensor,
+        gate_up: Quantized | Tensor | CachedStack,
+        down: Quantized | Tensor | CachedStack,
         *,
         expert_map: Tensor | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
-        experts = _checked_experts(gate_up, down, **options)
+        if isinstance(down, CachedStack) and down.format == BFLOAT16:
+            options["activation_format"] = options.get("activation_format") or BFLOAT16
+        experts = _checked_experts(*unwrapped(gate_up, down), **options)
+        if isinstance(gate_up, CachedStack) and isinstance(down, CachedStack):
+            self._cached = gate_up, down
         self._settings = experts.settings
         names = *self.stack_names, *(f"{name}_bias" for name in self.stack_names)
         values = gate_up, down, experts.gate_up_bias, experts.down_bias
         for name, value in zip(names, values, strict=True):
+            if isinstance(value, CachedStack):
+                continue
             if isinstance(value, Quantized):
                 self.hold(name, value)
             elif value is None or isinstance(value, torch.nn.Parameter):
@@ -177,18 +198,54 @@ class Experts(QuantizedModule):
         self.register_buffer("expert_map", expert_map)
 
     def __getattr__(self, name: str) -> Any:
+        if self._cached and name in self.stack_names:
+            return self._cached[self.stack_names.index(name)]
         is_held = name in vars(self).get("_encodings", ())
         return self.held(name) if is_held else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if self._cached and name in self.stack_names:
+            raise TypeError(f"{name} is in an expert cache; give it new values by {name}.copy_")
         if name in vars(self).get("_encodings", ()):
             self.hold(name, value)
         else:
             super().__setattr__(name, value)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if self._cached:
+            device = self._cached[0].device
+            if (wanted := fn(torch.empty(0, device=device)).device) != device:
+                raise RuntimeError(
+                    f"the experts are in an expert cache on {device}, so they cannot move to "
+                    f"{wanted}; make the cache there, and load them again"
+                )
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name, stack in zip(self.stack_names, self._cached or (), strict=False):
+            ExpertCache.check_host_memory(stack.nbytes)
+            state.update(_holding(name, stack.cpu()).state_dict(prefix=prefix))
+        super()._save_to_state_dict(state, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *arguments)
+        if not self._cached:
+            return
+        *_, missing, unexpected, errors = arguments
+        views: Any = unwrapped(*self._cached)
+        for name, stack, view in zip(self.stack_names, self._cached, views, strict=True):
+            keys = _holding(name, view.to("meta")).state_dict(prefix=prefix).keys()
+            missing += [key for key in keys if key not in state]
+            unexpected[:] = [key for key in unexpected if key not in keys]
+            if keys & state.keys():
+                copy, earlier = _holding(name, stack.cpu()), len(errors)
+                copy._load_from_state_dict(state, prefix, {}, False, [], [], errors)
+                if len(errors) == earlier:
+                    stack.copy_(copy.held(name) if copy.held_names else copy.get_parameter(name))
+
     def cache_weights(self, enabled: bool = True) -> None:
         """As for `GroupedLinear`. It leaves alone the weights that no call quantizes."""
-        as_is = self._encodings or self._settings.activation_format == BFLOAT16
+        as_is = self._encodings or self._cached or self._settings.activation_format == BFLOAT16
         cache_weights(self, *() if as_is else self.stack_names, enabled=enabled)
 
     def forward(
@@ -203,7 +260,10 @@ class Experts(QuantizedModule):
         shared_weights: Tensor | None = None,
     ) -> Tensor:
         first, second = names = self.stack_names
-        gate_up, down = (self._held(n) if self._encodings else cached(self, n) for n in names)
+        if self._cached:
+            gate_up, down = unwrapped(*self._cached)
+        else:
+            gate_up, down = (self._held(n) if self._encodings else cached(self, n) for n in names)
         biases = self._tensor(first + "_bias"), self._tensor(second + "_bias")
         experts = _layer.Experts(gate_up, down, *biases, self._settings)
         routing = Routing(topk_ids, topk_weights, self.expert_map)
@@ -213,7 +273,7 @@ class Experts(QuantizedModule):
     def extra_repr(self) -> str:
         down = getattr(self, self.stack_names[1])
         count, width, inner = down.shape
-        weights = down.format if self._encodings else down.dtype
+        weights = down.format if self._encodings or self._cached else down.dtype
         return f"experts={count}, hidden={width}, intermediate={inner}, weights={weights}"
 
 

@@ -55,6 +55,21 @@ def test_an_engine_without_the_hooks_is_an_error(monkeypatch, engine, group, swi
         _register(group)
 
 
+@pytest.mark.parametrize(
+    ("group", "variables", "message"),
+    [
+        ("vllm.general_plugins", {"RAGTILE_EXPERT_CACHE": "half"}, "CACHE is not a size.*24GiB"),
+        ("vllm.general_plugins", {"RAGTILE_VLLM": "0"}, "which RAGTILE_VLLM=0 turns off"),
+        ("sglang.srt.plugins", {}, "no expert cache for SGLang"),
+    ],
+)
+def test_an_expert_cache_is_never_ignored(monkeypatch, group, variables, message):
+    for name, value in ({"RAGTILE_EXPERT_CACHE": "24G"} | variables).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SystemExit if "sglang" in group else ValueError, match=message):
+        _register(group)
+
+
 def test_layer_names_are_abbreviated():
     names = [f"layers.{i}.mlp" for i in (0, 1, 2, 5, 9, 10)] + ["mtp.0.mlp", "experts"]
     assert abbreviate(names) == "layers.{0-2,5,9-10}.mlp, mtp.0.mlp, experts"

@@ -83,3 +83,13 @@ def test_a_calibrated_model_answers(tmp_path):
     assert "0 of 210 layers saw fewer than 64 tokens" in report
     ask = recipe("README.md", "from_pretrained").replace(', format="nvfp4"', "")
     assert_answers_in_two_gigabytes(re.sub(r"ibm-granite/[\w.-]+", "smollm2-nvfp4", ask), tmp_path)
+
+
+def test_the_expert_cache_does_as_well_as_an_lru_on_real_routing(tmp_path):
+    _, script, *options = recipe("docs/offloading.md", "hit-rate.png").split()
+    table = run([sys.executable, ROOT / script, *options, "--tokens", "12"], tmp_path)
+    print(table)
+    rates = [tuple(map(float, row)) for row in re.findall(r"(\S+)% +(\S+)%$", table, re.MULTILINE)]
+    assert len(rates) == 12
+    assert all(ours >= lru - 0.5 for ours, lru in rates)  # 48 tokens leave that much to chance
+    assert (tmp_path / "hit-rate.png").exists()

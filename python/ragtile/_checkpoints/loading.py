@@ -16,7 +16,7 @@ from ragtile._checkpoints.model import Architecture, Recipe
 from ragtile._checkpoints.patterns import is_conv1d
 from ragtile._checkpoints.placement import Route, Weights, place
 from ragtile._checkpoints.readers.common import unreadable
-from ragtile._checkpoints.readers.contents import Contents
+from ragtile._checkpoints.readers.contents import Contents, Weight
 from ragtile._checkpoints.readers.parts import packed_like_gptq
 from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Source, decoded, is_activation_scale, is_cache_scale
@@ -94,11 +94,13 @@ def _check_orientation(contents: Contents) -> None:
             raise ValueError(f"{checkpoint.path} {refusal}")
 
 
-def _weights_for(contents: Contents, model: Architecture, options: Options) -> Weights:
+def _weights_for(
+    contents: Contents, model: Architecture, options: Options, accepts_plain: bool
+) -> Weights:
     contents.check(model.used)
     _check_orientation(contents)
     if (choices := _choices_of(options)) is None:
-        if any_quantized(contents.headers):
+        if accepts_plain or any_quantized(contents.headers):
             return contents
         raise ValueError(
             f"{contents.checkpoint.path} has no quantized weights; to quantize it while it loads, "
@@ -115,14 +117,23 @@ def _weights_for(contents: Contents, model: Architecture, options: Options) -> W
 class Loading:
     """A checkpoint's way into a model. A weight that cannot stay quantized gets a warning.
 
+    Unless `accepts_plain`, it is an error if nothing is quantized and there is no format.
+
     Attributes:
         model: the given one, for the checkpoint's weights as they will be once they are quantized.
         held: the weights that stay quantized, on the meta device, by their names in the model.
     """
 
-    def __init__(self, checkpoint: Checkpoint, model: Architecture, options: Options) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Architecture,
+        options: Options,
+        *,
+        accepts_plain: bool = False,
+    ) -> None:
         self._contents = Contents(checkpoint, strict=False)
-        self._weights = _weights_for(self._contents, model, options)
+        self._weights = _weights_for(self._contents, model, options, accepts_plain)
         self.model = model.with_headers(self._weights.headers)
         self._routes, self._reasons = place(self.model, self._weights)
         self._parts: dict[str, Tensor | None] = {}
@@ -163,6 +174,14 @@ class Loading:
             if not (is_activation_scale(name) or is_cache_scale(name)):
                 found[reported] = partial(decoded, self._weights.headers[name])
         return found
+
+    def read(self, name: str) -> Weight:
+        """A whole weight, by its name in the model. A plain one gets the model's type."""
+        for route in self._routes:
+            if name in route.held:
+                return route.load(name, self._weights)
+        (recipe,) = (recipe for recipe in self.model.recipes if name in recipe.targets)
+        return self._plain(recipe, name, self.model.parameters[name].dtype)
 
     def _plain(self, recipe: Recipe, target: str, dtype: torch.dtype | None) -> Tensor:
         sources = (decoded(self._weights.read(name), dtype) for name in recipe.sources)

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 
 import ragtile
+from ragtile.integrations._pool import parsed_size
 
+EXPERT_CACHE = "RAGTILE_EXPERT_CACHE"
 FP8_ACTIVATIONS = "RAGTILE_FP8_ACTIVATIONS"
 PORTABLE_KERNELS = "RAGTILE_PORTABLE_KERNELS"
 BF16 = "bfloat16"  # as the format of weights that are not quantized
@@ -30,6 +32,11 @@ def is_on(variable: str) -> bool:
     return value == "1"
 
 
+def expert_cache_bytes() -> int | None:
+    size = os.environ.get(EXPERT_CACHE, "")
+    return None if size in ("", "0") else parsed_size(EXPERT_CACHE, size)
+
+
 @contextlib.contextmanager
 def needing_hooks(switch: str, engine: str, tested: str) -> Iterator[None]:
     version = importlib.import_module(engine.lower()).__version__
@@ -37,7 +44,7 @@ def needing_hooks(switch: str, engine: str, tested: str) -> Iterator[None]:
         yield
     except (ImportError, AttributeError) as error:
         raise RuntimeError(
-            f"{switch} is 1, but {engine} {version} lacks a hook that ragtile "
+            f"{switch} is {os.environ[switch]}, but {engine} {version} lacks a hook that ragtile "
             f"{ragtile.__version__} needs: {error}. Install {engine} {tested}, or unset {switch}."
         ) from error
 
@@ -53,7 +60,9 @@ def take_over(method: Any, ours: type) -> None:
         method.__class__ = _subclass(ours, method.__class__)
 
 
-def activation_format(weight_format: str, device: torch.device | str) -> str:
+def activation_format(
+    weight_format: str, device: torch.device | str, *, any_kernels: bool = False
+) -> str:
     """What multiplies these weights: `fp8_1x128` or `bfloat16`."""
     fp8 = (is_on(FP8_ACTIVATIONS) and weight_format == "mxfp4") or weight_format.startswith("fp8")
     rows = "fp8_1x128" if fp8 else BF16
@@ -61,7 +70,7 @@ def activation_format(weight_format: str, device: torch.device | str) -> str:
         raise CannotServeError(
             f"this build cannot multiply {weight_format} weights on {device}; see `ragtile info`"
         )
-    if ragtile.gemm_kernels(device) == "portable" and not is_on(PORTABLE_KERNELS):
+    if ragtile.gemm_kernels(device) == "portable" and not (any_kernels or is_on(PORTABLE_KERNELS)):
         raise CannotServeError(
             f"{device} would run the portable kernels, whose speed there is unmeasured; "
             f"set {PORTABLE_KERNELS}=1 to use them"

@@ -1,7 +1,14 @@
 """The `serving` suite. On a CPU, vLLM has no kernels of its own to compare with."""
 
+import dataclasses
 import json
 
+import pytest
+import torch
+from ragtile._bench.harness.runner import run_suite
+from ragtile._bench.harness.suite import Conditions
+from ragtile._bench.problems.serving import Offload, offloaded_workloads, workloads
+from ragtile._bench.suites.serving import SUITE
 from ragtile._cli import app
 from typer.testing import CliRunner
 
@@ -16,3 +23,18 @@ def test_the_serving_suite_times_an_engine():
     assert (decode["name"], prefill["name"]) == ("tiny-decode-1", "tiny-prefill-2")
     assert decode["figures"]["ragtile (tokens/s)"] > 0
     assert prefill["figures"]["ragtile (tokens/s)"] > 0
+
+
+def test_an_offloaded_model_follows_the_forced_routing():
+    device = torch.device("cpu")
+    tiny, nbytes = workloads(device)[0].model, 2 * 64 * 3 * 256 * 128 * 17 // 32
+    config, offload = tiny.config | {"num_local_experts": 64}, Offload(nbytes, nbytes // 4)
+    model = dataclasses.replace(tiny, name="offload-tiny", config=config, offload=offload)
+    problems = offloaded_workloads(model, prompt=16)
+    report = run_suite("serving", SUITE, problems, Conditions(device, (), sustained=False))
+    assert not report.failures
+    _, local, uniform, prefill = (row.figures for row in report.rows)
+    assert local["LRU hit rate"] == pytest.approx(0.81, abs=0.02)
+    assert local["ragtile hit rate"] == pytest.approx(0.81, abs=0.06)
+    assert uniform["ragtile hit rate"] == pytest.approx(0.25, abs=0.08)
+    assert prefill["ragtile (tokens/s)"] > 0

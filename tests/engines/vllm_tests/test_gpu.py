@@ -1,8 +1,11 @@
 """What only a GPU runs: CUDA graphs and batch-invariant mode."""
 
+import itertools
+
 import pytest
 import torch
 import vllm
+from ragtile.integrations.vllm import register
 from tiny_checkpoints import INT4_FORMATS, PROMPT, WHOLE_FP8
 from vllm.v1.executor import uniproc_executor
 from whole_engine import engine, generate
@@ -30,8 +33,10 @@ _INDUCTOR = _OPTIONS | {"compilation_config": {"cudagraph_capture_sizes": [1, 16
 def _one_process(monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "0")
     # vLLM 0.26 would open a port, even for one rank.
-    store = f"file://{tmp_path}/store"
-    monkeypatch.setattr(uniproc_executor, "get_distributed_init_method", lambda *_: store, False)
+    stores = (f"file://{tmp_path}/store-{number}" for number in itertools.count())
+    monkeypatch.setattr(
+        uniproc_executor, "get_distributed_init_method", lambda *_: next(stores), False
+    )
 
 
 @pytest.mark.parametrize(
@@ -42,6 +47,27 @@ def test_a_compiled_model_matches_with_its_norms_fused(checkpoints, log, kind, f
     with engine(checkpoint, **_INDUCTOR) as llm:
         checkpoint.assert_matches(*generate(llm))
     assert "ragtile's pass fused 2 norms" in "\n".join(log)
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "pool"),
+    [("qwen3_moe", WHOLE_FP8, "1000KiB"), ("gpt_oss", "mxfp4", "400KiB")],
+)
+def test_an_expert_cache_gives_the_bits_of_resident_experts(
+    checkpoints, log, monkeypatch, kind, format, pool
+):
+    checkpoint = checkpoints(kind, format)
+    with engine(checkpoint, **_OPTIONS) as llm:
+        expected = generate(llm)
+    monkeypatch.setenv("RAGTILE_EXPERT_CACHE", pool)
+    register()  # vLLM calls it only once in a process
+    with engine(checkpoint, **_OPTIONS) as llm:
+        assert llm.llm_engine.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        assert generate(llm) == expected
+        assert llm.collective_rpc("expert_cache_stats")[0]["misses"] > 0
+        llm.collective_rpc("reload_weights")
+        assert generate(llm) == expected
+    assert f"expert cache of {pool} holds" in "\n".join(log)
 
 
 def test_an_fp16_model_with_int4_experts(checkpoints, log):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import pytest
 import requests
 from tiny_checkpoints import PROMPT
 
@@ -48,7 +49,11 @@ def _server(folder, log):
         process.wait()
 
 
-def test_gpt_oss_on_two_tensor_parallel_ranks(checkpoints, tmp_path):
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_gpt_oss_on_two_tensor_parallel_ranks(checkpoints, tmp_path, monkeypatch, has_cache):
+    if has_cache:
+        monkeypatch.setenv("RAGTILE_EXPERT_CACHE", "24GiB")
+        monkeypatch.delenv("RAGTILE_VLLM")
     checkpoint, log = checkpoints("gpt_oss", "mxfp4"), tmp_path / "log"
     request = {"prompt": PROMPT, "max_tokens": 1, "prompt_logprobs": 0}
     with _server(checkpoint.folder, log) as url, requests.Session() as client:
@@ -59,3 +64,4 @@ def test_gpt_oss_on_two_tensor_parallel_ranks(checkpoints, tmp_path):
     logprobs = [step[str(token)]["logprob"] for token, step in zip(PROMPT[1:], steps, strict=True)]
     checkpoint.assert_matches(PROMPT, logprobs)
     assert log.read_text().count("runs 2 expert layers") == 2  # once for each rank
+    assert log.read_text().count("holds 8 of 8 experts") == 2 * has_cache

@@ -15,9 +15,10 @@ from unittest import mock
 
 import torch
 
+from ragtile._bench.peers.vllm_routing import ForcedRouting
 from ragtile._bench.peers.vllm_runtime import OFFLINE
 from ragtile._bench.problems.random_checkpoints import random_checkpoint
-from ragtile._bench.problems.serving import DECODE_BATCHES, LONG_PROMPT, Model, Workload
+from ragtile._bench.problems.serving import DECODE_BATCHES, LONG_PROMPT, Model, Offload, Workload
 
 _Result = TypeVar("_Result")
 
@@ -39,11 +40,14 @@ _CPU_OPTIONS = {
     "kernel_config": {"enable_jit_warmup": False},
     "max_num_seqs": 4,
 }
+_OFFLOADED_GPU_OPTIONS = {"max_num_seqs": 8, "compilation_config": {"cudagraph_capture_sizes": [1]}}
 _FIRST_STEPS = 5  # by then, every request is past its prompt
 _TIMED_STEPS = 16
 _TIMED_REPLAYS = 4
 
-_llm: Any = None  # in an engine's process
+# In an engine's process.
+_llm: Any = None
+_routing: Any = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,24 @@ class Seconds:
     graph: float | None = None
 
 
+def _prepare_offloaded(module: torch.nn.Module, offload: Offload, device: torch.device) -> None:
+    global _routing
+    _routing = ForcedRouting(module, device)
+    if offload.limit_bytes is not None:  # Drawing the random weights took more than files would.
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(offload.limit_bytes / total, 1.0))
+
+
+def _offloading_options(offload: Offload, device: torch.device) -> dict[str, Any]:
+    options: dict[str, Any] = dict(_OFFLOADED_GPU_OPTIONS) if device.type == "cuda" else {}
+    if os.environ["RAGTILE_VLLM"] == "0":
+        gibibytes = (offload.expert_bytes - offload.pool_bytes) / 2**30
+        options |= {"cpu_offload_gb": gibibytes, "cpu_offload_params": {"experts"}}
+    return options
+
+
 def _load_random_weights(model: Model, device: torch.device) -> None:
     """vLLM's dummy weights are too small to route by, and differ with a kernel's padding."""
     from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
@@ -74,6 +96,8 @@ def _load_random_weights(model: Model, device: torch.device) -> None:
         def load_weights(self, module: Any, model_config: Any) -> None:
             with device:
                 module.load_weights(random_checkpoint(model.config))
+            if model.offload is not None:
+                _prepare_offloaded(module, model.offload, device)
 
     register_model_loader(_OPTIONS["load_format"])(Loader)
 
@@ -90,6 +114,7 @@ def _import_vllm(model: Model, plug_in: bool) -> None:
         OFFLINE,
         RAGTILE_VLLM=str(int(plug_in)),
         RAGTILE_PORTABLE_KERNELS="1",
+        RAGTILE_EXPERT_CACHE=str(model.offload.pool_bytes if plug_in and model.offload else 0),
         VLLM_BATCH_INVARIANT=str(int(model.batch_invariant)),
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_USE_FLASHINFER_SAMPLER="0",
@@ -119,6 +144,8 @@ def _start(model: Model, device: torch.device, store: Path, work: Sequence[Workl
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(model.config))
     options = _OPTIONS | (_GPU_OPTIONS if device.type == "cuda" else _CPU_OPTIONS)
+    if model.offload is not None:
+        options |= _offloading_options(model.offload, device)
     _llm = vllm.LLM(str(folder), kv_cache_memory_bytes=model.cache_bytes, **options)
     start_up = StartUp(
         time.perf_counter() - start,
@@ -186,6 +213,23 @@ def log_probabilities(prompt: list[int]) -> list[float]:
     (result,) = _llm.generate(*_requests([prompt], 1, prompt_logprobs=0), use_tqdm=False)
     steps = result.prompt_logprobs
     return [step[token].logprob for token, step in zip(prompt[1:], steps[1:], strict=True)]
+
+
+def follow(trace: list[list[list[int]]], steps: int = 0) -> int:
+    """Takes some steps of a forced routing. Returns how many the previous one had taken."""
+    before: int = _routing.follow(torch.tensor(trace))
+    if steps:
+        _llm.generate(*_requests([[0]], steps), use_tqdm=False)
+    return before
+
+
+def cache_counts() -> dict[str, int]:
+    counts: dict[str, int] = _llm.collective_rpc("expert_cache_stats")[0]
+    return counts
+
+
+def peak_reserved_bytes() -> int:
+    return torch.cuda.max_memory_reserved()
 
 
 def _stop(process: ProcessPoolExecutor, folder: tempfile.TemporaryDirectory[str]) -> None:

@@ -77,11 +77,22 @@ _TINY = _GPT_OSS | {
 
 
 @dataclass(frozen=True)
+class Offload:
+    """The experts are on the host, but for `pool_bytes` of them."""
+
+    expert_bytes: int
+    pool_bytes: int
+    # For PyTorch on the GPU, once the weights are loaded. Only ragtile runs such a model.
+    limit_bytes: int | None = None
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     config: dict[str, Any] = field(compare=False)
     weight_bytes: float  # about
     batch_invariant: bool = False
+    offload: Offload | None = None
 
     @property
     def cache_bytes(self) -> int:
@@ -104,12 +115,31 @@ _GPU_MODELS = (
     Model("qwen30b-bf16", _SHORT_QWEN, 13.7e9),
     Model("qwen30b-bf16-invariant", _SHORT_QWEN, 13.7e9, batch_invariant=True),
 )
+_QWEN_EXPERTS = 48 * 128 * 3 * 768 * 2048
+_GPT_OSS_120B = _GPT_OSS | {"num_hidden_layers": 36, "num_local_experts": 128}
+_GPT_OSS_EXPERTS = 36 * 128 * 3 * 2880 * 2880 * 17 // 32
+# Their names contain none of the others', which `--match` would then find.
+_OFFLOADED_MODELS = (
+    Model(
+        "offload-qwen",
+        _QWEN | _BLOCK_FP8,
+        31.2e9,
+        offload=Offload(_QWEN_EXPERTS, _QWEN_EXPERTS // 4),
+    ),
+    # The limit leaves a gigabyte of 24 to CUDA itself.
+    Model(
+        "offload-oss-120b",
+        _GPT_OSS_120B,
+        65.3e9,
+        offload=Offload(_GPT_OSS_EXPERTS, 14 * 10**9, 23 * 10**9),
+    ),
+)
 
 
 @dataclass(frozen=True)
 class Workload:
     model: Model
-    phase: str  # "decode", "long-decode" or "prefill"
+    phase: str  # "decode", "long-decode" or "prefill"; if offloaded, "local" or "uniform" decode
     requests: int
     length: int  # of a prompt
 
@@ -119,6 +149,12 @@ class Workload:
 
     def prompts(self) -> list[list[int]]:
         return self.model.prompts(self.requests, self.length)
+
+
+def offloaded_workloads(model: Model, prompt: int = LONG_PROMPT) -> list[Workload]:
+    """A decoding prompt is one token, so that it follows the forced routing too."""
+    decoding = (Workload(model, phase, 1, 1) for phase in ("local", "uniform"))
+    return [*decoding, Workload(model, "prefill", 8, prompt)]
 
 
 def workloads(device: torch.device) -> list[Workload]:
@@ -134,4 +170,4 @@ def workloads(device: torch.device) -> list[Workload]:
             *(Workload(model, "long-decode", batch, LONG_PROMPT) for batch in (1, 16)),
             Workload(model, "prefill", 32, LONG_PROMPT),
         )
-    ]
+    ] + [workload for model in _OFFLOADED_MODELS for workload in offloaded_workloads(model)]

@@ -1,6 +1,7 @@
 """Checks and times whole models in the real vLLM, with and without the plug-in."""
 
 import functools
+import math
 import statistics
 from concurrent import futures
 
@@ -10,12 +11,22 @@ from ragtile._bench.harness.candidate import WrongResult
 from ragtile._bench.harness.report import OURS, Row
 from ragtile._bench.harness.suite import Conditions, Suite
 from ragtile._bench.harness.timing import ROUNDS, Timing, run_timers
-from ragtile._bench.peers.vllm_engine import Engine, log_probabilities, run
+from ragtile._bench.peers.vllm_engine import (
+    Engine,
+    cache_counts,
+    follow,
+    log_probabilities,
+    peak_reserved_bytes,
+    run,
+)
+from ragtile._bench.problems import routing
 from ragtile._bench.problems.serving import Model, Workload, workloads
 
 _STOCK = "vLLM"
 _WORKING_BYTES = 4e9  # what an engine needs beside its weights and its cache
 _GREATEST_GAP = 0.3  # FP8 rounding changes some routings, which gives about 0.1 over 48 layers
+_PUBLISHED_HIT_RATE = 0.81  # of an LRU with a quarter of a real model's experts
+_WARMING_STEPS = 32
 
 
 class _Engines:
@@ -23,11 +34,12 @@ class _Engines:
 
     def __init__(self, model: Model, conditions: Conditions) -> None:
         self.model = model
-        self.by_name = {
-            name: Engine(model, plug_in)
-            for name, plug_in in conditions.selected({OURS: True, _STOCK: False}).items()
-        }
+        is_alone = model.offload is not None and model.offload.limit_bytes is not None
+        plug_ins = {OURS: True} if is_alone else conditions.selected({OURS: True, _STOCK: False})
+        self.by_name = {name: Engine(model, plug_in) for name, plug_in in plug_ins.items()}
         self.nbytes = len(self.by_name) * (model.weight_bytes + model.cache_bytes + _WORKING_BYTES)
+        if model.offload is not None:  # The host's memory may not hold another beside it.
+            self.nbytes = math.inf
         self.has_reported = False
 
     @functools.cached_property
@@ -119,10 +131,45 @@ def _timed_rows(workload: Workload, engines: _Engines, sustained: bool) -> list[
     return [whole, row(f"{job}-graph", times)]
 
 
+def _trace(workload: Workload, share: float) -> tuple[list[list[list[int]]], float]:
+    """Also its hit rate in an LRU that holds this share of the experts."""
+    config = workload.model.config
+    layers, top_k = config["num_hidden_layers"], config["num_experts_per_tok"]
+    experts = config.get("num_experts") or config["num_local_experts"]
+    if workload.phase == "local":
+        quarter = layers * experts // 4
+        trace = routing.trace_with_hit_rate(layers, experts, top_k, quarter, _PUBLISHED_HIT_RATE)
+    else:
+        trace = routing.trace_of(layers, experts, top_k, locality=0)
+    return trace.tolist(), routing.lru_hit_rate(trace, int(share * layers * experts))
+
+
+def _offloaded_rows(workload: Workload, engines: _Engines, sustained: bool) -> list[Row]:
+    """Decoding follows a synthetic routing, and prefill that of the random weights."""
+    offload, ours = workload.model.offload, engines.by_name[OURS]
+    assert offload is not None
+    figures, is_forced = {}, workload.phase != "prefill"
+    if is_forced:
+        trace, figures["LRU hit rate"] = _trace(workload, offload.pool_bytes / offload.expert_bytes)
+        for engine in engines.by_name.values():
+            engine.call(follow, trace, _WARMING_STEPS)
+    before = ours.call(cache_counts)
+    rows = _timed_rows(workload, engines, sustained)
+    hits, misses = (ours.call(cache_counts)[name] - before[name] for name in ("hits", "misses"))
+    for name, engine in engines.by_name.items():
+        if is_forced and engine.call(follow, trace) <= _WARMING_STEPS:
+            raise WrongResult(f"{name} did not follow the forced routing")
+        figures[f"{name} peak reserved (GB)"] = engine.call(peak_reserved_bytes) / 1e9
+    rows[0].figures |= {"ragtile hit rate": hits / (hits + misses)} | figures
+    rows[0].problem |= {"pool bytes": offload.pool_bytes, "synthetic routing": is_forced}
+    return rows
+
+
 def _rows(workload: Workload, conditions: Conditions) -> list[Row]:
     engines = conditions.shared(_Fleet, lambda: _Fleet(conditions)).engines(workload.model)
     engines.check()
-    rows = _timed_rows(workload, engines, conditions.sustained)
+    measure = _timed_rows if workload.model.offload is None else _offloaded_rows
+    rows = measure(workload, engines, conditions.sustained)
     if engines.has_reported:
         return rows
     engines.has_reported = True

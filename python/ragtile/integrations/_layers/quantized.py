@@ -9,10 +9,17 @@ import torch
 from torch import Tensor
 
 import ragtile
-from ragtile.integrations._layers.experts import UsualGate, activate, holds_transposed, stack_names
+from ragtile.integrations._layers.experts import (
+    UsualGate,
+    activate,
+    has_dense_input,
+    holds_transposed,
+    stack_names,
+)
 from ragtile.integrations._layers.gating import gating_of
 from ragtile.integrations._layers.unfused import Projection, adapters_of, unfused_moe
 from ragtile.integrations._layers.weight import VisibleWeight
+from ragtile.integrations._wrapping import Method
 from ragtile.nn import QuantizedModule
 
 
@@ -28,7 +35,27 @@ def uncounted_weights(model: torch.nn.Module) -> int:
             own = layer.named_parameters(recurse=False)
             parts = (part for key, part in own if _is_part(key, name))
             count += layer.held_shape(name).numel() - sum(part.numel() for part in parts)
-    return count
+    return count + sum(
+        stack.shape.numel() for layer in cached_experts(model) for stack in layer.stacks
+    )
+
+
+def cached_experts(model: torch.nn.Module) -> list["QuantizedExperts"]:
+    return [
+        each for each in model.modules() if isinstance(each, QuantizedExperts) and each.is_cached
+    ]
+
+
+def without_cached_state(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a method that seeks adapters in the whole state, which would copy all cached experts."""
+    layers = [each for each in cached_experts(model) if "_save_to_state_dict" not in vars(each)]
+    for layer in layers:
+        vars(layer)["_save_to_state_dict"] = partial(QuantizedModule._save_to_state_dict, layer)
+    try:
+        return original(model, *args, **kwargs)
+    finally:
+        for layer in layers:
+            del vars(layer)["_save_to_state_dict"]
 
 
 def _decoded(*parts: ragtile.Quantized, dtype: torch.dtype) -> torch.nn.Parameter:
@@ -67,21 +94,26 @@ _NOT_OF_PLAIN_EXPERTS = (
 )
 
 
-def _fused_options(experts: Any, kind: type, stacks: Mapping[str, ragtile.Quantized]) -> Any:
+def _gating_class(experts: Any) -> Any:
+    return type(experts) if hasattr(experts, "_apply_gate") else UsualGate
+
+
+def fused_options(experts: Any, stacks: Mapping[str, ragtile.Quantized | Tensor]) -> Any:
     """Those of `moe`, or None if the experts must run as separate products."""
-    is_one_format = len({stack.format for stack in stacks.values()}) == 1
+    is_one_format = len({getattr(stack, "format", None) for stack in stacks.values()}) == 1
     has_norm = getattr(experts, "has_post_expert_norm", False)
     biases = {f"{n}_bias": experts._parameters.get(f"{n}_proj_bias") for n in ("gate_up", "down")}
     if "gate_up_proj" in stacks and is_one_format and not has_norm:
         with contextlib.suppress(ValueError):
-            return gating_of(experts, kind) | biases
+            return gating_of(experts, _gating_class(experts)) | biases
     return None
 
 
 class QuantizedExperts(ragtile.nn.Experts):
     """Takes over the settings, biases and submodules of transformers' experts.
 
-    The stacks are `[E, N, K]`. If gate and up would share a block of FP8, they are apart.
+    The stacks are `[E, N, K]`. If gate and up would share a block of FP8, they are apart. They
+    are plain only on their way to an expert cache.
 
     Attributes:
         plain_shapes: those of the parameters that transformers' experts had, in their order.
@@ -93,12 +125,12 @@ class QuantizedExperts(ragtile.nn.Experts):
     _is_hf_initialized = True
 
     def __init__(
-        self, experts: Any, stacks: Mapping[str, ragtile.Quantized], activation_format: str | None
+        self, experts: Any, stacks: Mapping[str, Any], activation_format: str | None
     ) -> None:
-        kind: Any = type(experts) if hasattr(experts, "_apply_gate") else UsualGate
+        kind = _gating_class(experts)
         first, down = names = stack_names(experts)
         others = {name: part for name, part in experts._parameters.items() if name not in names}
-        if (options := _fused_options(experts, kind, stacks)) is None:
+        if (options := fused_options(experts, stacks)) is None:
             QuantizedModule.__init__(self)
             for name, stack in stacks.items():
                 self.hold(name, stack)
@@ -110,6 +142,30 @@ class QuantizedExperts(ragtile.nn.Experts):
         self.was_transposed = holds_transposed(experts)
         self._first = [first] if first in stacks else ["gate_proj", "up_proj"]
         self._first_name, self._kind, self._activation_format = first, kind, activation_format
+
+    @property
+    def is_fused(self) -> bool:
+        return "_settings" in vars(self)
+
+    @property
+    def is_cached(self) -> bool:
+        return self._cached is not None
+
+    @property
+    def stacks(self) -> list[Any]:
+        return [getattr(self, name) for name in self.held_names or self.stack_names]
+
+    def drop_stacks(self) -> tuple[Any, Any]:
+        """Returns them. The layer then has none until `keep_cached`."""
+        gate_up, down = self.stacks
+        for name in self.stack_names:
+            for key in [key for key in self._parameters if key == name or _is_part(key, name)]:
+                del self._parameters[key]
+        self._encodings.clear()
+        return gate_up, down
+
+    def keep_cached(self, gate_up: ragtile.CachedStack, down: ragtile.CachedStack) -> None:
+        self._cached = gate_up, down
 
     def _normalize(self, rows: Tensor, experts: Tensor) -> Tensor:
         normalized: Tensor = self._kind._apply_post_expert_norm(self, rows, experts)
@@ -145,8 +201,8 @@ class QuantizedExperts(ragtile.nn.Experts):
         return plain
 
     def extra_repr(self) -> str:
-        stacks = {name: self.held(name) for name in self.held_names}
-        return ", ".join(f"{name}={q.format}{list(q.shape)}" for name, q in stacks.items())
+        stacks = zip(self.held_names or self.stack_names, self.stacks, strict=True)
+        return ", ".join(f"{name}={q.format}{list(q.shape)}" for name, q in stacks)
 
 
 class QuantizedDenseExperts(QuantizedExperts):
@@ -164,3 +220,7 @@ class QuantizedDenseExperts(QuantizedExperts):
         experts = torch.arange(self.num_experts, device=rows.device)[:, None]
         ids = experts.where((rows != 0).any(-1), -1).view(-1, 1)
         return super().forward(rows.flatten(0, 1), ids, torch.ones_like(ids, dtype=torch.float32))
+
+
+def experts_class(experts: Any) -> type[QuantizedExperts]:
+    return QuantizedDenseExperts if has_dense_input(experts) else QuantizedExperts

@@ -13,7 +13,7 @@ from torch import nn
 
 from ragtile.checkpoints import replacing
 from ragtile.integrations._layers.experts import is_fp8, is_on_ragtile, stack_names, uses_ragtile
-from ragtile.integrations._layers.quantized import uncounted_weights
+from ragtile.integrations._layers.quantized import uncounted_weights, without_cached_state
 from ragtile.integrations._layers.unfused import LowRank, adapted
 from ragtile.integrations._wrapping import Method, wrap
 from ragtile.integrations.peft._layers import (
@@ -118,6 +118,8 @@ def _save_pretrained(original: Method, model: Any, *args: Any, **kwargs: Any) ->
 
 _HOOKS: tuple[tuple[type, str, Method], ...] = (
     (PeftModel, "save_pretrained", _save_pretrained),
+    (PeftModel, "save_pretrained", without_cached_state),
+    (PeftModel, "load_adapter", without_cached_state),
     (PeftModel, "get_nb_trainable_parameters", _count_parameters),
     (LoraModel, "inject_adapter", _inject_adapter),
     (LoraModel, "_create_and_replace", _create_and_replace),

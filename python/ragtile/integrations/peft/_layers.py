@@ -41,7 +41,8 @@ def stand_in(layer: Any, name: str) -> nn.Parameter:
     else:
         shape = getattr(layer, name).shape
     dtype = getattr(getattr(layer, "config", None), "dtype", None) or torch.float32
-    device = next(layer.parameters()).device
+    is_cached = isinstance(layer, QuantizedExperts) and layer.is_cached
+    device = layer.down_proj.device if is_cached else next(layer.parameters()).device
     nothing: Tensor = torch.full((), torch.nan, dtype=dtype, device=device)
     return nn.Parameter(nothing.expand(shape), requires_grad=False)
 
@@ -88,6 +89,11 @@ def looking_plain(model: nn.Module) -> Iterator[None]:
 def check_target(config: Any, key: str, layer: nn.Module, parameter: str | None) -> None:
     if not is_quantized(layer):
         return
+    if isinstance(layer, QuantizedExperts) and layer.is_cached:
+        raise ValueError(
+            f"{key} is in an expert cache, which cannot take adapters; "
+            "adapt other layers, or load the model without expert_cache"
+        )
     if next(layer.parameters()).is_meta:
         raise ValueError(
             f"{key} is offloaded, so PEFT would put its adapter on the meta device; "

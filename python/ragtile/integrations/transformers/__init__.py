@@ -24,12 +24,15 @@ def from_pretrained(
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     activation_format: str | None = None,
+    expert_cache: int | str | None = None,
     **options: Any,
 ) -> Any:
     """A transformers model whose quantized weights stay so and run on ragtile.
 
     `name` is a folder or a name on the Hugging Face hub. The next seven arguments are as in
     `checkpoints.Options`, and `options` are transformers' own, such as `device_map` and `dtype`.
+    With `expert_cache`, a size such as `"24GiB"`, the experts stay in host memory behind an
+    `ExpertCache` of that size, which becomes the model's attribute of that name.
     """
     choices = RagtileConfig(
         format,
@@ -39,5 +42,6 @@ def from_pretrained(
         include=include,
         exclude=exclude,
         activation_format=activation_format,
+        expert_cache=expert_cache,
     )
     return load_model(name, choices, options)

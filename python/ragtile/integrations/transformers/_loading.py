@@ -6,7 +6,7 @@ import ctypes
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,15 +15,15 @@ from transformers import PreTrainedConfig
 
 from ragtile import Quantized
 from ragtile.checkpoints import Checkpoint, Loading, Storage, is_ours
-from ragtile.integrations._layers.experts import has_dense_input
 from ragtile.integrations._layers.quantized import (
-    QuantizedDenseExperts,
     QuantizedExperts,
     QuantizedLinear,
+    experts_class,
 )
 from ragtile.integrations._layers.routers import use_route
 from ragtile.integrations._wrapping import Method
 from ragtile.integrations.transformers._architecture import ModelArchitecture
+from ragtile.integrations.transformers._caching import Caching, cache_device
 from ragtile.integrations.transformers._configuration import KEY, configured
 from ragtile.integrations.transformers._quantizer import RagtileConfig
 
@@ -34,6 +34,11 @@ _REFUSED_OPTIONS = (
     *("tp_plan", "tp_size", "device_mesh", "distributed_config"),
 )
 _NAMES_SHOWN = 12
+
+
+def _release_freed() -> None:
+    """Reading leaves freed buffers between the weights, and glibc would keep them resident."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 class Deferred:
@@ -47,8 +52,7 @@ class Deferred:
 
     def to(self, device: torch.device, dtype: torch.dtype | None) -> Tensor:
         tensor = self._read(dtype).to(device)
-        # Reading leaves freed buffers between the weights, and glibc would keep them resident.
-        ctypes.CDLL(None).malloc_trim(0)
+        _release_freed()
         return tensor
 
 
@@ -87,22 +91,25 @@ def _replace_modules(loading: Loading, activation_format: str | None) -> None:
         layer, _, own = name.rpartition(".")
         held_by[layer][own] = header
     for layer, held in held_by.items():
-        old, parent = loading.model.modules[layer], loading.model.holder(layer)
+        old = loading.model.modules[layer]
         new: torch.nn.Module
         if "weight" in held:
             new = QuantizedLinear(old, held["weight"], activation_format)
         else:
-            kind = QuantizedDenseExperts if has_dense_input(old) else QuantizedExperts
-            new = kind(old, held, activation_format)
-            if not parent._non_persistent_buffers_set:  # Some initialize the stacks from there.
-                vars(parent)["_is_hf_initialized"] = True
+            new = experts_class(old)(old, held, activation_format)
         loading.model.model.set_submodule(layer, new)
 
 
-def _beside_experts(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    for block in model.modules():
-        if any(isinstance(child, QuantizedExperts) for child in block.children()):
-            yield from block.children()
+def _prepare_expert_blocks(model: torch.nn.Module) -> None:
+    blocks = [
+        block
+        for block in model.modules()
+        if any(isinstance(child, QuantizedExperts) for child in block.children())
+    ]
+    for block in blocks:
+        if not block._non_persistent_buffers_set:  # Some initialize the stacks from there.
+            vars(block)["_is_hf_initialized"] = True
+    use_route(child for block in blocks for child in block.children())
 
 
 def load_model(
@@ -122,14 +129,23 @@ def load_model(
     for_new_task = bool(kind and own_classes and kind.__name__ not in own_classes)
     kind, options = configured(checkpoint, options, hub_options, kind)
     state: dict[str, Deferred] = {}
+    caching: Caching | None = None
+    if (pool := choices.expert_cache) is not None:
+        options["device_map"] = cache_device(options.get("device_map"))
 
     def prepare(model: Any) -> Storage:
-        loading = Loading(checkpoint, ModelArchitecture(model, {}), choices)
+        nonlocal caching
+        architecture = ModelArchitecture(model, {})
+        loading = Loading(checkpoint, architecture, choices, accepts_plain=pool is not None)
         _check_complete(loading, for_new_task=for_new_task)
         storage = loading.storage()
         _replace_modules(loading, choices.activation_format)
-        use_route(_beside_experts(model))
         state.update({key: Deferred(read) for key, read in loading.readers().items()})
+        if pool is not None:
+            caching = Caching(loading, pool, options["device_map"])
+            for key in caching.keys:
+                del state[key]
+        _prepare_expert_blocks(model)
         if options.get("offload_folder") is not None:  # A tied weight needs a file of its own.
             for tied, original in loading.model.ties.items():
                 if original in state:
@@ -140,6 +156,8 @@ def load_model(
     options[KEY].prepare = prepare  # A deep copy of the configuration leaves a function alone.
     result = kind.from_pretrained(None, *model_args, state_dict=state, **options)
     model = result[0] if isinstance(result, tuple) else result  # with output_loading_info
+    if caching is not None:
+        caching.fill(model, _release_freed)
     model.name_or_path = model.config.name_or_path = os.fspath(name)
     if path := adapter.pop("_adapter_model_path", None):
         model.load_adapter(os.fspath(path), adapter_kwargs=adapter)

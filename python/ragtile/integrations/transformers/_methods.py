@@ -5,8 +5,13 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import MtpModel
 
-from ragtile.integrations._layers.quantized import QuantizedLinear, uncounted_weights
+from ragtile.integrations._layers.quantized import (
+    QuantizedLinear,
+    uncounted_weights,
+    without_cached_state,
+)
 from ragtile.integrations._wrapping import Method, wrap
+from ragtile.integrations.transformers._caching import check_move
 from ragtile.integrations.transformers._draft import load_draft
 from ragtile.integrations.transformers._loading import load_if_ours
 from ragtile.integrations.transformers._save import load_state_dict, save_pretrained, write_config
@@ -38,6 +43,8 @@ def install() -> None:
     wrap(PreTrainedModel, "from_pretrained", load_if_ours)
     wrap(PreTrainedModel, "save_pretrained", save_pretrained)
     wrap(PreTrainedModel, "load_state_dict", load_state_dict)
+    wrap(PreTrainedModel, "load_adapter", without_cached_state)
+    wrap(PreTrainedModel, "_apply", check_move)
     wrap(PreTrainedModel, "num_parameters", _num_parameters)
     wrap(PreTrainedModel, "_get_resized_lm_head", _resize_head)
     wrap(PreTrainedConfig, "to_json_file", write_config)

@@ -10,8 +10,10 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ragtile.checkpoints import Options, Storage
-from ragtile.integrations._layers.quantized import QuantizedExperts, QuantizedLinear
+from ragtile.integrations._layers.quantized import QuantizedExperts, QuantizedLinear, cached_experts
 from ragtile.integrations._layers.routers import narrow_routers, stop_using_route
+from ragtile.integrations._pool import parsed_size
+from ragtile.integrations.transformers._caching import OPTION
 from ragtile.integrations.transformers._configuration import KEY
 from ragtile.integrations.transformers._former_states import take_former_formats
 from ragtile.integrations.transformers._implementation import register_with_peft
@@ -31,6 +33,13 @@ class RagtileConfig(Options, QuantizationConfigMixin):  # type: ignore[misc]
     refusal: dict[str, Any] | None = None
     # While a model loads, this replaces its layers, which are still on the meta device.
     prepare: Callable[[Any], Storage]
+    expert_cache: int | None = None
+
+    def __init__(
+        self, format: str | None = None, *, expert_cache: int | str | None = None, **options: Any
+    ) -> None:
+        super().__init__(format, **options)
+        self.expert_cache = None if expert_cache is None else parsed_size(OPTION, expert_cache)
 
     def mark(self, entries: dict[str, Any]) -> None:
         """Takes the entries of config.json for the model as it is now."""
@@ -116,6 +125,8 @@ class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         """The configuration's type, which transformers would take, does not follow a cast."""
+        if cached_experts(model):
+            raise ValueError(f"the experts are in a cache; to dequantize, load without {OPTION}")
         stop_using_route(model)
         if dtype not in (None, model.dtype):
             # Not `to`, which would also round the rotary frequencies and what is kept in FP32.

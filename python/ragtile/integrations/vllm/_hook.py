@@ -17,8 +17,15 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import base_loader
 
 import ragtile
-from ragtile.integrations._engines import FP8_ACTIVATIONS, PORTABLE_KERNELS, CannotServeError
+from ragtile.integrations._engines import (
+    EXPERT_CACHE,
+    FP8_ACTIVATIONS,
+    PORTABLE_KERNELS,
+    CannotServeError,
+    expert_cache_bytes,
+)
 from ragtile.integrations._wrapping import Method, wrap
+from ragtile.integrations.vllm._cached_layer import adopt_with_cache
 from ragtile.integrations.vllm._fusion import FusionPass
 from ragtile.integrations.vllm._method import LOG, adopt, check_interfaces
 from ragtile.integrations.vllm._model import process_weights
@@ -47,19 +54,26 @@ def _without_kernel(make_method: Callable[[], Any]) -> Any:
         return make_method()
 
 
+def _decline(name: str, reason: CannotServeError) -> None:
+    if expert_cache_bytes() is not None:
+        raise ValueError(f"{EXPERT_CACHE} is set, but {name} cannot use the cache: {reason}")
+    LOG.decline(name, reason)
+
+
 def _offer(original: Method, layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
     make_method = functools.partial(original, layer, prefix, quant_config, moe_config)
     if _chooses_own_kernels(layer):
         return make_method()
+    has_cache = expert_cache_bytes() is not None
     try:
         check_engine(layer.moe_config)
         method = _without_kernel(make_method)
-        plan = make_plan(layer, method)
+        plan = make_plan(layer, method, any_kernels=has_cache)  # The link then limits the speed.
     except CannotServeError as reason:
-        LOG.decline(prefix, reason)
+        _decline(prefix, reason)
     else:
         LOG.serve("expert layer", prefix, plan.layout.label, plan.options["activation_format"])
-        return adopt(method, plan)
+        return (adopt_with_cache if has_cache else adopt)(method, plan)
     return make_method()
 
 
@@ -67,7 +81,7 @@ def _initialize(original: Method, layer: Any, *args: Any, **kwargs: Any) -> None
     original(layer, *args, **kwargs)
     if _chooses_own_kernels(layer):  # it may never have called the hook
         reason = CannotServeError(f"{type(layer).__name__} chooses its own kernels")
-        LOG.decline(layer.layer_name, reason)
+        _decline(layer.layer_name, reason)
 
 
 def _add_pass(original: Method, manager: Any, config: Any) -> None:
@@ -90,6 +104,7 @@ def install() -> None:
     # They are also the variables that vLLM copies to Ray's workers.
     envs.environment_variables[FP8_ACTIVATIONS] = lambda: os.environ.get(FP8_ACTIVATIONS)
     envs.environment_variables[PORTABLE_KERNELS] = lambda: os.environ.get(PORTABLE_KERNELS)
+    envs.environment_variables[EXPERT_CACHE] = lambda: expert_cache_bytes() is not None
     wrap(RoutedExperts, "_get_quant_method", _offer)
     wrap(RoutedExperts, "__init__", _initialize)
     register_operators()

@@ -82,9 +82,12 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
             return FusedMoEQuantConfig.make(torch.float8_e4m3fn, block_shape=[128, 128])
         return FusedMoEQuantConfig.make()
 
-    def process_weights_after_loading(self, layer: Any) -> None:
+    def prepare_weights(self, layer: Any) -> None:
         zero_padding(layer, self.plan.layout, self.plan.filled)
         spread_matrix_scales(layer, self.plan.layout)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.prepare_weights(layer)
         if layer.apply_router_weight_on_input:
             keep(layer, "ragtile_one", torch.ones((), dtype=torch.float32, device=self.moe.device))
         if self.moe_kernel is None:  # a reload keeps it
@@ -149,7 +152,7 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
 def check_interfaces() -> None:
     """An override that vLLM no longer calls would leave its own repacking in place."""
     for name, ours in vars(RagtileMethod).items():
-        if inspect.isfunction(ours) and name not in ("make_kernel", "is_local"):
+        if inspect.isfunction(ours) and name not in ("prepare_weights", "make_kernel", "is_local"):
             theirs = list(inspect.signature(getattr(FusedMoEMethodBase, name)).parameters)
             if theirs != list(inspect.signature(ours).parameters):
                 raise AttributeError(f"FusedMoEMethodBase.{name} takes {theirs}")

@@ -41,6 +41,9 @@ class Plan:
     filled: int | None  # the part of that which is not padding, if the loader zeroes none
     has_bias: bool
 
+    def stacks(self, layer: Any) -> tuple[Tensor | Quantized, Tensor | Quantized]:
+        return read_stack(layer, self.layout, "w13"), read_stack(layer, self.layout, "w2")
+
     def operands(self, layer: Any) -> tuple[Tensor | Quantized, Tensor | Quantized, dict[str, Any]]:
         """`gate_up`, `down` and the options."""
         options = self.options
@@ -49,7 +52,7 @@ class Plan:
             options = options | biases
         if dbo_enabled():
             options = options | {"max_sms": _compute_sms(layer.moe_config)}
-        return read_stack(layer, self.layout, "w13"), read_stack(layer, self.layout, "w2"), options
+        return *self.stacks(layer), options
 
 
 def check_engine(config: Any) -> None:
@@ -104,11 +107,13 @@ def _intermediate(config: Any, method: Any, layout: Layout) -> int:
     return size + -size % 128
 
 
-def make_plan(layer: Any, method: Any) -> Plan:
+def make_plan(layer: Any, method: Any, *, any_kernels: bool = False) -> Plan:
     """Changes nothing, so that vLLM can still take the layer."""
     config, layout = layer.moe_config, layout_of(layer, method)
     options = _gating(layer)
-    options["activation_format"] = activation_format(layout.format, config.device)
+    options["activation_format"] = activation_format(
+        layout.format, config.device, any_kernels=any_kernels
+    )
     if config.has_bias and not layout.biases:
         raise CannotServeError(f"it has biases, which ragtile does not load beside {layout.label}")
     if (layout.matrix_scales or layout.int4) and options.get("interleaved"):

@@ -122,14 +122,14 @@ def zero_padding(layer: Any, layout: Layout, intermediate: int | None) -> None:
                 parameter.data[..., ceil(columns / width) :].zero_()
 
 
-def spread_matrix_scales(layer: Any, layout: Layout) -> None:
+def row_scales(layer: Any, layout: Layout, stack: str) -> Tensor:
     """Repeats the scales of gate and up for their rows. vLLM's kernels keep one of the two."""
-    if layout.matrix_scales is None:
-        return
-    for stack in ("w13", "w2"):
-        experts, rows, _ = getattr(layer, f"{stack}_{layout.data}").shape
-        scales = getattr(layer, f"{stack}_{layout.matrix_scales}").data.view(experts, -1, 1)
-        scales = 1 / scales if layout.reciprocal else scales.clone()
-        if scales.shape[1] == 2:
-            scales = scales.repeat_interleave(rows // 2, 1)
-        keep(layer, f"{stack}_ragtile_scales", scales)
+    experts, rows, _ = getattr(layer, f"{stack}_{layout.data}").shape
+    scales: Tensor = getattr(layer, f"{stack}_{layout.matrix_scales}").data.view(experts, -1, 1)
+    scales = 1 / scales if layout.reciprocal else scales.clone()
+    return scales.repeat_interleave(rows // 2, 1) if scales.shape[1] == 2 else scales
+
+
+def spread_matrix_scales(layer: Any, layout: Layout) -> None:
+    for stack in ("w13", "w2") if layout.matrix_scales else ():
+        keep(layer, f"{stack}_ragtile_scales", row_scales(layer, layout, stack))
