@@ -32,6 +32,13 @@ def test_parquet_and_a_data_set_are_their_records():
     assert contents("set@test") == expected[::-1]
 
 
+def test_a_data_set_from_save_to_disk_is_its_records():
+    records = datasets.Dataset.from_list(RECORDS)
+    records.save_to_disk("one")
+    datasets.DatasetDict(train=records.select([0]), test=records).save_to_disk("two")
+    assert contents("one") == contents("two@test") == contents("a.jsonl")
+
+
 def test_bad_data_sets_are_named():
     datasets.Dataset.from_list([{"question": "?"}]).to_parquet("questions.parquet")
     Path("broken.parquet").write_text("text")

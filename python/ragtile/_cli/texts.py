@@ -1,10 +1,12 @@
 """Reads the text that a model is calibrated or scored on."""
 
 import codecs
+import csv
 import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from itertools import chain
@@ -26,10 +28,12 @@ class Text(NamedTuple):
 # Tokens average about four characters, so this many of them surely fill a limit.
 _CHARACTERS_PER_TOKEN = 16
 _JSON = {".jsonl", ".ndjson", ".json"}
+_DELIMITERS = {".csv": ",;", ".tsv": "\t"}
 _LIKE_JSON = re.compile(r'\s*\[?\s*\{\s*"')
 _DATASET = re.compile(r"(?P<name>[^:@]+)(:(?P<subset>[^:@]+))?(@(?P<split>[^:@]+))?")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = {*_JSON, ".txt", ".md", ".gz", ".parquet"}
+_OF_SAVED_DATASET = ("state.json", "dataset_dict.json")
+_FILE_SUFFIXES = {*_JSON, *_DELIMITERS, ".txt", ".md", ".gz", ".parquet"}
 
 
 def _is_conversation(messages: object) -> bool:
@@ -71,14 +75,34 @@ def _json_lines(lines: Iterable[str], origin: str) -> Iterator[Document]:
             yield _document(_parsed(line, origin, number), f"{origin}, line {number},")
 
 
+def _table_rows(lines: Iterator[str], delimiters: str, origin: str) -> Iterator[Document]:
+    csv.field_size_limit(2**31 - 1)
+    header = next(lines, "")
+    rows = csv.reader(
+        chain([header], lines), delimiter=max(delimiters, key=header.count), strict=True
+    )
+    try:
+        names = [name.strip() for name in next(rows, [])]
+        for row in filter(any, rows):
+            place = f"{origin}, line {rows.line_num},"
+            if len(row) != len(names):
+                raise ValueError(f"{place} has {len(row)} fields, but line 1 has {len(names)}")
+            yield _document(dict(zip(names, row, strict=True)), place)
+    except csv.Error as error:
+        raise ValueError(f"{origin}, line {rows.line_num}, is not valid CSV: {error}") from None
+
+
 def _in_file(path: Path, origin: str, characters: int) -> Iterator[Document]:
     is_zipped = path.suffix.lower() == ".gz"
-    is_json = (path.with_suffix("") if is_zipped else path).suffix.lower() in _JSON
+    suffix = (path.with_suffix("") if is_zipped else path).suffix.lower()
     with gzip.open(path) if is_zipped else path.open("rb") as file:
         is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         stream = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig")
+        if suffix in _DELIMITERS:
+            yield from _table_rows(stream, _DELIMITERS[suffix], origin)
+            return
         start = stream.read(characters)
-        if not (is_json or _LIKE_JSON.match(start)):
+        if not (suffix in _JSON or _LIKE_JSON.match(start)):
             yield origin, start
         elif start.lstrip().startswith("["):
             for number, record in enumerate(_parsed(start + stream.read(), origin, 1), 1):
@@ -98,7 +122,11 @@ def _in_dataset(name: str, origin: str) -> Iterator[Document]:
         else:
             asked = _DATASET.fullmatch(name)
             assert asked is not None
-            splits = datasets.load_dataset(asked["name"], asked["subset"], streaming=True)
+            if any(Path(asked["name"], file).is_file() for file in _OF_SAVED_DATASET):
+                saved = datasets.load_from_disk(asked["name"])
+                splits = saved if isinstance(saved, dict) else {"train": saved}
+            else:
+                splits = datasets.load_dataset(asked["name"], asked["subset"], streaming=True)
             split = asked["split"] or ("train" if "train" in splits else next(iter(splits)))
             if split not in splits:
                 raise LookupError(f"its splits are {', '.join(splits)}")
@@ -135,7 +163,7 @@ def read_text(option: str, name: str, tokens: int) -> Text:
                 wanted -= len(str(content))
             if wanted <= 0:
                 break
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise OSError(
             f"{origin} cannot be read: {getattr(error, 'strerror', '') or error}"
         ) from None

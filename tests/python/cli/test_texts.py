@@ -68,6 +68,32 @@ def test_a_file_as_people_save_it_gives_the_same_model(calibrated, name, data):
     assert calibrated(name, data) == calibrated("clean.jsonl", CLEAN.encode())
 
 
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.csv", ";"), ("a.tsv", "\t")])
+def test_a_table_is_its_text_column(calibrated, name, delimiter):
+    rows = [("id", "text"), (1, PARTS[0]), ("", ""), (2, f'"{PARTS[1]},;\n{PARTS[2]}"')]
+    table = "".join(f"{number}{delimiter}{text}\r\n" for number, text in rows).encode("utf-8-sig")
+    texts = PARTS[0], f"{PARTS[1]},;\n{PARTS[2]}"
+    records = json.dumps([{"text": text} for text in texts]).encode()
+    assert calibrated(name, table) == calibrated("a.json", records)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "problem"),
+    [
+        ("a.csv", b"question,answer\na,b", ', line 2, has neither "text" nor "messages"'),
+        ("a.csv", b"text\na\nb, c", ", line 3, has 2 fields, but line 1 has 1"),
+        ("a.csv", b'text\n"a', ", line 2, is not valid CSV"),
+        ("a.csv", b"", " is empty"),
+        ("a.txt.gz", gzip.compress(b"", mtime=0)[:10] + b"\xff" * 20, " cannot be read"),
+    ],
+    ids=["columns", "fields", "quote", "empty", "gzip"],
+)
+def test_a_bad_file_gets_its_cause(source, tmp_path, name, data, problem):
+    (file := tmp_path / name).write_bytes(data)
+    result = run(source, tmp_path / "out", f"nvfp4 --calibration {file}")
+    assert f"error: --calibration {file}{problem}" in result.stderr
+
+
 def test_only_the_limit_is_used_and_read(calibrated):
     endless = (LINES[0] + "\n") * 100 + "not read"
     model = calibrated("long.jsonl", endless.encode(), "--tokens 201")

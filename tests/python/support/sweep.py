@@ -96,7 +96,9 @@ def _rounded_to_fp8(_, inputs):
 def _takes_fp8(layer):
     if isinstance(layer, ragtile.nn.QuantizedLinear):
         return layer.held("weight").format.startswith("fp8")
-    return getattr(getattr(layer, "quantization_scheme", None), "input_activations", None)
+    # transformers 5.17 leaves the KV cache's scheme on the attention, as that of its "inputs".
+    scheme = getattr(layer, "quantization_scheme", None)
+    return isinstance(layer, torch.nn.Linear) and getattr(scheme, "input_activations", None)
 
 
 def assert_runs_as(model, expected, format, rtol=0):
