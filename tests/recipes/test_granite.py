@@ -77,6 +77,13 @@ def test_qlora_lowers_a_held_out_loss_in_under_half_the_memory(tmp_path):
     assert (tmp_path / "qlora-adapter" / "adapter_model.safetensors").exists()
 
 
+def test_four_bits_decode_faster_than_stock_bfloat16(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "token_times.py", "--rounds", "2"]
+    print(report := run(command, tmp_path))
+    stock, ours = map(float, re.findall(r"decoding (\S+) ms", report))
+    assert ours < stock
+
+
 def test_a_calibrated_model_answers(tmp_path):
     (tmp_path / "calibration.txt").write_text(topics["objects"], encoding="utf-8")
     report = run(recipe("docs/models.md", "calibration.txt").split(), tmp_path)
