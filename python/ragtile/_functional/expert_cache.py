@@ -125,6 +125,7 @@ class ExpertCache:
     """
 
     parse_size = staticmethod(memory.parse_size)
+    size_text = staticmethod(memory.size_text)
     check_host_memory = staticmethod(memory.check_host_memory)
 
     def __init__(self, nbytes: int | str, device: torch.device | str | int = "cuda") -> None:

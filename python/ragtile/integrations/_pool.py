@@ -1,6 +1,5 @@
 """Sizes the expert cache of a model, and says before anything loads why it cannot have one."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,8 @@ from torch import Tensor
 
 from ragtile import ExpertCache, Quantized
 
-_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
+size_text = ExpertCache.size_text
+
 _SUGGESTED_SHARE = 0.8  # of the room, which activations and the KV cache need too
 
 
@@ -27,13 +27,6 @@ class LayerShape(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.gate_up.nbytes + self.down.nbytes
-
-
-def size_text(nbytes: float, *, round_up: bool = False) -> str:
-    """As a user may write it, to a tenth of its unit."""
-    unit = next((name for name, size in _UNITS.items() if nbytes >= size), "KiB")
-    tenths = 10 * nbytes / _UNITS[unit]
-    return f"{(math.ceil if round_up else math.floor)(tenths) / 10:g}{unit}"
 
 
 def parsed_size(option: str, size: int | str) -> int:
@@ -85,7 +78,7 @@ def make_cache(
         )
     nbytes = min(nbytes, _size_for(layers, sum(layer.experts for layer in layers)))
     if room is not None and nbytes > room:
-        suggested = room * _SUGGESTED_SHARE
+        suggested = int(room * _SUGGESTED_SHARE)
         raise MemoryError(
             f"{option} takes {size_text(nbytes, round_up=True)}, but the rest of the model leaves "
             f"{size_text(room)} on {device}, for the pool, the activations and the KV cache; "

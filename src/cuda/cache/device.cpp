@@ -32,6 +32,7 @@ struct Timeline {
   Stream side = make_urgent_stream();
   Event step = make_event();
   Event last_call = make_event();
+  cudaStream_t last_stream = nullptr;
   unsigned long long capture = 0;  // that recorded `last_call`, if one did
 
   void put_after(cudaStream_t later, cudaStream_t earlier) const {
@@ -74,7 +75,10 @@ class Device : public CacheDevice {
     check(cudaStreamGetCaptureInfo(scope.stream(), &status, &capture), "inspect the stream");
     is_captured_ = status != cudaStreamCaptureStatusNone;
     Timeline& own = timeline();
-    if (!is_captured_ || std::exchange(own.capture, capture) == capture)
+    // A needless wait would give a graph an edge beside its chain of kernels.
+    const bool is_other_stream = std::exchange(own.last_stream, scope.stream()) != scope.stream();
+    const bool can_wait = !is_captured_ || std::exchange(own.capture, capture) == capture;
+    if (is_other_stream && can_wait)
       check(cudaStreamWaitEvent(scope.stream(), own.last_call.get()), "order the cache's calls");
     return is_captured_;
   }

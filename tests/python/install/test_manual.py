@@ -68,6 +68,15 @@ def test_a_routed_layer():
     assert error(y, (router(hidden).softmax(-1).T[..., None] * each).sum(0)) < 0.1
 
 
+def test_experts_in_a_cache():
+    gate_up, down = (ragtile.quantize(torch.randn(8, 64, k), "nvfp4") for k in (64, 32))
+    hidden, (weights, ids) = torch.randn(5, 64), torch.rand(5, 8).topk(2)
+    tensors = {"hidden": hidden, "gate_up": gate_up, "down": down, "ids": ids, "weights": weights}
+    names = run_recipe("python.md", "cache.add(", ragtile=ragtile, **tensors)
+    assert torch.equal(names["y"], ragtile.moe(hidden, gate_up, down, ids, weights))
+    assert names["cache"].stats().misses == len(ids.unique())
+
+
 def test_a_layer_with_its_norm():
     shapes = {"x": (5, 64), "residual": (5, 64), "gain": (64,), "gate": (2, 64)}
     shapes |= {"gate_up": (2, 64, 64), "down": (2, 64, 32)}
