@@ -31,7 +31,9 @@ TEST(StreamingSchedule, GivesEachTileToOneBlock) {
 }
 
 TEST(StreamingSchedule, LaunchesNoMoreBlocksThanMaxSms) {
-  StreamingGemm problem{.weights = {.data = {.matrices = 8, .rows = 4096}}, .out = {.rows = 16}};
+  StreamingGemm problem{.weights = {.data = {.rows = 4096}},
+                        .out = {.rows = 16},
+                        .ids = {.view = {.dtype = RAGTILE_DTYPE_INT32}, .experts = 8}};
   EXPECT_EQ(count_blocks<Short>(problem, nullptr, 8, 100).all, 200);
   problem.max_sms = 3;
   EXPECT_EQ(count_blocks<Short>(problem, nullptr, 8, 3).all, 3);

@@ -171,7 +171,7 @@ def test_a_pool_that_does_not_fit_names_one_that_does(source, monkeypatch):
     rest = from_pretrained(source, format="nvfp4", expert_cache=POOL).get_memory_footprint()
     target = "ragtile.integrations.transformers._caching.free_bytes"
     monkeypatch.setattr(target, lambda _: rest + 200_000)
-    with pytest.raises(MemoryError, match=r"the rest of the model leaves 1\d\d\.?\d?KiB") as raised:
+    with pytest.raises(MemoryError, match=r"the rest of the model leaves 195.31KiB") as raised:
         from_pretrained(source, format="nvfp4", expert_cache="24GiB")
     size = str(raised.value).rpartition("try ")[2]
     assert from_pretrained(source, format="nvfp4", expert_cache=size).expert_cache.nbytes < 200_000
