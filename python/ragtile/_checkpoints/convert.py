@@ -1,4 +1,4 @@
-"""Converts a checkpoint one tensor at a time."""
+"""Converts a checkpoint a few tensors at a time."""
 
 import json
 from collections import defaultdict
@@ -24,7 +24,7 @@ from ragtile._checkpoints.selection import Selection
 from ragtile._checkpoints.source import Source, cache_scheme, is_quantized_stack
 from ragtile._checkpoints.weights import WeightQuantizer
 from ragtile._checkpoints.writers import comfyui
-from ragtile._checkpoints.writers.common import WITH_ZERO_POINTS, Writer, is_integer
+from ragtile._checkpoints.writers.common import WITH_ZERO_POINTS, Tensors, Writer, is_integer
 from ragtile._checkpoints.writers.diffusers import Denoiser
 
 
@@ -140,12 +140,11 @@ class Conversion:
             report.warnings += advice.large_share_kept(self.quantizer.headers, self.selection)
         return report
 
-    def _convert_tensor(self, name: str, shard: ShardWriter) -> None:
-        weight, error = self.quantizer(name)
-        for part, tensor in self._convention.pack(name, weight).items():
-            shard.write(part, tensor)
-        if error is not None:
-            self.report.errors[name] = error
+    def _converted(self, batch: Sequence[str]) -> Tensors:
+        weights, errors = self.quantizer.convert(batch)
+        self.report.errors |= errors
+        packed = map(self._convention.pack, batch, weights)
+        return {part: tensor for parts in packed for part, tensor in parts.items()}
 
     def _write_file(
         self, advance: Callable[[int], None], path: Path, shards: Sequence[Path], marker: Json
@@ -159,11 +158,10 @@ class Conversion:
             metadata.pop(source_marker, None)
         if KEY in marker:
             metadata[KEY] = json.dumps(marker[KEY])
-        with path.open("wb") as file:
-            writer = ShardWriter(file, entries, metadata)
-            for name in names:
-                self._convert_tensor(name, writer)
-                advance(self.source.size(name))
+        with ShardWriter(path, entries, metadata) as writer:
+            for batch in self.quantizer.batches(names):
+                writer.write(self._converted(batch))
+                advance(sum(map(self.source.size, batch)))
         return {name: entry.size for name, entry in entries.items()}
 
     @cached_property
@@ -175,7 +173,7 @@ class Conversion:
         return names
 
     def write(self, advance: Callable[[int], None]) -> None:
-        """`advance` is called with the size in bytes of each source tensor, once it is written."""
+        """`advance` is called with the bytes of the source's tensors, as they are converted."""
         checkpoint, path = self.source.checkpoint, self._path
         entries = self._convention.config_entries()
         if self._is_shard:

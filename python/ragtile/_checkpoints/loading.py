@@ -27,6 +27,9 @@ from ragtile._tensor.checks import check_activation_format, check_takes_activati
 from ragtile._tensor.formats import FORMATS
 from ragtile._tensor.holder import QuantizedModule
 
+# Gives a tensor on a device. A plain one gets the type, if that is given.
+Read = Callable[[torch.device, torch.dtype | None], Tensor]
+
 
 class Options:
     """How to load a model.
@@ -114,6 +117,10 @@ def _weights_for(
     return WeightQuantizer(source, selection, choices, device)
 
 
+def _unused(header: Weight, _: torch.device, dtype: torch.dtype | None) -> Tensor:
+    return decoded(header, dtype)
+
+
 class Loading:
     """A checkpoint's way into a model. A weight that cannot stay quantized gets a warning.
 
@@ -154,13 +161,13 @@ class Loading:
         """What it takes to save the model again. Call it while the model has its plain modules."""
         return Storage(self.model, self._weights, self._routes, self._contents)
 
-    def readers(self) -> dict[str, Callable[[torch.dtype | None], Tensor]]:
-        """For each entry of the state dict, a function that reads it, given a plain tensor's type.
+    def readers(self) -> dict[str, Read]:
+        """For each entry of the state dict, a function that reads it, given a device and a type.
 
         A held weight has the entries of `nn.QuantizedModule.state_of`. Tensors that the model has
         no place for are there too, on the meta device, so that they can be reported.
         """
-        found: dict[str, Callable[[torch.dtype | None], Tensor]] = {}
+        found: dict[str, Read] = {}
         routed = {route.recipe for route in self._routes}
         for recipe in self.model.recipes:
             for target in () if recipe in routed else recipe.targets:
@@ -172,27 +179,30 @@ class Loading:
                         found[key] = partial(self._part, route, name, key)
         for name, reported in self.model.unused.items():
             if not (is_activation_scale(name) or is_cache_scale(name)):
-                found[reported] = partial(decoded, self._weights.headers[name])
+                found[reported] = partial(_unused, self._weights.headers[name])
         return found
 
     def read(self, name: str) -> Weight:
-        """A whole weight, by its name in the model. A plain one gets the model's type."""
+        """A weight on the CPU, by its name in the model. A plain one gets the model's type."""
+        cpu = torch.device("cpu")
         for route in self._routes:
             if name in route.held:
-                return route.load(name, self._weights)
+                return route.load(name, self._weights, cpu)
         (recipe,) = (recipe for recipe in self.model.recipes if name in recipe.targets)
-        return self._plain(recipe, name, self.model.parameters[name].dtype)
+        return self._plain(recipe, name, cpu, self.model.parameters[name].dtype)
 
-    def _plain(self, recipe: Recipe, target: str, dtype: torch.dtype | None) -> Tensor:
+    def _plain(
+        self, recipe: Recipe, target: str, device: torch.device, dtype: torch.dtype | None
+    ) -> Tensor:
         sources = (decoded(self._weights.read(name), dtype) for name in recipe.sources)
         tensor = recipe.convert(sources)[target]
         # A view would keep all of a fused layer in memory.
-        return tensor.to(dtype=dtype, copy=len(recipe.targets) > 1)
+        return tensor.to(dtype=dtype, copy=len(recipe.targets) > 1).to(device)
 
-    def _part(self, route: Route, name: str, key: str, _: object) -> Tensor:
+    def _part(self, route: Route, name: str, key: str, device: torch.device, _: object) -> Tensor:
         """A loader asks for a weight's parts one after another."""
         if key not in self._parts:
-            self._parts = QuantizedModule.state_of(name, route.load(name, self._weights))
+            self._parts = QuantizedModule.state_of(name, route.load(name, self._weights, device))
         part = self._parts.pop(key)
         assert part is not None
-        return part
+        return part.to(device)

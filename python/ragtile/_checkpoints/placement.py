@@ -1,5 +1,6 @@
 """Decides which of a checkpoint's quantized weights stay quantized, and moves their rows."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -18,6 +19,7 @@ from ragtile._tensor.rearrange import (
     row_count,
     transposed,
 )
+from ragtile._tensor.stacking import empty_stack, layout_of, regrouped
 
 
 class Weights(Protocol):
@@ -28,7 +30,11 @@ class Weights(Protocol):
 
     def read(self, name: str) -> Weight: ...
 
-    def global_scale(self, name: str) -> Tensor: ...
+    def read_stack(self, names: Sequence[str], device: torch.device) -> Quantized:
+        """The matrices of quantized weights that have one layout, as `[matrices, N, K]`."""
+
+    def global_scale_ids(self, name: str) -> Tensor:
+        """A number for each matrix of an NVFP4 weight. Equal numbers mean equal global scales."""
 
 
 class Route:
@@ -41,13 +47,22 @@ class Route:
 
     def __init__(self, recipe: Recipe, weights: Weights, halved: frozenset[str]) -> None:
         self.recipe, self._halved = recipe, halved
-        names = recipe.sources
-        self._sources = [in_default_layout(self._turned(weights.headers[name])) for name in names]
-        source = self._source(weights)
-        found = {
-            name: source.header_for(rows, lambda index: weights.global_scale(names[index]))
-            for name, rows in self.rows().items()
-        }
+        headers = [weights.headers[name] for name in recipe.sources]
+        # Thousands of experts are then planned, and read, as one weight.
+        self._is_stack = len(set(map(layout_of, headers))) == 1
+        if self._is_stack:
+            self._sources = [in_default_layout(self._turned(headers[0]))] * len(headers)
+            source = RowSource([empty_stack(self._sources[0], len(headers), "meta")])
+            groups = [recipe.sources]
+        else:
+            self._sources = [in_default_layout(self._turned(header)) for header in headers]
+            source, groups = RowSource(self._sources), [[name] for name in recipe.sources]
+
+        @functools.cache
+        def scale_ids(index: int) -> Tensor:
+            return torch.cat([weights.global_scale_ids(name) for name in groups[index]])
+
+        found = {name: source.header_for(rows, scale_ids) for name, rows in self.rows().items()}
         self.held = {name: header for name, header in found.items() if header is not None}
         self.is_exact = 0 < len(self.held) == len(found)
 
@@ -66,22 +81,36 @@ class Route:
                 found[target] = rows
         return found
 
-    def _source(self, weights: Weights) -> RowSource:
-        names = self.recipe.sources
-        return RowSource(self._sources, lambda index: self._turned(weights.read(names[index])))
+    def _whole_sources(self, rows: Tensor) -> list[str] | None:
+        """The sources that these rows are, one after another, if they are so."""
+        count, names = row_count(self._sources[0].shape), self.recipe.sources
+        if not (self._is_stack and count) or rows.numel() % count:
+            return None
+        runs = rows.reshape(-1, count)
+        indices = runs[:, :1] // count
+        is_whole = runs.equal(indices * count + torch.arange(count, device="cpu"))
+        return [names[index] for index in indices.flatten().tolist()] if is_whole else None
 
-    def load(self, name: str, weights: Weights) -> Quantized:
-        return self._source(weights).take(self.rows()[name], self.held[name])
+    def load(self, name: str, weights: Weights, device: torch.device) -> Quantized:
+        rows, header, names = self.rows()[name], self.held[name], self.recipe.sources
+        if whole := self._whole_sources(rows):
+            stack = self._turned(weights.read_stack(whole, device))
+            return regrouped(in_default_layout(stack), header)
+
+        def read(index: int) -> Quantized:
+            return self._turned(weights.read(names[index]))
+
+        return RowSource(self._sources).take(rows, header, read).to(device)
 
     def store(self, held: Sequence[Quantized]) -> dict[str, Quantized]:
         """The sources again, from the weights that modules hold."""
         current = [weight.to("cpu") for weight in held]
-        source = RowSource(current, current.__getitem__)
+        source, read = RowSource(current), current.__getitem__
         places = torch.cat([rows.flatten() for rows in self.rows().values()]).argsort()
         each = places.split([row_count(header.shape) for header in self._sources])
         return {
-            name: self._turned(source.take(rows.view(header.shape[:-1]), source.widened(header)))
-            for name, header, rows in zip(self.recipe.sources, self._sources, each, strict=True)
+            name: self._turned(source.take(rows.view(own.shape[:-1]), source.widened(own), read))
+            for name, own, rows in zip(self.recipe.sources, self._sources, each, strict=True)
         }
 
 

@@ -106,7 +106,7 @@ class Report:
         yield f"Size: {decimal(self.source_size)} to {decimal(self.size)}."
         yield self.readership
         if self.errors:
-            worst = max(self.errors, key=self.errors.__getitem__)
+            worst = max(sorted(self.errors), key=self.errors.__getitem__)
             yield f"Largest error: {self.errors[worst]:.2%}, in {printable(worst)}."
         for warning in self.warnings:
             yield f"warning: {printable(warning)}"

@@ -1,7 +1,7 @@
 """The model that is to be quantized, as plain tensors."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -116,14 +116,22 @@ class Source:
     def read(self, name: str) -> Tensor:
         return self._restored[name]()[name] if name in self._restored else self._decode(name)
 
-    def pieces(self, name: str, length: int) -> Iterator[Tensor]:
+    def stack(self, names: Sequence[str], device: torch.device) -> Tensor:
+        """Matrices that were not restored, and are stored alike."""
+        if isinstance(self.contents.headers[names[0]], Quantized):
+            return decoded(self.contents.read_stack(names, device), torch.float32)
+        values = self.checkpoint.read_stack(names, device)
+        return values.float() if names[0] in self.encoded else values
+
+    def pieces(self, name: str, length: int, device: torch.device) -> Iterator[Tensor]:
         """A tensor that was not restored, `length` rows or matrices at a time."""
-        if name not in self.encoded:
-            yield from self.checkpoint.read_pieces(name, length)
+        if not isinstance(self.contents.headers[name], Quantized):
+            for values in self.checkpoint.read_pieces(name, length, device):
+                yield values.float() if name in self.encoded else values
             return
         weight = self.contents.read(name)
         if len(weight.shape) == 2:
-            yield from decoded(weight, torch.float32).float().split(length)
+            yield from (rows.to(device) for rows in decoded(weight, torch.float32).split(length))
         else:
             for start in range(0, weight.shape[0], length):
-                yield decoded(weight[start : start + length], torch.float32).float()
+                yield decoded(weight[start : start + length].to(device), torch.float32)

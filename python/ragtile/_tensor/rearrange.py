@@ -74,13 +74,11 @@ def _as_rows(part: Tensor) -> Tensor:
 class RowSource:
     """Weights of one format and K, whose rows are numbered through all of them in turn.
 
-    Args:
-        headers: the weights, which may be on the meta device.
-        read: gives the weight at an index. Only one is in memory at a time.
+    Their `headers` may be on the meta device.
     """
 
-    def __init__(self, headers: Sequence[Quantized], read: Callable[[int], Quantized]) -> None:
-        self._headers, self._read = headers, read
+    def __init__(self, headers: Sequence[Quantized]) -> None:
+        self._headers = headers
         self._starts = [0, *itertools.accumulate(row_count(q.shape) for q in headers)]
 
     def _for_each_row(self, value: Callable[[int, Quantized, Tensor], Tensor]) -> Tensor:
@@ -91,20 +89,20 @@ class RowSource:
         matrices = self._for_each_row(lambda i, q, own: self._starts[i] + own // q.shape[-2])
         return _are_uniform(matrices[rows])
 
-    def _share_global_scales(self, rows: Tensor, global_scale: Callable[[int], Tensor]) -> bool:
+    def _share_global_scales(self, rows: Tensor, scale_ids: Callable[[int], Tensor]) -> bool:
         if any(global_scale_column(q).shape[-2] != 1 for q in self._headers):
             return False
 
         def of_rows(index: int, q: Quantized, own: Tensor) -> Tensor:
-            each = global_scale(index).flatten().expand(math.prod(q.shape[:-2]))
-            return each[own // q.shape[-2]]
+            return scale_ids(index)[own // q.shape[-2]]
 
         return self._keeps_matrices_apart(rows) or _are_uniform(self._for_each_row(of_rows)[rows])
 
-    def header_for(self, rows: Tensor, global_scale: Callable[[int], Tensor]) -> Quantized | None:
+    def header_for(self, rows: Tensor, scale_ids: Callable[[int], Tensor]) -> Quantized | None:
         """A weight on the meta device that can hold `rows`, `[..., N]`, exactly.
 
-        None if rows with different scales would share a block.
+        None if rows with different scales would share a block. For the weight at an index,
+        `scale_ids` gives each matrix a number, and equal numbers mean equal global scales.
         """
         first = self._headers[0]
         spec = FORMATS[first.format]
@@ -121,7 +119,7 @@ class RowSource:
             scales = scales[..., :1, :1]
         elif first.format == FP8_1X128 and all(q.scales.shape[-1] == 1 for q in self._headers):
             scales = scales[..., :1]
-        if each is not None and not self._share_global_scales(rows, global_scale):
+        if each is not None and not self._share_global_scales(rows, scale_ids):
             each = each.new_empty(*rows.shape, 1)
         return header._with_parts(header.data, scales, each, header.zero_points)
 
@@ -132,18 +130,21 @@ class RowSource:
         dtype, symmetric = common_grid(self._headers)
         return empty(header.shape, header.format, "meta", scale_dtype=dtype, symmetric=symmetric)
 
-    def take(self, rows: Tensor, header: Quantized) -> Quantized:
-        """`rows` as a weight on the CPU, with the shapes of a `header` that can hold them."""
+    def take(self, rows: Tensor, header: Quantized, read: Callable[[int], Quantized]) -> Quantized:
+        """`rows` as a weight on the CPU, with the shapes of a `header` that can hold them.
+
+        `read` gives the weight at an index. Only one is in memory at a time.
+        """
         first = self._headers[0]
         if _shapes(header) == _shapes(first) and rows.flatten().equal(torch.arange(rows.numel())):
-            return in_default_layout(self._read(0).to("cpu"))
+            return in_default_layout(read(0).to("cpu"))
 
         result = header._map(lambda part: torch.empty(part.shape, dtype=part.dtype, device="cpu"))
         wanted, places = rows.flatten().sort()
         bounds = torch.searchsorted(wanted, torch.tensor(self._starts)).tolist()
         for index, (low, high) in enumerate(itertools.pairwise(bounds)):
             if low < high:
-                source = in_default_layout(self._read(index).to("cpu"))
+                source = in_default_layout(read(index).to("cpu"))
                 _copy_rows(result, places[low:high], source, wanted[low:high] - self._starts[index])
         return result
 

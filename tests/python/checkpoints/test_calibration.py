@@ -7,8 +7,17 @@ import pytest
 import ragtile
 import torch
 from calibration import inputs_by_row, model_with_tokenizer, random_text
-from checkpoints import contents, convert, quantized_names, run, stored, values, weight, write_model
-from ragtile._checkpoints import weights
+from checkpoints import (
+    contents,
+    convert,
+    limit_pieces,
+    quantized_names,
+    run,
+    stored,
+    values,
+    weight,
+    write_model,
+)
 from ragtile._checkpoints.source import Source
 from ragtile.integrations.transformers import from_pretrained
 from ragtile.integrations.transformers._architecture import ModelArchitecture
@@ -66,7 +75,7 @@ def share_of_same_scales(q, original, importance):
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4_g64"])
 @pytest.mark.usefixtures("_on_device")
 def test_the_search_is_that_of_quantize(tmp_path, monkeypatch, format):
-    monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 1)
+    limit_pieces(monkeypatch, 1)
     tensors = {"a.weight": weight(300, 64), "experts.down_proj": weight(3, 8, 64)}
     source = write_model(tmp_path / "in", tensors)
     report = convert(source, tmp_path / "out", f"{format} --method search --set a={format}")
@@ -87,7 +96,7 @@ def test_the_search_is_that_of_quantize(tmp_path, monkeypatch, format):
 )
 @pytest.mark.usefixtures("_on_device")
 def test_each_matrix_is_weighted_by_its_own_inputs(tmp_path, monkeypatch, text, kind, format):
-    monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 1)
+    limit_pieces(monkeypatch, 1)
     source, out = tmp_path / "in", tmp_path / "out"
     inputs = inputs_by_row(model_with_tokenizer(source, kind), text.read_text())
     report = convert(source, out, f"{format} --set *={format} --calibration {text}")

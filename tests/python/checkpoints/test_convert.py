@@ -11,6 +11,7 @@ from checkpoints import (
     assert_same_bytes,
     contents,
     convert,
+    limit_pieces,
     marker,
     quantized_names,
     stored,
@@ -18,7 +19,6 @@ from checkpoints import (
     weight,
     write_model,
 )
-from ragtile._checkpoints import weights
 from safetensors import safe_open
 from safetensors.torch import save_file
 
@@ -72,7 +72,7 @@ def test_every_tensor_is_accounted_for(tmp_path, out, options):
 @pytest.mark.parametrize("options", CONVENTIONS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_pieces_join_into_what_quantize_gives(tmp_path, monkeypatch, device, options, dtype):
-    monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 1000)
+    limit_pieces(monkeypatch, 1000)
     monkeypatch.setattr("ragtile._cli.common.runs_on_gpu", lambda: device.type == "cuda")
     tensors = {"a.weight": weight(300, 384).to(dtype)}
     if "comfyui" not in options:

@@ -20,9 +20,9 @@ from safetensors.torch import save_file
 
 
 def write_headers(path, entries):
-    with path.open("wb") as file:
-        ShardWriter(file, entries, {})
-        file.write(bytes(sum(entry.size for entry in entries.values())))
+    zeros = {name: torch.zeros(entry.size, dtype=torch.uint8) for name, entry in entries.items()}
+    with ShardWriter(path, entries, {}) as writer:
+        writer.write(zeros)
     return path
 
 

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 def test_a_dry_run_reads_no_tensor_and_says_what_the_conversion_will(tmp_path):
     tiny_model("granitemoe").save_pretrained(source := tmp_path / "in")
     before = contents(tmp_path)
-    with mock.patch.object(Checkpoint, "_read_like", side_effect=AssertionError):
+    with mock.patch.object(Checkpoint, "_read_into", side_effect=AssertionError):
         dry = convert(source, tmp_path / "out", "nvfp4 --dry-run")
     assert contents(tmp_path) == before
 

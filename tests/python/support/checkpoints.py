@@ -4,6 +4,7 @@ import json
 
 import ragtile
 import torch
+from ragtile._checkpoints import pieces
 from ragtile._cli import app
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
@@ -58,6 +59,11 @@ def convert(source, destination, options):
     result = run(source, destination, options)
     assert result.exit_code == 0, result.stderr
     return result.stdout
+
+
+def limit_pieces(monkeypatch, elements):
+    """Tiny weights are then split as large ones are."""
+    monkeypatch.setattr(pieces, "_PIECE_ELEMENTS", dict.fromkeys(("cpu", "cuda"), elements))
 
 
 def quantized_names(tensors):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -26,6 +26,8 @@ DTYPES = FLOAT_DTYPES | {
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+_CPU = torch.device("cpu")
+_MOST_PINNED_BYTES = 1 << 26  # PyTorch never frees a pinned buffer.
 # By their first bytes.
 _OTHER_FILES = {
     b"GGUF": "a GGUF file, and ragtile reads only safetensors",
@@ -46,6 +48,11 @@ def _entry_point(folder: Path) -> Path:
 def _version(descriptor: int) -> tuple[int, int]:
     status = os.fstat(descriptor)
     return status.st_size, status.st_mtime_ns
+
+
+def _buffer_like(header: torch.Tensor, bound_for: torch.device) -> torch.Tensor:
+    pins = bound_for.type == "cuda" and header.nbytes <= _MOST_PINNED_BYTES
+    return torch.empty(header.shape, dtype=header.dtype, device=_CPU, pin_memory=pins)
 
 
 class Stored(NamedTuple):
@@ -150,10 +157,9 @@ class Checkpoint:
             shape = (*shape[:-1], shape[-1] // 2)
         return torch.empty(shape, dtype=DTYPES[stored.dtype], device="meta")
 
-    def _read_like(self, header: torch.Tensor, name: str, start: int) -> torch.Tensor:
+    def _read_into(self, tensor: torch.Tensor, name: str, start: int = 0) -> torch.Tensor:
         # Pages of a mapped file would count as this process's memory until it is closed.
         stored = self.tensors[name]
-        tensor = torch.empty(header.shape, dtype=header.dtype, device="cpu")
         with stored.shard.open("rb") as file:
             file.seek(stored.offset + start)
             size = file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
@@ -161,13 +167,21 @@ class Checkpoint:
                 raise ValueError(f"{stored.shard} changed before {name} could be read")
         return tensor
 
-    def read(self, name: str) -> torch.Tensor:
-        """The tensor as it is stored, on the CPU."""
-        return self._read_like(self.header(name), name, 0)
+    def read(self, name: str, bound_for: torch.device = _CPU) -> torch.Tensor:
+        """The tensor as it is stored, on the CPU. It may be pinned if it is `bound_for` a GPU."""
+        return self._read_into(_buffer_like(self.header(name), bound_for), name)
 
-    def read_pieces(self, name: str, length: int) -> Iterator[torch.Tensor]:
+    def read_stack(self, names: Sequence[str], device: torch.device) -> torch.Tensor:
+        """Tensors of one shape and type, along a new first dimension."""
+        header = self.header(names[0])
+        stack = _buffer_like(header.expand(len(names), *header.shape), device)
+        for name, tensor in zip(names, stack, strict=True):
+            self._read_into(tensor, name)
+        return stack.to(device)
+
+    def read_pieces(self, name: str, length: int, device: torch.device) -> Iterator[torch.Tensor]:
         """A tensor, `length` rows at a time. safetensors would read it all for each slice."""
         start = 0
         for header in self.header(name).split(length):
-            yield self._read_like(header, name, start)
+            yield self._read_into(_buffer_like(header, device), name, start).to(device)
             start += header.nbytes

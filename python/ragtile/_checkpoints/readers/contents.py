@@ -1,7 +1,9 @@
 """A checkpoint's weights, each with its scales, under the names of the unquantized model."""
 
+import math
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from ragtile._checkpoints.readers.markers import Marker
 from ragtile._checkpoints.readers.parts import GLOBAL_SCALES, IntegerParts
 from ragtile._tensor.formats import with_aligned_rows
 from ragtile._tensor.quantized import Quantized
+from ragtile._tensor.stacking import as_stack, stack_of
 
 Weight = Tensor | Quantized
 Headers = Mapping[str, Weight]
@@ -121,8 +124,8 @@ class Contents:
             part = f"{name} in {path} is a part of the quantized {weight}"
             self._refuse(weight, f"{part}{kind}, but {cause}")
 
-    def global_scale(self, name: str) -> Tensor:
-        """Reads only that part of an NVFP4 weight."""
+    def global_scale_ids(self, name: str) -> Tensor:
+        """An NVFP4 weight's global scales themselves. Only that part is read."""
 
         def take(part: str) -> Tensor:
             if part.endswith(GLOBAL_SCALES):
@@ -132,7 +135,15 @@ class Contents:
 
         scale = self._readers[name](take).global_scale
         assert scale is not None
-        return scale
+        return scale.flatten().expand(math.prod(self.headers[name].shape[:-2]))
+
+    def read_stack(self, names: Sequence[str], device: torch.device) -> Quantized:
+        """A GPU copies each weight while the next is read."""
+        header, read = self.headers[names[0]], partial(self.checkpoint.read, bound_for=device)
+        assert isinstance(header, Quantized)
+        if len(names) == 1:
+            return as_stack(self._readers[names[0]](self.checkpoint.read)).to(device)
+        return stack_of((self._readers[name](read) for name in names), header, len(names), device)
 
     def read(self, name: str) -> Weight:
         if name not in self._readers:

@@ -44,14 +44,14 @@ def _release_freed() -> None:
 class Deferred:
     """transformers indexes each stored tensor, and then moves and casts it."""
 
-    def __init__(self, read: Callable[[torch.dtype | None], Tensor]) -> None:
+    def __init__(self, read: Callable[[torch.device, torch.dtype | None], Tensor]) -> None:
         self._read = read
 
     def __getitem__(self, _: object) -> "Deferred":
         return self
 
-    def to(self, device: torch.device, dtype: torch.dtype | None) -> Tensor:
-        tensor = self._read(dtype).to(device)
+    def to(self, device: torch.device | str | int, dtype: torch.dtype | None) -> Tensor:
+        tensor = self._read(torch.device(device), dtype)
         _release_freed()
         return tensor
 
