@@ -122,7 +122,9 @@ def test_lora_on_attention_trains_and_is_stored_without_copying_the_experts(
         direct.load_adapter(str(tmp_path / "adapter"))
     assert error(gradients, trained()[1]) < 0.01
     assert torch.equal(logits(again), logits(model))
-    assert typical_error(logits(direct), logits(model)) < 0.02
+    resident = from_pretrained(source, format="nvfp4", device_map=device, **BF16)
+    resident.load_adapter(str(tmp_path / "adapter"))
+    assert torch.equal(logits(direct), logits(resident))
 
 
 def test_what_cannot_work_is_refused_and_changes_nothing(source):

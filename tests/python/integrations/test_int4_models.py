@@ -41,6 +41,7 @@ def test_a_writers_model_runs_and_is_saved(
     for name in quantized_names(before):
         assert torch.equal(values(after[name]), values(before[name]))
     assert marker(tmp_path / "saved")["format"] == "pack-quantized"
+    pytest.importorskip("compressed_tensors")  # transformers reads that format with it
     assert stock_outcome(expected, tmp_path / "saved").startswith(stock)
 
 
