@@ -10,6 +10,7 @@ import ragtile
 import torch
 from checkpoints import assert_same_bytes, convert, marker, stored, write_json
 from lora import lora_config
+from manual import run_recipe
 from ragtile.integrations.transformers import from_pretrained
 from safetensors.torch import save_file
 from sweep import FORMATS, assert_runs_as, decoded_model
@@ -32,6 +33,13 @@ def assert_same_tensors(actual, expected):
     assert actual.keys() == expected.keys()
     for name, tensor in expected.items():
         assert_same_bytes(actual[name].cpu(), tensor.cpu())
+
+
+def test_a_static_cache_gives_the_same_tokens(converted, device):
+    model = from_pretrained(converted, device_map=device, dtype=torch.float32)
+    tokens = torch.arange(3, 11, device=device)[None]
+    output = run_recipe("models.md", "cache_implementation", model=model, tokens=tokens)["output"]
+    assert torch.equal(output, model.generate(tokens, max_new_tokens=32))
 
 
 def test_it_generates_what_its_logits_predict(converted, device):

@@ -9,6 +9,7 @@ from ragtile._bench.suites import (
     expert_cache,
     fp8_rows,
     gemm,
+    jobs,
     layer,
     microscaled,
     quantize,
@@ -33,4 +34,5 @@ SUITES: dict[str, Suite[Any]] = {
     "bandwidth": bandwidth.SUITE,
     "expert-cache": expert_cache.SUITE,
     "serving": serving.SUITE,
+    "jobs": jobs.SUITE,
 }
