@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ragtile._bench.problems.serving import QWEN
+
 
 @dataclass(frozen=True)
 class Model:
@@ -14,18 +16,7 @@ class Model:
 
 
 # With four of its 48 layers, the vocabulary shrinks too, or the head would be most of a step.
-_QWEN = {
-    "model_type": "qwen3_moe",
-    "vocab_size": 8192,
-    "num_hidden_layers": 4,
-    "hidden_size": 2048,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "moe_intermediate_size": 768,
-    "num_experts_per_tok": 8,
-}
+_QWEN = QWEN | {"vocab_size": 8192, "num_hidden_layers": 4}
 _GRANITE = {
     "model_type": "granitemoe",
     "vocab_size": 49155,
@@ -46,6 +37,7 @@ _TINY = _QWEN | {
     "hidden_size": 128,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
+    "head_dim": 64,
     "num_experts": 4,
     "moe_intermediate_size": 128,
     "num_experts_per_tok": 2,

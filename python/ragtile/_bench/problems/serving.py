@@ -19,7 +19,7 @@ _BLOCK_FP8 = {
         "modules_to_not_convert": [f"model.layers.{layer}.mlp.gate" for layer in range(48)],
     }
 }
-_QWEN = {
+QWEN = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
     "vocab_size": 151936,
@@ -107,9 +107,9 @@ class Model:
 
 
 # Some have fewer layers than the published models, so that four engines start at once on an H100.
-_SHORT_QWEN = _QWEN | {"num_hidden_layers": 10}
+_SHORT_QWEN = QWEN | {"num_hidden_layers": 10}
 _GPU_MODELS = (
-    Model("qwen30b", _QWEN | _BLOCK_FP8, 31.2e9),
+    Model("qwen30b", QWEN | _BLOCK_FP8, 31.2e9),
     Model("gpt-oss-20b", _GPT_OSS, 14.5e9),
     Model("glm-air", _GLM_AIR | _BLOCK_FP8, 14.2e9),
     Model("qwen30b-bf16", _SHORT_QWEN, 13.7e9),
@@ -122,7 +122,7 @@ _GPT_OSS_EXPERTS = 36 * 128 * 3 * 2880 * 2880 * 17 // 32
 _OFFLOADED_MODELS = (
     Model(
         "offload-qwen",
-        _QWEN | _BLOCK_FP8,
+        QWEN | _BLOCK_FP8,
         31.2e9,
         offload=Offload(_QWEN_EXPERTS, _QWEN_EXPERTS // 4),
     ),

@@ -15,7 +15,7 @@ from ragtile._bench.harness.timing import run_timers
 from ragtile._bench.problems.jobs import Job, jobs
 
 _STOCK = "transformers"
-# For a typical token's logits. Four bits give up to 0.3 on random weights, and another model 1.4.
+# For a typical token's logits. Four bits give up to 0.15 on these models, and another model 1.4.
 _GREATEST_ERROR = 0.5
 
 
