@@ -164,8 +164,8 @@ struct Case {
 
 // On a GPU the first four stream the weights. The rest gather, scatter, or gate separately.
 inline constexpr std::array kCases{Case{1, 96, 0},     Case{2, 288, 1},   Case{5, 128, 0},
-                            Case{12, 288, 2},   Case{300, 256, 2}, Case{40, 128, 1},
-                            Case{100, 1408, 3}, Case{100, 96, 0}};
+                                   Case{12, 288, 2},   Case{300, 256, 2}, Case{40, 128, 1},
+                                   Case{100, 1408, 3}, Case{100, 96, 0}};
 
 constexpr double kFp8Tolerance = 0.1;
 constexpr double kBf16Tolerance = 0.01;
