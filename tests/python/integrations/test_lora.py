@@ -254,6 +254,7 @@ def test_an_old_peft_is_named(monkeypatch):
 
 def test_the_manual_s_recipes(tmp_path, monkeypatch):
     page = (Path(__file__).parents[3] / "docs" / "fine-tuning.md").read_text()
+    page = re.sub(r"(?s)## TRL.*?(?=## )", "", page)  # tests/harnesses runs that one
     monkeypatch.chdir(tmp_path)
     tiny_model("granitemoe").save_pretrained("granite")
     names, results = {"name": "granite", "samples": SAMPLES}, []
