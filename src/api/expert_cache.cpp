@@ -34,7 +34,7 @@ struct ragtile_expert_cache {
 
   // Returns the number of the new layer.
   size_t add(const StackPair& stacks, StackPair& cached) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     const RecordSize size = check_records(stacks);
     for (const ragtile_quantized& stack : stacks) require_readable(stack);
     const auto experts = static_cast<int32_t>(stacks[0].data.shape[0]);
@@ -56,7 +56,7 @@ struct ragtile_expert_cache {
   }
 
   void update(const ragtile_quantized& cached, const ragtile_quantized& source) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     require_same_layout(source, cached);
     require_readable(source);
     require(
@@ -71,7 +71,7 @@ struct ragtile_expert_cache {
   }
 
   ragtile_expert_cache_stats stats() {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     CacheCounts counts{};
     device_->synchronize();
     device_->copy(&counts, &static_cast<CacheState*>(memory_)->counts, sizeof counts);
@@ -80,7 +80,7 @@ struct ragtile_expert_cache {
 
   void run(size_t index, const Layer& layer, const StackPair& stacks, void* stream,
            const std::function<void(const Layer&)>& run_layer) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     const CachedLayer* const next = index + 1 < layers_.size() ? &layers_[index + 1] : nullptr;
     const CachePlan plan = plan_cached(layer, stacks, pool_, static_cast<int32_t>(layers_.size()),
                                        layers_[index], next);
@@ -147,12 +147,12 @@ class Directory {
   }
 
   void add(const ragtile_quantized& gate_up, Place place) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     places_[gate_up.data.data] = place;
   }
 
   void remove(const ragtile_expert_cache* cache) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     std::erase_if(places_, [&](const auto& entry) { return entry.second.cache == cache; });
   }
 

@@ -10,7 +10,7 @@ Context& current_context(int device) {
   static std::map<unsigned long long, Context> contexts;
   unsigned long long id = 0;
   check(driver().context_id(nullptr, &id), "identify the context");
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   return contexts.try_emplace(id, device).first->second;
 }
 
@@ -19,7 +19,7 @@ Context& current_context(int device) {
 Context::Context(int device) : properties(properties_of(device)) {}
 
 bool Context::prepare(const void* kernel, int shared_bytes) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (const auto known = prepared_.find(kernel); known != prepared_.end()) return known->second;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");

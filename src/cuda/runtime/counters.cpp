@@ -43,7 +43,7 @@ uint32_t* Counters::for_launch(cudaStream_t stream) {
   if (status != cudaStreamCaptureStatusNone) return lend_to(graph);
   unsigned long long id = 0;
   check(cudaStreamGetId(stream, &id), "identify the stream");
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   uint32_t*& counter = by_stream_[id];
   if (counter == nullptr) counter = pool_->take();
   return counter;
@@ -83,7 +83,7 @@ uint32_t* Counters::Pool::take() {
 }
 
 void Counters::Pool::give_back(uint32_t* counter) {
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   unused.push_back(counter);
 }
 
