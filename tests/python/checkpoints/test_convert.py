@@ -269,12 +269,15 @@ print(peak_after(sys.argv[2]) - small)
 
 
 def test_memory_stays_below_one_shard(tmp_path):
-    """It must grow with neither a tensor's size nor the number of tensors."""
+    """It may hold one result, of 72 MiB, but neither its source nor the others' 225 MiB.
+
+    The sizes are this large because the allocator keeps up to about 50 MiB, by chance.
+    """
     rows = weight(128, 4096)
-    one_tensor = {"q_proj.weight": rows.repeat(64, 1)}
-    many_tensors = {f"{number}.weight": rows.clone() for number in range(400)}
+    one_tensor = {"q_proj.weight": rows.repeat(256, 1)}
+    many_tensors = {f"{number}.weight": rows.clone() for number in range(800)}
     small = write_model(tmp_path / "small", {"a.weight": rows})
     large = write_model(tmp_path / "large", one_tensor, many_tensors)
     command = [sys.executable, "-c", MEASURE_GROWTH, small, large]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert int(output.split()[-1]) < 64 * rows.nbytes
+    assert int(output.split()[-1]) < 192 * rows.nbytes
