@@ -33,8 +33,8 @@ class Weights(Protocol):
     def read_stack(self, names: Sequence[str], device: torch.device) -> Quantized:
         """The matrices of quantized weights that have one layout, as `[matrices, N, K]`."""
 
-    def global_scale_ids(self, name: str) -> Tensor:
-        """A number for each matrix of an NVFP4 weight. Equal numbers mean equal global scales."""
+    def global_scale_ids(self, names: Sequence[str]) -> Tensor:
+        """A number for each matrix of such NVFP4 weights, which is equal if its global scale is."""
 
 
 class Route:
@@ -60,7 +60,7 @@ class Route:
 
         @functools.cache
         def scale_ids(index: int) -> Tensor:
-            return torch.cat([weights.global_scale_ids(name) for name in groups[index]])
+            return weights.global_scale_ids(groups[index])
 
         found = {name: source.header_for(rows, scale_ids) for name, rows in self.rows().items()}
         self.held = {name: header for name, header in found.items() if header is not None}

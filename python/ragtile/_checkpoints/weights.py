@@ -216,10 +216,11 @@ class WeightQuantizer:
         weights = [stack] if len(header.shape) == 3 else [stack[i] for i in range(len(batch))]
         return [*weights], {name: errors[name] / (norms[name] or 1) for name in batch}
 
-    def global_scale_ids(self, name: str) -> Tensor:
+    def global_scale_ids(self, names: Sequence[str]) -> Tensor:
         """Known without reading any weight."""
-        first = self._numbers[self._fused_with[name][0]] << 32
-        return first + torch.arange(math.prod(self.headers[name].shape[:-2]), device=_CPU)
+        numbers = [self._numbers[self._fused_with[name][0]] << 32 for name in names]
+        matrices = torch.arange(math.prod(self.headers[names[0]].shape[:-2]), device=_CPU)
+        return (torch.tensor(numbers, device=_CPU)[:, None] + matrices).flatten()
 
     def read_stack(self, names: Sequence[str], device: torch.device) -> Quantized:
         """What `load` would give from a converted folder, which stores reciprocal global scales."""

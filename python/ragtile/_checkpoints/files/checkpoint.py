@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -157,31 +157,38 @@ class Checkpoint:
             shape = (*shape[:-1], shape[-1] // 2)
         return torch.empty(shape, dtype=DTYPES[stored.dtype], device="meta")
 
-    def _read_into(self, tensor: torch.Tensor, name: str, start: int = 0) -> torch.Tensor:
+    def _read_into(
+        self, tensor: torch.Tensor, names: Sequence[str], start: int = 0
+    ) -> torch.Tensor:
+        """Each name fills an equal share of it."""
         # Pages of a mapped file would count as this process's memory until it is closed.
-        stored = self.tensors[name]
-        with stored.shard.open("rb") as file:
-            file.seek(stored.offset + start)
-            size = file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
-            if size != tensor.nbytes or _version(file.fileno()) != self._versions[stored.shard]:
-                raise ValueError(f"{stored.shard} changed before {name} could be read")
+        shares = tensor.view(-1).view(torch.uint8).numpy().reshape(len(names), -1)
+        each = zip(names, shares, strict=True)
+        for shard, in_shard in groupby(each, lambda pair: self.tensors[pair[0]].shard):
+            with shard.open("rb") as file:
+                for name, share in in_shard:
+                    file.seek(self.tensors[name].offset + start)
+                    is_whole = file.readinto(share.data) == share.nbytes
+                    if not is_whole or _version(file.fileno()) != self._versions[shard]:
+                        raise ValueError(f"{shard} changed before {name} could be read")
         return tensor
 
-    def read(self, name: str, bound_for: torch.device = _CPU) -> torch.Tensor:
-        """The tensor as it is stored, on the CPU. It may be pinned if it is `bound_for` a GPU."""
-        return self._read_into(_buffer_like(self.header(name), bound_for), name)
+    def read(self, name: str) -> torch.Tensor:
+        """The tensor as it is stored, on the CPU."""
+        return self._read_into(_buffer_like(self.header(name), _CPU), [name])
 
-    def read_stack(self, names: Sequence[str], device: torch.device) -> torch.Tensor:
-        """Tensors of one shape and type, along a new first dimension."""
+    def read_stack(self, names: Sequence[str], bound_for: torch.device = _CPU) -> torch.Tensor:
+        """Tensors of one shape and type, along a new first dimension.
+
+        The stack is on the CPU, and may be pinned if it is `bound_for` a GPU.
+        """
         header = self.header(names[0])
-        stack = _buffer_like(header.expand(len(names), *header.shape), device)
-        for name, tensor in zip(names, stack, strict=True):
-            self._read_into(tensor, name)
-        return stack.to(device)
+        stack = _buffer_like(header.expand(len(names), *header.shape), bound_for)
+        return self._read_into(stack, names)
 
     def read_pieces(self, name: str, length: int, device: torch.device) -> Iterator[torch.Tensor]:
         """A tensor, `length` rows at a time. safetensors would read it all for each slice."""
         start = 0
         for header in self.header(name).split(length):
-            yield self._read_into(_buffer_like(header, device), name, start).to(device)
+            yield self._read_into(_buffer_like(header, device), [name], start).to(device)
             start += header.nbytes

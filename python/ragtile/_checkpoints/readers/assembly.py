@@ -15,6 +15,8 @@ from ragtile._tensor.formats import ceil_div
 from ragtile._tensor.quantized import Quantized
 
 _FP4_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+_STACK_SCALE = "_weight_scale"  # ModelOpt's
+_GATE_UP, _QKV = re.compile("^(gate_up|w13)"), re.compile("qkv|query_key_value|W_pack")
 
 
 def has_joined_halves(name: str, data: Tensor) -> bool:
@@ -22,16 +24,20 @@ def has_joined_halves(name: str, data: Tensor) -> bool:
     return name.endswith("gate_up_proj.weight") and data.dim() == 3 and data.shape[1] % 2 == 0
 
 
+def _role(name: str) -> str:
+    return name.removesuffix(".weight").rpartition(".")[2]
+
+
 def _pieces(checkpoint: Checkpoint, name: str, data: Tensor) -> scales.Pieces:
     """The matrices that a fused layer may have been joined from, after each was quantized."""
-    layer = name.removesuffix(".weight").rpartition(".")[2]
+    layer = _role(name)
     rows, model_type = data.shape[-2], str(checkpoint.setting("model_type"))
     # gpt-oss's gate and up rows alternate.
-    if re.match("gate_up|w13", layer) and rows % 2 == 0 and model_type != "gpt_oss":
+    if _GATE_UP.search(layer) and rows % 2 == 0 and model_type != "gpt_oss":
         return scales.Pieces([(rows // 2,) * 2], has_joined_halves(name, data))
     heads = checkpoint.setting("num_attention_heads")
     groups = checkpoint.setting("num_key_value_heads") or heads
-    is_qkv = re.search("qkv|query_key_value|W_pack", layer)
+    is_qkv = _QKV.search(layer)
     if not (is_qkv and type(heads) is type(groups) is int and heads and rows % groups == 0):
         return scales.Pieces()
     size = checkpoint.setting("head_dim") or data.shape[-1] // heads
@@ -62,7 +68,7 @@ def _own_share(checkpoint: Checkpoint, parts: Parts, take: Take, part: str) -> T
 
 def _is_transposed(checkpoint: Checkpoint, parts: Parts, data: Tensor, stored: Tensor) -> bool:
     """ModelOpt stores a stack as its model holds it, which may be `[E, K, N]`."""
-    if not parts.scale.endswith("_weight_scale") or data.dim() != 3:
+    if not parts.scale.endswith(_STACK_SCALE) or data.dim() != 3:
         return False
     if stored.dtype == torch.float8_e4m3fn:
         return stored.shape[1:2] != data.shape[1:2]
@@ -90,6 +96,17 @@ def _global_scale(name: str, stored: Tensor, data: Tensor, pieces: scales.Pieces
         return scale[..., None]
     per_row = pieces.spread_each(scale, data)
     return scale if per_row is None else per_row
+
+
+def can_stack(checkpoint: Checkpoint, name: str, parts: Parts) -> bool:
+    """Whether it is a matrix whose parts would mean the same in a stack of such layers."""
+    stored = (checkpoint.tensors.get(part) for part in (parts.scale, parts.global_scale))
+    return (
+        len(checkpoint.tensors[parts.data].shape) == 2
+        and all(len(scale.shape) <= 2 for scale in stored if scale)
+        and not (_GATE_UP.search(_role(name)) or _QKV.search(_role(name)))
+        and not (parts.shards or parts.scale.endswith(_STACK_SCALE))
+    )
 
 
 def read(

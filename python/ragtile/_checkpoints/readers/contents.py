@@ -1,24 +1,27 @@
 """A checkpoint's weights, each with its scales, under the names of the unquantized model."""
 
-import math
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.readers import refusals, stacks
-from ragtile._checkpoints.readers.common import Reader, dtype_of, layer_of
+from ragtile._checkpoints.readers.batches import Batches
+from ragtile._checkpoints.readers.common import dtype_of, layer_of
 from ragtile._checkpoints.readers.markers import Marker
 from ragtile._checkpoints.readers.parts import GLOBAL_SCALES, IntegerParts
 from ragtile._tensor.formats import with_aligned_rows
-from ragtile._tensor.quantized import Quantized
+from ragtile._tensor.quantized import Quantized, global_scale_column
 from ragtile._tensor.stacking import as_stack, stack_of
 
 Weight = Tensor | Quantized
 Headers = Mapping[str, Weight]
+_CPU = torch.device("cpu")
 
 
 class Contents:
@@ -38,7 +41,7 @@ class Contents:
     def __init__(self, checkpoint: Checkpoint, *, strict: bool = True) -> None:
         self.checkpoint = checkpoint
         self.parts: dict[str, list[str]] = {}
-        self._readers: dict[str, Reader] = {}
+        self._quantized: set[str] = set()
         self._errors: dict[str, str] = {}
         marker = Marker(checkpoint)
         headers: dict[str, Weight] = {**self._quantized_headers(marker)}
@@ -48,7 +51,8 @@ class Contents:
             self.check(lambda names: names)
 
         for name in self._errors.keys() & headers.keys():
-            del headers[name], self.parts[name], self._readers[name]
+            del headers[name], self.parts[name]
+            self._quantized.remove(name)
         layers, self.left_out = set(map(layer_of, self._errors)), []
         for name in self._untaken(marker):
             if layer_of(refusals.weight_beside(checkpoint, name)) in layers:
@@ -84,39 +88,39 @@ class Contents:
         others = [name for name in checkpoint.tensors if name not in known]
         for name, refusal in refusals.foreign(checkpoint, others).items():
             self._refuse(name, f"{path} {refusal}")
-        readers = {name: marker.reader(name, parts) for name, parts in weights.items()}
-        for name, reader in stacks.rejoined(readers, marker.settings).items():
+        self._batches = Batches(checkpoint, marker, weights)
+        self._layers = stacks.split_stacks(weights, marker.settings)
+        in_stacks = {layer for layers in self._layers.values() for layer in layers}
+        for name in (*(name for name in weights if name not in in_stacks), *self._layers):
             if name in self._errors:
                 continue
             try:
-                headers[name] = self._add(name, reader)
+                headers[name] = self._add(name)
             except KeyError as missing:
                 self._refuse(name, f"{path} lacks {missing}, a part of the quantized {name}")
             except (TypeError, ValueError) as error:
                 self._refuse(name, f"{name} in {path} cannot be read: {error}")
         return headers
 
-    def _add(self, name: str, reader: Reader) -> Quantized:
-        taken = []
-
-        def take(part: str) -> Tensor:
-            taken.append(part)
-            return self.checkpoint.header(part)
-
-        header = reader(take)
-        self._readers[name] = reader
+    def _add(self, name: str) -> Quantized:
+        headers, taken = {}, []
+        for layer in self._layers.get(name, [name]):
+            headers[layer], parts = self._batches.describe(layer)
+            taken += parts
+        header = stacks.joined_header(headers) if name in self._layers else headers[name]
+        self._quantized.add(name)
         self.parts[name] = sorted(taken, key=lambda part: -self.checkpoint.tensors[part].size)
         return header
 
     def _check_plain(self, name: str, marker: Marker) -> None:
         """No part of a quantized weight may pass for a plain tensor."""
         path = self.checkpoint.path
-        if name in self._readers:
+        if name in self._quantized:
             self._refuse(name, f"{path} has {name} both quantized and not")
         elif marker.needs_scale(name):
             refusal = marker.refusal(name) or f"lacks a scale of the quantized {name}"
             self._refuse(name, f"{path} {refusal}")
-        elif weight := refusals.owner_of(self.checkpoint, name, self._readers):
+        elif weight := refusals.owner_of(self.checkpoint, name, self._quantized):
             kind = ", which is stored as INT8" * (dtype_of(self.checkpoint, weight) == "I8")
             cause = "no marker says how to read it"
             if marker.covers(weight):
@@ -124,31 +128,45 @@ class Contents:
             part = f"{name} in {path} is a part of the quantized {weight}"
             self._refuse(weight, f"{part}{kind}, but {cause}")
 
-    def global_scale_ids(self, name: str) -> Tensor:
-        """An NVFP4 weight's global scales themselves. Only that part is read."""
+    def global_scale_ids(self, names: Sequence[str]) -> Tensor:
+        """NVFP4 weights' global scales themselves. Only that part is read."""
 
-        def take(part: str) -> Tensor:
-            if part.endswith(GLOBAL_SCALES):
-                return self.checkpoint.read(part)
-            header = self.checkpoint.header(part)
-            return header.new_empty((), device="cpu").expand(header.shape)
+        def take(parts: Sequence[str]) -> Tensor:
+            if parts[0].endswith(GLOBAL_SCALES):
+                return self.checkpoint.read_stack(parts)
+            header = self.checkpoint.header(parts[0])
+            return header.new_empty((), device=_CPU).expand(len(parts), *header.shape)
 
-        scale = self._readers[name](take).global_scale
-        assert scale is not None
-        return scale.flatten().expand(math.prod(self.headers[name].shape[:-2]))
+        def matrices(name: str) -> Sequence[str]:
+            layers = self._layers.get(name)
+            return layers[:: stacks.layers_per_expert(layers)] if layers else [name]
+
+        batches = self._batches.read([each for name in names for each in matrices(name)], take)
+        return torch.cat([global_scale_column(batch)[..., 0, 0].flatten() for batch in batches])
+
+    def _stack_of(self, names: Sequence[str], device: torch.device) -> Quantized:
+        """A GPU copies each batch while the next is read."""
+        batches = self._batches.read(names, partial(self.checkpoint.read_stack, bound_for=device))
+        return stack_of(batches, self._batches.describe(names[0])[0], len(names), device)
 
     def read_stack(self, names: Sequence[str], device: torch.device) -> Quantized:
-        """A GPU copies each weight while the next is read."""
-        header, read = self.headers[names[0]], partial(self.checkpoint.read, bound_for=device)
-        assert isinstance(header, Quantized)
         if len(names) == 1:
-            return as_stack(self._readers[names[0]](self.checkpoint.read)).to(device)
-        return stack_of((self._readers[name](read) for name in names), header, len(names), device)
+            return as_stack(self._read_quantized(names[0], device)).to(device)
+        if self._layers.keys().isdisjoint(names):
+            return self._stack_of(names, device)
+        each = (self._read_quantized(name, device) for name in names)
+        return stack_of(each, cast(Quantized, self.headers[names[0]]), len(names), device)
+
+    def _read_quantized(self, name: str, device: torch.device) -> Quantized:
+        """A stack that was split is joined on the device. Any other weight is on the CPU."""
+        if layers := self._layers.get(name):
+            return stacks.joined(layers, self._stack_of(layers, device))
+        return self._batches.read_alone(name)
 
     def read(self, name: str) -> Weight:
-        if name not in self._readers:
+        if name not in self._quantized:
             return self.checkpoint.read(name)
-        weight = self._readers[name](self.checkpoint.read)
+        weight = self._read_quantized(name, _CPU)
         # Aligning the rows once here spares a GEMM from copying them on every call.
         weight.data = with_aligned_rows(weight.data)
         return weight
@@ -172,5 +190,5 @@ def load(
     target = torch.device(device)
     contents = Contents(Checkpoint(path, allow_adapter=True))
     if target.type == "meta":
-        return contents.headers
+        return tree_map(torch.empty_like, contents.headers)  # Shared headers would look tied.
     return {name: contents.read(name).to(target) for name in contents.headers}

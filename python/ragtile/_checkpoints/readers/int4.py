@@ -37,6 +37,12 @@ def _row_major(part: Tensor) -> Tensor:
     return part.clone(memory_format=torch.contiguous_format)
 
 
+def can_stack(checkpoint: Checkpoint, parts: IntegerParts) -> bool:
+    """Whether it is a matrix whose parts would mean the same in a stack of such layers."""
+    stored = (checkpoint.tensors.get(part) for part in (parts.data, parts.scale, parts.zero_points))
+    return all(len(part.shape) == 2 and part.shape != (1, 1) for part in stored if part)
+
+
 @dataclass(frozen=True)
 class Reader:
     """`own` are the groups that the marker gives this weight, and `others` all that it has.

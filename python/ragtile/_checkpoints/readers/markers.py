@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache, cached_property, partial
 
 from ragtile._checkpoints.files.checkpoint import Checkpoint
 from ragtile._checkpoints.files.entries import KEY
@@ -95,7 +95,7 @@ class Marker:
                 raise ValueError(f"{checkpoint.path} {refusal}")
             found += _METHODS[self._method](marker)
         self._all_groups = list({scheme.groups for scheme in found if scheme.groups})
-        self._schemes = defaultdict(list)
+        self._schemes, self._schemes_of = defaultdict(list), cache(self._find_schemes)
         for scheme in found:
             self._schemes[scheme.target].append(scheme)
         try:
@@ -107,7 +107,7 @@ class Marker:
     def _packing(self) -> Int4Packing:
         return gptq.int4_packing(self.settings)
 
-    def _schemes_of(self, name: str) -> list[Scheme]:
+    def _find_schemes(self, name: str) -> list[Scheme]:
         """A layer's own entry comes first, then a pattern, and then the modules around it."""
         layer = layer_of(name)
         targets = [layer, *(own for own, rule in self._patterns.items() if rule.match(layer))]
@@ -137,6 +137,24 @@ class Marker:
             return partial(comfyui.read, self._comfyui[layer_of(name)], parts)
         blocks = [scheme.block for scheme in self._schemes_of(name) if scheme.block]
         return partial(assembly.read, self._checkpoint, name, parts, blocks)
+
+    def kind(self, name: str, parts: Parts | IntegerParts) -> Hashable:
+        """Equal for matrices that one's reader takes as a stack just as it would each alone.
+
+        It is None where a weight must be read alone.
+        """
+        tensors, layer = self._checkpoint.tensors, layer_of(name)
+        if isinstance(parts, IntegerParts):
+            can_stack = int4.can_stack(self._checkpoint, parts)
+        else:
+            can_stack = not self._comfyui and assembly.can_stack(self._checkpoint, name, parts)
+        if not can_stack:
+            return None
+        stored = (part for part in parts if isinstance(part, str) and part in tensors)
+        return (
+            *((scheme.block, scheme.groups) for scheme in self._schemes_of(name)),
+            *((p.removeprefix(layer), tensors[p].dtype, tensors[p].shape) for p in stored),
+        )
 
     def needs_scale(self, name: str) -> bool:
         """FP8 that no marker covers is a plain cast, and most bytes are not packed FP4."""

@@ -4,15 +4,17 @@ vLLM, SGLang and transformers apply scales to such layers, and to few kinds of s
 lists the stacks that were split, so a weight keeps the name that it has in the unquantized model.
 """
 
+import itertools
 import re
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor
 
 from ragtile._checkpoints.files.layout import Json, as_object
-from ragtile._checkpoints.readers.common import Reader, Take
 from ragtile._tensor.formats import FORMATS
 from ragtile._tensor.quantized import Quantized, is_per_tensor
+from ragtile._tensor.stacking import empty_stack, layout_of
 
 # In the marker: for each stack that was split, its `usual_name`.
 KEY = "split_stacks"
@@ -55,55 +57,46 @@ def split(usual: str, stack: Tensor | Quantized) -> dict[str, Tensor | Quantized
     }
 
 
-def _parts_with_rows(q: Quantized) -> dict[str, Tensor]:
-    return {name: part for name, part in q._parts().items() if name != "global_scale"}
-
-
-def _kind(q: Quantized) -> tuple[object, ...]:
-    return q.shape, q.format, *(part.dtype for part in q._parts().values())
-
-
-def _joined(readers: dict[str, Reader], layers: list[list[str]], take: Take) -> Quantized:
-    stack = None
-    for expert, names in enumerate(layers):
-        for number, name in enumerate(names):
-            layer = readers[name](take)
-            if stack is None:
-                first, stack = layer, _empty_stack(layer, len(layers), len(names))
-            if _kind(layer) != _kind(first):
-                raise ValueError(f"{name} is {layer}, but {layers[0][0]} is {first}")
-            for part, rows in _parts_with_rows(layer).items():
-                getattr(stack, part)[expert].chunk(len(names))[number].copy_(rows)
-            if stack.global_scale is None or layer.global_scale is None or layer.data.is_meta:
-                continue
-            if number and stack.global_scale[expert] != layer.global_scale:
-                raise ValueError(f"{name} and {names[0]} have different global scales")
-            stack.global_scale[expert] = layer.global_scale
-    assert stack is not None
-    return stack
-
-
-def _empty_stack(layer: Quantized, experts: int, layers: int) -> Quantized:
-    parts = {
-        name: part.new_empty(experts, layers * len(part), part.shape[1])
-        for name, part in _parts_with_rows(layer).items()
-    }
-    if layer.global_scale is not None:
-        parts["global_scale"] = layer.global_scale.new_empty(experts, device=layer.device)
-    return layer._with_parts(**parts)
-
-
-def rejoined(readers: dict[str, Reader], marker: Json) -> dict[str, Reader]:
-    """The same readers, but with one for each split stack in place of those of its layers."""
-    found = dict(readers)
+def split_stacks(weights: Container[str], marker: Json) -> dict[str, list[str]]:
+    """For each stack that was split, the layers that it must have, in the order of its rows."""
+    found: dict[str, list[str]] = {}
     for name, usual in as_object(marker.get(KEY, {}), KEY).items():
         if not isinstance(usual, str) or usual_name(name) != usual:
             raise ValueError(f"{KEY} gives {name} the name {usual!r}, which is not its own")
-        layers: list[list[str]] = []
-        while (names := layers_of(usual, len(layers)))[0] in readers:
-            layers.append(names)
-            for layer in names:
-                found.pop(layer, None)
-        if layers:  # One shard of several may hold none of it.
-            found[name] = partial(_joined, readers, layers)
+        # One shard of several may hold none of it.
+        for layers in map(partial(layers_of, usual), itertools.count()):
+            if layers[0] not in weights:
+                break
+            found.setdefault(name, []).extend(layers)
     return found
+
+
+def layers_per_expert(layers: Sequence[str]) -> int:
+    return next(len(own) for own in _LAYERS.values() if layers[0].endswith(f".{own[0]}.weight"))
+
+
+def joined_header(headers: Mapping[str, Quantized]) -> Quantized:
+    """Given those of a split stack's layers."""
+    layers, first = list(headers), next(iter(headers.values()))
+    if len(first.shape) != 2:
+        raise ValueError(f"{layers[0]} is {first}, which is not a matrix")
+    for name, header in headers.items():
+        if header is not first and layout_of(header) != layout_of(first):
+            raise ValueError(f"{name} is {header}, but {layers[0]} is {first}")
+    return joined(layers, empty_stack(first, len(layers), "meta"))
+
+
+def joined(layers: Sequence[str], matrices: Quantized) -> Quantized:
+    """Undoes `split`, given a matrix for each layer."""
+    count = layers_per_expert(layers)
+    parts = {
+        name: part.unflatten(0, (-1, count)).flatten(1, 2)
+        for name, part in matrices._matrices().items()
+    }
+    if (scales := parts.get("global_scale")) is not None:
+        parts["global_scale"] = shared = scales[:, :1].contiguous()
+        if not scales.is_meta and (unlike := (scales != shared).nonzero()).numel():
+            start = int(unlike[0, 0]) * count
+            names = " and ".join(layers[start : start + count])
+            raise ValueError(f"{names} have different global scales")
+    return matrices._with_matrices(parts)
