@@ -3,6 +3,7 @@
 import functools
 import shutil
 import tempfile
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,20 @@ _PROMPT = 32
 _FORMAT = "nvfp4"
 
 
+class _Scratch:
+    """A folder that lasts as long as this object."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp())
+        weakref.finalize(self, shutil.rmtree, self.path)
+
+
 class Files:
     """A model in BF16 and converted, in a temporary folder."""
 
     def __init__(self, model: Model, device: torch.device) -> None:
-        self.device, self._folder = device, tempfile.TemporaryDirectory()
-        self.original, self._converted = (Path(self._folder.name, n) for n in ("bf16", _FORMAT))
+        self.device, self._folder = device, _Scratch()
+        self.original, self._converted = self._folder.path / "bf16", self._folder.path / _FORMAT
         self._words = model.config["vocab_size"]
         config = transformers.AutoConfig.for_model(**model.config)
         with device:
@@ -40,13 +49,15 @@ class Files:
         generator = torch.Generator().manual_seed(0)
         return torch.randint(self._words, (rows, length), generator=generator).to(self.device)
 
-    def convert(self) -> None:
-        """What `ragtile quantize` does once Python has started."""
-        if self._converted.exists():
-            shutil.rmtree(self._converted)
+    def _convert_to(self, destination: Path) -> None:
         choices, source = Choices(_FORMAT, {}, "nearest", True, [], []), Checkpoint(self.original)
-        conversion = Conversion(source, described, choices, None, self._converted, self.device)
-        conversion.write(lambda _: None)
+        Conversion(source, described, choices, None, destination, self.device).write(lambda _: None)
+
+    def convert(self) -> object:
+        """What `ragtile quantize` does once Python has started. Dropping the result deletes it."""
+        result = _Scratch()
+        self._convert_to(result.path / _FORMAT)
+        return result
 
     def stock(self, **options: Any) -> Any:
         load = transformers.AutoModelForCausalLM.from_pretrained
@@ -57,7 +68,7 @@ class Files:
 
     def converted(self) -> Any:
         if not self._converted.exists():
-            self.convert()
+            self._convert_to(self._converted)
         return integration.from_pretrained(self._converted, device_map=self.device)
 
     def trained_in_fp8(self) -> Any:

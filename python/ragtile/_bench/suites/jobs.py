@@ -21,7 +21,7 @@ _GREATEST_ERROR = 0.5
 
 def _seconds(call: Callable[[], object], device: torch.device) -> float:
     start = time.perf_counter()
-    call()
+    _result = call()  # Freeing a model, or deleting its files, is no part of the job.
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter() - start
