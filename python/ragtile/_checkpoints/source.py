@@ -120,7 +120,7 @@ class Source:
         """Matrices that were not restored, and are stored alike."""
         if isinstance(self.contents.headers[names[0]], Quantized):
             return decoded(self.contents.read_stack(names, device), torch.float32)
-        values = self.checkpoint.read_stack(names, device).to(device)
+        values = self.checkpoint.read_stack(names, bound_for=device).to(device)
         return values.float() if names[0] in self.encoded else values
 
     def pieces(self, name: str, length: int, device: torch.device) -> Iterator[Tensor]:

@@ -85,7 +85,7 @@ class Storage:
             if format := formats.get(recipe.targets[0]):
                 headers = {n: empty(shape, format, "meta") for n, shape in recipe.shapes.items()}
                 weights: Any = SimpleNamespace(
-                    headers=headers, global_scale_ids=lambda _: torch.zeros(1)
+                    headers=headers, global_scale_ids=lambda names: torch.zeros(len(names))
                 )
                 others = (route for route in self._routes if route.recipe is not recipe)
                 self._routes = [*others, Route(recipe, weights, frozenset())]

@@ -1,14 +1,16 @@
 """A model's experts are read in batches. Each must get the values that `load` gives it alone."""
 
+import json
+
 import pytest
 import ragtile
 import torch
-from checkpoints import convert, stored, values, write_model
+from checkpoints import INDEX, convert, stored, values, write_model
 from int4_writers import WRITERS, write_int4_model
 from published import compressed
 from ragtile._checkpoints.readers import batches
 from ragtile.integrations.transformers import from_pretrained
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tiny_models import tiny_model
 
 FP8 = compressed("float-quantized", type="float", num_bits=8)
@@ -19,7 +21,7 @@ LATE_EXPERT = "model.layers.1.mlp.experts.3.up_proj"
 @pytest.fixture(autouse=True)
 def several_batches(monkeypatch):
     """Tiny experts then end in a batch that is not full, as large ones do."""
-    monkeypatch.setattr(batches, "_BATCH_BYTES", 52_000)
+    monkeypatch.setattr(batches, "_BATCH_BYTES", 44_000)
 
 
 def fp8(scale_shape):
@@ -102,6 +104,15 @@ def test_every_packing_of_int4(tmp_path, writer, size, symmetric):
     assert_holds_what_load_gives(tmp_path / "int4", "cpu")
 
 
+def test_an_unused_index_among_indices_in_order(tmp_path):
+    write_int4_model(tmp_path, tiny_model("qwen3_moe"), "gptq_v2")
+    folder, name = tmp_path / "int4", f"{LATE_EXPERT}.g_idx"
+    shard = folder / json.loads((folder / INDEX).read_text())["weight_map"][name]
+    tensors = load_file(shard)
+    save_file({key: t.clone() for key, t in tensors.items()} | {name: tensors[name] * 0 - 1}, shard)
+    assert_holds_what_load_gives(folder, "cpu")
+
+
 @pytest.mark.parametrize("scale", [None, torch.ones(3, 3)], ids=["missing", "of another shape"])
 def test_one_damaged_expert_is_named(tmp_path, scale):
     def damage(tensors):
@@ -117,7 +128,7 @@ def test_one_damaged_expert_is_named(tmp_path, scale):
 @pytest.mark.parametrize(
     ("part", "change", "message"),
     [
-        ("global_scale", lambda scale: scale * 2, r"3\.gate_proj.* have different global scales"),
+        ("global_scale", lambda scale: scale * 2, r"global scales of \S+3\.gate_proj.* differ"),
         ("scale", lambda scale: scale[:, :1].clone(), r"cannot be read: scales has shape"),
     ],
 )

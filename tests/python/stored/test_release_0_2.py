@@ -16,6 +16,7 @@ from releases import (
     describe_values,
     read_json,
 )
+from tiny_models import logits, tiny_model
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint import state_dict as states
 from versions import needs
@@ -178,6 +179,14 @@ def test_a_model_loads_its_state_dict(name, tmp_path):
     assert_gives_stored_logits(model, case)
     model.save_pretrained(tmp_path)
     assert describe_values(ragtile.load(tmp_path)) == case["values"]
+
+
+def test_a_state_of_four_bits_opens_where_transformers_joins_two_layers(tmp_path):
+    tiny_model("minimax_m3_vl").save_pretrained(tmp_path)
+    former = integration.from_pretrained(tmp_path, format="nvfp4", formats={"*": "nvfp4"})
+    model = integration.from_pretrained(tmp_path, format="nvfp4")
+    model.load_state_dict(former.state_dict())
+    assert torch.equal(logits(model), logits(former))
 
 
 @same_transformers

@@ -1,5 +1,6 @@
 """Reads the matrices that are stored alike in batches, since a model has thousands of them."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
@@ -24,7 +25,7 @@ class Batches:
     ) -> None:
         self._checkpoint, self._weights = checkpoint, weights
         self._readers = {name: marker.reader(name, parts) for name, parts in weights.items()}
-        self._kinds = {name: marker.kind(name, parts) or name for name, parts in weights.items()}
+        self._kinds = {name: marker.kind(name, parts) for name, parts in weights.items()}
         self._described: dict[Hashable, tuple[Quantized, str, list[str]]] = {}
 
     def _counterpart(self, name: str, sibling: str, part: str) -> str:
@@ -36,7 +37,7 @@ class Batches:
     def describe(self, name: str) -> tuple[Quantized, list[str]]:
         """The weight on the meta device, which others may share, and the tensors that hold it."""
         # INT4's small parts are checked by their values, which each weight has for itself.
-        key = name if isinstance(self._weights[name], IntegerParts) else self._kinds[name]
+        key = name if isinstance(self._weights[name], IntegerParts) else self._kinds[name] or name
         if key not in self._described:
             taken = []
 
@@ -58,8 +59,9 @@ class Batches:
             stack = take([self._counterpart(name, batch[0], part) for name in batch])
             return stack if len(batch) > 1 else stack[0]
 
-        for _, (*alike,) in groupby(names, self._kinds.get):
-            count = max(_BATCH_BYTES // max(self.describe(alike[0])[0].nbytes, 1), 1)
+        for kind, (*alike,) in groupby(names, self._kinds.get):
+            header, _ = self.describe(alike[0])
+            count = math.ceil(_BATCH_BYTES / max(header.nbytes, 1)) if kind else 1
             for start in range(0, len(alike), count):
                 batch = alike[start : start + count]
                 yield self._readers[batch[0]](partial(take_for, batch))

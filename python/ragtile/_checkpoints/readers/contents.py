@@ -189,6 +189,7 @@ def load(
         raise TypeError(f"device is {device!r}; it must be a torch.device, or its name or index")
     target = torch.device(device)
     contents = Contents(Checkpoint(path, allow_adapter=True))
-    if target.type == "meta":
-        return tree_map(torch.empty_like, contents.headers)  # Shared headers would look tied.
+    if target.type == "meta":  # Headers that are shared would look like tied weights.
+        own: dict[str, Weight] = tree_map(lambda part: part.new_empty(part.shape), contents.headers)
+        return own
     return {name: contents.read(name).to(target) for name in contents.headers}

@@ -137,7 +137,8 @@ class Reader:
                 raise KeyError(self.parts.g_idx)
             return
         usual = groups.of(torch.arange(columns, device="cpu"))
-        if index.shape[-1:] == usual.shape and bool((index == usual).all()):
+        fits = index.shape[-1:] == usual.shape
+        if fits and bool(((index == usual).all(-1) | (index == -1).all(-1)).all()):
             return
         if bool((index.flatten().diff() < 0).any()):
             raise ValueError(

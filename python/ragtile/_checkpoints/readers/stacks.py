@@ -75,6 +75,11 @@ def layers_per_expert(layers: Sequence[str]) -> int:
     return next(len(own) for own in _LAYERS.values() if layers[0].endswith(f".{own[0]}.weight"))
 
 
+def _in_words(q: Quantized) -> str:
+    parts = (f"{name} {part.dtype} {list(part.shape)}" for name, part in q._parts().items())
+    return f"{q.format} with {', '.join(parts)}"
+
+
 def joined_header(headers: Mapping[str, Quantized]) -> Quantized:
     """Given those of a split stack's layers."""
     layers, first = list(headers), next(iter(headers.values()))
@@ -82,7 +87,9 @@ def joined_header(headers: Mapping[str, Quantized]) -> Quantized:
         raise ValueError(f"{layers[0]} is {first}, which is not a matrix")
     for name, header in headers.items():
         if header is not first and layout_of(header) != layout_of(first):
-            raise ValueError(f"{name} is {header}, but {layers[0]} is {first}")
+            raise ValueError(
+                f"{name} is {_in_words(header)}, but {layers[0]} is {_in_words(first)}"
+            )
     return joined(layers, empty_stack(first, len(layers), "meta"))
 
 
@@ -95,8 +102,8 @@ def joined(layers: Sequence[str], matrices: Quantized) -> Quantized:
     }
     if (scales := parts.get("global_scale")) is not None:
         parts["global_scale"] = shared = scales[:, :1].contiguous()
-        if not scales.is_meta and (unlike := (scales != shared).nonzero()).numel():
+        if not scales.is_meta and (unlike := (scales[:, 1:] != shared).nonzero()).numel():
             start = int(unlike[0, 0]) * count
             names = " and ".join(layers[start : start + count])
-            raise ValueError(f"{names} have different global scales")
+            raise ValueError(f"the global scales of {names} differ")
     return matrices._with_matrices(parts)
