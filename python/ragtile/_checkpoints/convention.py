@@ -1,6 +1,6 @@
 """Chooses the convention in which a model is written, and tells readers about its layers."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from torch import Tensor, nn
 
@@ -56,7 +56,11 @@ class Convention:
         self.writer: Writer = writer or _writer_for(quantized, model_type)
         is_general = quantized and self.writer in (compressed_tensors, deepseek)
         self._split = self._stacks_to_split() if is_general else {}
-        self.stored = {n: w for item in headers.items() for n, w in self._as_layers(*item).items()}
+        self._stored_as = {
+            name: self._as_layers(name, header, stacks.split_header)
+            for name, header in headers.items()
+        }
+        self.stored = {n: w for layers in self._stored_as.values() for n, w in layers.items()}
         self.verdict = self._judge(model_type, even) if is_general and model_type else Verdict()
 
     def _can_split(self, name: str, usual: str) -> bool:
@@ -94,9 +98,11 @@ class Convention:
             and self._model.is_read_by_expert(self._recipes[name].targets[0])
         )
 
-    def _as_layers(self, name: str, weight: Weight) -> dict[str, Weight]:
+    def _as_layers(
+        self, name: str, weight: Weight, split: Callable[[str, Weight], dict[str, Weight]]
+    ) -> dict[str, Weight]:
         if name in self._split:
-            return stacks.split(self._split[name], weight)
+            return split(self._split[name], weight)
         if not self._separates(name):
             return {name: weight}
         if self._recipes[name].source_is_transposed:
@@ -104,12 +110,12 @@ class Convention:
                 weight = weight.mT
             elif is_per_tensor(weight):  # The converter has turned any other to quantize it.
                 weight = transposed(weight)
-        return stacks.split(name, weight)
+        return split(name, weight)
 
     def pack(self, name: str, weight: Weight) -> Tensors:
         """The tensors that are stored for this weight."""
         tensors: Tensors = {}
-        for layer, own in self._as_layers(name, weight).items():
+        for layer, own in self._as_layers(name, weight, stacks.split).items():
             tensors |= self.writer.pack(layer, own) if isinstance(own, Quantized) else {layer: own}
         return tensors
 
@@ -143,7 +149,7 @@ class Convention:
         # A head that shares the embedding's weight is in the model, but not in its files.
         plain = {"lm_head"}
         for name, header in self._headers.items():
-            stored = {layer_of(layer) for layer in self._as_layers(name, header)}
+            stored = set(map(layer_of, self._stored_as[name]))
             if first := patterns.first_expert(name):
                 stored.add(first)
             if isinstance(header, Quantized):

@@ -57,6 +57,13 @@ def split(usual: str, stack: Tensor | Quantized) -> dict[str, Tensor | Quantized
     }
 
 
+def split_header(usual: str, stack: Tensor | Quantized) -> dict[str, Tensor | Quantized]:
+    """`split` on the meta device, where one expert's layers can stand for every expert's."""
+    first = split(usual, stack[:1]).values()
+    each = (zip(layers_of(usual, expert), first, strict=True) for expert in range(stack.shape[0]))
+    return dict(itertools.chain.from_iterable(each))
+
+
 def split_stacks(weights: Container[str], marker: Json) -> dict[str, list[str]]:
     """For each stack that was split, the layers that it must have, in the order of its rows."""
     found: dict[str, list[str]] = {}
