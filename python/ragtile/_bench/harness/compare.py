@@ -24,7 +24,7 @@ _Inputs = TypeVar("_Inputs")
 Makers = Mapping[str, Callable[[_Inputs], Candidate]]
 
 
-def _peak_bytes(call: Callable[[], object]) -> int:
+def peak_bytes(call: Callable[[], object]) -> int:
     gc.collect()  # or what a peer's tuner left behind may be freed during the call
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -120,7 +120,7 @@ def compare(
         fastest[peer] = min(name, fastest.get(peer, name), key=lambda key: timings[key].median)
     row.variants = {name: timing for name, timing in timings.items() if name != _peer(name)}
     if device.type == "cuda":
-        row.allocated_bytes = {peer: _peak_bytes(calls[name][0]) for peer, name in fastest.items()}
+        row.allocated_bytes = {peer: peak_bytes(calls[name][0]) for peer, name in fastest.items()}
     if sustained:
         timings = run_timers({name: timers[name] for name in fastest.values()}, sustained)
     row.microseconds = {peer: timings[name] for peer, name in fastest.items()}

@@ -26,7 +26,7 @@ _FORMAT = "nvfp4"
 
 
 class _Scratch:
-    """A folder that lasts as long as this object."""
+    """A folder that lasts as long as this object. `TemporaryDirectory` would warn as it goes."""
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp())

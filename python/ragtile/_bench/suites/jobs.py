@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ragtile._bench.harness.candidate import WrongResult, row_errors
+from ragtile._bench.harness.compare import peak_bytes
 from ragtile._bench.harness.report import OURS, Row
 from ragtile._bench.harness.suite import Conditions, Suite
 from ragtile._bench.harness.timing import run_timers
@@ -46,10 +47,8 @@ def _warmed(
     if before is None:
         return call, None
     gc.collect()
-    torch.cuda.reset_peak_memory_stats(device)
-    call()
-    torch.cuda.synchronize(device)
-    return call, torch.cuda.max_memory_allocated(device) - before
+    held = torch.cuda.memory_allocated(device) - before
+    return call, held + peak_bytes(call)
 
 
 def _rows(job: Job, conditions: Conditions) -> list[Row]:

@@ -41,18 +41,16 @@ class Contents:
     def __init__(self, checkpoint: Checkpoint, *, strict: bool = True) -> None:
         self.checkpoint = checkpoint
         self.parts: dict[str, list[str]] = {}
-        self._quantized: set[str] = set()
         self._errors: dict[str, str] = {}
         marker = Marker(checkpoint)
         headers: dict[str, Weight] = {**self._quantized_headers(marker)}
         for name in self._untaken(marker):
-            self._check_plain(name, marker)
+            self._check_plain(name, marker, headers)
         if strict:
             self.check(lambda names: names)
 
         for name in self._errors.keys() & headers.keys():
             del headers[name], self.parts[name]
-            self._quantized.remove(name)
         layers, self.left_out = set(map(layer_of, self._errors)), []
         for name in self._untaken(marker):
             if layer_of(refusals.weight_beside(checkpoint, name)) in layers:
@@ -108,19 +106,18 @@ class Contents:
             headers[layer], parts = self._batches.describe(layer)
             taken += parts
         header = stacks.joined_header(headers) if name in self._layers else headers[name]
-        self._quantized.add(name)
         self.parts[name] = sorted(taken, key=lambda part: -self.checkpoint.tensors[part].size)
         return header
 
-    def _check_plain(self, name: str, marker: Marker) -> None:
+    def _check_plain(self, name: str, marker: Marker, quantized: Collection[str]) -> None:
         """No part of a quantized weight may pass for a plain tensor."""
         path = self.checkpoint.path
-        if name in self._quantized:
+        if name in quantized:
             self._refuse(name, f"{path} has {name} both quantized and not")
         elif marker.needs_scale(name):
             refusal = marker.refusal(name) or f"lacks a scale of the quantized {name}"
             self._refuse(name, f"{path} {refusal}")
-        elif weight := refusals.owner_of(self.checkpoint, name, self._quantized):
+        elif weight := refusals.owner_of(self.checkpoint, name, quantized):
             kind = ", which is stored as INT8" * (dtype_of(self.checkpoint, weight) == "I8")
             cause = "no marker says how to read it"
             if marker.covers(weight):
@@ -164,7 +161,7 @@ class Contents:
         return self._batches.read_alone(name)
 
     def read(self, name: str) -> Weight:
-        if name not in self._quantized:
+        if not isinstance(self.headers.get(name), Quantized):
             return self.checkpoint.read(name)
         weight = self._read_quantized(name, _CPU)
         # Aligning the rows once here spares a GEMM from copying them on every call.
