@@ -129,17 +129,6 @@ __device__ __forceinline__ void barrier_sync() {
   asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
 }
 
-// The same for a barrier that is chosen as the kernel runs, and its half that does not wait.
-template <int kThreads>
-__device__ __forceinline__ void barrier_sync(int barrier) {
-  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
-}
-
-template <int kThreads>
-__device__ __forceinline__ void barrier_arrive(int barrier) {
-  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
-}
-
 // As atomicInc, and whoever sees its result sees this block's writes before its last barrier.
 __device__ __forceinline__ uint32_t atomic_inc_acq_rel(uint32_t* counter, uint32_t last) {
   uint32_t before;

@@ -29,6 +29,7 @@ class Bf16Rows {
     float4 sums[kRowGroups][kWarpThreads];
     float squares[kMostPreparedBlocks];
     ptx::Mbarrier full[kWarpgroupWarps];
+    ptx::Mbarrier has_sums[kWarpgroupWarps];
   };
 
  public:
@@ -65,7 +66,10 @@ class Bf16Rows {
         descriptors_(descriptors),
         storage_(*static_cast<Storage*>(shared)),
         warp_(ptx::warp()) {
-    if (threadIdx.x < kWarpgroupWarps) storage_.full[threadIdx.x].init(1);
+    if (threadIdx.x < kWarpgroupWarps) {
+      storage_.full[threadIdx.x].init(1);
+      storage_.has_sums[threadIdx.x].init(kWarpArrivals);
+    }
     if constexpr (!HasNoScales<Decoder>) {
       using Records = gpu::Records<Format>;
       const uint32_t byte = threadIdx.x % 8 * 128;
@@ -113,7 +117,7 @@ class Bf16Rows {
 
       float4 sums[kRowGroups] = {};
       if (step > 0) {
-        ptx::barrier_sync<2 * kWarpThreads>(turn_of(step));
+        storage_.has_sums[warp_].wait((step - 1) / kWarpgroupWarps % 2);
 #pragma unroll
         for (int i = 0; i < kRowGroups; ++i) sums[i] = storage_.sums[i][ptx::lane()];
       }
@@ -129,7 +133,8 @@ class Bf16Rows {
       if (step == parameters_.steps - 1) return store_sums(sums);
 #pragma unroll
       for (int i = 0; i < kRowGroups; ++i) storage_.sums[i][ptx::lane()] = sums[i];
-      ptx::barrier_arrive<2 * kWarpThreads>(turn_of(step + 1));
+      __syncwarp();
+      if (ptx::lane() < kWarpArrivals) storage_.has_sums[(step + 1) % kWarpgroupWarps].arrive();
     }
   }
 
@@ -137,7 +142,6 @@ class Bf16Rows {
   static __device__ uint32_t own_column(int half) {
     return ptx::lane() / ptx::kRowLanes + half * 8;
   }
-  static __device__ int turn_of(int step) { return 1 + step % kWarpgroupWarps; }
 
   // The swizzle goes by the address, so a box need not be eight rows tall.
   [[nodiscard]] __device__ uint4* piece_at(uint32_t box, uint32_t row, uint32_t piece) const {
