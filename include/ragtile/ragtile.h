@@ -79,6 +79,9 @@ typedef enum ragtile_format {
   RAGTILE_FORMAT_INT4_G32 = 7,
   RAGTILE_FORMAT_INT4_G64 = 8,
   RAGTILE_FORMAT_INT4_G128 = 9,
+  /* Only as an activation_format and for ragtile_supports. Such rows are given as FP8_1X128, with a
+   * stride of 0 between the scales of a row. */
+  RAGTILE_FORMAT_FP8_PER_TOKEN = 10,
 } ragtile_format;
 
 typedef enum ragtile_scale_layout {
@@ -190,7 +193,7 @@ typedef struct ragtile_moe_options {
   ragtile_tensor gate_up_bias; /* optional, [E, 2 I] */
   ragtile_tensor down_bias;    /* optional, [E, H] */
   int32_t max_sms;             /* for each GEMM, as in ragtile_gemm_options */
-  /* FP8_1X128 suits MXFP4 weights too. 0 lets the weights choose. */
+  /* FP8_PER_TOKEN suits all 4-bit weights, and FP8_1X128 MXFP4 too. 0 lets the weights choose. */
   ragtile_format activation_format;
   /* The experts have no up rows: gate_up is [E, I, H], and the gating is its activation alone. */
   bool ungated;

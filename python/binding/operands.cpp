@@ -80,6 +80,7 @@ Quantized to_quantized(const Operand& operand, const char* name) {
 
 ragtile_format format_named(std::string_view name) {
   if (name == formats::BFloat16::kName) return formats::BFloat16::kId;
+  if (name == formats::Fp8PerToken::kName) return formats::Fp8PerToken::kId;
   for (const formats::FormatInfo& format : formats::kFormatTable) {
     if (name == format.name) return format.id;
   }

@@ -37,8 +37,10 @@ using namespace ragtile::api;
 ragtile_status ragtile_quantize(const ragtile_tensor* x, const ragtile_quantized* out,
                                 const ragtile_quantize_options* options, void* stream) {
   return guarded([&] {
-    const auto problem =
-        check_quantize(required(x, "x"), required(out, "out"), or_defaults(options));
+    required(x, "x");
+    if (is_per_token(required(out, "out")))
+      return run_on(x->device, stream, check_quantize_per_token(*x, *out, or_defaults(options)));
+    const auto problem = check_quantize(*x, *out, or_defaults(options));
     if (is_cpu(x->device)) check_importance_values(problem.importance);
     run_on(x->device, stream, problem);
   });

@@ -28,6 +28,39 @@ void for_each_vector(const Op& op, const View& extent, InstructionSet set, Task 
   });
 }
 
+template <QuantizingRowOp Op>
+void store_codes(const Op& op, int32_t source, int32_t column, const uint8_t* codes, float scale) {
+  op.for_each_target(source, [&](int32_t row) {
+    visit_row<uint8_t>(op.rows.data, {0, row, column}, Vectors::kLength,
+                       [&](int i, uint8_t& code) { code = codes[i]; });
+    *op.rows.scales.template at<float>(0, row, column / Vectors::kLength) = scale;
+  });
+}
+
+// Reads the row twice, first for its amax.
+template <QuantizingRowOp Op>
+void quantize_token(const Op& op, int32_t source) {
+  const int32_t columns = op.rows.data.columns;
+  float values[Vectors::kLength];
+  uint32_t amax = 0;
+  for (int32_t column = 0; column < columns; column += Vectors::kLength) {
+    op.template read<Vectors>(source, column, values);
+    for (int i = 0; i < min(columns - column, Vectors::kLength); ++i)
+      amax = max(amax, magnitude_bits(values[i]));
+  }
+  const float scale = formats::block_scale<formats::Fp8_1x128>(float_of(amax), {}).value();
+  for (int32_t column = 0; column < columns; column += Vectors::kLength) {
+    op.template read<Vectors>(source, column, values);
+    uint8_t codes[Vectors::kLength] = {};
+    if (formats::can_divide_by(scale)) {
+#pragma omp simd
+      for (int i = 0; i < Vectors::kLength; ++i)
+        codes[i] = formats::E4M3::encode(values[i] / scale);
+    }
+    store_codes(op, source, column, codes, scale);
+  }
+}
+
 }  // namespace
 
 template <RowOp Op>
@@ -63,6 +96,13 @@ void run(const Sort& op, InstructionSet) {
 template <QuantizingRowOp Op>
 void run(const Op& op, InstructionSet set) {
   static_assert(Vectors::kLength == formats::Fp8_1x128::kBlockColumns);
+  if (op.rows.is_per_token()) {
+    const int turn = max(kChunksPerTurn / max(op.rows.scales.columns, 1), 1);
+    return parallel_for(set, op.source().rows, turn, [&](int64_t index) {
+      const auto row = static_cast<int32_t>(index);
+      if (!leaves_out(op, row)) quantize_token(op, row);
+    });
+  }
   for_each_vector(op, op.source(), set, [&](int32_t source, int32_t column) {
     float values[Vectors::kLength];
     op.template read<Vectors>(source, column, values);
@@ -75,11 +115,7 @@ void run(const Op& op, InstructionSet set) {
                                 {.data = row_of(codes, RAGTILE_DTYPE_FLOAT8_E4M3, Vectors::kLength),
                                  .scales = row_of(&scale, RAGTILE_DTYPE_FLOAT32, 1)}};
     ChunkQuantizer<formats::Fp8_1x128, formats::Float32>(block, {}).run();
-    op.for_each_target(source, [&](int32_t row) {
-      visit_row<uint8_t>(op.rows.data, {0, row, column}, Vectors::kLength,
-                         [&](int i, uint8_t& code) { code = codes[i]; });
-      *op.rows.scales.template at<float>(0, row, column / Vectors::kLength) = scale;
-    });
+    store_codes(op, source, column, codes, scale);
   });
 }
 

@@ -16,11 +16,19 @@ RAGTILE_HOST_DEVICE float load_float(const View& view, int64_t matrix, int64_t r
   });
 }
 
+// Whether all k blocks of a row share their scale.
+RAGTILE_HOST_DEVICE bool is_one_for_each_row(const View& scales) {
+  return scales.columns == 1 || scales.column_stride == 0;
+}
+
 // It is absent if its data is absent.
 struct BlockFp8View {
   View data;
   View scales;
   bool is_128x128 = false;  // otherwise the blocks are 1 x 128
+
+  // For an output. A row of one k block is quantized alike either way.
+  [[nodiscard]] bool is_per_token() const { return scales.present() && scales.column_stride == 0; }
 
   // At most 128 by 128 elements, whose scales are in column `k_block`.
   [[nodiscard]] RAGTILE_HOST_DEVICE BlockFp8View window(int64_t matrix, int32_t row, int32_t column,
@@ -107,7 +115,7 @@ struct QuantizedView {
   // applied after the sum. They are given as [1, matrices, rows], like a bias; otherwise absent.
   [[nodiscard]] View channel_scales() const {
     if (format != RAGTILE_FORMAT_FP8_1X128 || scales.columns == 0) return {};
-    if (scales.columns > 1 && scales.column_stride != 0) return {};
+    if (!is_one_for_each_row(scales)) return {};
     return {scales.data,          scales.dtype,     1, scales.matrices, scales.rows, 0,
             scales.matrix_stride, scales.row_stride};
   }

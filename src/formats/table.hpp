@@ -39,6 +39,7 @@ inline const FormatInfo& info_of(ragtile_format format) {
 }
 
 inline const char* name_of(ragtile_format format) {
+  if (format == Fp8PerToken::kId) return Fp8PerToken::kName;
   return format == BFloat16::kId ? BFloat16::kName : info_of(format).name;
 }
 

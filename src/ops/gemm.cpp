@@ -30,6 +30,15 @@ void check_operands(const Argument& a, const QuantizedArgument& b, Kind kind) {
           "; the limit is ", RAGTILE_MAX_ROWS, " rows");
 }
 
+// Rows of one k block fit both FP8 formats, and then take the one with less rounding.
+ragtile_format format_of_rows(const QuantizedView& rows, ragtile_format weights) {
+  const bool is_per_token = rows.format == RAGTILE_FORMAT_FP8_1X128 &&
+                            (rows.scales.empty() || is_one_for_each_row(rows.scales)) &&
+                            multiplies({RAGTILE_FORMAT_FP8_PER_TOKEN, weights}) &&
+                            (rows.columns > kBlockK || !multiplies({rows.format, weights}));
+  return is_per_token ? RAGTILE_FORMAT_FP8_PER_TOKEN : rows.format;
+}
+
 MGroupedGemm check_product(ragtile_format a_format, const Argument& a, const Argument& a_scales,
                            const QuantizedArgument& b, Kind kind,
                            const ragtile_tensor& numbers_tensor, const ragtile_tensor& out_tensor,
@@ -93,19 +102,19 @@ MGroupedGemm check_product(ragtile_format a_format, const Argument& a, const Arg
 MGroupedGemm check_gemm(const ragtile_quantized& a, const ragtile_quantized& b, Kind kind,
                         const ragtile_tensor& numbers, const ragtile_tensor& out,
                         const ragtile_gemm_options& options) {
-  const auto check = [&](const Argument& data, const Argument& scales) {
-    return check_product(a.format, data, scales, QuantizedArgument::weights(b, "b"), kind, numbers,
+  const auto check = [&](ragtile_format format, const Argument& data, const Argument& scales) {
+    return check_product(format, data, scales, QuantizedArgument::weights(b, "b"), kind, numbers,
                          out, options);
   };
   if (a.format != formats::BFloat16::kId) {
     const QuantizedArgument rows(a, "a");
-    return check(rows.data, rows.scales);
+    return check(format_of_rows(rows.view, b.format), rows.data, rows.scales);
   }
   const Argument rows(a.data, "a", ".data");
   const Argument no_scales(a.scales, "a", ".scales");
   rows.require_dtype({RAGTILE_DTYPE_BFLOAT16});
   require(!no_scales.view().present(), "a.scales is given, but plain rows have none");
-  return check(rows, no_scales);
+  return check(a.format, rows, no_scales);
 }
 
 void check_groups(const Groups& groups) {

@@ -35,7 +35,7 @@ std::string list_row_formats(ragtile_format weights) {
 }  // namespace
 
 void require_gemm_pair(FormatPair pair, ragtile_status status) {
-  if (std::ranges::count(kGemmPairs, pair) > 0) return;
+  if (multiplies(pair)) return;
   first_row_format(pair.b, "b", status);
   fail(status, "a has format ", formats::name_of(pair.a), "; with b in ", formats::name_of(pair.b),
        " it must be ", list_row_formats(pair.b));
@@ -45,7 +45,7 @@ ragtile_format row_format_for(ragtile_format weights, std::string_view name,
                               ragtile_format wanted) {
   const ragtile_format usual = first_row_format(weights, name, RAGTILE_INVALID_VALUE);
   if (wanted == ragtile_format{}) return usual;
-  if (std::ranges::count(kGemmPairs, FormatPair{wanted, weights}) > 0) return wanted;
+  if (multiplies({wanted, weights})) return wanted;
   const std::string able =
       list_formats(&FormatPair::b, [&](FormatPair pair) { return pair.a == wanted; });
   require(!able.empty(), "activation_format is ", static_cast<int>(wanted), "; with ", name, " in ",

@@ -22,6 +22,8 @@ inline constexpr auto kGemmPairs = std::apply(
     },
     formats::Pairs{});
 
+inline bool multiplies(FormatPair pair) { return std::ranges::count(kGemmPairs, pair) > 0; }
+
 // Fails unless the pair multiplies, and names the formats that would do.
 void require_gemm_pair(FormatPair pair, ragtile_status status = RAGTILE_INVALID_VALUE);
 

@@ -98,6 +98,33 @@ QuantizeProblem check_quantize(const ragtile_tensor& x_tensor, const ragtile_qua
   return problem;
 }
 
+bool is_per_token(const ragtile_quantized& out) {
+  return out.format == RAGTILE_FORMAT_FP8_1X128 &&
+         Argument(out.scales, "out", ".scales").view().column_stride == 0;
+}
+
+QuantizingConvert check_quantize_per_token(const ragtile_tensor& x_tensor,
+                                           const ragtile_quantized& out_tensors,
+                                           const ragtile_quantize_options& options) {
+  const Argument x(x_tensor, "x");
+  x.require_float();
+  const QuantizedArgument out(out_tensors, "out");
+  out.data.require_same_device(x);
+  x.require_shape(out.shape(), "the shape of out");
+  require(!options.pow2_scales && !options.find_global_scale && !options.zero_extend &&
+              options.method == RAGTILE_QUANTIZE_NEAREST &&
+              options.importance.dtype == RAGTILE_DTYPE_NONE,
+          "out has one scale for each row, which takes no options");
+  ragtile_tensor distinct = out_tensors.scales;
+  distinct.shape[distinct.rank - 1] = 1;
+  const Argument scales(distinct, "out", ".scales");
+  out.data.require_writable({&x});
+  scales.require_writable({&x});
+  scales.require_apart_from({&out.data});
+  out.data.require_aligned_rows();
+  return {x.as_one_matrix(), {out.data.as_one_matrix(), out.scales.as_one_matrix()}};
+}
+
 void check_importance_values(const View& importance) {
   const int32_t rows = importance.row_stride == 0 ? min(importance.rows, 1) : importance.rows;
   for (int32_t matrix = 0; matrix < rows; ++matrix) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/quantized_view.hpp"
+#include "ops/moe/row_ops.hpp"
 
 namespace ragtile {
 
@@ -36,6 +37,12 @@ struct DequantizeProblem {
 
 QuantizeProblem check_quantize(const ragtile_tensor& x, const ragtile_quantized& out,
                                const ragtile_quantize_options& options);
+
+// Whether it is FP8 of several k blocks, whose scales are all one.
+bool is_per_token(const ragtile_quantized& out);
+
+QuantizingConvert check_quantize_per_token(const ragtile_tensor& x, const ragtile_quantized& out,
+                                           const ragtile_quantize_options& options);
 
 // `importance` is absent, or FP32 in host memory.
 void check_importance_values(const View& importance);

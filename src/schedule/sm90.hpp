@@ -48,8 +48,9 @@ struct MixedInputGeometry : Wide {
   static constexpr int kRowBoxes = kBlockK * 2 / kSharedRowBytes;
 };
 
-template <class Format>
-struct MixedInputGeometry<formats::Fp8_1x128, Format> : Wide {
+template <class Rows, class Format>
+  requires(!std::same_as<Rows, formats::BFloat16>)
+struct MixedInputGeometry<Rows, Format> : Wide {
   static constexpr int kWeightRowBytes = kBlockK / Format::Element::kPerByte;
 };
 

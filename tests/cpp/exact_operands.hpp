@@ -24,14 +24,15 @@ struct OperandKind {
 // A stack [matrices, rows, columns]. NVFP4 gets a global scale for each row.
 class ExactOperand {
  public:
-  ExactOperand(Device device, const OperandKind& kind, int64_t matrices, int64_t rows,
-               int64_t columns)
+  ExactOperand(Device device, OperandKind kind, int64_t matrices, int64_t rows, int64_t columns)
       : values(matrices * rows * columns),
         device_(device),
         matrices_(matrices),
         rows_(rows),
         columns_(columns),
         random_(values.size()) {
+    if (kind.format == RAGTILE_FORMAT_FP8_PER_TOKEN)
+      kind = {RAGTILE_FORMAT_FP8_1X128, Sharing::kRow};
     view.format = kind.format;
     if (kind.format == RAGTILE_FORMAT_BFLOAT16) {
       view.data = integers<formats::BFloat16>();
@@ -62,7 +63,11 @@ class ExactOperand {
     Quantized result = view;
     for (Tensor* part : {&result.data, &result.scales, &result.zero_points}) {
       if (part->rank == 0) continue;
+      const int64_t row_stride = part->strides[1];
+      const int64_t column_stride = part->strides[2];
       *part = tensor(part->data, part->dtype, {part->shape[1], part->shape[2]}, device_);
+      part->strides[0] = row_stride;
+      part->strides[1] = column_stride;
     }
     return result;
   }

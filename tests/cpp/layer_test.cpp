@@ -41,6 +41,21 @@ TEST_P(Moe, TakesFp8ActivationsForWeightsWithBlocksInEachRow) {
 }
 
 template <class Format>
+void expect_close_per_token(Device device) {
+  for (const auto& [tokens, inner, max_sms] : kCases) {
+    const Layer<Format> layer(device, Format::kId, tokens, inner);
+    layer.run_with(RAGTILE_FORMAT_FP8_PER_TOKEN, max_sms);
+    expect_close(layer, 1.5 * kFp8Tolerance);  // the weights are rounded too
+  }
+}
+
+TEST_P(Moe, TakesFp8ActivationsWithOneScaleForEachToken) {
+  expect_close_per_token<formats::Mxfp4>(GetParam().device);
+  expect_close_per_token<formats::Nvfp4>(GetParam().device);
+  expect_close_per_token<formats::Int4_g32>(GetParam().device);
+}
+
+template <class Format>
 void expect_close_with_row_scales(Device device, const Case& test, double tolerance) {
   Layer<Format> layer(device, Format::kId, test.tokens, test.inner);
   layer.gate_up.scale_each_row();

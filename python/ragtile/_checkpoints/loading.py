@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -24,8 +24,9 @@ from ragtile._checkpoints.storage import Storage, any_quantized
 from ragtile._checkpoints.weights import WeightQuantizer
 from ragtile._functional.machine import runs_on_gpu
 from ragtile._tensor.checks import check_activation_format, check_takes_activations
-from ragtile._tensor.formats import FORMATS
+from ragtile._tensor.formats import FORMATS, FP8_PER_TOKEN, ROW_FORMATS
 from ragtile._tensor.holder import QuantizedModule
+from ragtile._tensor.quantized import Quantized
 
 # Gives a tensor on a device. A plain one gets the type, if that is given.
 Read = Callable[[torch.device, torch.dtype | None], Tensor]
@@ -41,7 +42,8 @@ class Options:
         symmetric: with an INT4 `format`, false gives each group a zero point.
         include: with `format`, patterns of tensors to quantize as well.
         exclude: with `format`, patterns of tensors to keep.
-        activation_format: `fp8_1x128` multiplies every MXFP4 weight by FP8 activations.
+        activation_format: `fp8_per_token` multiplies the 4-bit weights by FP8 activations, and
+            leaves the others as they are. Any other value must suit every quantized weight.
     """
 
     # These two are for the pickles of release 0.2.
@@ -80,6 +82,20 @@ class Options:
             raise ValueError("include and exclude choose what to quantize, so they need a format")
         elif formats:
             raise ValueError("formats needs a format for the other tensors, such as format='bf16'")
+
+    def activations_for(self, weights: Iterable[Quantized]) -> str | None:
+        """The `activation_format` of a layer with these weights."""
+        wanted = self.activation_format
+        takes = all(wanted in ROW_FORMATS[weight.format] for weight in weights)
+        return wanted if takes or wanted != FP8_PER_TOKEN else None
+
+    def check_activations(self, weights: Mapping[str, Quantized]) -> None:
+        if self.activation_format == FP8_PER_TOKEN and any(
+            self.activations_for([weight]) for weight in weights.values()
+        ):
+            return
+        for name, weight in weights.items():
+            check_takes_activations(name, weight.format, self.activation_format)
 
 
 def _choices_of(options: Options) -> Choices | None:
@@ -145,8 +161,7 @@ class Loading:
         self._routes, self._reasons = place(self.model, self._weights)
         self._parts: dict[str, Tensor | None] = {}
         self.held = {name: header for route in self._routes for name, header in route.held.items()}
-        for name, header in self.held.items():
-            check_takes_activations(name, header.format, options.activation_format)
+        options.check_activations(self.held)
         names_for = defaultdict(list)
         for name, reason in self._reasons.items():
             names_for[reason].append(name)

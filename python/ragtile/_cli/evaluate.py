@@ -66,7 +66,7 @@ def evaluate(
     ] = None,
     tokens: Annotated[int, typer.Option(min=64, help="The most tokens of --text to use.")] = 8192,
     activation_format: Annotated[
-        str | None, typer.Option(help="Run MODEL with these activations, such as fp8_1x128.")
+        str | None, typer.Option(help="Run MODEL with these activations, such as fp8_per_token.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:

@@ -17,7 +17,7 @@ from ragtile._tensor.checks import (
     check_tensor,
     checked_max_sms,
 )
-from ragtile._tensor.formats import BFLOAT16, ROW_FORMATS
+from ragtile._tensor.formats import BFLOAT16, FP8_1X128, ROW_FORMATS
 from ragtile._tensor.quantized import Quantized, check_quantized, weight_format
 
 _DEFAULTS = GemmOptions()
@@ -45,6 +45,7 @@ def _checked_plain(name: str, tensor: Tensor) -> Operand:
 
 
 def _checked_rows(a: Any, b_format: str) -> Operand:
+    """C++ tells rows that have one scale each from those with one for each block."""
     formats = ROW_FORMATS[b_format]
     if BFLOAT16 in formats and not isinstance(a, Quantized):
         return _checked_plain("a", a)
@@ -52,7 +53,7 @@ def _checked_rows(a: Any, b_format: str) -> Operand:
         raise ValueError(
             f"b has format {b_format}, so a must be a plain BF16 tensor, not quantized"
         )
-    return _checked_operand("a", a, formats)
+    return _checked_operand("a", a, (FP8_1X128,))
 
 
 def _multiply(
@@ -108,8 +109,9 @@ def grouped_gemm(
 
     Args:
         a: `[M, K]`, the groups' rows back to back.
-        b: `[G, N, K]`. With `a` in `fp8_1x128` it is `fp8_128x128`, `fp8_1x128` or `mxfp4`. With
-            `a` a plain BF16 tensor it is one too, or is `mxfp8`, `mxfp4`, `nvfp4` or INT4.
+        b: `[G, N, K]`. With `a` in `fp8_1x128` it is `fp8_128x128`, `fp8_1x128` or `mxfp4`, or
+            any 4-bit format if `a` has one scale for each row. With `a` a plain BF16 tensor it is
+            one too, or is `mxfp8`, `mxfp4`, `nvfp4` or INT4.
         offs: int32 `[G]`, each group's end row.
         bias: `[G, N]`, added in FP32.
         out: a contiguous `[M, N]` to write into.

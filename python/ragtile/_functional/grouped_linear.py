@@ -10,6 +10,7 @@ from ragtile._functional.gradients import gradient_target
 from ragtile._functional.weights import Kept, Weights, check_weight, operands_of, uncached
 from ragtile._ops.gemm import GROUPED, GemmOptions
 from ragtile._ops.operand import Operand, from_block_fp8, from_frozen, from_plain
+from ragtile._ops.quantize import quantize_per_token
 from ragtile._ops.registry import exported
 from ragtile._ops.training import (
     add_weight_gradient,
@@ -30,7 +31,7 @@ from ragtile._tensor.checks import (
     check_tensor,
     checked_max_sms,
 )
-from ragtile._tensor.formats import BFLOAT16, FP8_1X128, FP8_128X128, row_format
+from ragtile._tensor.formats import BFLOAT16, FP8_1X128, FP8_128X128, FP8_PER_TOKEN, row_format
 from ragtile._tensor.quantized import Quantized
 
 
@@ -133,6 +134,8 @@ def grouped_linear(
     else:
         stack, rows_as = uncached(weight), activation_format or FP8_1X128
         check_weight(stack)
+        if rows_as != BFLOAT16:
+            check_takes_activations("weight", FP8_128X128, activation_format)
     groups, n, k = stack.shape
     check_like("x", x, FLOATS, {"M": None, "K": k}, stack.device)
     check_like("offs", offs, (torch.int32,), {"G": groups}, stack.device)
@@ -156,6 +159,8 @@ def grouped_linear(
     kept_rows: tuple[Tensor | None, Tensor | None] = None, None
     if rows_as == BFLOAT16:
         rows = from_plain(x.detach().bfloat16())
+    elif rows_as == FP8_PER_TOKEN:
+        rows = from_block_fp8(FP8_1X128, *quantize_per_token(x.detach()))
     else:
         trains = training and source is not None and source.requires_grad
         copies = quantize_both_ways(x.detach(), offs, FP8_1X128, FP8_128X128 if trains else None)

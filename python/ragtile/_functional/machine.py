@@ -8,7 +8,7 @@ import torch
 
 from ragtile import _native
 from ragtile._tensor.checks import check_choice
-from ragtile._tensor.formats import BFLOAT16, FORMATS, GEMM_PAIRS
+from ragtile._tensor.formats import BFLOAT16, FORMATS, FP8_PER_TOKEN, GEMM_PAIRS
 
 
 def supports(a_format: str, b_format: str, device: torch.device | str | int = "cuda") -> bool:
@@ -17,7 +17,7 @@ def supports(a_format: str, b_format: str, device: torch.device | str | int = "c
     Plain rows have the format `"bfloat16"`. A missing GPU, or a device that is neither a CPU nor a
     CUDA GPU, gives False.
     """
-    check_choice("a_format", a_format, (*FORMATS, BFLOAT16))
+    check_choice("a_format", a_format, (*FORMATS, FP8_PER_TOKEN, BFLOAT16))
     check_choice("b_format", b_format, (*FORMATS, BFLOAT16))
     return gemm_kernels(device) is not None and (a_format, b_format) in GEMM_PAIRS
 

@@ -14,6 +14,7 @@ from ragtile._tensor.checks import (
     check_method,
     check_no_gradient,
 )
+from ragtile._tensor.formats import FP8_1X128, FP8_PER_TOKEN
 from ragtile._tensor.quantized import (
     Quantized,
     check_quantized,
@@ -54,7 +55,7 @@ def quantize(
     Args:
         x: BF16, FP16 or FP32, with any strides and any leading dimensions.
         format: `fp8_1x128`, `fp8_128x128`, `mxfp8`, `mxfp4`, `nvfp4`, `int4_g32`, `int4_g64` or
-            `int4_g128`.
+            `int4_g128`. Or `fp8_per_token`, which gives `fp8_1x128` with one scale for each row.
         global_scale: for `nvfp4`, one value or one for each matrix. By default each matrix gets
             its finite amax divided by 2688, or by 1536 for the search.
         pow2_scales: for block FP8, round each scale up to a power of two.
@@ -66,10 +67,14 @@ def quantize(
             with the leading dimensions of `x`. Checking its values waits for a GPU once.
         symmetric: for INT4, False gives each group a zero point of its own.
     """
+    is_per_token = isinstance(format, str) and format == FP8_PER_TOKEN
+    format = FP8_1X128 if is_per_token else format
     spec = checked_format(format, scale_layout, nibble_order)
     check_input("x", x, FLOATS)
     check_rank("x", x, format, scale_layout)
     check_flag("pow2_scales", pow2_scales)
+    if pow2_scales and is_per_token:
+        raise ValueError(f"pow2_scales is True, but {FP8_PER_TOKEN} has no such option")
     if pow2_scales and spec.scale_dtype != torch.float32:
         raise ValueError(f"pow2_scales is True, but {format} has no such option")
     check_flag("symmetric", symmetric)
@@ -80,6 +85,8 @@ def quantize(
     check_method("method", method, format)
     if importance is not None:
         _check_importance(importance, x, method)
+    if is_per_token:
+        return Quantized(*operators.quantize_per_token(x), format)
 
     encoding = encoding_of(format, scale_layout, nibble_order, x.shape[-1])
     data, scales, found = operators.quantize(

@@ -9,9 +9,9 @@ import ragtile._native as _native
 from ragtile._native import INTEGER_PARTS, UNUSED_COLUMN
 from ragtile._tensor.checks import check_no_gradient, check_no_tangent, in_forward_mode
 from ragtile._tensor.formats import (
+    ACTIVATION_FORMATS,
     BFLOAT16,
     FORMATS,
-    FP8_1X128,
     NIBBLE_ORDERS,
     SCALE_LAYOUTS,
     Format,
@@ -64,7 +64,7 @@ _LAYOUTS = {
 _SWIZZLED = frozenset(encoding for encoding, layout in _LAYOUTS.items() if layout.swizzled)
 _PLAIN = _native.encoding(BFLOAT16, False, False)
 # An `activation_format`, as C++ takes it.
-ROWS_AS = {None: 0, BFLOAT16: _PLAIN, FP8_1X128: _native.encoding(FP8_1X128, False, False)}
+ROWS_AS = {None: 0} | {name: _native.encoding(name, False, False) for name in ACTIVATION_FORMATS}
 
 
 def layout_of(encoding: int) -> Layout:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._ops.operand import Operand, for_native, layout_of
+from ragtile._ops.operand import Operand, for_native, from_block_fp8, layout_of
 from ragtile._ops.registry import operator
-from ragtile._tensor.formats import empty_aligned
+from ragtile._tensor.formats import FORMATS, FP8_1X128, empty_aligned
 
 
 def _as_stack(tensor: Tensor) -> Tensor:
@@ -74,6 +74,22 @@ def quantize(
         importance = _checked_importance(importance)
     _native.quantize(out, _as_stack(x), pow2_scales, find, False, search, importance)
     return data, scales, found
+
+
+def _empty_tokens(x: Tensor) -> tuple[Tensor, Tensor]:
+    format = FORMATS[FP8_1X128]
+    data = empty_aligned(x.shape, format.data_dtype, x.device)
+    return data, x.new_empty(*x.shape[:-1], min(x.shape[-1], 1), dtype=format.scale_dtype)
+
+
+@operator("quantize_per_token", _empty_tokens)
+def quantize_per_token(x: Tensor) -> tuple[Tensor, Tensor]:
+    _native.check_limits("x", x.shape)
+    data, scales = _empty_tokens(x)
+    if x.numel():
+        codes, each, rows = (t.reshape(-1, t.shape[-1]) for t in (data, scales, x))
+        _native.quantize(from_block_fp8(FP8_1X128, codes, each), rows, False, False, False)
+    return data, scales
 
 
 def quantize_into(out: Operand, x: Tensor, zero_extend: bool) -> None:

@@ -21,7 +21,7 @@ from ragtile._ops.operand import Operand, from_block_fp8, from_plain
 from ragtile._ops.rows import combine, scatter
 from ragtile._parallel.exchange import Packets, Route, plan_exchange
 from ragtile._tensor.checks import check_first_derivative
-from ragtile._tensor.formats import BFLOAT16, FP8_1X128, row_format
+from ragtile._tensor.formats import FP8_1X128, row_format
 from ragtile._tensor.quantized import Quantized
 
 
@@ -39,7 +39,7 @@ class _Call:
         shape, weights = (sum(self.route.sent), tokens.shape[1]), experts.gate_up
         if experts.is_bfloat16() or (
             isinstance(weights, Quantized)
-            and row_format(weights.format, experts.settings.activation_format) == BFLOAT16
+            and row_format(weights.format, experts.settings.activation_format) != FP8_1X128
         ):
             rows = tokens.new_empty(shape, dtype=torch.bfloat16)
             scatter(from_plain(rows), tokens, self.slot_rows)

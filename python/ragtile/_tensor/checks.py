@@ -6,7 +6,12 @@ from numbers import Integral
 import torch
 from torch.autograd import forward_ad
 
-from ragtile._tensor.formats import BFLOAT16, FP8_1X128, METHODS, ROW_FORMATS, SEARCHED_FORMATS
+from ragtile._tensor.formats import (
+    ACTIVATION_FORMATS,
+    METHODS,
+    ROW_FORMATS,
+    SEARCHED_FORMATS,
+)
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -114,10 +119,9 @@ def check_method(name: str, method: object, format: str) -> None:
 
 
 def check_activation_format(value: object) -> None:
-    if value is not None and not (isinstance(value, str) and value in (FP8_1X128, BFLOAT16)):
-        raise ValueError(
-            f"activation_format is {value!r}; it must be None, {FP8_1X128!r} or {BFLOAT16!r}"
-        )
+    if value is not None and not (isinstance(value, str) and value in ACTIVATION_FORMATS):
+        choices = ", ".join(map(repr, ACTIVATION_FORMATS))
+        raise ValueError(f"activation_format is {value!r}; it must be None or one of {choices}")
 
 
 def check_takes_activations(name: str, format: str, activation_format: str | None) -> None:

@@ -11,6 +11,8 @@ from ragtile._native import ROW_ALIGNMENT, SWIZZLE_COLUMNS, SWIZZLE_ROWS
 BFLOAT16 = "bfloat16"  # a GEMM's plain rows or weights, which have no scales
 FP8_1X128 = "fp8_1x128"
 FP8_128X128 = "fp8_128x128"
+FP8_PER_TOKEN = "fp8_per_token"  # rows in fp8_1x128 that have one scale each
+ACTIVATION_FORMATS = (FP8_1X128, FP8_PER_TOKEN, BFLOAT16)
 SCALE_LAYOUTS = ("row_major", "swizzled")
 NIBBLE_ORDERS = ("low_first", "high_first")
 SYMMETRIC_ZERO = 8

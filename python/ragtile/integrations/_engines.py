@@ -60,12 +60,18 @@ def take_over(method: Any, ours: type) -> None:
         method.__class__ = _subclass(ours, method.__class__)
 
 
+def takes_block_fp8(weight_format: str, activation_format: str) -> bool:
+    """Whether a dispatcher may hand the layer rows that it has quantized by blocks."""
+    return activation_format != BF16 and ragtile.supports("fp8_1x128", weight_format, "cpu")
+
+
 def activation_format(
     weight_format: str, device: torch.device | str, *, any_kernels: bool = False
 ) -> str:
-    """What multiplies these weights: `fp8_1x128` or `bfloat16`."""
-    fp8 = (is_on(FP8_ACTIVATIONS) and weight_format == "mxfp4") or weight_format.startswith("fp8")
-    rows = "fp8_1x128" if fp8 else BF16
+    """What multiplies these weights: `fp8_1x128`, `fp8_per_token` or `bfloat16`."""
+    rows = "fp8_1x128" if weight_format.startswith("fp8") else BF16
+    if is_on(FP8_ACTIVATIONS) and ragtile.supports("fp8_per_token", weight_format, "cpu"):
+        rows = "fp8_per_token"
     if not ragtile.supports(rows, weight_format, device):
         raise CannotServeError(
             f"this build cannot multiply {weight_format} weights on {device}; see `ragtile info`"

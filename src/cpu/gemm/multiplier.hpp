@@ -28,7 +28,7 @@ class Multiplier {
     for (first_k_block_ = 0; succeeds && first_k_block_ < k_blocks; first_k_block_ += depth_) {
       depth_ = std::min(k_blocks - first_k_block_, kRowSlots / block_.rows);
       visit_pair(problem_.formats(), [&]<class Rows, class Format>(Rows, Format) {
-        if constexpr (kTakesPairs && HasFactors<Format>) {
+        if constexpr (kTakesPairs && (HasFactors<Format> || formats::IsPerToken<Rows>)) {
           succeeds = false;
         } else {
           succeeds = decode_rows<Rows>() && add_strips<Strip<Rows, Format, kLanes>>();
@@ -89,7 +89,7 @@ class Multiplier {
         if constexpr (kTakesPairs) {
           if (!Simd::takes(strip)) return false;
         }
-        if constexpr (requires { typename Simd::Bytes; }) {
+        if constexpr (requires { typename Simd::Bytes; } && !Strip::kIsRounded) {
           if (!strip.loses_bits()) {
             add_with(typename Simd::template Decoder<Strip>(strip), tiles, prefetcher);
             continue;

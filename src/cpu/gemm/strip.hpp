@@ -28,7 +28,10 @@ template <class Rows, class WeightFormat, int kRows>
 class Strip {  // NOLINT(clang-analyzer-optin.performance.Padding): its arrays start cache lines
  public:
   using Format = WeightFormat;
-  static constexpr bool kIsFolded = !std::same_as<Rows, formats::BFloat16> && HasByteScales<Format>;
+  static constexpr bool kIsFolded =
+      !std::same_as<Rows, formats::BFloat16> && std::same_as<Format, formats::Mxfp4>;
+  // Its values are always rounded to E4M3, which only the portable decoder does.
+  static constexpr bool kIsRounded = formats::IsPerToken<Rows>;
   static constexpr bool kHasNibbles = formats::elements_in<Format>(1) == 2;
   static constexpr int kBytes = formats::bytes_of<Format>(kBlockK);
   static constexpr int kBlocks = [] {
@@ -52,6 +55,7 @@ class Strip {  // NOLINT(clang-analyzer-optin.performance.Padding): its arrays s
     if constexpr (Format::kHasGlobalScale) {
       const View& view = weights.global_scale;
       read_scales(view.at<float>(0, first_row_, matrix_), view.row_stride);
+      for (float& scale : scales) scale *= kIsRounded ? formats::Fp8PerToken::kNvfp4ShrunkBy : 1;
     }
     if constexpr (HasKeys<Format>) {
       start.column *= kBlocks;
@@ -69,6 +73,7 @@ class Strip {  // NOLINT(clang-analyzer-optin.performance.Padding): its arrays s
     if constexpr (HasFloatScales<Format>) read_float_scales();
     if constexpr (HasKeys<Format>) std::memcpy(keys, next_keys_, sizeof keys);
     if constexpr (formats::HasZeroPoints<Format>) convert_factors();
+    if constexpr (formats::HasZeroPoints<Format> && kIsRounded) fold_factors();
     if constexpr (kIsFolded) fold();
     columns_left_ -= kBlockK;
     if constexpr (HasKeys<Format>) read_ahead();
@@ -84,8 +89,8 @@ class Strip {  // NOLINT(clang-analyzer-optin.performance.Padding): its arrays s
     };
   }
 
-  // Whether folded values must be rounded to E4M3, which only the portable decoder does.
-  [[nodiscard]] bool loses_bits() const { return kIsFolded && loses_bits_; }
+  // Whether this k block's values must be rounded to E4M3.
+  [[nodiscard]] bool loses_bits() const { return kIsRounded || (kIsFolded && loses_bits_); }
 
   [[nodiscard]] int rows() const { return rows_; }
 
@@ -164,6 +169,18 @@ class Strip {  // NOLINT(clang-analyzer-optin.performance.Padding): its arrays s
     });
   }
 
+  void fold_factors() {
+    for (int row = 0; row < kRows; ++row) {
+      uint32_t greatest = 0;
+      for (auto& block : factors) {
+        block[row] = formats::BFloat16::from(block[row]).value();
+        greatest = max(greatest, magnitude_bits(block[row]));
+      }
+      scales[row] = formats::Fp8PerToken::int4_scale(float_of(greatest));
+      for (auto& block : factors) block[row] /= scales[row];
+    }
+  }
+
   void fold() {
     const int blocks = pieces;
     uint32_t exponents[kRows];
@@ -188,12 +205,13 @@ class Strip {  // NOLINT(clang-analyzer-optin.performance.Padding): its arrays s
     using formats::FoldedMxfp4;
     const auto exponent = [&](int block) -> int { return exponents >> 8 * block & 0xFF; };
     const int greatest = max(max(exponent(0), exponent(1)), max(exponent(2), exponent(3)));
-    scale = FoldedMxfp4::scale({static_cast<uint8_t>(greatest)});
+    const formats::E8M0 top = FoldedMxfp4::top<Rows>({static_cast<uint8_t>(greatest)});
+    scale = FoldedMxfp4::scale(top);
     folded = 0;
     int farthest = 0;
 #pragma GCC unroll 4
     for (int block = 0; block < FoldedMxfp4::kBlocks; ++block) {
-      const int below = block < blocks ? greatest - exponent(block) : 0;
+      const int below = block < blocks ? top.code - exponent(block) : 0;
       folded |= bits_of(FoldedMxfp4::code_factor(below)) >> kFloatMantissaBits << 8 * block;
       farthest = max(farthest, below);
     }

@@ -70,7 +70,11 @@ void decode_portably(const Strip& strip, int row, int piece, float* steps, int s
   std::memcpy(pairs, strip.codes + row * strip.stride + piece * sizeof pairs, sizeof pairs);
   const auto key = [&](int half) { return HasKeys<Format> ? strip.keys_in(piece)(row, half) : 0; };
   const float zero = zero_of<Format>(key(0));
-  float factors[] = {scale_of<Format>(key(0)), scale_of<Format>(key(1))};
+  const auto factor_of = [](uint8_t key) {
+    return Strip::kIsRounded && Format::kHasGlobalScale ? formats::Fp8PerToken::nvfp4_factor({key})
+                                                        : scale_of<Format>(key);
+  };
+  float factors[] = {factor_of(key(0)), factor_of(key(1))};
   if (formats::HasZeroPoints<Format>)
     factors[0] = factors[1] = strip.factors[piece * Strip::kBlocks / kPieces][row];
   float elements[2][kPairs];
@@ -84,9 +88,11 @@ void decode_portably(const Strip& strip, int row, int piece, float* steps, int s
 #pragma omp simd
     for (int chain = 0; chain < kChains; ++chain) {
       const int k = element_at(step, chain);
-      const float value = elements[k % 2][k / 2] * factors[step / 4];
+      float value = elements[k % 2][k / 2] * factors[step / 4];
+      if (Strip::kIsRounded && formats::HasZeroPoints<Format>)
+        value = formats::Float16::from(value).value();
       steps[step * stride + chain] =
-          strip.loses_bits() ? formats::E4M3::decode(formats::E4M3::encode(value)) : value;
+          strip.loses_bits() ? formats::E4M3::from(value).value() : value;
     }
   }
 }

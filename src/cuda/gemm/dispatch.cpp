@@ -34,7 +34,8 @@ void run(const GatheringGemm& problem, Queue queue) {
 void run(const QuantizingGemm& problem, Queue queue) {
   StreamingGemm gemm = problem.gemm;
   if (problem.quantizes() && DeviceScope(queue).gemm_kernels() == GemmKernels::kPortable) {
-    run(QuantizeProblem::for_gemm(gemm.a, problem.room), queue);
+    problem.room.is_per_token() ? run(QuantizingConvert{gemm.a, problem.room}, queue)
+                                : run(QuantizeProblem::for_gemm(gemm.a, problem.room), queue);
     gemm.a = problem.room.data;
     gemm.a_scales = problem.room.scales;
   }

@@ -1,5 +1,8 @@
 // The row operations of ops/moe/row_ops.hpp. They are bound by memory, and a thread takes one
 // vector.
+#include <algorithm>
+#include <bit>
+
 #include "cuda/common/block_fp8.cuh"
 #include "cuda/common/grid.cuh"
 #include "cuda/ptx/math.cuh"
@@ -141,6 +144,87 @@ __global__ void __launch_bounds__(kPatchThreads)
   });
 }
 
+template <class Op>
+struct TokenParameters {
+  Op op;
+  uint32_t rows;
+  int team_shift;  // a row has 2 to this many threads, from a warp to a block
+};
+
+constexpr int kHeldVectors = 2;
+
+// A thread holds its first vectors of the row while the team finds the amax, and reads any others
+// twice.
+template <class Op>
+__global__ void __launch_bounds__(kPatchThreads)
+    token_kernel(const __grid_constant__ TokenParameters<Op> parameters) {
+  using Values = float[LongVectors::kLength];
+  const auto& [op, rows, team_shift] = parameters;
+  const uint32_t row = (blockIdx.x * (kPatchThreads >> team_shift)) + (threadIdx.x >> team_shift);
+  const uint32_t step = LongVectors::kLength << team_shift;
+  const uint32_t first = threadIdx.x * LongVectors::kLength % step;
+  ptx::griddepcontrol_wait();
+  const bool has_row = row < rows && !leaves_out(op, row);
+  const uint32_t columns = has_row ? op.rows.data.columns : 0;
+  uint32_t amax = 0;
+  const auto read = [&](uint32_t column, Values& values) {
+    op.template read<LongVectors>(column < columns ? row : kNoRow, column, values);
+  };
+  const auto measure = [&](const Values& values) {
+    amax = max(amax, bits_of(team_amax<1>(values)));
+  };
+  Values held[kHeldVectors];
+#pragma unroll
+  for (int i = 0; i < kHeldVectors; ++i) read(first + i * step, held[i]);
+#pragma unroll 1
+  for (uint32_t column = first + kHeldVectors * step; column < columns; column += step) {
+    Values values;
+    read(column, values);
+    measure(values);
+  }
+#pragma unroll
+  for (const Values& values : held) measure(values);
+
+  __shared__ uint32_t by_warp[kPatchThreads / kWarpThreads];
+  const uint32_t warp = threadIdx.x / kWarpThreads;
+  amax = __reduce_max_sync(kAllLanes, amax);
+  if (const uint32_t team_warps = (1 << team_shift) / kWarpThreads; team_warps > 1) {
+    if (ptx::lane() == 0) by_warp[warp] = amax;
+    __syncthreads();
+    amax = __reduce_max_sync(kAllLanes, by_warp[warp ^ (ptx::lane() & (team_warps - 1))]);
+  }
+
+  const BlockEncoder encoder(float_of(amax));
+  const auto write = [&](uint32_t column, Values& values) {
+    if (column >= columns) return;
+    const auto codes = encoder.encode(values);
+    op.for_each_target(row, [&](uint32_t target) {
+      codes.store(op.rows.data.with_dense_rows(), {0, target, column});
+      if (column == 0)
+        *op.rows.scales.template at<formats::Float32>(0, target, 0) = encoder.scale();
+    });
+  };
+#pragma unroll
+  for (int i = 0; i < kHeldVectors; ++i) write(first + i * step, held[i]);
+#pragma unroll 1
+  for (uint32_t column = first + kHeldVectors * step; column < columns; column += step) {
+    Values values;
+    read(column, values);
+    write(column, values);
+  }
+}
+
+template <class Op>
+void launch_per_token(const Op& op, Queue queue) {
+  if (op.source().empty()) return;
+  const auto wanted = ceil_div<uint32_t>(op.rows.data.columns, kHeldVectors * LongVectors::kLength);
+  const uint32_t team = std::clamp<uint32_t>(std::bit_ceil(wanted), kWarpThreads, kPatchThreads);
+  const uint32_t rows = op.source().rows;
+  launch(DeviceScope(queue), token_kernel<Op>,
+         {dim3(ceil_div(rows, kPatchThreads / team)), kPatchThreads},
+         {op, rows, std::countr_zero(team)});
+}
+
 struct WarpTeam {
   using Vectors = ShortVectors;
   static constexpr int kSize = kWarpThreads;
@@ -187,6 +271,7 @@ template void run(const RouterGradient&, Queue);
 
 template <QuantizingRowOp Op>
 void run(const Op& op, Queue queue) {
+  if (op.rows.is_per_token()) return launch_per_token(op, queue);
   launch_on_grid(quantizing_kernel<Op>, op, op.source().rows, op.rows.scales.columns, queue);
 }
 

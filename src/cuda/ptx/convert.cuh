@@ -61,6 +61,16 @@ __device__ __forceinline__ uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
 #endif
 }
 
+__device__ __forceinline__ uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+__device__ __forceinline__ uint32_t mul_f16x2(uint32_t a, uint32_t b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // For each number in a word, the larger magnitude, or NaN if either is. Its sign means nothing.
 template <class Number>
 __device__ __forceinline__ uint32_t max_abs(uint32_t a, uint32_t b) {
@@ -95,6 +105,26 @@ __device__ __forceinline__ uint32_t encode_word(formats::E4M3, const float* x) {
   using formats::E4M3;
   return E4M3::encode(x[0]) | E4M3::encode(x[1]) << 8 | E4M3::encode(x[2]) << 16 |
          E4M3::encode(x[3]) << 24;
+#endif
+}
+
+// One word of E4M3 from two pairs of Float16 that are not NaN.
+__device__ __forceinline__ uint32_t encode_halves(uint32_t low, uint32_t high) {
+#if __CUDA_ARCH__ >= 890
+  asm("{\n .reg .b16 low, high;\n"
+      " cvt.rn.satfinite.e4m3x2.f16x2 low, %0;\n"
+      " cvt.rn.satfinite.e4m3x2.f16x2 high, %1;\n"
+      " mov.b32 %0, {low, high};\n}"
+      : "+r"(low)
+      : "r"(high));
+  return low;
+#else
+  // At 2^-8 of its size, a magnitude has its code in bits 7 to 13, even if it is subnormal.
+  const auto in_high_bytes = [](uint32_t pair) {
+    const uint32_t small = mul_f16x2(__vminu2(pair & 0x7FFF'7FFF, 0x5F00'5F00), 0x1C00'1C00);
+    return (small + 0x003F'003F + (small >> 7 & 0x0001'0001)) * 2 | (pair & 0x8000'8000);
+  };
+  return prmt(in_high_bytes(low), in_high_bytes(high), 0x7531);
 #endif
 }
 

@@ -133,14 +133,14 @@ RAGTILE_DEFINE_SHARED_WIDTH(112, "%56, %57", "%58")
 RAGTILE_DEFINE_SHARED_WIDTH(128, "%64, %65", "%66")
 RAGTILE_DEFINE_SHARED_WIDTH(256, "%128, %129", "%130")
 
-// Starts product = a * b^T over those elements, as one commit.
+// Starts product = a * b^T over a k block, or product += a * b^T, as one commit.
 template <int kColumns>
 __device__ __forceinline__ void wgmma_k_block(Fragment<kColumns>& product, const KBlockFragments& a,
-                                              MatrixDescriptor b) {
+                                              MatrixDescriptor b, bool adds = false) {
   wgmma_fence();
 #pragma unroll
   for (int mma = 0; mma < sizeof a / sizeof a[0]; ++mma)
-    wgmma(product, a[mma], b.descriptor(mma * kWgmmaKBytes), mma > 0);
+    wgmma(product, a[mma], b.descriptor(mma * kWgmmaKBytes), adds || mma > 0);
   wgmma_commit_group();
 }
 

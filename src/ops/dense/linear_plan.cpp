@@ -26,12 +26,18 @@ DensePlan plan_linear(const ragtile_tensor& x_tensor, const ragtile_quantized& w
       bias.view()};
   weight.data.require_aligned_rows();
 
+  const bool has_norm = options.norm.weight.dtype != RAGTILE_DTYPE_NONE;
   const bool is_ready = projection.has_plain_rows() && rows.dtype == RAGTILE_DTYPE_BFLOAT16 &&
-                        options.norm.weight.dtype == RAGTILE_DTYPE_NONE && has_gemm_layout(rows);
+                        !has_norm && has_gemm_layout(rows);
   Workspace workspace(given ? given->memory : nullptr);
   const BlockFp8View room =
       is_ready ? BlockFp8View{rows}
                : workspace.take_rows(projection.row_format, rows.rows, rows.columns);
+  // The norm's kernels write only plain rows and block FP8.
+  const View normalized =
+      room.is_per_token() && has_norm
+          ? workspace.take_rows(RAGTILE_FORMAT_BFLOAT16, rows.rows, rows.columns).data
+          : View{};
   DensePlan plan{{}, workspace.most_used()};
   if (!given) return plan;
 
@@ -51,8 +57,11 @@ DensePlan plan_linear(const ragtile_tensor& x_tensor, const ragtile_quantized& w
   check.require_apart_from({&out, &norm.weight, &norm.residual, &norm.sum});
 
   const MGroupedGemm gemm = projection.product(room, out.view(), {.total_rows = rows.rows}, 0);
-  if (!is_ready && rows.dtype == RAGTILE_DTYPE_BFLOAT16 &&
-      (norm.norm.present() || room.scales.present())) {
+  if (room.is_per_token()) {
+    if (has_norm) plan.ops.emplace_back(Normalize{rows, norm.norm, normalized});
+    plan.ops.emplace_back(QuantizingConvert{has_norm ? normalized : rows, room});
+  } else if (!is_ready && rows.dtype == RAGTILE_DTYPE_BFLOAT16 &&
+             (norm.norm.present() || room.scales.present())) {
     const Normalize normalize = room.scales.present() ? Normalize{rows, norm.norm, {}, room}
                                                       : Normalize{rows, norm.norm, room.data};
     if (x_tensor.device.type == RAGTILE_DEVICE_CUDA) return {{Linear{normalize, gemm}}};

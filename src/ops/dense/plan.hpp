@@ -19,8 +19,8 @@ struct HostChoice : Choice {
   static constexpr bool kCpuOnly = true;
 };
 
-using DenseOp = std::variant<Normalize, Convert, QuantizeProblem, MGroupedGemm, Linear, SplitFloats,
-                             Router, HostChoice>;
+using DenseOp = std::variant<Normalize, Convert, QuantizeProblem, QuantizingConvert, MGroupedGemm,
+                             Linear, SplitFloats, Router, HostChoice>;
 
 struct DensePlan {
   std::vector<DenseOp> ops;

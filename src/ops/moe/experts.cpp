@@ -18,6 +18,36 @@ View checked_bias(const ragtile_tensor& tensor, std::string_view name,
   return bias.view();
 }
 
+bool has_block_scales(const BlockFp8View& input) {
+  return input.scales.present() && !is_one_for_each_row(input.scales);
+}
+
+// Rows that come quantized by blocks stay so, where the weights can take them.
+ragtile_format wanted_format(const BlockFp8View& input, ragtile_format weights,
+                             const ragtile_moe_options& options) {
+  const bool keeps_blocks = options.activation_format == RAGTILE_FORMAT_FP8_PER_TOKEN &&
+                            has_block_scales(input) &&
+                            multiplies({RAGTILE_FORMAT_FP8_PER_TOKEN, weights}) &&
+                            multiplies({RAGTILE_FORMAT_FP8_1X128, weights});
+  return keeps_blocks ? RAGTILE_FORMAT_FP8_1X128 : options.activation_format;
+}
+
+void require_takes(const Argument& hidden, const BlockFp8View& input,
+                   const QuantizedArgument& weights, ragtile_format row_format) {
+  if (!input.scales.present() || row_format == RAGTILE_FORMAT_FP8_1X128) return;
+  const char* const format = formats::name_of(weights.view.format);
+  if (row_format == RAGTILE_FORMAT_FP8_PER_TOKEN) {
+    return require(!has_block_scales(input), hidden, " has a scale for each 128 columns, but ",
+                   weights.name, " in ", format, " takes plain rows, or one scale for each row");
+  }
+  const ragtile_format own =
+      has_block_scales(input) ? RAGTILE_FORMAT_FP8_1X128 : RAGTILE_FORMAT_FP8_PER_TOKEN;
+  const std::string unless =
+      std::string(" unless activation_format is '") + formats::name_of(own) + "'";
+  fail(RAGTILE_INVALID_VALUE, hidden, " has format fp8_1x128, but ", weights.name, " in ", format,
+       " takes plain rows", multiplies({own, weights.view.format}) ? unless : "");
+}
+
 }  // namespace
 
 BlockFp8View check_hidden(const Argument& hidden, const ragtile_tensor& scales_tensor) {
@@ -69,17 +99,12 @@ Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up_t
   const BlockFp8View input = check_hidden(hidden, options.hidden_scales);
   const auto gate_up = QuantizedArgument::weights(gate_up_tensors, "gate_up");
   const auto down = QuantizedArgument::weights(down_tensors, "down");
-  const ragtile_format hidden_format =
-      row_format_for(gate_up.view.format, gate_up.name, options.activation_format);
+  const ragtile_format wanted = wanted_format(input, gate_up.view.format, options);
+  const ragtile_format hidden_format = row_format_for(gate_up.view.format, gate_up.name, wanted);
   const ragtile_format gated_format =
-      row_format_for(down.view.format, down.name, options.activation_format);
-  require(
-      !input.scales.present() || hidden_format == RAGTILE_FORMAT_FP8_1X128, hidden,
-      " has format fp8_1x128, but gate_up in ", formats::name_of(gate_up.view.format),
-      " takes plain rows",
-      std::ranges::count(kGemmPairs, FormatPair{RAGTILE_FORMAT_FP8_1X128, gate_up.view.format}) > 0
-          ? " unless activation_format is 'fp8_1x128'"
-          : "");
+      row_format_for(down.view.format, down.name,
+                     multiplies({wanted, down.view.format}) ? wanted : options.activation_format);
+  require_takes(hidden, input, gate_up, hidden_format);
   gate_up.data.require_same_device(hidden);
   down.data.require_same_device(hidden);
 
@@ -120,10 +145,9 @@ std::optional<Experts> check_shared(const Argument& hidden, const Experts& route
     weights.data.require_same_device(hidden);
     const ragtile_format format = weights.view.format;
     // The routed experts' option holds for it only where its format has that choice.
-    const bool follows =
-        std::ranges::count(kGemmPairs, FormatPair{options.activation_format, format}) > 0;
+    const ragtile_format wanted = wanted_format(routed.hidden, format, options);
     return Projection{row_format_for(format, weights.name,
-                                     follows ? options.activation_format : ragtile_format{}),
+                                     multiplies({wanted, format}) ? wanted : ragtile_format{}),
                       weights.view};
   };
   const auto gate_up = QuantizedArgument::weights(options.shared_gate_up, "shared gate_up");
@@ -138,9 +162,7 @@ std::optional<Experts> check_shared(const Argument& hidden, const Experts& route
   Experts shared = routed;
   shared.gate_up = projection(gate_up);
   shared.down = projection(down);
-  require(!(shared.hidden.scales.present() && shared.gate_up.has_plain_rows()), hidden,
-          " has format fp8_1x128, but ", gate_up.name, " in ",
-          formats::name_of(gate_up.view.format), " takes plain rows");
+  require_takes(hidden, shared.hidden, gate_up, shared.gate_up.row_format);
   check_gemm_sizes({2, {hidden.view().rows, shared.widest()}}, 1);
   return shared;
 }

@@ -6,7 +6,7 @@ namespace {
 bool can_fuse_gating(const Experts& experts) {
   if (experts.up_rows == UpRows::kNone) return false;
   if (!experts.gate_up.is_block_fp8()) return !experts.preactivations.present();
-  if (experts.down.has_plain_rows()) return false;
+  if (experts.down.row_format != RAGTILE_FORMAT_FP8_1X128) return false;
   // A tile is one k block of the second GEMM's rows: 128 gate rows, and their up rows.
   return experts.up_rows == UpRows::kAfterGate &&
          experts.down.weights.columns % formats::Fp8_128x128::kBlockRows == 0;

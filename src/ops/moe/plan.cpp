@@ -56,6 +56,7 @@ BlockFp8View plan_tokens(const Experts& layer, bool gemm_quantizes, const BlockF
                          std::vector<LayerOp>& ops) {
   const View& hidden = layer.hidden.data;
   if (const View& scales = layer.hidden.scales; scales.present()) {
+    if (copy.is_per_token()) return layer.hidden;
     const bool has_dense_rows = scales.rows == 1 || scales.row_stride == scales.columns;
     if (scales.column_stride == 1 && has_dense_rows) return layer.hidden;
     ops.emplace_back(Convert{scales, copy.scales});
@@ -71,7 +72,7 @@ BlockFp8View plan_copy(const View& rows, const BlockFp8View& copy, std::vector<L
                        const Groups& groups) {
   if (!copy.scales.present()) {
     ops.emplace_back(Convert{rows, copy.data, groups});
-  } else if (groups.kind == Groups::Kind::kCounts) {
+  } else if (groups.kind == Groups::Kind::kCounts || copy.is_per_token()) {
     ops.emplace_back(QuantizingConvert{rows, copy, groups});
   } else {
     ops.emplace_back(QuantizeProblem::for_gemm(rows, copy));

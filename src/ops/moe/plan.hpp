@@ -47,7 +47,7 @@ struct GatheringGemm {
   [[nodiscard]] bool has_work() const { return gemm.has_work(); }
 };
 
-// A streaming product, whose block FP8 rows may still be BF16. Hopper's kernel quantizes them as it
+// A streaming product, whose FP8 rows may still be BF16. Hopper's kernel quantizes them as it
 // goes. That would hold up the portable one, so there another kernel first writes them to `room`.
 struct QuantizingGemm {
   static constexpr bool kGpuOnly = true;

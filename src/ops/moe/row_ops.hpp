@@ -18,7 +18,8 @@ namespace ragtile {
 template <class Op>
 concept RowOp = requires(const Op& op) { op.extent(); };
 
-// Reads a vector of one row of `source()`, and writes it as block FP8 to some of `rows`.
+// Reads a vector of one row of `source()`, and writes it as FP8 to some of `rows`, which may have
+// one scale for each token.
 template <class Op>
 concept QuantizingRowOp = requires(const Op& op) { op.source(); };
 
@@ -157,11 +158,11 @@ struct Convert {
   }
 };
 
-// The quantizer for rows that a mask may leave out.
+// The quantizer for rows that have one scale each, or that a mask may leave out.
 struct QuantizingConvert {
   View source_rows;
   BlockFp8View rows;
-  Groups groups;
+  Groups groups = {};
 
   [[nodiscard]] const View& source() const { return source_rows; }
 

@@ -8,7 +8,7 @@ namespace {
 
 // The two products of the routed experts, or of the shared one, which has no ids.
 //
-// For block FP8, Hopper's GEMM can quantize the rows itself, but does so again for each tile. That
+// For FP8 rows, Hopper's GEMM can quantize the rows itself, but does so again for each tile. That
 // costs less than another kernel only while an expert has a row or two.
 class StreamingProducts {
  public:
@@ -92,6 +92,8 @@ LayerPlan plan_streaming(const Layer& layer, void* memory) {
         layer.shares_tokens() ? tokens : shared->tokens(quantizes_tokens, ops);
     ops.emplace_back(SharedStreaming{first, shared->first(rows)});
   } else {
+    first.gemm.only_a_is_pending =
+        !ops.empty() && std::holds_alternative<QuantizingConvert>(ops.back());
     ops.emplace_back(first);
   }
 

@@ -29,9 +29,14 @@ class Workspace {
     const int32_t row_stride = round_up(columns, kRowAlignment);
     if (format == formats::BFloat16::kId)
       return {take(RAGTILE_DTYPE_BFLOAT16, rows, columns, row_stride)};
-    const formats::FormatInfo& info = formats::info_of(format);
-    return {take(info.data_dtype, rows, columns, row_stride),
-            take(info.scale_dtype, rows, ceil_div(columns, info.block_columns))};
+    const View data = take(RAGTILE_DTYPE_FLOAT8_E4M3, rows, columns, row_stride);
+    const int32_t k_blocks = ceil_div(columns, kBlockK);
+    if (format != formats::Fp8PerToken::kId)
+      return {data, take(RAGTILE_DTYPE_FLOAT32, rows, k_blocks)};
+    View scales = take(RAGTILE_DTYPE_FLOAT32, rows, 1);
+    scales.columns = k_blocks;
+    scales.column_stride = 0;
+    return {data, scales};
   }
 
   // A patch writes a column of these at once, so columns are contiguous.

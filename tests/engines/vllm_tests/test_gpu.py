@@ -70,6 +70,17 @@ def test_an_expert_cache_gives_the_bits_of_resident_experts(
     assert f"expert cache of {pool} holds" in "\n".join(log)
 
 
+@pytest.mark.parametrize(
+    ("kind", "format"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "nvfp4"), ("qwen3_moe", "w4a16")]
+)
+def test_a_captured_model_with_fp8_activations(checkpoints, log, monkeypatch, kind, format):
+    monkeypatch.setenv("RAGTILE_FP8_ACTIVATIONS", "1")
+    checkpoint = checkpoints(kind, format)
+    with engine(checkpoint, **_OPTIONS) as llm:
+        checkpoint.assert_matches(*generate(llm), tolerance=0.07)
+    assert " weights, FP8 activations)" in "\n".join(log)
+
+
 def test_an_fp16_model_with_int4_experts(checkpoints, log):
     checkpoint = checkpoints("qwen3_moe", "awq")
     with engine(checkpoint, dtype="float16", **_OPTIONS) as llm:

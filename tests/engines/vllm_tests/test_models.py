@@ -54,13 +54,17 @@ def test_int4_with_other_options(checkpoints, log, format, options):
     assert any("runs 2 expert layers" in line for line in log)
 
 
-def test_fp8_activations_for_mxfp4(checkpoints, log, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "format"),
+    [("gpt_oss", "mxfp4"), ("qwen3_moe", "modelopt_nvfp4"), ("qwen3_moe", "awq")],
+)
+def test_fp8_activations_for_4_bits(checkpoints, log, monkeypatch, kind, format):
     monkeypatch.setenv("RAGTILE_FP8_ACTIVATIONS", "1")
-    checkpoint = checkpoints("gpt_oss", "mxfp4")
+    checkpoint = checkpoints(kind, format)
     with engine(checkpoint) as llm, mock.patch("ragtile.moe", wraps=ragtile.moe) as moe:
-        checkpoint.assert_matches(*generate(llm))
-    assert moe.call_args.kwargs["activation_format"] == "fp8_1x128"
-    assert log[0].endswith("(MXFP4 weights, FP8 activations)")
+        checkpoint.assert_matches(*generate(llm), tolerance=0.07)
+    assert moe.call_args.kwargs["activation_format"] == "fp8_per_token"
+    assert log[0].endswith(" weights, FP8 activations)")
 
 
 def test_a_reload_reaches_every_layer_that_ragtile_runs(checkpoints):

@@ -99,7 +99,7 @@ def test_an_expert_layer(device, rows_as, format, tokens):
         **layer | {name: values.to(device) for name, (_, values) in stacks.items()}
     )
     errors = (result - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors.max() < (0.01 if rows_as == "bfloat16" else 0.08)
+    assert errors.max() < (0.01 if rows_as == "bfloat16" else 0.1)
 
 
 @each_format

@@ -304,7 +304,7 @@ def test_a_bad_activation_format_is_refused(value):
     layer = random_layer(5, 3, 2, 32, 32, "cpu")
     for weights in (layer, quantized(layer, "mxfp4")):
         with pytest.raises(
-            ValueError, match=r"activation_format is .*None, 'fp8_1x128' or 'bfloat16'"
+            ValueError, match=r"activation_format is .*None or one of 'fp8_1x128', .*'bfloat16'"
         ):
             ragtile.moe(**weights, activation_format=value)
 
@@ -316,8 +316,11 @@ def test_weights_that_take_no_fp8_rows_are_refused(device, name, format):
     layer = quantized(plain, "mxfp4") | {name: ragtile.quantize(plain[name], format)}
     with pytest.raises(ValueError, match=f"but {name} has format {format}; only .*mxfp4"):
         ragtile.moe(**layer, **FP8_ACTIVATIONS)
-    with pytest.raises(ValueError, match="a must be a plain BF16 tensor"):
-        ragtile.gemm(random_rows(4, 32, device=device), layer[name][0])
+    weight = ragtile.quantize(torch.randn(8, 256, device=device), format)
+    with pytest.raises(
+        ValueError, match=r"must be (a plain BF16 tensor|bfloat16 or fp8_per_token)"
+    ):
+        ragtile.gemm(random_rows(4, 256, device=device), weight)
 
 
 def test_supports_and_gemm_agree_on_the_pairs(device):

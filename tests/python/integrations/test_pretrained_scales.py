@@ -7,6 +7,7 @@ import ragtile
 import torch
 from checkpoints import assert_same_bytes, convert, marker, stored, values, write_json
 from layers import FP8_ACTIVATIONS, quantized_weight
+from per_token import PER_TOKEN
 from published import compressed
 from ragtile.integrations.transformers import from_pretrained
 from safetensors.torch import save_file
@@ -110,10 +111,22 @@ def test_a_gate_and_an_up_of_different_global_scales_share_one_stack(tmp_path, d
     assert_saves_as_it_came(model, out, tmp_path / "saved")
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "llama4_text", "nemotron_h"])
-def test_mxfp4_runs_with_either_activations(tmp_path, device, kind):
-    _, _, out = converted(kind, tmp_path, "mxfp4")
-    bf16, fp8 = (from_pretrained(out, device_map=device, **o) for o in ({}, FP8_ACTIVATIONS))
+@pytest.mark.parametrize(
+    ("kind", "format", "option"),
+    [
+        *(
+            (kind, "mxfp4", FP8_ACTIVATIONS)
+            for kind in ("llama", "gpt_oss", "llama4_text", "nemotron_h")
+        ),
+        ("gpt_oss", "mxfp4", PER_TOKEN),
+        ("qwen3_moe", "nvfp4", PER_TOKEN),
+        ("llama", "int4_g32", PER_TOKEN),
+    ],
+    ids=str,
+)
+def test_4_bits_run_with_either_activations(tmp_path, device, kind, format, option):
+    _, _, out = converted(kind, tmp_path, format)
+    bf16, fp8 = (from_pretrained(out, device_map=device, **o) for o in ({}, option))
     assert 0 < typical_error(logits(fp8), logits(bf16)) < 0.15
     hidden = torch.randn(4, fp8.config.hidden_size, device=device)
     routing = torch.zeros(4, 1, dtype=torch.int64, device=device), hidden[:, :1]

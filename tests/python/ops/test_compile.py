@@ -67,6 +67,7 @@ def test_opcheck_every_operator(device):
             bias = torch.randn(arguments[1].shape[:-1], device=device)
             multiply(*arguments, bias=bias, out=multiply(*arguments, out_dtype=torch.float16))
         ragtile.dequantize(ragtile.quantize(x, "mxfp4"))
+        ragtile.quantize(x, "fp8_per_token")
         rows, dense = x.bfloat16(), weight[0].bfloat16()
         norm = ragtile.Norm(x[0], 1e-6, rows + 1)
         ragtile.linear(rows, dense)

@@ -7,6 +7,7 @@ reference then goes on from ragtile's result.
 """
 
 import layers
+import per_token
 import ragtile
 import reference
 import torch
@@ -25,7 +26,10 @@ def checked_product(x, weights, bias, sizes, dtype, activation_format=None):
         weights = ragtile.quantize(weights, "fp8_128x128")
     else:
         values = ragtile.dequantize(weights, torch.float32).cpu()
-    if activation_format or weights.format.startswith("fp8"):
+    if activation_format == "fp8_per_token":
+        a, rows = per_token.quantized_rows(x), per_token.rounded_rows(x)
+        values = per_token.rounded_weights(weights)
+    elif activation_format or weights.format.startswith("fp8"):
         a, rows = ragtile.quantize(x, "fp8_1x128"), reference.rounded(x, "fp8_1x128")
     else:
         a, rows = x.bfloat16(), x.bfloat16().cpu().double()

@@ -114,6 +114,7 @@ def _import_vllm(model: Model, plug_in: bool) -> None:
         OFFLINE,
         RAGTILE_VLLM=str(int(plug_in)),
         RAGTILE_PORTABLE_KERNELS="1",
+        RAGTILE_FP8_ACTIVATIONS=str(int(model.fp8_activations)),
         RAGTILE_EXPERT_CACHE=str(model.offload.pool_bytes if plug_in and model.offload else 0),
         VLLM_BATCH_INVARIANT=str(int(model.batch_invariant)),
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
@@ -146,6 +147,8 @@ def _start(model: Model, device: torch.device, store: Path, work: Sequence[Workl
     options = _OPTIONS | (_GPU_OPTIONS if device.type == "cuda" else _CPU_OPTIONS)
     if model.offload is not None:
         options |= _offloading_options(model.offload, device)
+    if os.environ["RAGTILE_VLLM"] == "0" and model.stock_experts != "auto":
+        options |= {"moe_backend": model.stock_experts}
     _llm = vllm.LLM(str(folder), kv_cache_memory_bytes=model.cache_bytes, **options)
     start_up = StartUp(
         time.perf_counter() - start,

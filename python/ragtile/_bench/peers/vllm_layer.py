@@ -1,11 +1,13 @@
 """vLLM 0.26's own expert layer, given the bits of ragtile's weights, where it can be imported."""
 
 import json
+import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -25,13 +27,13 @@ def _quantization(experts: Experts) -> Any:
         return mxfp4.GptOssMxfp4Config()
     if experts.format == BF16:
         return None
-    if experts.format in INT4:  # as GPTQ, since vLLM 0.26 gives Humming no compressed-tensors INT4
-        group = int(experts.format.removeprefix("int4_g"))
+    if experts.stored in INT4:  # as GPTQ, since vLLM 0.26 gives Humming no compressed-tensors INT4
+        group = int(experts.stored.removeprefix("int4_g"))
         settings = {"bits": 4, "group_size": group, "desc_act": False, "sym": True}
         return auto_gptq.AutoGPTQConfig.from_config(settings)
-    if experts.format == "nvfp4":
+    if experts.stored == "nvfp4":
         return modelopt.ModelOptNvFp4Config("NVFP4", True)
-    stored = {BLOCK_FP8: None, "mxfp4": "mxfp4"}[experts.format]
+    stored = {BLOCK_FP8: None, "mxfp4": "mxfp4"}[experts.stored]
     return fp8.Fp8Config(True, "dynamic", weight_block_size=[128, 128], store_dtype=stored)
 
 
@@ -78,7 +80,6 @@ def _build(experts: Experts, backend: str) -> tuple[Any, Any]:
     if experts.format == MXFP4_BY_FP8:
         raise Unavailable("these kernels of its own multiply MXFP4 only by BF16")
     device, model = experts.down.device, experts.model
-    vllm_runtime.start(device)
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers.fused_moe import FusedMoE
 
@@ -104,15 +105,19 @@ def _build(experts: Experts, backend: str) -> tuple[Any, Any]:
     return layer, config
 
 
-def _call(batch: Batch, backend: str, applies: bool, only: str) -> Callable[[], Tensor]:
+def _call(
+    batch: Batch, backend: str, applies: bool, only: str, **environment: str
+) -> Callable[[], Tensor]:
     """Where vLLM pads H, the input is padded beforehand and the result stays padded."""
     vllm_runtime.require_vllm(batch.hidden.device)
     if not applies:
         raise Unavailable(f"the chosen kernel is timed only with {only}")
     experts = batch.experts
-    key = f"vLLM {backend}"
+    key = f"vLLM {backend} {environment}"
     if key not in experts.converted:
-        experts.converted[key] = _build(experts, backend)
+        vllm_runtime.start(batch.hidden.device)
+        with mock.patch.dict(os.environ, environment):
+            experts.converted[key] = _build(experts, backend)
     layer, config = experts.converted[key]
     hidden = torch.nn.functional.pad(batch.hidden, (0, layer.hidden_size - experts.model.h))
     from vllm.forward_context import set_forward_context
@@ -153,11 +158,22 @@ def marlin(batch: Batch) -> Callable[[], Tensor]:
     return _call(batch, "marlin", batch.experts.format not in _TRITON_FORMATS, "4-bit weights")
 
 
-def humming(batch: Batch) -> Callable[[], Tensor]:
-    """Later releases of vLLM choose it by default for most 4-bit weights."""
+def _require_humming() -> None:
     if find_spec("humming") is None:
         raise Unavailable("No module named 'humming'")
+
+
+def humming(batch: Batch) -> Callable[[], Tensor]:
+    """Later releases of vLLM choose it by default for most 4-bit weights."""
+    _require_humming()
     return _call(batch, "humming", batch.experts.format not in _TRITON_FORMATS, "4-bit weights")
+
+
+def humming_with_fp8_activations(batch: Batch) -> Callable[[], Tensor]:
+    _require_humming()
+    applies = batch.experts.is_w4a8 and batch.experts.stored == "mxfp4"
+    rows = json.dumps({"dtype": "float8e4m3"})
+    return _call(batch, "humming", applies, "MXFP4 by FP8", VLLM_HUMMING_INPUT_QUANT_CONFIG=rows)
 
 
 def matmul_ogs(batch: Batch) -> Callable[[], Tensor]:

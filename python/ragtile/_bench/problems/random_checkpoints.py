@@ -21,11 +21,18 @@ def _ones(size: int) -> Tensor:
 
 
 def _linears(config: dict[str, Any], names: list[str], stack: Tensor) -> Checkpoint:
-    """One matrix of the stack for each name, in block FP8 if the model is quantized."""
+    """One matrix of the stack for each name, as the model's marker has it."""
     parts = {"weight": stack}
-    if "quantization_config" in config:
+    method = config.get("quantization_config", {}).get("quant_method")
+    if method == "fp8":
         q = ragtile.quantize(stack, "fp8_128x128")
         parts = {"weight": q.data, "weight_scale_inv": q.scales}
+    elif method == "modelopt" and "experts" in names[0]:
+        # vLLM gives an expert's gate and up one global scale, so it must not depend on the values.
+        scales = torch.full((len(names),), stack.shape[-1] ** -0.5 / 448)
+        q = ragtile.quantize(stack, "nvfp4", global_scale=scales)
+        parts = {"weight": q.data, "weight_scale": q.scales, "weight_scale_2": scales}
+        parts["input_scale"] = torch.ones(len(names))
     for part, tensors in parts.items():
         yield from zip((f"{name}.{part}" for name in names), tensors, strict=True)
 

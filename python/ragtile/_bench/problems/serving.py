@@ -19,6 +19,13 @@ _BLOCK_FP8 = {
         "modules_to_not_convert": [f"model.layers.{layer}.mlp.gate" for layer in range(48)],
     }
 }
+_NVFP4 = {
+    "quantization_config": {
+        "quant_method": "modelopt",
+        "quant_algo": "NVFP4",
+        "ignore": ["lm_head", "*self_attn*", "*mlp.gate"],
+    }
+}
 QWEN = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
@@ -93,6 +100,8 @@ class Model:
     weight_bytes: float  # about
     batch_invariant: bool = False
     offload: Offload | None = None
+    fp8_activations: bool = False  # for ragtile alone
+    stock_experts: str = "auto"  # vLLM's `moe_backend`
 
     @property
     def cache_bytes(self) -> int:
@@ -114,6 +123,11 @@ _GPU_MODELS = (
     Model("glm-air", _GLM_AIR | _BLOCK_FP8, 14.2e9),
     Model("qwen30b-bf16", _SHORT_QWEN, 13.7e9),
     Model("qwen30b-bf16-invariant", _SHORT_QWEN, 13.7e9, batch_invariant=True),
+)
+# Only their prefill is timed. Later releases of vLLM choose Humming for NVFP4 by themselves.
+_W4A8_MODELS = (
+    Model("w4a8-oss", _GPT_OSS, 14.5e9, fp8_activations=True),
+    Model("w4a8-qwen", QWEN | _NVFP4, 19.4e9, fp8_activations=True, stock_experts="humming"),
 )
 _QWEN_EXPERTS = 48 * 128 * 3 * 768 * 2048
 _GPT_OSS_120B = _GPT_OSS | {"num_hidden_layers": 36, "num_local_experts": 128}
@@ -162,7 +176,7 @@ def workloads(device: torch.device) -> list[Workload]:
     if device.type != "cuda":
         tiny = Model("tiny", _TINY, 2e6)
         return [Workload(tiny, "decode", 1, _SHORT_PROMPT), Workload(tiny, "prefill", 2, 32)]
-    return [
+    whole = [
         workload
         for model in _GPU_MODELS
         for workload in (
@@ -170,4 +184,7 @@ def workloads(device: torch.device) -> list[Workload]:
             *(Workload(model, "long-decode", batch, LONG_PROMPT) for batch in (1, 16)),
             Workload(model, "prefill", 32, LONG_PROMPT),
         )
-    ] + [workload for model in _OFFLOADED_MODELS for workload in offloaded_workloads(model)]
+    ]
+    prefills = [Workload(model, "prefill", 32, LONG_PROMPT) for model in _W4A8_MODELS]
+    offloaded = [workload for model in _OFFLOADED_MODELS for workload in offloaded_workloads(model)]
+    return whole + prefills + offloaded

@@ -17,8 +17,10 @@ from ragtile._bench.problems.weights import (
     values_of,
 )
 
-MXFP4_BY_FP8 = "mxfp4-fp8"  # MXFP4 weights, which multiply FP8 activations
-_FORMATS = (BLOCK_FP8, "mxfp4", MXFP4_BY_FP8, "nvfp4", *INT4, BF16)
+MXFP4_BY_FP8 = "mxfp4-fp8"  # MXFP4 weights, which multiply block FP8 activations
+W4A8 = "-w4a8"  # ends the name of 4-bit weights that multiply fp8_per_token
+_FOUR_BITS = ("mxfp4", "nvfp4", *INT4)
+_FORMATS = (BLOCK_FP8, *_FOUR_BITS, MXFP4_BY_FP8, *(name + W4A8 for name in _FOUR_BITS), BF16)
 _GPT_OSS_CLAMP = 7.0
 _GPT_OSS_GATING = {
     "activation": "quick_gelu",
@@ -86,7 +88,8 @@ def tokens_problems(device: torch.device) -> list[TokensProblem]:
     return [
         TokensProblem(model, format, tokens)
         for model in (_CPU_MODELS if on_cpu else _GPU_MODELS)
-        for format in (("mxfp4", MXFP4_BY_FP8) if model.gpt_oss else _FORMATS)
+        for format in _FORMATS
+        if format.startswith("mxfp4") or not model.gpt_oss
         for tokens in ((1, 16, 256) if on_cpu else (1, 4, 16, 64, 256, 1024, 4096))
     ]
 
@@ -96,7 +99,8 @@ class Experts:
 
     def __init__(self, model: Model, format: str, device: torch.device) -> None:
         self.model, self.format = model, format
-        stored = "mxfp4" if format == MXFP4_BY_FP8 else format
+        self.stored = stored = format.partition("-")[0]
+        self.is_w4a8 = format.endswith(W4A8)
         self.has_fp8_rows = format in (BLOCK_FP8, MXFP4_BY_FP8)
         self.gate_up = random_weights((model.experts, 2 * model.i, model.h), stored, device)
         self.down = random_weights((model.experts, model.h, model.i), stored, device)
@@ -109,6 +113,8 @@ class Experts:
         self.options: dict[str, Any] = {**self.biases, **_GPT_OSS_GATING} if model.gpt_oss else {}
         if format == MXFP4_BY_FP8:
             self.options["activation_format"] = "fp8_1x128"
+        elif self.is_w4a8:
+            self.options["activation_format"] = "fp8_per_token"
         elif format == BF16:
             self.options["activation_format"] = "bfloat16"
         # What each peer has made of these weights, so that it converts them once.
@@ -136,7 +142,7 @@ class Batch:
         return tokens + self.live_experts * self.experts.bytes_each
 
     def reference(self) -> Tensor:
-        """FP32 on the dequantized weights, with each product's input rounded as the layer's is."""
+        """FP32 on the dequantized weights. Each product's input is rounded to block FP8 or BF16."""
         experts = self.experts
         slot_experts, slots = self.ids.flatten().long().sort()
         sizes = slot_experts.bincount(minlength=experts.model.experts).tolist()

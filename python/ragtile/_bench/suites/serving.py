@@ -25,6 +25,7 @@ from ragtile._bench.problems.serving import Model, Workload, workloads
 _STOCK = "vLLM"
 _WORKING_BYTES = 4e9  # what an engine needs beside its weights and its cache
 _GREATEST_GAP = 0.3  # FP8 rounding changes some routings, which gives about 0.1 over 48 layers
+_GREATEST_W4A8_GAP = 0.6  # There only one engine rounds to FP8. Unrelated results give 1.1.
 _PUBLISHED_HIT_RATE = 0.81  # of an LRU with a quarter of a real model's experts
 _WARMING_STEPS = 32
 
@@ -54,7 +55,8 @@ class _Engines:
     def check(self) -> None:
         if (experts := self.by_name[OURS].start_up.result().experts) != {"RagtileExperts"}:
             raise WrongResult(f"the plug-in did not take the experts, which run on {experts}")
-        if self.gap is not None and not self.gap <= _GREATEST_GAP:
+        greatest = _GREATEST_W4A8_GAP if self.model.fp8_activations else _GREATEST_GAP
+        if self.gap is not None and not self.gap <= greatest:
             raise WrongResult(f"the log-probabilities are {self.gap:.2f} from {_STOCK}'s")
 
     def start_up_row(self) -> Row:

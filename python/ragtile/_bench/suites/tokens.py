@@ -9,7 +9,7 @@ from torch import Tensor
 
 import ragtile
 from ragtile._bench.harness import plots
-from ragtile._bench.harness.candidate import Candidate
+from ragtile._bench.harness.candidate import Candidate, Unavailable
 from ragtile._bench.harness.compare import Makers, compare
 from ragtile._bench.harness.report import HOST_TIME, OURS, Row, times_floor
 from ragtile._bench.harness.suite import Conditions, Suite
@@ -23,16 +23,18 @@ from ragtile._bench.problems.tokens import (
     TokensProblem,
     tokens_problems,
 )
-from ragtile._bench.problems.weights import BF16, BLOCK_FP8, INT4
+from ragtile._bench.problems.weights import BF16, BLOCK_FP8
 
 # An amax that rounds the other way changes a block's scale, and with it how every FP8 code of the
 # second product's input is rounded. That alone moves a row by about 4%.
 _FP8_ERROR = 0.08
 _BF16_ERROR = 0.02
+# Its peers round in different ways, so the reference rounds neither operand to FP8.
+_W4A8_ERROR = 0.12
 
 # The summary averages over these.
 _KINDS = {BLOCK_FP8: "FP8", MXFP4_BY_FP8: "MXFP4 by FP8", BF16: "BF16"}
-_KINDS |= dict.fromkeys(("mxfp4", "nvfp4"), "4-bit") | {format: format for format in INT4}
+_KINDS |= dict.fromkeys(("mxfp4", "nvfp4"), "4-bit")
 
 _Call = Callable[[], Tensor]
 
@@ -43,8 +45,15 @@ def _moe(batch: Batch) -> _Call:
     return functools.partial(ragtile.moe, *operands, **experts.options)
 
 
+def _moe_in_bf16(batch: Batch) -> _Call:
+    if not batch.experts.is_w4a8:
+        raise Unavailable("it is timed only beside FP8 with a scale for each token")
+    return functools.partial(_moe(batch), activation_format=None)
+
+
 def _candidate(make_call: Callable[[Batch], _Call], batch: Batch) -> Candidate:
     tolerance = _FP8_ERROR if batch.experts.has_fp8_rows else _BF16_ERROR
+    tolerance = _W4A8_ERROR if batch.experts.is_w4a8 else tolerance
     h = batch.experts.model.h  # vLLM may pad it
     return Candidate(make_call(batch), lambda result: result[:, :h], tolerance)
 
@@ -54,7 +63,9 @@ _PEERS = {
     "vLLM/Triton with H200 tiles": vllm_layer.triton_with_h200_tiles,
     "vLLM/Marlin": vllm_layer.marlin,
     "vLLM/Humming": vllm_layer.humming,
+    "vLLM/Humming with FP8 activations": vllm_layer.humming_with_fp8_activations,
     "vLLM/matmul_ogs": vllm_layer.matmul_ogs,
+    "ragtile with BF16 activations": _moe_in_bf16,
 }
 _MAKERS: Makers[Batch] = {
     name: functools.partial(_candidate, make_call)
@@ -64,7 +75,7 @@ _MAKERS: Makers[Batch] = {
 
 def _job(problem: TokensProblem) -> str:
     tokens = "1-4" if problem.tokens <= 4 else "16-64" if problem.tokens <= 64 else "256+"
-    return f"{_KINDS[problem.format]}, {tokens} tokens"
+    return f"{_KINDS.get(problem.format, problem.format)}, {tokens} tokens"
 
 
 def _rows(problem: TokensProblem, conditions: Conditions) -> list[Row]:

@@ -72,7 +72,7 @@ class Projection(NamedTuple):
     @property
     def quantizes_rows(self) -> bool:
         format = getattr(self.parts[0], "format", "fp8_128x128")
-        return format.startswith("fp8") or self.activation_format == "fp8_1x128"
+        return format.startswith("fp8") or self.activation_format not in (None, "bfloat16")
 
     def base_product(self, rows: Tensor, ends: Tensor) -> Tensor:
         count, format = len(self.parts), self.activation_format

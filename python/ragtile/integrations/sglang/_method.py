@@ -8,7 +8,7 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.compressed_tensors.schemes import CompressedTensorsMoEScheme
 
 import ragtile
-from ragtile.integrations._engines import BF16, CannotServeError, Log, take_over
+from ragtile.integrations._engines import CannotServeError, Log, take_over, takes_block_fp8
 from ragtile.integrations._int4 import ExpertSizes, create_int4_weights
 from ragtile.integrations._layouts import read_stack
 from ragtile.integrations.sglang._plan import Plan, make_plan
@@ -43,7 +43,7 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
             data, scales = (part[: len(hidden)] for part in quantized)
             rows = ragtile.Quantized(data, scales, "fp8_1x128")
             options = options | {"out": torch.empty_like(hidden)}
-            if options["activation_format"] == BF16:
+            if not takes_block_fp8(self.plan.layout.format, options["activation_format"]):
                 rows = ragtile.dequantize(rows, hidden.dtype)
         return StandardCombineInput(ragtile.moe(rows, gate_up, down, ids, weights, **options))
 

@@ -38,7 +38,7 @@ def take_former_formats(model: Any, state: dict[str, Tensor], prefix: str, *_: o
             continue
         if (weight := _four_bit_weight(state, f"{prefix}{name}.weight", layer)) is not None:
             device = next(layer.parameters()).device
-            activations = quantizer.quantization_config.activation_format
+            activations = quantizer.quantization_config.activations_for([weight])
             # The state then fills this copy, whatever its own tensors share.
             own = copy.deepcopy(weight).to(device)
             model.set_submodule(

@@ -85,13 +85,14 @@ def _check_complete(loading: Loading, *, for_new_task: bool) -> None:
         raise ValueError(problem)
 
 
-def _replace_modules(loading: Loading, activation_format: str | None) -> None:
+def _replace_modules(loading: Loading, choices: RagtileConfig) -> None:
     held_by: dict[str, dict[str, Quantized]] = defaultdict(dict)
     for name, header in loading.held.items():
         layer, _, own = name.rpartition(".")
         held_by[layer][own] = header
     for layer, held in held_by.items():
         old = loading.model.modules[layer]
+        activation_format = choices.activations_for(held.values())
         new: torch.nn.Module
         if "weight" in held:
             new = QuantizedLinear(old, held["weight"], activation_format)
@@ -139,7 +140,7 @@ def load_model(
         loading = Loading(checkpoint, architecture, choices, accepts_plain=pool is not None)
         _check_complete(loading, for_new_task=for_new_task)
         storage = loading.storage()
-        _replace_modules(loading, choices.activation_format)
+        _replace_modules(loading, choices)
         state.update({key: Deferred(read) for key, read in loading.readers().items()})
         if pool is not None:
             caching = Caching(loading, pool, options["device_map"])

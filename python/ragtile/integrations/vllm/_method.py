@@ -18,7 +18,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
 from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
 
 import ragtile
-from ragtile.integrations._engines import Log, take_over
+from ragtile.integrations._engines import Log, take_over, takes_block_fp8
 from ragtile.integrations._int4 import ExpertSizes, create_int4_weights
 from ragtile.integrations.vllm._experts import RagtileBatchedExperts, RagtileExperts
 from ragtile.integrations.vllm._plan import DEEPEP, Plan
@@ -75,7 +75,7 @@ class RagtileMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if (
             parallel.use_all2all_kernels
             and parallel.all2all_backend in DEEPEP
-            and self.plan.options["activation_format"] == "fp8_1x128"
+            and takes_block_fp8(self.plan.layout.format, self.plan.options["activation_format"])
             and self.moe.in_dtype == torch.bfloat16  # the result's type for FP8 rows
             and self.moe.hidden_dim % 128 == 0
         ):

@@ -7,13 +7,16 @@
 
 #include "cuda/ptx/threads.cuh"
 #include "formats/plain.hpp"
-#include "formats/quantized_view.hpp"
+#include "ops/gemm.hpp"
 
 namespace ragtile::gpu {
 
 // to_bf16.cuh and to_e4m3.cuh define it.
 template <class Rows, class Format>
 class Decoder;
+
+template <class Rows>
+concept Fp8RowFormat = !std::same_as<Rows, formats::BFloat16>;
 
 template <class Type>
 concept WeightDecoder = requires(typename Type::Tables& tables, bool high_first) {
@@ -61,5 +64,21 @@ struct alignas(min(2 * sizeof(StagedRecords<Decoder, kK>), sizeof(uint4))) Stage
 template <WeightDecoder Decoder, int kK>
   requires HasNoScales<Decoder>
 struct StagedScales<Decoder, kK> {};
+
+template <WeightDecoder Decoder>
+using KBlockScales = StagedScales<Decoder, kBlockK>;
+
+template <WeightDecoder Decoder, int kK>
+__device__ __forceinline__ KBlockScales<Decoder> k_block_of(const StagedScales<Decoder, kK>& all,
+                                                            int index) {
+  KBlockScales<Decoder> own;
+#pragma unroll
+  for (int i = 0; i < own.kCount; ++i) {
+    own.each[i] = all.each[index * own.kCount + i];
+    if constexpr (StagesZeroPoints<Decoder>)
+      own.zero_points.each[i] = all.zero_points.each[index * own.kCount + i];
+  }
+  return own;
+}
 
 }  // namespace ragtile::gpu

@@ -1,4 +1,4 @@
-// Block FP8 rows, by weights that are decoded to E4M3. A stage is one k block, whose partial
+// FP8 rows, by weights that are decoded to E4M3. A stage is one k block, whose partial
 // product is promoted to FP32 by the product of two scales.
 #pragma once
 
@@ -8,14 +8,14 @@
 
 namespace ragtile::gpu::sm80 {
 
-template <class GeometryType, class Format>
+template <class GeometryType, class Rows, class Format>
 class Fp8Rows {
   static constexpr int kMmas = kBlockK / ptx::kMmaKBytes;
 
  public:
   using Geometry = GeometryType;
   using Number = formats::E4M3;
-  using Decoder = gpu::Decoder<formats::Fp8_1x128, Format>;
+  using Decoder = gpu::Decoder<Rows, Format>;
 
   static constexpr int kStageK = kBlockK;
 
@@ -39,7 +39,8 @@ class Fp8Rows {
   static __device__ __forceinline__ void multiply(const Decoder& decoder,
                                                   Accumulators<Geometry>& accumulators,
                                                   Stage& stage) {
-    // Products that run together share their rows, but decoding MXFP4 leaves no registers for that.
+    // Products that run together share their rows, but decoding 4 bits leaves no registers for
+    // that.
     constexpr int kTogether = Format::Element::kPerByte == 1 ? kWarpProducts<Geometry> : 1;
 #pragma unroll
     for (int first = 0; first < kWarpProducts<Geometry>; first += kTogether)
@@ -51,14 +52,13 @@ class Fp8Rows {
   static __device__ __forceinline__ void add_products(const Decoder& decoder,
                                                       Accumulators<Geometry>& accumulators,
                                                       Stage& stage, int first) {
-    typename Decoder::Staged scales[kProducts][2];
+    KBlockScales<Decoder> scales[kProducts][2];
     ptx::KBlockFragments codes[kProducts];
 #pragma unroll
     for (int product = 0; product < kProducts; ++product) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        scales[product][half] =
-            stage.b_scales[own_place<Geometry>(2 * (first + product) + half)].each[0];
+        scales[product][half] = stage.b_scales[own_place<Geometry>(2 * (first + product) + half)];
       const auto codes_at = [&](int half, int block, uint32_t byte) {
         return stage.b.template at<char>(own_place<Geometry>(), 0, block,
                                          (2 * (first + product) + half) * 8) +
@@ -90,7 +90,7 @@ class Fp8Rows {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float factor =
-              (i % 2 == 0 ? row_scales.x : row_scales.y) * scales[product][i / 2].scale;
+              (i % 2 == 0 ? row_scales.x : row_scales.y) * Decoder::scale(scales[product][i / 2]);
           float& sum = accumulators[first + product].values[row / 2 + i];
           sum = fmaf(factor, partials[product].values[row / 2 + i] * kProductsShrunkBy, sum);
         }

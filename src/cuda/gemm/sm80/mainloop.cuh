@@ -31,7 +31,7 @@ concept Family =
 
 template <class Geometry, class Rows, class Format>
 using FamilyFor = std::conditional_t<std::same_as<Rows, formats::BFloat16>,
-                                     Bf16Rows<Geometry, Format>, Fp8Rows<Geometry, Format>>;
+                                     Bf16Rows<Geometry, Format>, Fp8Rows<Geometry, Rows, Format>>;
 
 template <Family Pair>
 struct Pipeline {

@@ -7,8 +7,8 @@
 #include "cuda/gemm/sm90/plain/gated_epilogue.cuh"
 #include "cuda/gemm/sm90/plain/roles.cuh"
 #include "cuda/gemm/sm90/streaming/bf16_rows.cuh"
-#include "cuda/gemm/sm90/streaming/fp8_rows.cuh"
 #include "cuda/gemm/sm90/streaming/kernel.cuh"
+#include "cuda/gemm/sm90/streaming/token_rows.cuh"
 
 namespace ragtile::gpu::sm90 {
 
@@ -108,8 +108,12 @@ void Kernels<Rows, Format>::launch(const DeviceScope& scope, const StreamingGemm
     });
   } else {
     choose_short_or_regular(problem, shared != nullptr, [&]<class Geometry>(Geometry) {
-      launch_operands<streaming::Fp8RowOperands<Geometry, DecodedWeights<Format>>>(scope, problem,
-                                                                                   sms, shared);
+      if constexpr (formats::IsPerToken<Rows>) {
+        launch_operands<streaming::TokenRowOperands<Geometry, Format>>(scope, problem, sms, shared);
+      } else {
+        launch_operands<streaming::Fp8RowOperands<Geometry, DecodedWeights<Format>>>(scope, problem,
+                                                                                     sms, shared);
+      }
     });
   }
 }

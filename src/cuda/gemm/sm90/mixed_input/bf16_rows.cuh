@@ -49,7 +49,8 @@ struct Bf16RowOperands {
       ptx::wgmma_wait_group<kChunks - 1>();
     }
 
-    static __device__ __forceinline__ void finish(TransposedAccumulator<kRows>&, const Scales&) {
+    static __device__ __forceinline__ void finish(TransposedAccumulator<kRows>&, const Scales&,
+                                                  bool) {
       ptx::wgmma_wait_group();
     }
 

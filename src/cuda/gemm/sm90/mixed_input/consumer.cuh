@@ -75,7 +75,7 @@ class MixedInputConsumer {
       ptx::Mbarrier& empty = pipeline_.empty();
       pipeline_.advance();
       if (left > 1) begin_stage();
-      k_block.finish(accumulator, scales);
+      k_block.finish(accumulator, scales, left == 1);
       __syncwarp();
       release_stage<Geometry>(empty);
     }

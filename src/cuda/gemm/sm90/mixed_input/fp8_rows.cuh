@@ -1,5 +1,4 @@
-// Block FP8 rows by weights that have a scale for each row and k block. Each k block's partial
-// product is promoted to FP32, by the product of two scales.
+// FP8 rows by weights that have a scale for each row and k block.
 #pragma once
 
 #include "cuda/gemm/decoders/to_e4m3.cuh"
@@ -7,16 +6,17 @@
 
 namespace ragtile::gpu::sm90 {
 
-template <class Format>
-struct Fp8RowOperands {
-  using Geometry = MixedInputGeometry<formats::Fp8_1x128, Format>;
+template <class Rows, class Format>
+struct E4M3Operands {
+  using Geometry = MixedInputGeometry<Rows, Format>;
   using Stage = MixedInputStage<Geometry>;
-  using Decoder = gpu::Decoder<formats::Fp8_1x128, Format>;
+  using Decoder = gpu::Decoder<Rows, Format>;
   using OwnWeights = sm90::OwnWeights<4>;
-  using WeightScales = StagedScales<Decoder, kBlockK>;
+
+  static constexpr bool kIsPerToken = formats::IsPerToken<Rows>;
 
   struct alignas(float4) Scales {
-    WeightScales b[kNSubtiles][Geometry::kSubtileColumns];
+    KBlockScales<Decoder> b[kNSubtiles][Geometry::kSubtileColumns];
     float a[kTileRows];
 
     // The weights' scales lie in the order in which a thread takes its rows.
@@ -27,6 +27,35 @@ struct Fp8RowOperands {
       return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
     }
   };
+
+  // `scales` are those of the product's two rows.
+  static __device__ __forceinline__ void decode(const Decoder& decoder, const OwnWeights& own,
+                                                const Stage& stage, int product,
+                                                const KBlockScales<Decoder>* scales,
+                                                ptx::KBlockFragments& fragments) {
+    // Each lane gives ldmatrix the address of a row of some other thread.
+    const uint32_t lane = ptx::lane();
+    const OwnWeights other{own.n_subtile, own.first + (lane % 8 - lane / 4) * kColumnsEach};
+    const uint32_t address = ptx::shared_address(stage.b[own.n_subtile]) +
+                             ptx::swizzled(other.row(2 * product + lane / 8 % 2), lane / 16);
+    decoder.decode(
+        [&](int mma) { return address ^ mma * ptx::kWgmmaKBytes; },  // ^ is the swizzle's +
+        [&](int half, int block, uint32_t byte) {
+          return own.template codes<uint16_t>(stage, 2 * product + half, block, byte);
+        },
+        scales, fragments);
+  }
+};
+
+// With block FP8 rows, each k block's partial product is promoted to FP32, by the product of two
+// scales.
+template <class Format>
+struct Fp8RowOperands : E4M3Operands<formats::Fp8_1x128, Format> {
+  using Base = E4M3Operands<formats::Fp8_1x128, Format>;
+  using typename Base::Decoder;
+  using typename Base::OwnWeights;
+  using typename Base::Scales;
+  using typename Base::Stage;
 
   template <int kRows>
   class KBlock {
@@ -56,7 +85,7 @@ struct Fp8RowOperands {
     }
 
     __device__ __forceinline__ void finish(TransposedAccumulator<kRows>& accumulator,
-                                           const Scales& scales) {
+                                           const Scales& scales, bool) {
       promote(accumulator, scales, kProducts - kPartials);
     }
 
@@ -64,18 +93,8 @@ struct Fp8RowOperands {
     __device__ __forceinline__ void decode(const Stage& stage, const Scales& scales, int product) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        decoded_scales_[half] = scales.b[own_.n_subtile][own_.first + 2 * product + half].each[0];
-      // Each lane gives ldmatrix the address of a row of some other thread.
-      const uint32_t lane = ptx::lane();
-      const OwnWeights other{own_.n_subtile, own_.first + (lane % 8 - lane / 4) * kColumnsEach};
-      const uint32_t address = ptx::shared_address(stage.b[own_.n_subtile]) +
-                               ptx::swizzled(other.row(2 * product + lane / 8 % 2), lane / 16);
-      decoder_.decode(
-          [&](int mma) { return address ^ mma * ptx::kWgmmaKBytes; },  // ^ is the swizzle's +
-          [&](int half, int block, uint32_t byte) {
-            return own_.template codes<uint16_t>(stage, 2 * product + half, block, byte);
-          },
-          decoded_scales_, fragments_[product]);
+        decoded_scales_[half] = scales.b[own_.n_subtile][own_.first + 2 * product + half];
+      Base::decode(decoder_, own_, stage, product, decoded_scales_, fragments_[product]);
     }
 
     __device__ __forceinline__ void multiply(const Stage& stage, int product) {
@@ -83,7 +102,7 @@ struct Fp8RowOperands {
       ptx::wgmma_k_block(partials_[partial], fragments_[product], ptx::MatrixDescriptor(stage.a));
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        partial_scales_[partial][half] = decoded_scales_[half].scale;
+        partial_scales_[partial][half] = Decoder::scale(decoded_scales_[half]);
     }
 
     __device__ __forceinline__ void promote(TransposedAccumulator<kRows>& accumulator,
@@ -114,7 +133,7 @@ struct Fp8RowOperands {
     const Decoder& decoder_;
     const OwnWeights& own_;
     ptx::KBlockFragments fragments_[kProducts] = {};
-    typename Decoder::Staged decoded_scales_[2] = {};
+    KBlockScales<Decoder> decoded_scales_[2] = {};
     Fragment partials_[kPartials] = {};
     float partial_scales_[kPartials][2] = {};
   };

@@ -1,5 +1,5 @@
 // The mixed-input kernel: weights that have scales for each row pass through registers, where
-// they are decoded. The rows are BF16 or block FP8.
+// they are decoded. The rows are BF16 or FP8.
 //
 //   Warps  Role          Does
 //   0-7    consumers     decode one n subtile a warpgroup, wgmma with swapped operands, and store
@@ -19,22 +19,25 @@
 #include "cuda/gemm/sm90/kernel.cuh"
 #include "cuda/gemm/sm90/mixed_input/bf16_rows.cuh"
 #include "cuda/gemm/sm90/mixed_input/consumer.cuh"
-#include "cuda/gemm/sm90/mixed_input/fp8_rows.cuh"
 #include "cuda/gemm/sm90/mixed_input/scale_loader.cuh"
+#include "cuda/gemm/sm90/mixed_input/token_rows.cuh"
 
 namespace ragtile::gpu::sm90 {
 
 template <class Rows, class Format, template <class> class ProductOf, class Epilogue>
 struct MixedInputRoles {
-  using Operands = std::conditional_t<std::same_as<Rows, formats::BFloat16>,
-                                      Bf16RowOperands<Format>, Fp8RowOperands<Format>>;
+  using Operands =
+      std::conditional_t<std::same_as<Rows, formats::BFloat16>, Bf16RowOperands<Format>,
+                         std::conditional_t<formats::IsPerToken<Rows>, TokenRowOperands<Format>,
+                                            Fp8RowOperands<Format>>>;
   using Geometry = typename Operands::Geometry;
   using Product = ProductOf<Geometry>;
   using Out = typename Epilogue::Out;
   using Parameters = typename Epilogue::Parameters;
   using Shared = MixedInputStorage<Operands>;
 
-  static constexpr int kProducerRegisters = 40;
+  // Without partial products, the consumers can spare some.
+  static constexpr int kProducerRegisters = formats::IsPerToken<Rows> ? 56 : 40;
   static constexpr int kScaleArrivals = kScaleWarps * kWarpArrivals;
 
   static __device__ __forceinline__ void prologue(Shared& storage, int warp) {

@@ -63,6 +63,7 @@ using WeightScaleLoader =
 template <class Operands, class Product>
 class RowScaleLoader {
   static constexpr int kRowsEach = kSubtileRows / kWarpThreads;
+  static constexpr int kBlocksPerRound = Operands::Geometry::kStages;
 
  public:
   __device__ RowScaleLoader(const GemmParameters& parameters, const Tile& tile, int m_subtile)
@@ -79,8 +80,12 @@ class RowScaleLoader {
     for (int i = 0; i < kRowsEach; ++i) {
       if (first_ + i * kWarpThreads >= tile.rows) break;
       const uint32_t index = Operands::Scales::index_in_a(first_) + i * kWarpThreads;
-      copy_round<Operands::Geometry::kStages>(view_, 0, sources_[i], round,
-                                              [&](int j) { return &scales_at(j).a[index]; });
+      const auto target_at = [&](int j) { return &scales_at(j).a[index]; };
+      if constexpr (!Operands::kIsPerToken) {
+        copy_round<kBlocksPerRound>(view_, 0, sources_[i], round, target_at);
+      } else if (const int last = view_.columns - 1 - round; last < kBlocksPerRound) {
+        ptx::cp_async(target_at(last), view_.at<float>(0, sources_[i], 0));
+      }
     }
   }
 

@@ -52,11 +52,11 @@ concept MixedInputOperands =
              TransposedAccumulator<16>& accumulator, const Stage& stage,
              const typename Type::Scales& scales, const typename Type::OwnWeights& own) {
       requires WeightDecoder<typename Type::Decoder>;
-      scales.b[0][scales.index_in_b(0)];  // a `WeightScales` for each n subtile and row
+      scales.b[0][scales.index_in_b(0)];  // StagedScales for each n subtile and row
       requires std::constructible_from<decltype(k_block), decltype((decoder)), decltype(own)>;
       k_block.begin(stage, scales);
       k_block.issue(accumulator, stage, scales);
-      k_block.finish(accumulator, scales);
+      k_block.finish(accumulator, scales, /*is_last=*/true);
     };
 
 template <MixedInputOperands Operands>

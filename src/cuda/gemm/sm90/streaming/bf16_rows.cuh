@@ -29,11 +29,12 @@ struct Bf16RowOperands {
     RowScales b[kTileColumns];
   };
 
-  static __device__ __forceinline__ void load_rows(const StreamingGemm& problem,
-                                                   const StageCoordinate& at, Stage& stage,
-                                                   Scales&) {
-    gather_unless_brought<Number>(problem, at, stage.a);
-  }
+  struct RowLoader {
+    static __device__ __forceinline__ void load(const StreamingGemm& problem,
+                                                const StageCoordinate& at, Stage& stage, Scales&) {
+      gather_unless_brought<Number>(problem, at, stage.a);
+    }
+  };
 
   static __device__ __forceinline__ float output_scale(const StreamingGemm& problem, int32_t expert,
                                                        uint32_t row) {

@@ -6,6 +6,35 @@
 
 namespace ragtile::gpu::sm90::streaming {
 
+// What a lane quantizes of a row in one stage.
+constexpr int kRowPartLength = 16;
+constexpr int kRowPartLanes = kKBlocks * kBlockK / kRowPartLength;
+using RowPart = Vector<formats::BFloat16, kRowPartLength>;
+
+// Fills a stage from BF16 rows. All lanes call `encode(part, row, k)` together, where `k` counts
+// within the stage. The next rows are loaded meanwhile.
+__device__ __forceinline__ void quantize_rows(const View& a, const StageCoordinate& at, auto& stage,
+                                              auto encode) {
+  constexpr int kRowsAtOnce = kWarpThreads / kRowPartLanes;
+  const uint32_t k = ptx::lane() % kRowPartLanes * kRowPartLength;
+  const auto load = [&](int row) {
+    RowPart part;
+    const uint32_t source = row < at.chunk.rows.count ? at.chunk.rows.numbers[row] : kNoRow;
+    part.load(a.with_dense_rows(), {0, source, at.index * kKBlocks * kBlockK + k});
+    return part;
+  };
+  RowPart next = load(ptx::lane() / kRowPartLanes);
+#pragma unroll 1
+  for (int first = 0; first < at.chunk.rows.count; first += kRowsAtOnce) {
+    const int row = first + ptx::lane() / kRowPartLanes;
+    const RowPart part = next;
+    next = load(row + kRowsAtOnce);
+    encode(part, row, k)
+        .store_whole(stage.a[k / kBlockK].bytes + ptx::swizzled(row, k % kBlockK / kRowPartLength));
+  }
+  ptx::fence_proxy_async();
+}
+
 template <class GeometryType, class Weights>
 struct Fp8RowOperands {
   using Geometry = GeometryType;
@@ -27,20 +56,28 @@ struct Fp8RowOperands {
     typename Weights::Scales b;
   };
 
-  static __device__ __forceinline__ void load_rows(const StreamingGemm& problem,
-                                                   const StageCoordinate& at, Stage& stage,
-                                                   Scales& scales) {
-    if (!problem.a_scales.present()) return quantize_rows(problem.a, at, stage, scales);
-    gather_unless_brought<Number>(problem, at, stage.a);
-    const int own = ptx::lane() % kKBlocks;
-    const int k_block = min(at.index * kKBlocks + own, problem.a_scales.columns - 1);
+  struct RowLoader {
+    static __device__ __forceinline__ void load(const StreamingGemm& problem,
+                                                const StageCoordinate& at, Stage& stage,
+                                                Scales& scales) {
+      if (!problem.a_scales.present()) {
+        return quantize_rows(problem.a, at, stage, [&](const RowPart& part, int row, uint32_t k) {
+          const auto [codes, scale] = quantize_in_teams(part);
+          if (k % kBlockK == 0) scales.a[k / kBlockK][row] = scale;
+          return codes;
+        });
+      }
+      gather_unless_brought<Number>(problem, at, stage.a);
+      const int own = ptx::lane() % kKBlocks;
+      const int k_block = min(at.index * kKBlocks + own, problem.a_scales.columns - 1);
 #pragma unroll 1
-    for (int row = ptx::lane() / kKBlocks; row < at.chunk.rows.count;
-         row += kWarpThreads / kKBlocks) {
-      ptx::cp_async(&scales.a[own][row],
-                    problem.a_scales.at<float>(0, at.chunk.rows.numbers[row], k_block));
+      for (int row = ptx::lane() / kKBlocks; row < at.chunk.rows.count;
+           row += kWarpThreads / kKBlocks) {
+        ptx::cp_async(&scales.a[own][row],
+                      problem.a_scales.at<float>(0, at.chunk.rows.numbers[row], k_block));
+      }
     }
-  }
+  };
 
   class Consumer {
    public:
@@ -89,36 +126,6 @@ struct Fp8RowOperands {
 
   static __device__ __forceinline__ float output_scale(const StreamingGemm&, int32_t, uint32_t) {
     return 1;
-  }
-
- private:
-  static constexpr int kVectorLength = 16;
-  static constexpr int kTeam = kBlockK / kVectorLength;
-  static constexpr int kRowLanes = kKBlocks * kTeam;
-  static constexpr int kRowsAtOnce = kWarpThreads / kRowLanes;
-
-  // The next rows are loaded while these are quantized.
-  static __device__ __forceinline__ void quantize_rows(const View& a, const StageCoordinate& at,
-                                                       Stage& stage, Scales& scales) {
-    using Input = Vector<formats::BFloat16, kVectorLength>;
-    const uint32_t own = ptx::lane() % kRowLanes;
-    const auto load = [&](int row) {
-      Input input;
-      const uint32_t source = row < at.chunk.rows.count ? at.chunk.rows.numbers[row] : kNoRow;
-      input.load(a.with_dense_rows(), {0, source, at.index * kStageK + own * kVectorLength});
-      return input;
-    };
-    Input next = load(ptx::lane() / kRowLanes);
-#pragma unroll 1
-    for (int first = 0; first < at.chunk.rows.count; first += kRowsAtOnce) {
-      const int row = first + ptx::lane() / kRowLanes;
-      const Input input = next;
-      next = load(row + kRowsAtOnce);
-      const auto [codes, scale] = quantize_in_teams(input);
-      codes.store_whole(stage.a[own / kTeam].bytes + ptx::swizzled(row, own % kTeam));
-      if (own % kTeam == 0) scales.a[own / kTeam][row] = scale;
-    }
-    ptx::fence_proxy_async();
   }
 };
 

@@ -79,6 +79,24 @@ struct PerChannelWeights : E4M3Weights<formats::Fp8_1x128> {
   using E4M3Weights::E4M3Weights;
 };
 
+// A warp's weights for one k block of a stage.
+template <class Decoder>
+struct DecodedKBlock {
+  KBlockScales<Decoder> scales[2];
+  ptx::KBlockFragments fragments;
+
+  __device__ __forceinline__ void decode(const Decoder& decoder, const auto& stage,
+                                         const auto& staged, int index) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) scales[half] = k_block_of(staged[own_column(half)], index);
+    const auto codes_at = [&](int half, int block, uint32_t byte) {
+      return stage.b[0].bytes + half * sizeof(Box<8>) +
+             ptx::swizzled(own_column(), index * (kBlockK / ptx::kMmaKBytes) + block) + byte;
+    };
+    decoder.decode(nullptr, codes_at, scales, fragments);
+  }
+};
+
 // These are decoded to E4M3 in registers.
 template <class Format>
 class DecodedWeights {
@@ -105,14 +123,9 @@ class DecodedWeights {
                                                const Scales& scales) const {
 #pragma unroll
     for (int i = 0; i < kKBlocks; ++i) {
-      const auto codes_at = [&](int half, int block, uint32_t byte) {
-        return stage.b[0].bytes + half * sizeof(Box<8>) +
-               ptx::swizzled(own_column(), i * (kBlockK / ptx::kMmaKBytes) + block) + byte;
-      };
-      ptx::KBlockFragments fragments;
-      decoder_.decode(nullptr, codes_at,
-                      {scales[own_column(0)].each[i], scales[own_column(1)].each[i]}, fragments);
-      ptx::wgmma_k_block(products[i], fragments,
+      DecodedKBlock<Decoder> k_block;
+      k_block.decode(decoder_, stage, scales, i);
+      ptx::wgmma_k_block(products[i], k_block.fragments,
                          ptx::MatrixDescriptor(stage.a).after(i, sizeof stage.a[0]));
     }
   }

@@ -80,11 +80,12 @@ class Warp {
     tiles_.for_each_chunk(
         tiles_per_chunk(problem_), [&](uint32_t number, uint32_t column, uint32_t end) {
           const Chunk chunk = find(number, problem_.slots_per_row);
+          typename Family::RowLoader rows;
 #pragma unroll 1
           for (; column < end; column += kTileColumns, index -= parameters_.stages_per_tile) {
 #pragma unroll 1
             for (; index < parameters_.stages_per_tile; index += kProducerWarps) {
-              fill_stage({chunk, column, index, !kIsPair && problem_.is_dense()});
+              fill_stage({chunk, column, index, !kIsPair && problem_.is_dense()}, rows);
               pipeline_.advance(kProducerWarps);
             }
           }
@@ -93,7 +94,7 @@ class Warp {
   }
 
   __device__ __forceinline__ void consume() {
-    const typename Family::Consumer consumer(problem_, storage_.tables);
+    typename Family::Consumer consumer(problem_, storage_.tables);
     tiles_.for_each_chunk(
         tiles_per_chunk(problem_), [&](uint32_t number, uint32_t column, uint32_t end) {
           const Chunk chunk = find(number, 1);
@@ -123,7 +124,8 @@ class Warp {
   __device__ typename Family::Stage& stage() { return storage_.stages[pipeline_.stage_index()]; }
   __device__ typename Family::Scales& scales() { return storage_.scales[pipeline_.stage_index()]; }
 
-  __device__ __forceinline__ void fill_stage(const StageCoordinate& at) {
+  __device__ __forceinline__ void fill_stage(const StageCoordinate& at,
+                                             typename Family::RowLoader& rows) {
     pipeline_.wait_until_empty();
     // A consumer's arrival can overtake its last reads of the stage, and so could TMA's writes.
     if constexpr (Family::kReadsStageByLoads) ptx::fence_proxy_async();
@@ -131,7 +133,7 @@ class Warp {
     const auto pending = parameters_.weight_scales.start(problem_, at, scales().b);
     if (problem_.only_a_is_pending && pipeline_.count() < kProducerWarps)
       wait_for_previous_kernel(problem_);
-    Family::load_rows(problem_, at, stage(), scales());
+    rows.load(problem_, at, stage(), scales());
     parameters_.weight_scales.finish(problem_, at, pending, scales().b);
     pipeline_.full().cp_async_arrive();
     __syncwarp();

@@ -1,4 +1,4 @@
-// What a family of the streaming kernel must say, and what both families share.
+// What a family of the streaming kernel must say, and what the families share.
 #pragma once
 
 #include "cuda/gemm/sm90/streaming/gather.cuh"
@@ -30,15 +30,16 @@ concept Operands =
     OutputScaling<Type> &&
     requires(const StreamingGemm& problem, const StageCoordinate& at, typename Type::Stage& stage,
              typename Type::Scales& scales, const typename Type::WeightScaleLoader loader,
-             const typename Type::Consumer consumer,
+             typename Type::RowLoader row_loader, typename Type::Consumer consumer,
              Accumulator<typename Type::Geometry>& accumulator, typename Type::Tables& tables) {
       typename Type::Number;  // an element of `stage.a`
       { Type::kStageK } -> std::convertible_to<int>;
       { Type::kReadsStageByLoads } -> std::convertible_to<bool>;  // and not only by wgmma
       // The rows are loaded between these two calls. The host makes the loader from the problem.
       loader.finish(problem, at, loader.start(problem, at, scales.b), scales.b);
-      // Loads the rows and their scales, or only the scales if TMA brings the rows.
-      Type::load_rows(problem, at, stage, scales);
+      // Loads the rows and their scales, or only the scales if TMA brings the rows. Each chunk has
+      // a new loader.
+      row_loader.load(problem, at, stage, scales);
       tables.init();
       requires std::constructible_from<typename Type::Consumer, const StreamingGemm&,
                                        typename Type::Tables&>;
