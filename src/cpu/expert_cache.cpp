@@ -24,6 +24,14 @@ struct OneThread {
   }
 };
 
+void place_biases(const View& from, const View& to, const int32_t* slots) {
+  for (int32_t expert = 0; expert < from.rows; ++expert) {
+    if (slots[expert] == kNoSlot) continue;
+    for (int32_t column = 0; column < from.columns; ++column)
+      *to.at<float>(0, slots[expert], column) = load_float(from, 0, expert, column);
+  }
+}
+
 class Device : public CacheDevice {
  public:
   HostMemory allocate(size_t bytes) override {
@@ -50,8 +58,7 @@ void run(const Fetch& op) {
     std::memcpy(op.pool + slot * op.slot_bytes, op.records + expert * op.record_bytes,
                 op.record_bytes);
   }
-  for (int32_t expert = 0; expert < op.experts_with_biases(); ++expert)
-    place_biases(op, expert, [](int32_t count, auto visit) { OneThread::for_each(count, visit); });
+  for (int i = 0; i < 2; ++i) place_biases(op.biases[i], op.slot_biases[i], op.slots);
 }
 
 void run(const Unlock&) {}

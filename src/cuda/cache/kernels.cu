@@ -13,19 +13,21 @@ constexpr int kLookUpThreads = kMostCachedExperts;
 constexpr int kFetchBlocks = 32;
 constexpr int kFetchThreads = 512;
 constexpr int kLoadsInFlight = 4;
-
-__device__ __forceinline__ void for_each_in_block(int32_t count, auto visit) {
-#pragma unroll 4
-  for (uint32_t index = threadIdx.x; index < count; index += blockDim.x)
-    visit(static_cast<int32_t>(index));
-}
+// The blocks after those place the biases. Each takes this many columns of one expert's.
+constexpr int kBiasesEach = 8;
+constexpr int kBiasColumns = kBiasesEach * kFetchThreads;
 
 class BlockTeam {
  public:
   static __device__ bool is_leader() { return threadIdx.x == 0; }
   static __device__ void synchronize() { __syncthreads(); }
   static __device__ void set(int32_t& flag) { atomicOr(&flag, 1); }
-  static __device__ void for_each(int32_t count, auto visit) { for_each_in_block(count, visit); }
+
+  static __device__ __forceinline__ void for_each(int32_t count, auto visit) {
+#pragma unroll 4
+    for (uint32_t index = threadIdx.x; index < count; index += blockDim.x)
+      visit(static_cast<int32_t>(index));
+  }
 
   static __device__ int32_t count(int32_t count, auto holds) {
     return __syncthreads_count(threadIdx.x < count && holds(static_cast<int32_t>(threadIdx.x)));
@@ -101,13 +103,41 @@ __device__ __forceinline__ void copy_record(const uint4* from, uint4* to, int64_
   }
 }
 
-__global__ void __launch_bounds__(kFetchThreads, 1) fetch_kernel(const __grid_constant__ Fetch op) {
+// It reads them while the look-up runs, which has waited for all earlier kernels.
+__device__ __forceinline__ void place_biases(const Fetch& op, uint32_t block) {
+  const uint32_t expert = block % op.experts_with_biases();
+  const uint32_t first = block / op.experts_with_biases() * kBiasColumns + threadIdx.x;
+  const auto for_each_column = [&](int bias, auto visit) {
+#pragma unroll
+    for (int i = 0; i < kBiasesEach; ++i) {
+      const uint32_t column = first + i * kFetchThreads;
+      if (column < op.biases[bias].columns) visit(i, column);
+    }
+  };
+  float values[2][kBiasesEach] = {};
+#pragma unroll
+  for (int bias = 0; bias < 2; ++bias) {
+    visit_float(op.biases[bias].dtype, [&]<class Number>(Number) {
+      for_each_column(bias, [&](int i, uint32_t column) {
+        values[bias][i] = load<true>(op.biases[bias].at<Number>(0, expert, column)).value();
+      });
+    });
+  }
+  ptx::griddepcontrol_wait();
+  const int32_t slot = op.slots[expert];
+  if (slot == kNoSlot) return;
+#pragma unroll
+  for (int bias = 0; bias < 2; ++bias) {
+    for_each_column(bias, [&](int i, uint32_t column) {
+      *op.slot_biases[bias].at<float>(0, slot, column) = values[bias][i];
+    });
+  }
+}
+
+__global__ void __launch_bounds__(kFetchThreads, 2) fetch_kernel(const __grid_constant__ Fetch op) {
+  if (blockIdx.x >= kFetchBlocks) return place_biases(op, blockIdx.x - kFetchBlocks);
   ptx::griddepcontrol_wait();
   const int32_t count = op.transfers->count;
-  for (uint32_t expert = blockIdx.x; expert < op.experts_with_biases(); expert += kFetchBlocks) {
-    place_biases(op, static_cast<int32_t>(expert),
-                 [](int32_t columns, auto visit) { for_each_in_block(columns, visit); });
-  }
   for (int32_t i = 0; i < count; ++i) {
     const auto [expert, slot] = op.transfers->each[i];
     copy_record(reinterpret_cast<const uint4*>(op.records + expert * op.record_bytes),
@@ -128,7 +158,9 @@ void run(const LookUp& op, Queue queue) {
 }
 
 void run(const Fetch& op, Queue queue) {
-  launch(DeviceScope(queue), fetch_kernel, {dim3(kFetchBlocks), kFetchThreads}, op);
+  const int32_t columns = max(op.biases[0].columns, op.biases[1].columns);
+  const int blocks = kFetchBlocks + op.experts_with_biases() * ceil_div(columns, kBiasColumns);
+  launch(DeviceScope(queue), fetch_kernel, {dim3(blocks), kFetchThreads}, op);
 }
 
 void run(const Unlock& op, Queue queue) {

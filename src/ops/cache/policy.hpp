@@ -3,7 +3,6 @@
 // A Team is the threads that run it together: a thread block, or the CPU's one thread.
 #pragma once
 
-#include "formats/quantized_view.hpp"
 #include "ops/cache/slots.hpp"
 
 namespace ragtile {
@@ -40,12 +39,7 @@ class CachePolicy {
   }
 
   RAGTILE_HOST_DEVICE void place_used() {
-    team_.for_each(static_cast<int32_t>(op_.ids.slots()), [&](int32_t choice) {
-      const int32_t expert = op_.ids.expert_at(choice);
-      if (expert != kNoExpert) team_.set(scratch_.is_used[expert]);
-    });
-    team_.synchronize();
-    const int32_t used = count_used([](int32_t) { return true; });
+    const int32_t used = mark_used();
     const int32_t resident = count_used([&](int32_t e) { return scratch_.slots[e] != kNoSlot; });
     if (op_.kind != Kind::kPrefetch) {
       const int32_t hits =
@@ -74,6 +68,21 @@ class CachePolicy {
     return team_.count(op_.layer.count, [&](int32_t expert) {
       return scratch_.is_used[expert] != 0 && counts(expert);
     });
+  }
+
+  // Returns how many are used. A large batch has mostly named all experts long before its end.
+  RAGTILE_HOST_DEVICE int32_t mark_used() {
+    constexpr int32_t kChoicesAtOnce = 4096;
+    const auto choices = static_cast<int32_t>(op_.ids.slots());
+    for (int32_t first = 0;; first += kChoicesAtOnce) {
+      team_.for_each(min(choices - first, kChoicesAtOnce), [&](int32_t choice) {
+        const int32_t expert = op_.ids.expert_at(first + choice);
+        if (expert != kNoExpert) team_.set(scratch_.is_used[expert]);
+      });
+      team_.synchronize();
+      const int32_t used = count_used([](int32_t) { return true; });
+      if (used == op_.layer.count || choices - first <= kChoicesAtOnce) return used;
+    }
   }
 
   RAGTILE_HOST_DEVICE void touch_resident() {
@@ -144,18 +153,5 @@ class CachePolicy {
   Team& team_;
   CacheCounts counts_;
 };
-
-// The part of a Fetch that is not a plain copy. `for_each` is a team's.
-RAGTILE_HOST_DEVICE void place_biases(const Fetch& op, int32_t expert, auto for_each) {
-  const int32_t slot = op.slots[expert];
-  const auto place = [&](const View& from, const View& to) {
-    for_each(from.columns, [&](int32_t column) {
-      *to.at<float>(0, slot, column) = load_float(from, 0, expert, column);
-    });
-  };
-  if (slot == kNoSlot) return;
-  place(op.biases[0], op.slot_biases[0]);
-  place(op.biases[1], op.slot_biases[1]);
-}
 
 }  // namespace ragtile
