@@ -34,6 +34,7 @@ add_library(ragtile_core STATIC
   src/cpu/gemm/baseline.cpp
   src/cpu/gemm/gemm.cpp
   src/cpu/instruction_set.cpp
+  src/cpu/low_rank.cpp
   src/cpu/normalize.cpp
   src/cpu/quantize.cpp
   src/cpu/row_ops.cpp
@@ -52,6 +53,7 @@ add_library(ragtile_core STATIC
   src/ops/moe/experts.cpp
   src/ops/moe/grouped_products.cpp
   src/ops/moe/layer.cpp
+  src/ops/moe/low_rank.cpp
   src/ops/moe/masked_plan.cpp
   src/ops/moe/plan.cpp
   src/ops/moe/streaming_plan.cpp
@@ -70,6 +72,7 @@ if(RAGTILE_HAS_CUDA)
     src/cuda/dense/route.cu
     src/cuda/dense/route_few.cu
     src/cuda/gemm/dispatch.cpp
+    src/cuda/moe/low_rank.cu
     src/cuda/moe/row_ops.cu
     src/cuda/moe/sort.cu
     src/cuda/quantize/dequantize.cu

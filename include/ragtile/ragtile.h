@@ -24,6 +24,7 @@ extern "C" {
 #define RAGTILE_MAX_ROWS INT32_MAX
 #define RAGTILE_MAX_COLUMNS (1 << 30)
 #define RAGTILE_MAX_ELEMENTS ((int64_t)1 << 40)
+#define RAGTILE_MAX_ADAPTER_RANK 4096
 #define RAGTILE_MAX_NORM_COLUMNS 16384
 #define RAGTILE_MAX_ROUTER_EXPERTS 1024
 #define RAGTILE_MAX_ROUTER_GROUPS 32
@@ -188,6 +189,12 @@ typedef struct ragtile_gating {
   bool interleaved; /* gate and up rows alternate; otherwise the gate rows come first */
 } ragtile_gating;
 
+/* Adds b a to each matrix of a stack [E, N, K]. Both are floats, and are multiplied in BF16. */
+typedef struct ragtile_adapter {
+  ragtile_tensor a; /* [E, r, K] */
+  ragtile_tensor b; /* [E, N, r] */
+} ragtile_adapter;
+
 typedef struct ragtile_moe_options {
   ragtile_gating gating;
   ragtile_tensor gate_up_bias; /* optional, [E, 2 I] */
@@ -214,7 +221,9 @@ typedef struct ragtile_moe_options {
    */
   ragtile_quantized shared_gate_up;
   ragtile_quantized shared_down;
-  ragtile_tensor shared_weights; /* optional, [T]: multiplies its result */
+  ragtile_tensor shared_weights;   /* optional, [T]: multiplies its result */
+  ragtile_adapter gate_up_adapter; /* these two are optional, and not for ragtile_masked_moe */
+  ragtile_adapter down_adapter;
 } ragtile_moe_options;
 
 /* Each has the shape of its tensor. An absent one is not computed. */
@@ -227,13 +236,15 @@ typedef struct ragtile_moe_gradients {
   ragtile_tensor down_bias;
   bool accumulate_gate_up; /* add to that gradient, which must be FLOAT32 */
   bool accumulate_down;
+  ragtile_adapter gate_up_adapter;
+  ragtile_adapter down_adapter;
 } ragtile_moe_gradients;
 
 /* In each call `options` may be NULL. No output may overlap an input or another output. */
 
 /* Fills the data and scales of `out` from `x`, which is BFLOAT16, FLOAT16 or FLOAT32.
- * Each block needs a scale of its own, and a global scale must be one value or [G]. INT4 gets
- * BFLOAT16 scales, and is symmetric unless `out` has zero points to fill. */
+ * Each block needs a scale of its own, or in FP8_1X128 each row. A global scale must be one value
+ * or [G]. INT4 gets BFLOAT16 scales, and is symmetric unless `out` has zero points to fill. */
 RAGTILE_API ragtile_status ragtile_quantize(const ragtile_tensor* x, const ragtile_quantized* out,
                                             const ragtile_quantize_options* options, void* stream);
 

@@ -18,10 +18,10 @@ namespace {
 using Buffers = std::pair<TorchTensor, TorchTensor>;
 using Allocate = nb::typed<nb::callable, Buffers(size_t)>;
 
+Tensor as_tensor(const OptionalTensor& tensor, const char* name) { return to_tensor(tensor, name); }
+
 MoeOptions to_options(const LayerOptions& options, const Quantized& hidden) {
-  MoeOptions result = settings_of(options);
-  result.gate_up_bias = to_tensor(std::get<0>(options), "gate_up_bias");
-  result.down_bias = to_tensor(std::get<1>(options), "down_bias");
+  MoeOptions result = to_moe_options(options, as_tensor);
   result.hidden_scales = hidden.scales;
   return result;
 }
@@ -65,21 +65,16 @@ TorchTensor run_moe(const Allocate& allocate, const Operand& hidden, const Opera
 
 // The fields of ragtile_moe_gradients.
 using Gradients = std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor,
-                             OptionalTensor, OptionalTensor, bool, bool>;
+                             OptionalTensor, OptionalTensor, bool, bool, Factors>;
 
 MoeGradients to_gradients(const Gradients& gradients) {
-  return std::apply(
-      [](const auto&... fields) {
-        const auto convert = []<class Field>(const Field& field) {
-          if constexpr (std::is_same_v<Field, bool>) {
-            return field;
-          } else {
-            return to_tensor(field, "a gradient");
-          }
-        };
-        return MoeGradients{convert(fields)...};
-      },
-      gradients);
+  const auto& [hidden, weights, gate_up, down, gate_up_bias, down_bias, adds_gate_up, adds_down,
+               factors] = gradients;
+  const auto convert = [](const OptionalTensor& each) { return to_tensor(each, "a gradient"); };
+  MoeGradients result{convert(hidden),       convert(weights),   convert(gate_up), convert(down),
+                      convert(gate_up_bias), convert(down_bias), adds_gate_up,     adds_down};
+  set_adapters(result, factors, as_tensor);
+  return result;
 }
 
 void run_moe_backward(const nb::typed<nb::callable, TorchTensor(size_t)>& allocate,

@@ -53,10 +53,9 @@ struct Described {
   Described(const Stack& gate_up_stack, const Stack& down_stack, const LayerOptions& given)
       : gate_up(stand_in(gate_up_stack.first, format_named(gate_up_stack.second), "gate_up")),
         down(stand_in(down_stack.first, format_named(down_stack.second), "down")),
-        options(settings_of(given)) {
-    options.gate_up_bias = stand_in(std::get<0>(given), "gate_up_bias");
-    options.down_bias = stand_in(std::get<1>(given), "down_bias");
-  }
+        options(to_moe_options(given, [](const OptionalTensor& tensor, const char* name) {
+          return stand_in(tensor, name);
+        })) {}
 
   // Codes in FP8 come with their scales.
   Tensor input(const TorchTensor& rows, const char* name) {

@@ -258,6 +258,8 @@ class Experts(QuantizedModule):
         accumulate_into: _layer.Accumulators | None = None,
         shared: SharedPair | None = None,
         shared_weights: Tensor | None = None,
+        gate_up_adapter: _layer.Adapter | None = None,
+        down_adapter: _layer.Adapter | None = None,
     ) -> Tensor:
         first, second = names = self.stack_names
         if self._cached:
@@ -265,7 +267,8 @@ class Experts(QuantizedModule):
         else:
             gate_up, down = (self._held(n) if self._encodings else cached(self, n) for n in names)
         biases = self._tensor(first + "_bias"), self._tensor(second + "_bias")
-        experts = _layer.Experts(gate_up, down, *biases, self._settings)
+        factors = _layer.checked_factors(gate_up_adapter, down_adapter)
+        experts = _layer.Experts(gate_up, down, *biases, self._settings, factors)
         routing = Routing(topk_ids, topk_weights, self.expert_map)
         beside = checked_shared(experts, hidden, shared, shared_weights)
         return run_experts(experts, hidden, routing, out, accumulate_into, beside)

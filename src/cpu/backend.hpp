@@ -3,6 +3,7 @@
 
 #include "ops/cache/device.hpp"
 #include "ops/moe/gradient_ops.hpp"
+#include "ops/moe/low_rank.hpp"
 #include "ops/quantize.hpp"
 #include "ops/training.hpp"
 
@@ -34,6 +35,9 @@ void run(const Choice& choice, InstructionSet set = best_instruction_set());
 
 void run(const Sort& op, InstructionSet set = best_instruction_set());
 void run(const ActivationGradient& op, InstructionSet set = best_instruction_set());
+void run(const Shrink& op, InstructionSet set = best_instruction_set());
+void run(const Expand& op, InstructionSet set = best_instruction_set());
+void run(const FactorGradient& op, InstructionSet set = best_instruction_set());
 template <TeamOp Op>
 void run(const Op& op, InstructionSet set = best_instruction_set());
 template <RowOp Op>

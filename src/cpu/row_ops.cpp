@@ -77,6 +77,8 @@ template void run(const SplitFloats&, InstructionSet);
 template void run(const Gate&, InstructionSet);
 template void run(const WeightScatter&, InstructionSet);
 template void run(const RouterGradient&, InstructionSet);
+template void run(const PackFactor&, InstructionSet);
+template void run(const AddRows&, InstructionSet);
 
 void run(const Sort& op, InstructionSet) {
   std::vector<int32_t> counts(op.ids.experts);

@@ -42,6 +42,9 @@ void run(const Refresh& problem, Queue queue);
 
 void run(const Sort& op, Queue queue);
 void run(const ActivationGradient& op, Queue queue);
+void run(const Shrink& op, Queue queue);
+void run(const Expand& op, Queue queue);
+void run(const FactorGradient& op, Queue queue);
 template <TeamOp Op>
 void run(const Op& op, Queue queue);
 template <RowOp Op>

@@ -73,6 +73,10 @@ struct Step {
                   d_down.view,   d_gate_up_bias.view, d_down_bias.view} {
     fill_randomly(down_bias, 1);
     fill_randomly(dy, 1);
+    run_forward();
+  }
+
+  void run_forward() {
     const auto input = layer.hidden.read();
     layer.run_with(options, layer.hidden.view);
     layer.hidden.write(input);
@@ -169,7 +173,78 @@ void expect_close_gradients(Device device, const Case& test) {
   expect_parts_close(step.d_down_bias, exact.down_bias, kExperts);
 }
 
+// Random factors for a stack [kExperts, rows, columns], with room for their gradients.
+struct Factors {
+  static constexpr int64_t kRank = 19;
+
+  Factors(Device device, int64_t rows, int64_t columns)
+      : rows(rows),
+        columns(columns),
+        a(device, RAGTILE_DTYPE_FLOAT32, {kExperts, kRank, columns}),
+        b(device, RAGTILE_DTYPE_FLOAT32, {kExperts, rows, kRank}),
+        d_a(device, RAGTILE_DTYPE_FLOAT32, {kExperts, kRank, columns}),
+        d_b(device, RAGTILE_DTYPE_FLOAT32, {kExperts, rows, kRank}),
+        of_a(fill_randomly(a, 0.3F)),
+        of_b(fill_randomly(b, 0.3F)) {}
+
+  // Calls `visit` with the indices in the stack, in a and in b of each term of b a.
+  void for_each_term(auto visit) const {
+    for (int64_t i = 0; i < kExperts * rows * columns; ++i) {
+      for (int64_t rank = 0; rank < kRank; ++rank)
+        visit(i, (i / (rows * columns) * kRank + rank) * columns + i % columns,
+              i / columns * kRank + rank);
+    }
+  }
+
+  void add_to(std::vector<float>& stack) const {
+    for_each_term(
+        [&](int64_t i, int64_t in_a, int64_t in_b) { stack[i] += of_b[in_b] * of_a[in_a]; });
+  }
+
+  void expect_close_gradients(const Values& d_stack) const {
+    Values exact_a(of_a.size());
+    Values exact_b(of_b.size());
+    for_each_term([&](int64_t i, int64_t in_a, int64_t in_b) {
+      exact_a[in_a] += d_stack[i] * of_b[in_b];
+      exact_b[in_b] += d_stack[i] * of_a[in_a];
+    });
+    expect_parts_close(d_a, exact_a, kExperts);
+    expect_parts_close(d_b, exact_b, kExperts);
+  }
+
+  int64_t rows, columns;
+  Buffer a, b, d_a, d_b;
+  std::vector<float> of_a, of_b;
+};
+
+template <class Format>
+void expect_close_with_adapters(Device device, const Case& test) {
+  Step<Format> step(device, test);
+  const Factors first(device, 2 * test.inner, kWidth);
+  const Factors second(device, kWidth, test.inner);
+  first.add_to(step.layer.gate_up.values);
+  second.add_to(step.layer.down.values);
+  step.options.gate_up_adapter = {first.a.view, first.b.view};
+  step.options.down_adapter = {second.a.view, second.b.view};
+  step.gradients = {.hidden = step.d_hidden.view,
+                    .topk_weights = step.d_weights.view,
+                    .gate_up_adapter = {first.d_a.view, first.d_b.view},
+                    .down_adapter = {second.d_a.view, second.d_b.view}};
+  step.run_forward();
+  step.run_backward(step.workspace_size());
+  const ExactGradients exact = step.exact();
+  expect_parts_close(step.d_hidden, exact.hidden, test.tokens);
+  expect_parts_close(step.d_weights, exact.weights, 1);
+  first.expect_close_gradients(exact.gate_up);
+  second.expect_close_gradients(exact.down);
+}
+
 using MoeBackward = OnBackend;
+
+TEST_P(MoeBackward, GivesAdaptersTheirGradients) {
+  expect_close_with_adapters<formats::Nvfp4>(GetParam().device, {150, 96, 0});
+  expect_close_with_adapters<formats::Fp8_128x128>(GetParam().device, {12, 288, 2});
+}
 
 TEST_P(MoeBackward, IsCloseToFloat64) {
   for (const Case& test : kCases) {

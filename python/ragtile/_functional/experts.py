@@ -14,7 +14,7 @@ from ragtile import _native
 from ragtile._functional.gating import Gating, checked_gating
 from ragtile._functional.grouped_linear import check_accumulator, result_dtype
 from ragtile._functional.weights import Weights, operands_of, uncached
-from ragtile._ops.moe import ExpertOperands, LayerOptions, Routing
+from ragtile._ops.moe import NO_FACTORS, ExpertOperands, Factors, LayerOptions, Routing
 from ragtile._ops.operand import ROWS_AS, from_frozen, from_plain
 from ragtile._ops.registry import can_skip_dispatcher
 from ragtile._ops.training import check_apart
@@ -38,6 +38,8 @@ from ragtile._tensor.quantized import Quantized
 IDS = (torch.int32, torch.int64)
 # Where to add the gradient of each of the two weights.
 Accumulators = tuple[Tensor | None, Tensor | None]
+Adapter = tuple[Tensor, Tensor]  # its factors a and b
+_FACTOR_NAMES = [f"{stack}_adapter's {factor}" for stack in ("gate_up", "down") for factor in "ab"]
 _Described = tuple[torch.Size, str]  # a shape and a format
 
 
@@ -76,6 +78,23 @@ def checked_settings(*options: Any) -> Settings:
     return _settings(*options)
 
 
+def _pair(name: str, adapter: Adapter | None) -> Adapter | tuple[None, None]:
+    if adapter is None:
+        return None, None
+    if not (isinstance(adapter, tuple | list) and len(adapter) == 2):
+        raise TypeError(f"{name} is of type {type(adapter).__name__}; it must be a pair (a, b)")
+    for factor, tensor in zip("ab", adapter, strict=True):
+        check_tensor(f"{name}'s {factor}", tensor, FLOATS)
+    return adapter
+
+
+def checked_factors(gate_up: Adapter | None, down: Adapter | None) -> Factors:
+    """C++ checks their shapes."""
+    if gate_up is None and down is None:
+        return NO_FACTORS
+    return Factors(*_pair("gate_up_adapter", gate_up), *_pair("down_adapter", down))
+
+
 def _stack(weights: Weights) -> Tensor | Quantized:
     return weights if isinstance(weights, Quantized) else uncached(weights)
 
@@ -86,6 +105,7 @@ class Experts(NamedTuple):
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
     settings: Settings
+    factors: Factors = NO_FACTORS
 
     def stacks(self) -> dict[str, Tensor | Quantized]:
         return {"gate_up": _stack(self.gate_up), "down": _stack(self.down)}
@@ -102,7 +122,8 @@ class Experts(NamedTuple):
 
     def options(self) -> LayerOptions:
         gating, max_sms, rows_as = self.settings
-        return LayerOptions(self.gate_up_bias, self.down_bias, *gating, max_sms, ROWS_AS[rows_as])
+        biases = self.gate_up_bias, self.down_bias
+        return LayerOptions(*biases, *gating, max_sms, ROWS_AS[rows_as], self.factors)
 
     def operands(self) -> ExpertOperands:
         if self.is_bfloat16():
@@ -115,6 +136,7 @@ class Experts(NamedTuple):
     def plain_tensors(self) -> dict[str, Tensor]:
         """Those that can get a gradient."""
         named = self.stacks() | {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
+        named |= dict(zip(_FACTOR_NAMES, self.factors, strict=True))
         return {k: v for k, v in named.items() if not (v is None or isinstance(v, Quantized))}
 
 

@@ -9,9 +9,11 @@ from ragtile._functional.expert_cache import CachedStack, unwrapped
 from ragtile._functional.experts import (
     IDS,
     Accumulators,
+    Adapter,
     Experts,
     checked_accumulators,
     checked_call,
+    checked_factors,
     checked_settings,
     dtype_for,
     wants_gradients,
@@ -155,6 +157,8 @@ def moe(
     accumulate_into: Accumulators | None = None,
     shared: SharedPair | None = None,
     shared_weights: Tensor | None = None,
+    gate_up_adapter: Adapter | None = None,
+    down_adapter: Adapter | None = None,
 ) -> Tensor:
     """Sends each token through its experts, and sums the results by their weights.
 
@@ -176,9 +180,9 @@ def moe(
         up_offset: added to up after the clamp.
         interleaved: gate and up rows alternate.
         max_sms: on a GPU, each GEMM uses at most this many multiprocessors.
-        activation_format: `fp8_1x128` multiplies MXFP4 weights by FP8 activations. `bfloat16`
-            multiplies plain BF16 weights as they are, with no gradients. By default, plain weights
-            and block FP8 take FP8 activations, and the other formats take BF16.
+        activation_format: `fp8_per_token` multiplies 4-bit weights in FP8, and so does `fp8_1x128`
+            for MXFP4. `bfloat16` multiplies plain BF16 weights as they are, with no gradients. By
+            default, plain weights and block FP8 take FP8 activations, and the others take BF16.
         gated: if False, `gate_up` is `[E, I, H]`, and an expert computes `down(activation(gate))`.
         expert_map: int32, with the expert that each id stands for, or -1 for none.
         out: where to write the result, in any float type. It may be `hidden`.
@@ -188,13 +192,17 @@ def moe(
             with an I of their own. It has the same gating, and no biases. Beside `Quantized`
             experts, plain weights are BF16 and are multiplied as they are, with no gradients.
         shared_weights: `[...]` or `[..., 1]`, which multiply the shared expert's result.
+        gate_up_adapter: `(a, b)`, which are `[E, r, H]` and `[E, 2I, r]`. Each expert's weight
+            counts as itself plus `b @ a`, whose factors are multiplied in BF16 and get gradients.
+        down_adapter: the same, with `[E, r, I]` and `[E, H, r]`.
     """
     if isinstance(down, CachedStack) and down.format == BFLOAT16:
         activation_format = activation_format or BFLOAT16
     settings = checked_settings(
         activation, clamp, up_offset, interleaved, max_sms, activation_format, gated
     )
-    experts = Experts(*unwrapped(gate_up, down), gate_up_bias, down_bias, settings)
+    factors = checked_factors(gate_up_adapter, down_adapter)
+    experts = Experts(*unwrapped(gate_up, down), gate_up_bias, down_bias, settings, factors)
     routing = Routing(topk_ids, topk_weights, expert_map)
     beside = checked_shared(experts, hidden, shared, shared_weights)
     return run_experts(experts, hidden, routing, out, accumulate_into, beside)

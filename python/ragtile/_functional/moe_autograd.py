@@ -9,7 +9,7 @@ from ragtile import _native
 from ragtile._functional.experts import Accumulators, Experts
 from ragtile._functional.gradients import gradient_target
 from ragtile._functional.weights import Kept, operands_of
-from ragtile._ops.moe import ExpertOperands, LayerOptions, Routing, moe_forward
+from ragtile._ops.moe import ExpertOperands, Factors, LayerOptions, Routing, moe_forward
 from ragtile._ops.moe_backward import Gradients, moe_backward
 from ragtile._ops.operand import Operand, from_plain
 from ragtile._tensor.checks import are_concrete, check_first_derivative
@@ -25,12 +25,16 @@ class Saved(NamedTuple):
     sorted_slots: Tensor
     preactivations: Tensor
     slot_rows: Tensor | None  # for expert parallelism
+    gate_up_a: Tensor | None
+    gate_up_b: Tensor | None
+    down_a: Tensor | None
+    down_b: Tensor | None
 
 
 class Training(NamedTuple):
     """One call's experts, ready for a forward pass that a backward pass will follow."""
 
-    leaves: tuple[Tensor | None, ...]  # both weights and both biases, to give them gradients
+    leaves: tuple[Tensor | None, ...]  # the weights, biases and factors, to give them gradients
     operands: ExpertOperands
     kept: tuple[Kept, Kept]
     accumulators: Accumulators
@@ -44,11 +48,17 @@ class Training(NamedTuple):
             rows = inner * (2 if experts.settings.gating.gated else 1)
             _native.check_training_sizes(weights.numel(), count, rows, width)
         gate_up = operands_of(experts.gate_up, hidden.requires_grad)
-        before_down = hidden, weights, gate_up.source, experts.gate_up_bias
+        before_down = hidden, weights, gate_up.source, experts.gate_up_bias, *experts.factors[:2]
         down = operands_of(
             experts.down, any(t is not None and t.requires_grad for t in before_down)
         )
-        leaves = gate_up.source, down.source, experts.gate_up_bias, experts.down_bias
+        leaves = (
+            gate_up.source,
+            down.source,
+            experts.gate_up_bias,
+            experts.down_bias,
+            *experts.factors,
+        )
         return Training(
             tuple(gradient_target(leaf) for leaf in leaves),
             ExpertOperands(gate_up.straight, down.straight, experts.options()),
@@ -66,12 +76,15 @@ class Training(NamedTuple):
         slot_rows: Tensor | None = None,
     ) -> None:
         """The node's first inputs are the tokens, the routing weights and `leaves`."""
-        wants_weights, wants_gate_up = ctx.needs_input_grad[1:3]
-        rows, scales = (hidden.data, hidden.scales) if wants_gate_up else (None, None)
-        _, down_bias, *settings = self.operands.options
+        _, wants_weights, wants_gate_up, _, _, _, wants_a, wants_b = ctx.needs_input_grad[:8]
+        needs_hidden = wants_gate_up or wants_a or wants_b
+        rows, scales = (hidden.data, hidden.scales) if needs_hidden else (None, None)
+        _, down_bias, *settings, factors = self.operands.options
         ctx.settings = settings
         down_bias = down_bias if wants_weights else None
-        saved = Saved(rows, scales, down_bias, weights, sorted_slots, preactivations, slot_rows)
+        saved = Saved(
+            rows, scales, down_bias, weights, sorted_slots, preactivations, slot_rows, *factors
+        )
         ctx.save_for_backward(*saved, *self.kept[0].tensors(), *self.kept[1].tensors())
         ctx.encoding, ctx.kept = hidden.encoding, [kept.settings() for kept in self.kept]
         ctx.layouts = [None if t is None else (t.shape, t.dtype) for t in self.leaves]
@@ -101,24 +114,24 @@ def run_backward(
         if not ctx.needs_input_grad[2 + index]:
             return None
         shape, dtype = ctx.layouts[index]
-        if index >= 2:
+        if index in (2, 3):
             return dy.new_empty(shape, dtype=torch.float32)  # C++ sums the biases' in this type.
-        accumulator: Tensor | None = ctx.accumulators[index]
+        accumulator: Tensor | None = ctx.accumulators[index] if index < 2 else None
         return dy.new_empty(shape, dtype=dtype) if accumulator is None else accumulator
 
-    gate_up, down, gate_up_bias, down_bias = (gradient(index) for index in range(4))
+    gate_up, down, gate_up_bias, down_bias, *factors = map(gradient, range(len(ctx.layouts)))
     adds_gate_up = gate_up is not None and ctx.accumulators[0] is not None
     adds_down = down is not None and ctx.accumulators[1] is not None
     of_experts = gate_up, down, gate_up_bias, down_bias
     first, second = (None if each.data is None else each.transposed() for each in kept)
     hidden, scales = saved.hidden, saved.hidden_scales
     moe_backward(
-        Gradients(d_hidden, d_weights, *of_experts, adds_gate_up, adds_down),
+        Gradients(d_hidden, d_weights, *of_experts, adds_gate_up, adds_down, Factors(*factors)),
         dy,
         None if hidden is None else Operand(hidden, scales, None, ctx.encoding),
         first,
         second,
-        LayerOptions(None, saved.down_bias, *ctx.settings),
+        LayerOptions._make((None, saved.down_bias, *ctx.settings, Factors._make(saved[-4:]))),
         saved.weights,
         saved.sorted_slots,
         saved.preactivations,
@@ -128,6 +141,7 @@ def run_backward(
         None if adds_down else down,
         None if gate_up_bias is None else gate_up_bias.to(ctx.layouts[2][1]),
         None if down_bias is None else down_bias.to(ctx.layouts[3][1]),
+        *factors,
     )
 
 
@@ -146,6 +160,10 @@ class _Layer(torch.autograd.Function):
         _down: Tensor | None,
         _gate_up_bias: Tensor | None,
         _down_bias: Tensor | None,
+        _gate_up_a: Tensor | None,
+        _gate_up_b: Tensor | None,
+        _down_a: Tensor | None,
+        _down_b: Tensor | None,
         training: Training,
         ids: Tensor,
         expert_map: Tensor | None,

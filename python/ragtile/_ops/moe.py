@@ -12,6 +12,18 @@ from ragtile._ops.operand import Operand, as_aligned_matrix, for_native, with_al
 from ragtile._ops.registry import operator
 
 
+class Factors(NamedTuple):
+    """Those of the two weights' adapters."""
+
+    gate_up_a: Tensor | None = None
+    gate_up_b: Tensor | None = None
+    down_a: Tensor | None = None
+    down_b: Tensor | None = None
+
+
+NO_FACTORS = Factors()
+
+
 class LayerOptions(NamedTuple):
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
@@ -22,6 +34,7 @@ class LayerOptions(NamedTuple):
     gated: bool
     max_sms: int
     activation_format: int
+    factors: Factors
 
 
 class ExpertOperands(NamedTuple):
@@ -30,7 +43,8 @@ class ExpertOperands(NamedTuple):
     options: LayerOptions
 
     def weights_of_each(self) -> int:
-        return self.gate_up.matrix_size() + self.down.matrix_size()
+        factors = (math.prod(each.shape[1:]) for each in self.options.factors if each is not None)
+        return self.gate_up.matrix_size() + self.down.matrix_size() + sum(factors)
 
 
 class Routing(NamedTuple):

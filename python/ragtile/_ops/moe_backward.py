@@ -1,12 +1,13 @@
 """The expert layer's backward pass, as one operator that writes the gradients it is given."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ragtile import _native
-from ragtile._ops.moe import LayerOptions
+from ragtile._ops.moe import Factors, LayerOptions
 from ragtile._ops.operand import Operand, with_aligned_data
 from ragtile._ops.registry import operator
 
@@ -22,6 +23,7 @@ class Gradients(NamedTuple):
     down_bias: Tensor | None
     accumulate_gate_up: bool
     accumulate_down: bool
+    factors: Factors
 
 
 def _multiply_adds(
@@ -36,7 +38,9 @@ def _multiply_adds(
     second = first // 2 if options.gated else first
     firsts = sum(each is not None for each in (gradients.hidden, gradients.gate_up))
     seconds = sum(each is not None for each in (gradients.down, down_transposed))
-    return first * firsts + second * seconds
+    factors = (each for each in (*options.factors, *gradients.factors) if each is not None)
+    low_rank = preactivations.shape[0] * sum(math.prod(each.shape[1:]) for each in factors)
+    return first * firsts + second * seconds + low_rank
 
 
 @operator("moe_backward", writes=["gradients"], multiply_adds=_multiply_adds)
@@ -64,4 +68,5 @@ def moe_backward(
         weights,
         (sorted_slots, preactivations),
     )
-    torch.autograd.graph.increment_version([t for t in gradients if isinstance(t, Tensor)])
+    written = (*gradients, *gradients.factors)
+    torch.autograd.graph.increment_version([t for t in written if isinstance(t, Tensor)])

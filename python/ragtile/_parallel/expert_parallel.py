@@ -78,7 +78,7 @@ class _ParallelLayer(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weights: Tensor, *rest: Any) -> Tensor:
         training: Training
         call: _Call
-        training, call, dtype = rest[4:]
+        training, call, dtype = rest[-3:]
         preactivations = empty_preactivations(training.operands.gate_up, sum(call.route.received))
         out: Tensor = call.finish(training.operands, weights, dtype, preactivations)
         training.save(ctx, call.rows, weights, call.routing, preactivations, call.slot_rows)

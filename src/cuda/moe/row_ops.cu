@@ -268,6 +268,8 @@ template void run(const SplitFloats&, Queue);
 template void run(const Gate&, Queue);
 template void run(const WeightScatter&, Queue);
 template void run(const RouterGradient&, Queue);
+template void run(const PackFactor&, Queue);
+template void run(const AddRows&, Queue);
 
 template <QuantizingRowOp Op>
 void run(const Op& op, Queue queue) {

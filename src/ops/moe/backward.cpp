@@ -40,6 +40,17 @@ ProjectionGradients checked_gradients(const Argument& weights, bool accumulate,
   return gradients;
 }
 
+Adapter checked_gradients(const ragtile_adapter& wanted, std::string_view name,
+                          const Adapter& adapter, const Argument& dy) {
+  const auto check = [&](const Argument& gradient, const View& factor) {
+    require(factor.present() || !gradient.view().present(), gradient,
+            " is given, but there is no such adapter");
+    return checked_gradient(gradient, dy,
+                            Shape::of(3, factor.matrices, factor.rows, factor.columns));
+  };
+  return {check({wanted.a, name, ".a"}, adapter.a), check({wanted.b, name, ".b"}, adapter.b)};
+}
+
 QuantizedView checked_transposed(const ragtile_quantized* tensors, std::string_view name,
                                  const Argument& dy, const Shape& shape) {
   require(tensors != nullptr, name, " is null, but a gradient that is asked for needs it");
@@ -110,11 +121,21 @@ BackwardPass check_backward(const BackwardArguments& arguments) {
                                 {wanted.down_bias, "gradients", ".down_bias"}, dy,
                                 {3, {pass.experts, width, pass.inner()}});
 
-  if (pass.gate_up.weights.present()) {
+  pass.gate_up_adapter = check_adapter(arguments.options.gate_up_adapter, "gate_up_adapter", dy,
+                                       {3, {pass.experts, columns, width}});
+  pass.down_adapter = check_adapter(arguments.options.down_adapter, "down_adapter", dy,
+                                    {3, {pass.experts, width, pass.inner()}});
+  pass.gate_up.adapter = checked_gradients(wanted.gate_up_adapter, "gradients.gate_up_adapter",
+                                           pass.gate_up_adapter, dy);
+  pass.down.adapter =
+      checked_gradients(wanted.down_adapter, "gradients.down_adapter", pass.down_adapter, dy);
+
+  if (pass.needs_hidden()) {
     const Argument hidden(arguments.hidden, "hidden");
     pass.hidden = check_hidden(hidden, arguments.options.hidden_scales);
     hidden.require_same_device(dy);
     hidden.require_shape(dy.shape(), "the shape of dy");
+    if (pass.gate_up_adapter.present()) hidden.require_float();
   }
   if (pass.hidden_gradient.present()) {
     pass.gate_up_transposed = checked_transposed(arguments.gate_up_transposed, "gate_up_transposed",
@@ -128,14 +149,22 @@ BackwardPass check_backward(const BackwardArguments& arguments) {
 }
 
 void check_workspace(const BackwardPass& pass, const WorkspaceCheck& workspace) {
-  constexpr size_t kGradients = 6;
-  const std::array<std::pair<View, const char*>, kGradients + 11> tensors = {{
+  constexpr size_t kGradients = 10;
+  const std::array<std::pair<View, const char*>, kGradients + 15> tensors = {{
       {pass.hidden_gradient, "gradients.hidden"},
       {pass.router_gradient, "gradients.topk_weights"},
       {pass.gate_up.weights, "gradients.gate_up"},
       {pass.gate_up.bias, "gradients.gate_up_bias"},
       {pass.down.weights, "gradients.down"},
       {pass.down.bias, "gradients.down_bias"},
+      {pass.gate_up.adapter.a, "gradients.gate_up_adapter.a"},
+      {pass.gate_up.adapter.b, "gradients.gate_up_adapter.b"},
+      {pass.down.adapter.a, "gradients.down_adapter.a"},
+      {pass.down.adapter.b, "gradients.down_adapter.b"},
+      {pass.gate_up_adapter.a, "gate_up_adapter.a"},
+      {pass.gate_up_adapter.b, "gate_up_adapter.b"},
+      {pass.down_adapter.a, "down_adapter.a"},
+      {pass.down_adapter.b, "down_adapter.b"},
       {pass.dy, "dy"},
       {pass.hidden.data, "hidden"},
       {pass.hidden.scales, "hidden_scales"},

@@ -10,14 +10,17 @@ struct ProjectionGradients {
   View weights;
   bool accumulate;
   View bias;
+  Adapter adapter;
 };
 
 struct BackwardPass {
   View dy;
-  BlockFp8View hidden;               // absent unless `gate_up.weights` is wanted
+  BlockFp8View hidden;               // absent unless `needs_hidden()`
   QuantizedView gate_up_transposed;  // absent unless `hidden_gradient` is wanted
   QuantizedView down_transposed;     // absent unless the pass goes past `down`
   View down_bias;
+  Adapter gate_up_adapter;
+  Adapter down_adapter;
   View weights;  // of the routing
   SortedSlots sorted;
   int32_t experts;
@@ -35,8 +38,11 @@ struct BackwardPass {
   [[nodiscard]] int32_t inner() const {
     return preactivations.columns / (up_rows == UpRows::kNone ? 1 : 2);
   }
+  [[nodiscard]] bool needs_hidden() const {
+    return gate_up.weights.present() || gate_up.adapter.present();
+  }
   [[nodiscard]] bool reaches_gate_up() const {
-    return hidden_gradient.present() || gate_up.weights.present() || gate_up.bias.present();
+    return hidden_gradient.present() || needs_hidden() || gate_up.bias.present();
   }
   [[nodiscard]] bool goes_past_down() const {
     return reaches_gate_up() || router_gradient.present();

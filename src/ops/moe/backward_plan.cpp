@@ -6,9 +6,12 @@
 //   d down    = dy^T (w A)
 //   d gate_up = dP^T hidden
 //   d hidden  = the sum of each token's rows of dP gate_up
+//
+// An adapter adds its share to dA or to d hidden. Its thin products of the forward pass are
+// computed again, so that it saves nothing but `hidden`.
 #include <utility>
 
-#include "ops/moe/plan.hpp"
+#include "ops/moe/low_rank_products.hpp"
 
 namespace ragtile {
 namespace {
@@ -31,6 +34,10 @@ class BackwardPlanner {
       gradient_.transposed = workspace_.take_transposed(kByRow, groups_, columns);
     if (pass.hidden_gradient.present())
       gradient_.straight = workspace_.take_straight(pass.slots(), columns);
+    if (pass.down_adapter.present()) thin_dy_ = low_rank_.take_thin(pass.down_adapter);
+    if (pass.gate_up_adapter.present() &&
+        (pass.hidden_gradient.present() || pass.gate_up.adapter.present()))
+      thin_gradient_ = low_rank_.take_thin(pass.gate_up_adapter);
   }
 
   LayerPlan plan() && {
@@ -45,6 +52,7 @@ class BackwardPlanner {
       if (wanted) (this->*plan_step)();
       workspace_.reuse_from(lasting);
     };
+    step(thin_dy_.present(), &BackwardPlanner::plan_down_adapter);
     step(pass_.goes_past_down() || activations_.present(), &BackwardPlanner::plan_activations);
     step(pass_.down.weights.present(), &BackwardPlanner::plan_down);
     step(pass_.gate_up.weights.present(), &BackwardPlanner::plan_gate_up);
@@ -53,6 +61,28 @@ class BackwardPlanner {
   }
 
  private:
+  void plan_down_adapter() {
+    const Adapter& adapter = pass_.down_adapter;
+    const SourceRows dy = low_rank_.in_bfloat16(pass_.dy, pass_.sorted.tokens);
+    low_rank_.shrink(dy, adapter.b.transposed(), thin_dy_);
+    if (!pass_.down.adapter.present()) return;
+    const View activations = take_rows(RAGTILE_DTYPE_BFLOAT16, pass_.inner());
+    ops_.emplace_back(
+        Gate{{Halves::of(pass_.preactivations, pass_.up_rows), pass_.gating}, activations});
+    low_rank_.plan_gradients(adapter, pass_.down.adapter, {activations}, dy, thin_dy_,
+                             row_weights_);
+  }
+
+  // `gradient` is dP.
+  void plan_gate_up_adapter(const View& gradient) {
+    const Adapter& adapter = pass_.gate_up_adapter;
+    low_rank_.shrink({gradient}, adapter.b.transposed(), thin_gradient_);
+    if (!pass_.gate_up.adapter.present()) return;
+    const SourceRows hidden = low_rank_.in_bfloat16(pass_.hidden.data, pass_.sorted.tokens);
+    low_rank_.plan_gradients(adapter, pass_.gate_up.adapter, hidden, {gradient}, thin_gradient_,
+                             nullptr);
+  }
+
   void plan_activations() {
     const int32_t columns = pass_.preactivations.columns;
     ActivationGradient op{.preactivations = Halves::of(pass_.preactivations, pass_.up_rows),
@@ -66,7 +96,7 @@ class BackwardPlanner {
     const bool quantizes_after = !quantizes && gradient_.present();
     if (quantizes) op.gradient = gradient_;
     View plain;
-    if (quantizes_after || pass_.gate_up.bias.present()) {
+    if (quantizes_after || pass_.gate_up.bias.present() || thin_gradient_.present()) {
       plain = take_rows(RAGTILE_DTYPE_BFLOAT16, columns);
       op.plain_gradient = Halves::of(plain, pass_.up_rows);
     }
@@ -80,6 +110,7 @@ class BackwardPlanner {
     if (quantizes_after) ops_.emplace_back(BothWaysProblem{plain, patches(columns), gradient_});
     if (pass_.gate_up.bias.present())
       ops_.emplace_back(BiasGradientProblem{plain, pass_.gate_up.bias, groups_});
+    if (thin_gradient_.present()) plan_gate_up_adapter(plain);
   }
 
   void plan_router(const View& dot_products) {
@@ -105,6 +136,7 @@ class BackwardPlanner {
       ops_.emplace_back(QuantizingScatter{dy, rows, routing()});
       ops_.emplace_back(product(rows, pass_.down_transposed, out));
     }
+    if (thin_dy_.present()) low_rank_.expand(thin_dy_, pass_.down_adapter.a.transposed(), out);
     workspace_.reuse_from(after_out);
     return out;
   }
@@ -122,6 +154,8 @@ class BackwardPlanner {
     const View& out = pass_.hidden_gradient;
     const View rows = take_rows(out.dtype, out.columns);
     ops_.emplace_back(product(gradient_.straight, pass_.gate_up_transposed, rows));
+    if (thin_gradient_.present())
+      low_rank_.expand(thin_gradient_, pass_.gate_up_adapter.a.transposed(), rows);
     ops_.emplace_back(Combine{out, rows, routing()});
   }
 
@@ -178,7 +212,10 @@ class BackwardPlanner {
   float* row_weights_;
   Fp8Copies activations_;  // w A
   Fp8Copies gradient_;     // dP
+  View thin_dy_;           // dy b, for the second adapter
+  View thin_gradient_;     // dP b, for the first
   std::vector<LayerOp> ops_;
+  LowRankProducts low_rank_{groups_, on_gpu_, workspace_, ops_};
 };
 
 }  // namespace

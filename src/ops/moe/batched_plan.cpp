@@ -23,17 +23,17 @@ class BatchedPlanner {
     const bool gathers =
         products.fuses() && gathering_pays(layer_.hidden.data, groups, gate_up.weights.data.rows,
                                            gate_up.decodes_to_bfloat16());
-    if (products.fuses() && !layer_.has_own_routing()) {
+    if ((products.fuses() || gate_up.adapter.present()) && !layer_.has_own_routing()) {
       // Taken either way, so that more tokens never need less workspace.
       int32_t* const row_tokens = workspace_.take_integers(layer_.slots());
-      if (gathers) sorted_.tokens = row_tokens;
+      if (gathers || gate_up.adapter.present()) sorted_.tokens = row_tokens;
     }
     if (!layer_.is_sorted) ops_.emplace_back(Sort{sorted_, layer_.ids});
     if (gathers) {
       const BlockFp8View copy = take_token_copy(layer_, workspace_);
       products.plan_first(plan_tokens(layer_, false, copy, ops_), sorted_.tokens);
     } else {
-      products.plan_first(scatter_to(products.take_input_of(gate_up)));
+      products.plan_first(scatter_to(products.take_input_of(gate_up)), nullptr, sorted_.tokens);
     }
     workspace_.reuse_from(first_half);
     const View outputs =

@@ -123,12 +123,17 @@ Experts check_experts(const Argument& hidden, const ragtile_quantized& gate_up_t
   } else {
     hidden.require_axes({{"E", experts}, {"capacity"}, {"H", width}});
   }
+  const Adapter first_adapter =
+      check_adapter(options.gate_up_adapter, "gate_up_adapter", hidden, gate_up.shape());
+  require(!(first_adapter.present() && input.scales.present()), hidden,
+          " is quantized, but gate_up_adapter takes plain rows");
 
   return {
       .hidden = input,
       .gate_up = {hidden_format, gate_up.view,
-                  checked_bias(options.gate_up_bias, "gate_up_bias", gate_up, axis)},
-      .down = {gated_format, down.view, checked_bias(options.down_bias, "down_bias", down, "H")},
+                  checked_bias(options.gate_up_bias, "gate_up_bias", gate_up, axis), first_adapter},
+      .down = {gated_format, down.view, checked_bias(options.down_bias, "down_bias", down, "H"),
+               check_adapter(options.down_adapter, "down_adapter", hidden, down.shape())},
       .gating = check_gating(options.gating),
       .up_rows = up_rows,
       .max_sms = checked_max_sms(options.max_sms)};

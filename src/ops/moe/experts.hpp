@@ -5,6 +5,7 @@
 #include "ops/gemm.hpp"
 #include "ops/moe/gating.hpp"
 #include "ops/moe/interleaving.hpp"
+#include "ops/moe/low_rank.hpp"
 
 namespace ragtile {
 
@@ -13,6 +14,7 @@ struct Projection {
   ragtile_format row_format;  // of the activations that it multiplies
   QuantizedView weights;
   View bias;
+  Adapter adapter = {};
 
   [[nodiscard]] bool has_plain_rows() const { return row_format == RAGTILE_FORMAT_BFLOAT16; }
   [[nodiscard]] bool decodes_to_bfloat16() const {
@@ -47,6 +49,9 @@ struct Experts {
 
   [[nodiscard]] int32_t experts() const {
     return matrices.present() ? matrices.columns : down.weights.data.matrices;
+  }
+  [[nodiscard]] bool has_adapters() const {
+    return gate_up.adapter.present() || down.adapter.present();
   }
   [[nodiscard]] const int32_t* matrix_numbers() const { return matrices.at<int32_t>(0, 0, 0); }
   [[nodiscard]] int32_t widest() const {

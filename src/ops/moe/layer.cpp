@@ -38,6 +38,8 @@ void for_each_operand(const Experts& experts, Visitor visit) {
     visit(projection->weights.global_scale, name, ".global_scale");
     visit(projection->weights.zero_points, name, ".zero_points");
     visit(projection->bias, name, "_bias");
+    visit(projection->adapter.a, name, "_adapter");
+    visit(projection->adapter.b, name, "_adapter");
   }
 }
 
@@ -185,6 +187,7 @@ Experts check_masked_shapes(const Argument& hidden, const ragtile_quantized& gat
           "routing or preactivations is given, but the masked layer has no backward pass");
   const Experts experts = check_experts(hidden, gate_up, down, options);
   require(!check_shared(hidden, experts, options), "the masked layer has no shared expert");
+  require(!experts.has_adapters(), "the masked layer takes no adapters");
   const int32_t count = experts.experts();
   const int32_t capacity = hidden.view().rows;
   require_group_limit("gate_up", count, "experts");

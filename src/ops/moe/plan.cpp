@@ -10,7 +10,7 @@ namespace {
 int32_t most_streaming_tokens(const Layer& layer, bool on_gpu) {
   const int32_t top_k = layer.top_k();
   if (!on_gpu || top_k == 0 || layer.experts() > StreamingGemm::kMostExperts) return 0;
-  if (layer.has_own_routing()) return 0;
+  if (layer.has_own_routing() || layer.has_adapters()) return 0;
   const int64_t weight_count =
       int64_t{3} * layer.experts() * layer.hidden.data.columns * layer.down.weights.columns;
   const int rows_each = layer.gate_up.is_block_fp8() && weight_count > 500'000'000 ? 6 : 8;

@@ -76,7 +76,8 @@ using LayerOp =
                  QuantizingGate, Combine, Convert, QuantizingConvert, QuantizeProblem,
                  QuantizingGemm, SharedStreaming, EarlyCombine, GatheringGemm, KGroupedGemm,
                  BothWaysProblem, PlainTranspose, Requantize, WeightScatter, ActivationGradient,
-                 BiasProducts, RouterGradient, BiasGradientProblem>;
+                 BiasProducts, RouterGradient, BiasGradientProblem, PackFactor, AddRows, Shrink,
+                 Expand, FactorGradient>;
 
 struct LayerPlan {
   std::vector<LayerOp> ops;

@@ -33,10 +33,14 @@ def random_weight(format, shape, device):
         is_integer = format.startswith("int")
         elements = codes - 8.0 if is_integer else reference.decode(codes, reference.E2M1)
         elements = torch.from_numpy(elements).double()
-    scales = (2.0 ** torch.randint(-6, -3, spec.scale_shape(shape, False))).to(spec.scale_dtype)
+    shift = 6 if spec.has_global_scale else 0
+    exponents = torch.randint(-6, -3, spec.scale_shape(shape, False)) + shift
+    scales = (2.0**exponents).to(spec.scale_dtype)
     each = scales.double().repeat_interleave(spec.block_rows, -2)
     values = elements * each.repeat_interleave(spec.block_columns, -1)[..., :n, :k]
-    global_scale = 2.0 ** torch.randint(-1, 2, shape[:-2]) if spec.has_global_scale else None
+    global_scale = (
+        2.0 ** (torch.randint(-1, 2, shape[:-2]) - shift) if spec.has_global_scale else None
+    )
     if global_scale is not None:
         values = values * global_scale[..., None, None]
     weight = ragtile.Quantized(data, scales, format, global_scale=global_scale, shape=shape)

@@ -127,7 +127,7 @@ _GPU_MODELS = (
 # Only their prefill is timed. Later releases of vLLM choose Humming for NVFP4 by themselves.
 _W4A8_MODELS = (
     Model("w4a8-oss", _GPT_OSS, 14.5e9, fp8_activations=True),
-    Model("w4a8-qwen", QWEN | _NVFP4, 19.4e9, fp8_activations=True, stock_experts="humming"),
+    Model("w4a8-qwen", _SHORT_QWEN | _NVFP4, 5.1e9, fp8_activations=True, stock_experts="humming"),
 )
 _QWEN_EXPERTS = 48 * 128 * 3 * 768 * 2048
 _GPT_OSS_120B = _GPT_OSS | {"num_hidden_layers": 36, "num_local_experts": 128}

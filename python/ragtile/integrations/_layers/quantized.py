@@ -17,7 +17,7 @@ from ragtile.integrations._layers.experts import (
     stack_names,
 )
 from ragtile.integrations._layers.gating import gating_of
-from ragtile.integrations._layers.unfused import Projection, adapters_of, unfused_moe
+from ragtile.integrations._layers.unfused import Projection, adapters_of, factors_of, unfused_moe
 from ragtile.integrations._layers.weight import VisibleWeight
 from ragtile.integrations._wrapping import Method
 from ragtile.nn import QuantizedModule
@@ -178,9 +178,16 @@ class QuantizedExperts(ragtile.nn.Experts):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
         inputs = hidden_states, top_k_index, top_k_weights
-        has_adapters = adapters_of(self, self._first_name) or adapters_of(self, "down_proj")
-        if hasattr(self, "_settings") and not has_adapters:
-            return super().forward(*inputs).to(hidden_states.dtype)
+        if self.is_fused:
+            return (
+                super()
+                .forward(
+                    *inputs,
+                    gate_up_adapter=factors_of(adapters_of(self, self._first_name)),
+                    down_adapter=factors_of(adapters_of(self, "down_proj")),
+                )
+                .to(hidden_states.dtype)
+            )
         first = self._projection(self._first_name, self._first)
         down = self._projection("down_proj", ["down_proj"])
         normalize = self._normalize if self.has_post_expert_norm else None

@@ -39,15 +39,21 @@ def adapted(experts: Any, stack: str, adapters: Sequence[LowRank]) -> Iterator[N
         delattr(experts, f"_{stack}_adapters")
 
 
+def factors_of(adapters: Sequence[LowRank]) -> tuple[Tensor, Tensor] | None:
+    """Those of one adapter that does the work of all, as `moe` takes it."""
+    if not adapters:
+        return None
+    a, b = [each.a for each in adapters], [each.b * each.scale for each in adapters]
+    return (a[0], b[0]) if len(adapters) == 1 else (torch.cat(a, 1), torch.cat(b, 2))
+
+
 def _aligned(matrices: Tensor) -> Tensor:
     rows, columns = (-size % _ALIGNMENT for size in matrices.shape[1:])
     return pad(matrices.bfloat16(), (0, columns, 0, rows)).contiguous()
 
 
-def _low_rank_product(rows: Tensor, adapters: Sequence[LowRank], ends: Tensor) -> Tensor:
+def _low_rank_product(rows: Tensor, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """In BF16, the only type for which PyTorch's grouped matmul does not wait for a GPU."""
-    a = torch.cat([adapter.a for adapter in adapters], 1)
-    b = torch.cat([adapter.b * adapter.scale for adapter in adapters], 2)
     # It would not write the rows past the last group, so they join that group.
     ends = pad(ends[:-1], (0, 1), value=len(rows))
     rows, gap = rows.bfloat16(), -rows.shape[1] % _ALIGNMENT
@@ -84,7 +90,8 @@ class Projection(NamedTuple):
         return (results[0] if count == 1 else torch.cat(results, -1)).bfloat16()
 
     def plus_adapters(self, base: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
-        return base + _low_rank_product(rows, self.adapters, ends) if self.adapters else base
+        factors = factors_of(self.adapters)
+        return base if factors is None else base + _low_rank_product(rows, *factors, ends)
 
 
 class _Gather(torch.autograd.Function):

@@ -18,7 +18,7 @@ from ragtile.integrations import peft
 from ragtile.integrations._layers.experts import activate, chooses_ragtile, is_fp8, stack_names
 from ragtile.integrations._layers.gating import gating_of, refusal
 from ragtile.integrations._layers.quantized import QuantizedExperts
-from ragtile.integrations._layers.unfused import Projection, adapters_of, unfused_moe
+from ragtile.integrations._layers.unfused import Projection, adapters_of, factors_of, unfused_moe
 
 
 def register() -> None:
@@ -140,7 +140,7 @@ def _forward(
         for name in stack_names(self)
     )
     routing = top_k_index, top_k_weights
-    if first.adapters or down.adapters or not self.has_gate:
+    if not self.has_gate:
         return unfused_moe(hidden_states, *routing, first, down, partial(activate, self))
     return ragtile.moe(
         hidden_states,
@@ -149,6 +149,8 @@ def _forward(
         *routing,
         gate_up_bias=first.bias,
         down_bias=down.bias,
+        gate_up_adapter=factors_of(first.adapters),
+        down_adapter=factors_of(down.adapters),
         # A parametrization gives the module a new class each time that it is attached.
         **gating_of(self, type_before_parametrizations(self)),
     ).to(hidden_states.dtype)
