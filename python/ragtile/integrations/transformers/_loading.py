@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 
 from ragtile import Quantized
 from ragtile.checkpoints import Checkpoint, Loading, Storage, is_ours
+from ragtile.integrations._layers.norms import fuse_norms
 from ragtile.integrations._layers.quantized import (
     QuantizedExperts,
     QuantizedLinear,
@@ -147,6 +148,7 @@ def load_model(
             for key in caching.keys:
                 del state[key]
         _prepare_expert_blocks(model)
+        fuse_norms(model)
         if options.get("offload_folder") is not None:  # A tied weight needs a file of its own.
             for tied, original in loading.model.ties.items():
                 if original in state:

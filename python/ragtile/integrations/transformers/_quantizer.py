@@ -10,6 +10,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ragtile.checkpoints import Options, Storage
+from ragtile.integrations._layers.norms import unfuse_norms
 from ragtile.integrations._layers.quantized import QuantizedExperts, QuantizedLinear, cached_experts
 from ragtile.integrations._layers.routers import narrow_routers, stop_using_route
 from ragtile.integrations._pool import parsed_size
@@ -128,6 +129,7 @@ class RagtileQuantizer(HfQuantizer):  # type: ignore[misc]
         if cached_experts(model):
             raise ValueError(f"the experts are in a cache; to dequantize, load without {OPTION}")
         stop_using_route(model)
+        unfuse_norms(model)
         if dtype not in (None, model.dtype):
             # Not `to`, which would also round the rotary frequencies and what is kept in FP32.
             for parameter in [p for p in model.parameters() if p.dtype == model.dtype]:
