@@ -119,10 +119,15 @@ __device__ __forceinline__ uint32_t encode_halves(uint32_t low, uint32_t high) {
       : "r"(high));
   return low;
 #else
-  // At 2^-8 of its size, a magnitude has its code in bits 7 to 13, even if it is subnormal.
   const auto in_high_bytes = [](uint32_t pair) {
-    const uint32_t small = mul_f16x2(__vminu2(pair & 0x7FFF'7FFF, 0x5F00'5F00), 0x1C00'1C00);
-    return (small + 0x003F'003F + (small >> 7 & 0x0001'0001)) * 2 | (pair & 0x8000'8000);
+    constexpr uint32_t kOnes = 0x3C00'3C00;
+    const uint32_t magnitudes = __vminu2(pair & 0x7FFF'7FFF, 0x5F00'5F00);
+    // A sum with a number seven binades up keeps just the bits that E4M3 has.
+    const uint32_t rounders = __vmaxu2(magnitudes & 0x7C00'7C00, 0x2400'2400) + 0x1C00'1C00;
+    const uint32_t sums = fma_f16x2(magnitudes, kOnes, rounders);
+    const uint32_t rounded = fma_f16x2(rounders, kOnes | 0x8000'8000, sums);
+    // At 2^-8 of its size, a magnitude has its code in bits 7 to 13, even if it is subnormal.
+    return mul_f16x2(rounded, 0x1C00'1C00) * 2 | (pair & 0x8000'8000);
   };
   return prmt(in_high_bytes(low), in_high_bytes(high), 0x7531);
 #endif
