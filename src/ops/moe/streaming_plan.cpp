@@ -9,7 +9,8 @@ namespace {
 // The two products of the routed experts, or of the shared one, which has no ids.
 //
 // For FP8 rows, Hopper's GEMM can quantize the rows itself, but does so again for each tile. That
-// costs less than another kernel only while an expert has a row or two.
+// costs less than another kernel only while an expert has a row or two, and not if a token's scale
+// needs a pass of its own over the whole row.
 class StreamingProducts {
  public:
   StreamingProducts(const Experts& experts, const ExpertIds& ids, int32_t rows,
@@ -25,7 +26,7 @@ class StreamingProducts {
   [[nodiscard]] const View& outputs() const { return outputs_; }
 
   BlockFp8View tokens(bool gemm_quantizes, std::vector<LayerOp>& ops) const {
-    return plan_tokens(experts_, gemm_quantizes, token_copy_, ops);
+    return plan_tokens(experts_, gemm_quantizes && !token_copy_.is_per_token(), token_copy_, ops);
   }
 
   [[nodiscard]] QuantizingGemm first(const BlockFp8View& tokens) const {
