@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads<Geometry>, 1)
     ptx::prefetch_tensormap(parameters.b);
     ptx::prefetch_tensormap(parameters.a);
   }
-  storage.init();
+  if (warp == kRowWarp && ptx::elect_one()) storage.init();
   prefetch_weights<Geometry>(parameters);
   __syncthreads();
   // If the caller keeps SMs free, our next kernel must not launch early and wait on them.

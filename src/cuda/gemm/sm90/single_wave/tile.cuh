@@ -63,17 +63,11 @@ struct Storage {
       (most_shared_bytes(1) - sizeof(Scales[kRounds][kRoundKBlocks]) - 1024) / sizeof(Stage),
       (kRounds - 1) * kRoundKBlocks / kKBlocks);
 
-  // For the whole block, before a __syncthreads.
+  // For one thread, before a __syncthreads.
   __device__ __forceinline__ void init() {
     constexpr int kConsumerArrivals = kConsumerWarpsOf<Geometry> * kWarpArrivals;
-    if (threadIdx.x < kStages) {
-      operand_barriers.full[threadIdx.x].init(2);
-      operand_barriers.empty[threadIdx.x].init(kConsumerArrivals);
-    }
-    if (threadIdx.x < kRounds) {
-      round_barriers.full[threadIdx.x].init(kWarpThreads);
-      round_barriers.empty[threadIdx.x].init(kConsumerArrivals);
-    }
+    operand_barriers.init(2, kConsumerArrivals);
+    round_barriers.init(kWarpThreads, kConsumerArrivals);
     ptx::fence_mbarrier_init();
   }
 

@@ -66,9 +66,9 @@ class Bf16Rows {
         descriptors_(descriptors),
         storage_(*static_cast<Storage*>(shared)),
         warp_(ptx::warp()) {
-    if (threadIdx.x < kWarpgroupWarps) {
-      storage_.full[threadIdx.x].init(1);
-      storage_.has_sums[threadIdx.x].init(kWarpArrivals);
+    if (threadIdx.x == 0) {
+      for (ptx::Mbarrier& full : storage_.full) full.init(1);
+      for (ptx::Mbarrier& has_sums : storage_.has_sums) has_sums.init(kWarpArrivals);
     }
     if constexpr (!HasNoScales<Decoder>) {
       using Records = gpu::Records<Format>;

@@ -64,7 +64,9 @@ class Fp8Rows {
         control_(*reinterpret_cast<Control*>(rows_ + parameters.row_slots)),
         scales_(reinterpret_cast<Scales*>(&control_ + 1)),
         weight_scales_(weight_scales(threadIdx.x / 8)) {
-    if (threadIdx.x < kSlots) control_.full[threadIdx.x].init(kWarpgroupWarps);
+    if (threadIdx.x == 0) {
+      for (ptx::Mbarrier& full : control_.full) full.init(kWarpgroupWarps);
+    }
     ptx::prefetch_to_l2(weight_scales_);
   }
 
