@@ -156,7 +156,7 @@ constexpr int kHeldVectors = 2;
 // A thread holds its first vectors of the row while the team finds the amax, and reads any others
 // twice.
 template <class Op>
-__global__ void __launch_bounds__(kPatchThreads)
+__global__ void __launch_bounds__(kPatchThreads, 2)
     token_kernel(const __grid_constant__ TokenParameters<Op> parameters) {
   using Values = float[LongVectors::kLength];
   const auto& [op, rows, team_shift] = parameters;
