@@ -220,6 +220,10 @@ struct Factors {
 template <class Format>
 void expect_close_with_adapters(Device device, const Case& test) {
   Step<Format> step(device, test);
+  // Opposite weights of an expert that a token names twice would leave nothing but the error.
+  auto weights = step.layer.weights.template read<float>();
+  for (float& weight : weights) weight = std::abs(weight);
+  step.layer.weights.write(weights);
   const Factors first(device, 2 * test.inner, kWidth);
   const Factors second(device, kWidth, test.inner);
   first.add_to(step.layer.gate_up.values);

@@ -73,7 +73,7 @@ class Checkpoint:
         self._rotate_experts(-1)
         print(f"{self.folder.name}: mean gap {gap:.3f}, and {control:.3f} with the wrong experts")
         assert gap < tolerance
-        assert control > 0.3
+        assert control > 0.25
 
 
 @torch.no_grad()

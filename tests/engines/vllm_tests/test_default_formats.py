@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,9 +20,10 @@ CASES = [
     ("qwen3_moe", "nvfp4"),
     ("qwen3_moe", "mxfp4"),
     ("mixtral", "int4_g32"),
-    ("granitemoe", "nvfp4"),
     ("glm4_moe", "nvfp4"),
 ]
+if not version("vllm").startswith("0.26."):  # Its Granite has no name for a global scale.
+    CASES.append(("granitemoe", "nvfp4"))
 _ON_A_GPU = {
     "attention_backend": "TRITON_ATTN",
     "enforce_eager": True,

@@ -18,12 +18,13 @@ def test_tokens_suite_times_each_format(device, tmp_path):
     plot = tmp_path / "plot.svg"
     report = report_of(f"--suite tokens --device {device} --match {match} --plot {plot}")
     formats = [row["problem"]["format"] for row in report["rows"]]
-    mxfp4, others = ["mxfp4", "mxfp4-fp8"], ["nvfp4", "int4_g32", "int4_g128", "bf16"]
-    assert formats[::2] == formats[1::2] == ["fp8_128x128", *mxfp4, *others, *mxfp4]
+    four_bits = ["mxfp4", "nvfp4", "int4_g32", "int4_g128"]
+    each = ["fp8_128x128", *four_bits, "mxfp4-fp8", *(f"{name}-w4a8" for name in four_bits), "bf16"]
+    assert formats[::2] == formats[1::2] == [*each, "mxfp4", "mxfp4-fp8", "mxfp4-w4a8"]
     for row in report["rows"]:
         assert ("vLLM" in row["microseconds"]) != ("vLLM" in row["unavailable"])
     assert report["summary"]["4-bit, 256+ tokens: x floor, geometric mean"] > 0
-    assert plot.read_text().count('<g id="axes_') == 9
+    assert plot.read_text().count('<g id="axes_') == 14
 
 
 def test_the_floor_counts_only_live_experts():

@@ -16,11 +16,13 @@ OLD_DRIVER = "the driver is too old; install a newer one"
 
 
 def test_supports_says_which_pairs_multiply(device):
-    x = torch.ones(4, 128, dtype=torch.bfloat16, device=device)
-    for a_format, b_format in itertools.product([*FORMATS, "bfloat16"], repeat=2):
+    x = torch.ones(4, 256, dtype=torch.bfloat16, device=device)  # more than one block in a row
+    formats = [*FORMATS, "bfloat16"]
+    for a_format, b_format in itertools.product([*formats, "fp8_per_token"], formats):
         a, b = (x if f == "bfloat16" else ragtile.quantize(x, f) for f in (a_format, b_format))
-        if ragtile.supports(a_format, b_format, device):
-            assert ragtile.gemm(a, b).float().mean().item() == pytest.approx(128, rel=0.01)
+        stored_as = getattr(a, "format", a_format)  # Rows with one scale are fp8_1x128 too.
+        if any(ragtile.supports(name, b_format, device) for name in (a_format, stored_as)):
+            assert ragtile.gemm(a, b).float().mean().item() == pytest.approx(256, rel=0.01)
         else:
             with pytest.raises((TypeError, ValueError)):
                 ragtile.gemm(a, b)

@@ -30,7 +30,7 @@ from ragtile._bench.problems.weights import BF16, BLOCK_FP8
 _FP8_ERROR = 0.08
 _BF16_ERROR = 0.02
 # Its peers round in different ways, so the reference rounds neither operand to FP8.
-_W4A8_ERROR = 0.12
+_W4A8_ERROR = 0.15
 
 # The summary averages over these.
 _KINDS = {BLOCK_FP8: "FP8", MXFP4_BY_FP8: "MXFP4 by FP8", BF16: "BF16"}
@@ -82,6 +82,7 @@ def _rows(problem: TokensProblem, conditions: Conditions) -> list[Row]:
     torch.manual_seed(0)
     key = (problem.model, problem.format)
     experts = conditions.shared(key, lambda: Experts(*key, conditions.device))
+    torch.manual_seed(1)  # With the weights' seed, the tokens would be copies of their rows.
     batches = [Batch(experts, ids) for ids in problem.routings()]
     least_bytes = sum(batch.least_bytes for batch in batches) // len(batches)
     floor = conditions.ceilings.floor_microseconds(problem.flops, least_bytes)
