@@ -46,6 +46,7 @@ def main(
     tokens: int = 8192,
     match: str = "",
     calibration: Path | None = None,
+    activation_format: str | None = None,
 ) -> None:
     """Runs the conversions of --model whose options contain the regular expression --match."""
     print(f"{'options':<56}{'MB':>6}{'perplexity':>12}{'KL':>9}")
@@ -56,7 +57,9 @@ def main(
             words = [calibration or others if word == "FILE" else word for word in options.split()]
             ragtile("quantize", model, out, "--format", *words)
             size = sum(file.stat().st_size for file in out.glob("*.safetensors"))
-            scoring = "--reference", model, "--text", scored, "--tokens", tokens, "--json"
+            scoring = ["--reference", model, "--text", scored, "--tokens", tokens, "--json"]
+            if activation_format:
+                scoring += ["--activation-format", activation_format]
             found = json.loads(ragtile("evaluate", out, *scoring))
         perplexity, kl = found["perplexity"]["value"], found["kl_divergence"]
         row = f"{options:<56}{size / 1e6:6.0f}{perplexity:12.2f}{kl['value']:9.4f}"

@@ -58,7 +58,7 @@ def test_the_check_notices_a_missing_part_of_gpt_oss(monkeypatch, dropped):
 
 def test_routings_are_repeatable_and_skewed():
     problems = {problem.name: problem for problem in tokens.tokens_problems(CUDA)}
-    assert len(problems) == 161
+    assert len(problems) == 252
     routings = torch.stack(problems["qwen30b-mxfp4-t64"].routings())
     assert routings.shape == (16, 64, 8)
     assert torch.equal(routings, torch.stack(problems["qwen30b-nvfp4-t64"].routings()))

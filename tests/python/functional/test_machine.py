@@ -22,7 +22,8 @@ def test_supports_says_which_pairs_multiply(device):
         a, b = (x if f == "bfloat16" else ragtile.quantize(x, f) for f in (a_format, b_format))
         stored_as = getattr(a, "format", a_format)  # Rows with one scale are fp8_1x128 too.
         if any(ragtile.supports(name, b_format, device) for name in (a_format, stored_as)):
-            assert ragtile.gemm(a, b).float().mean().item() == pytest.approx(256, rel=0.01)
+            error = 2**-4 if a_format == "fp8_per_token" else 0.01  # It rounds the weights too.
+            assert ragtile.gemm(a, b).float().mean().item() == pytest.approx(256, rel=error)
         else:
             with pytest.raises((TypeError, ValueError)):
                 ragtile.gemm(a, b)
