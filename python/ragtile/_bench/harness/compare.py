@@ -102,6 +102,8 @@ def compare(
     sets: Sequence[_Inputs],
     references: Sequence[torch.Tensor],
     sustained: bool,
+    *,
+    eager: bool = False,
 ) -> Row:
     """Fills `row`. Ours is the first of `makers`, and `references` belong to the first set."""
     device = references[0].device
@@ -110,7 +112,7 @@ def compare(
     timers: dict[str, Timer] = {}
     for name in calls:
         with _isolated(row, name):
-            timers[name] = burst_timer(calls[name], device)
+            timers[name] = burst_timer(calls[name], device, eager)
 
     timings = run_timers(timers)
     fastest: dict[str, str] = {}

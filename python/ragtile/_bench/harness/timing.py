@@ -75,8 +75,19 @@ def _gpu_timer(calls: Calls, count: int) -> Timer:
     return seconds_per_call
 
 
-def burst_timer(calls: Calls, device: torch.device) -> Timer:
-    make_timer = _gpu_timer if device.type == "cuda" else _cpu_timer
+def _eager_gpu_timer(calls: Calls, count: int) -> Timer:
+    def burst() -> None:
+        _run(calls, count)
+        torch.cuda.synchronize()
+
+    seconds = _cpu_timer([burst], 1)
+    return lambda: seconds() / count
+
+
+def burst_timer(calls: Calls, device: torch.device, eager: bool = False) -> Timer:
+    """A GPU's calls are captured in a graph, unless `eager` lets the host's time count."""
+    on_gpu = _eager_gpu_timer if eager else _gpu_timer
+    make_timer = on_gpu if device.type == "cuda" else _cpu_timer
     _run(calls, len(calls))
     estimate = make_timer(calls, len(calls))()
     cycles = int(min(BURST_SECONDS / estimate, MOST_CALLS)) // len(calls)

@@ -9,6 +9,7 @@ from ragtile._bench.suites import (
     expert_cache,
     fp8_rows,
     gemm,
+    interfaces,
     jobs,
     layer,
     microscaled,
@@ -35,4 +36,5 @@ SUITES: dict[str, Suite[Any]] = {
     "expert-cache": expert_cache.SUITE,
     "serving": serving.SUITE,
     "jobs": jobs.SUITE,
+    "interfaces": interfaces.SUITE,
 }

@@ -12,7 +12,7 @@ from ragtile._bench.peers import comfy
 from ragtile._bench.problems.conversions import Conversion, Tensors, conversions, variants
 
 
-def _ours(tensors: Tensors) -> Candidate:
+def ours(tensors: Tensors) -> Candidate:
     tolerance = tensors.problem.tolerance
     if tensors.problem.direction == "quantize":
         return Candidate(tensors.quantize, ragtile.dequantize, tolerance)
@@ -36,7 +36,7 @@ def _rows(problem: Conversion, conditions: Conditions) -> list[Row]:
     count = input_sets(least_bytes, conditions.device)
     sets = [Tensors(problem, conditions.device) for _ in range(count)]
     row = Row(problem.name, {}, problem=vars(problem))
-    makers = conditions.selected({OURS: _ours, **_PEERS})
+    makers = conditions.selected({OURS: ours, **_PEERS})
     compare(row, makers, sets, [sets[0].x.float()], conditions.sustained)
     moved = sets[0].x.nbytes + sets[0].q.data.nbytes + sets[0].q.scales.nbytes
     row.figures["ragtile (GB/s)"] = moved / row.microseconds[OURS].median / 1e3
