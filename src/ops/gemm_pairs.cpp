@@ -38,7 +38,10 @@ void require_gemm_pair(FormatPair pair, ragtile_status status) {
   if (multiplies(pair)) return;
   first_row_format(pair.b, "b", status);
   fail(status, "a has format ", formats::name_of(pair.a), "; with b in ", formats::name_of(pair.b),
-       " it must be ", list_row_formats(pair.b));
+       " it must be ", list_row_formats(pair.b),
+       multiplies({formats::Fp8PerToken::kId, pair.b})
+           ? "; fp8_per_token is fp8_1x128 with one scale for each row"
+           : "");
 }
 
 ragtile_format row_format_for(ragtile_format weights, std::string_view name,

@@ -42,8 +42,8 @@ class Options:
         symmetric: with an INT4 `format`, false gives each group a zero point.
         include: with `format`, patterns of tensors to quantize as well.
         exclude: with `format`, patterns of tensors to keep.
-        activation_format: `fp8_per_token` multiplies the 4-bit weights by FP8 activations, and
-            leaves the others as they are. Any other value must suit every quantized weight.
+        activation_format: `fp8_per_token` gives FP8 activations to the layers whose weights all
+            have 4 bits, and leaves the others. Any other value must suit every quantized weight.
     """
 
     # These two are for the pickles of release 0.2.
@@ -90,10 +90,12 @@ class Options:
         return wanted if takes or wanted != FP8_PER_TOKEN else None
 
     def check_activations(self, weights: Mapping[str, Quantized]) -> None:
-        if self.activation_format == FP8_PER_TOKEN and any(
-            self.activations_for([weight]) for weight in weights.values()
-        ):
-            return
+        if self.activation_format == FP8_PER_TOKEN:
+            layers = defaultdict(list)
+            for name, weight in weights.items():
+                layers[name.rpartition(".")[0]].append(weight)
+            if any(map(self.activations_for, layers.values())):
+                return
         for name, weight in weights.items():
             check_takes_activations(name, weight.format, self.activation_format)
 

@@ -7,6 +7,7 @@ from ragtile._ops import quantize as operators
 from ragtile._ops.operand import encoding_of, from_frozen
 from ragtile._tensor.checks import (
     FLOATS,
+    check_choice,
     check_device,
     check_dtype,
     check_flag,
@@ -14,7 +15,7 @@ from ragtile._tensor.checks import (
     check_method,
     check_no_gradient,
 )
-from ragtile._tensor.formats import FP8_1X128, FP8_PER_TOKEN
+from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_PER_TOKEN
 from ragtile._tensor.quantized import (
     Quantized,
     check_quantized,
@@ -67,7 +68,8 @@ def quantize(
             with the leading dimensions of `x`. Checking its values waits for a GPU once.
         symmetric: for INT4, False gives each group a zero point of its own.
     """
-    is_per_token = isinstance(format, str) and format == FP8_PER_TOKEN
+    check_choice("format", format, (*FORMATS, FP8_PER_TOKEN))
+    is_per_token = format == FP8_PER_TOKEN
     format = FP8_1X128 if is_per_token else format
     spec = checked_format(format, scale_layout, nibble_order)
     check_input("x", x, FLOATS)

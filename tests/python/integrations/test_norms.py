@@ -7,6 +7,7 @@ import torch
 from operands import assert_rows_close
 from ragtile.integrations.transformers import from_pretrained
 from tiny_models import tiny_model
+from torch.nn.functional import rms_norm
 
 
 def operators_of(norm, hidden):
@@ -35,3 +36,32 @@ def test_a_norm_is_fused_only_if_its_results_stay(tmp_path, device, kind, is_fus
     assert (found != expected).float().mean() < 0.01
     gradients = (torch.autograd.grad(y, hidden, dy)[0].double() for y in (found, expected))
     assert_rows_close(*gradients)
+
+
+def test_the_class_chooses_the_type_of_a_mixed_result(tmp_path, monkeypatch):
+    model = tiny_model("qwen3_moe")
+    model.save_pretrained(tmp_path)
+
+    def in_the_weight_s_type(norm, hidden):  # as Idefics' does
+        normalized = rms_norm(hidden.float(), hidden.shape[-1:], None, norm.variance_epsilon)
+        return norm.weight * normalized.to(norm.weight.dtype)
+
+    monkeypatch.setattr(type(model.model.norm), "forward", in_the_weight_s_type)
+    norm = from_pretrained(tmp_path, format="mxfp4", dtype=torch.bfloat16).model.norm
+    assert norm(torch.randn(2, len(norm.weight), device=norm.weight.device)).dtype == torch.bfloat16
+
+
+def test_each_width_is_judged_by_itself(tmp_path, monkeypatch):
+    model = tiny_model("qwen3_moe")
+    model.save_pretrained(tmp_path)
+    head = len(model.model.layers[0].self_attn.q_norm.weight)
+
+    def head_by_head(norm, hidden):
+        heads = hidden.unflatten(-1, (-1, head))
+        return norm.weight * rms_norm(heads, [head], None, norm.variance_epsilon).flatten(-2)
+
+    monkeypatch.setattr(type(model.model.norm), "forward", head_by_head)
+    norm = from_pretrained(tmp_path, format="mxfp4", dtype=torch.bfloat16).model.norm
+    hidden = torch.arange(len(norm.weight)).to(norm.weight)
+    assert len(hidden) > head
+    assert norm(hidden).equal(head_by_head(norm, hidden))

@@ -138,9 +138,16 @@ def test_4_bits_run_with_either_activations(tmp_path, device, kind, format, opti
 
 @pytest.mark.parametrize(
     ("format", "activation_format", "message"),
-    [("nvfp4", "fp8_1x128", r"\.weight has format nvfp4"), ("mxfp4", "fp8", "must be None,")],
+    [("nvfp4", "fp8_1x128", r"\.weight has format nvfp4"), ("mxfp4", "fp8", "must be None or")],
 )
 def test_activations_that_cannot_run_are_refused(tmp_path, format, activation_format, message):
     tiny_model("llama").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=message):
         from_pretrained(tmp_path, format=format, activation_format=activation_format)
+
+
+def test_fp8_per_token_is_refused_if_no_whole_layer_has_4_bits(tmp_path):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path)
+    mixed = {"format": "fp8_128x128", "formats": {"experts.down_proj": "nvfp4"}}
+    with pytest.raises(ValueError, match="has format fp8_128x128; only weights in"):
+        from_pretrained(tmp_path, activation_format="fp8_per_token", **mixed)

@@ -17,13 +17,14 @@ _EPSILONS = ("variance_epsilon", "eps")
 
 def _fused(norm: Any, epsilon: str, hidden: Tensor) -> Tensor:
     normalized = rms_norm(hidden, hidden.shape[-1:], None, getattr(norm, epsilon))
-    result: Tensor = norm.weight * normalized.to(hidden.dtype)
+    result: Tensor = norm.weight * normalized.to(hidden.dtype)  # Autocast may have widened it.
     return result
 
 
 def _forward(original: Method, norm: Any, *args: Any, **kwargs: Any) -> Any:
     epsilon = getattr(norm, "_fused_epsilon", None)
-    if epsilon is not None and len(args) == 1 and not kwargs:
+    # Classes differ in which of two types their result takes.
+    if epsilon is not None and len(args) == 1 and not kwargs and args[0].dtype == norm.weight.dtype:
         return _fused(norm, epsilon, *args)
     return original(norm, *args, **kwargs)
 
@@ -58,10 +59,8 @@ def fuse_norms(model: nn.Module) -> None:
         if (epsilon := _epsilon_of(norm)) is None:
             continue
         kind: Any = type(norm)
-        settings = (
-            kind,
-            *(each for each in vars(norm).items() if isinstance(each[1], int | float | str)),
-        )
+        simple = (each for each in vars(norm).items() if isinstance(each[1], int | float | str))
+        settings = kind, norm.get_parameter("weight").shape, *simple
         if settings not in agrees:
             try:
                 with torch.device("cpu"), torch.no_grad():
