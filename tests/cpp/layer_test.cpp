@@ -197,7 +197,7 @@ TEST(MoeOptions, MustNameActivationsThatSuitTheWeights) {
       {.activation_format = RAGTILE_FORMAT_BFLOAT16},
       "activation_format is 'bfloat16', but gate_up has format fp8_1x128");
   expect_refused<formats::Mxfp4>({.activation_format = RAGTILE_FORMAT_MXFP8},
-                                 "with gate_up in mxfp4 it must be bfloat16 or fp8_1x128");
+                                 "in mxfp4 it must be bfloat16, fp8_1x128 or fp8_per_token");
   expect_refused<formats::Mxfp4>({.activation_format = std::bit_cast<ragtile_format>(15)},
                                  "activation_format is 15");
 }
