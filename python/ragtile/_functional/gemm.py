@@ -53,7 +53,8 @@ def _checked_rows(a: Any, b_format: str) -> Operand:
         raise ValueError(
             f"b has format {b_format}, so a must be a plain BF16 tensor, not quantized"
         )
-    return _checked_operand("a", a, (FP8_1X128,))
+    is_fp8 = isinstance(a, Quantized) and a.format == FP8_1X128
+    return _checked_operand("a", a, (FP8_1X128,) if is_fp8 else formats)
 
 
 def _multiply(

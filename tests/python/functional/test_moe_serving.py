@@ -239,8 +239,8 @@ def fp8_tokens(format="fp8_1x128"):
 @pytest.mark.parametrize(
     ("format", "changes", "error", "message"),
     [
-        ("nvfp4", {"hidden": fp8_tokens()}, ValueError, "gate_up in nvfp4 takes plain rows$"),
-        ("mxfp4", {"hidden": fp8_tokens()}, ValueError, "unless activation_format is 'fp8_1x128'"),
+        ("mxfp8", {"hidden": fp8_tokens()}, ValueError, "gate_up in mxfp8 takes plain rows$"),
+        ("mxfp4", {"hidden": fp8_tokens()}, ValueError, "unless activation_format is 'fp8_per_"),
         ("mxfp8", {"hidden": fp8_tokens("mxfp8")}, ValueError, "hidden has format mxfp8"),
         ("mxfp4", {"gated": False}, ValueError, r"down has shape .* I = 128\]"),
         ("mxfp4", {"gated": False, "clamp": 7}, ValueError, "no clamp"),
