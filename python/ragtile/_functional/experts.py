@@ -122,8 +122,9 @@ class Experts(NamedTuple):
 
     def options(self) -> LayerOptions:
         gating, max_sms, rows_as = self.settings
-        biases = self.gate_up_bias, self.down_bias
-        return LayerOptions(*biases, *gating, max_sms, ROWS_AS[rows_as], self.factors)
+        return LayerOptions(
+            self.gate_up_bias, self.down_bias, *gating, max_sms, ROWS_AS[rows_as], self.factors
+        )
 
     def operands(self) -> ExpertOperands:
         if self.is_bfloat16():

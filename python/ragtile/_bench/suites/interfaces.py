@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -84,9 +85,9 @@ def _fill_masked(problem: TokensProblem, row: Row, conditions: Conditions) -> No
 
 @contextlib.contextmanager
 def _one_rank(device: torch.device) -> Iterator[None]:
-    with mock.patch.dict(os.environ, vllm_runtime.OFFLINE):
+    with mock.patch.dict(os.environ, vllm_runtime.OFFLINE), tempfile.TemporaryDirectory() as folder:
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
         try:
             yield
         finally:

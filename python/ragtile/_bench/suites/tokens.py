@@ -3,6 +3,7 @@
 import functools
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,16 +40,16 @@ _KINDS |= dict.fromkeys(("mxfp4", "nvfp4"), "4-bit")
 _Call = Callable[[], Tensor]
 
 
-def _moe(batch: Batch) -> _Call:
+def _moe(batch: Batch, **changes: Any) -> _Call:
     experts = batch.experts
     operands = (batch.hidden, experts.gate_up, experts.down, batch.ids, batch.weights)
-    return functools.partial(ragtile.moe, *operands, **experts.options)
+    return functools.partial(ragtile.moe, *operands, **experts.options | changes)
 
 
 def _moe_in_bf16(batch: Batch) -> _Call:
     if not batch.experts.is_w4a8:
         raise Unavailable("it is timed only beside FP8 with a scale for each token")
-    return functools.partial(_moe(batch), activation_format=None)
+    return _moe(batch, activation_format=None)
 
 
 def _candidate(make_call: Callable[[Batch], _Call], batch: Batch) -> Candidate:
