@@ -1,11 +1,14 @@
 """Expert layers of real models at every batch size, with weights in each format."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import ragtile
 from ragtile._bench.problems.layers import POPULARITY_SIGMA
 from ragtile._bench.problems.weights import (
     BF16,
@@ -140,6 +143,12 @@ class Batch:
         """The inputs, the weights of the experts that have a token, and the output."""
         tokens = 2 * self.hidden.nbytes + self.ids.nbytes + self.weights.nbytes
         return tokens + self.live_experts * self.experts.bytes_each
+
+    def moe(self, **changes: Any) -> Callable[[], Tensor]:
+        """Our layer's call on this batch. `changes` replace the experts' options."""
+        experts = self.experts
+        operands = self.hidden, experts.gate_up, experts.down, self.ids, self.weights
+        return functools.partial(ragtile.moe, *operands, **experts.options | changes)
 
     def reference(self) -> Tensor:
         """FP32 on the dequantized weights. Each product's input is rounded to block FP8 or BF16."""

@@ -42,8 +42,7 @@ class Interface:
 
 
 def _moe(batch: Batch) -> Candidate:
-    operands = batch.hidden, batch.experts.gate_up, batch.experts.down, batch.ids, batch.weights
-    return Candidate(functools.partial(ragtile.moe, *operands))
+    return Candidate(batch.moe())
 
 
 def _batches(problem: TokensProblem, conditions: Conditions) -> list[Batch]:
@@ -53,9 +52,7 @@ def _batches(problem: TokensProblem, conditions: Conditions) -> list[Batch]:
 
 
 def _reference(batch: Batch) -> list[Tensor]:
-    result = _moe(batch).run()
-    assert isinstance(result, Tensor)
-    return [result.float()]
+    return [batch.moe()().float()]
 
 
 def _masked_moe(batch: Batch) -> Candidate:

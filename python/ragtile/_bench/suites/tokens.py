@@ -3,12 +3,10 @@
 import functools
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-import ragtile
 from ragtile._bench.harness import plots
 from ragtile._bench.harness.candidate import Candidate, Unavailable
 from ragtile._bench.harness.compare import Makers, compare
@@ -40,16 +38,10 @@ _KINDS |= dict.fromkeys(("mxfp4", "nvfp4"), "4-bit")
 _Call = Callable[[], Tensor]
 
 
-def _moe(batch: Batch, **changes: Any) -> _Call:
-    experts = batch.experts
-    operands = (batch.hidden, experts.gate_up, experts.down, batch.ids, batch.weights)
-    return functools.partial(ragtile.moe, *operands, **experts.options | changes)
-
-
 def _moe_in_bf16(batch: Batch) -> _Call:
     if not batch.experts.is_w4a8:
         raise Unavailable("it is timed only beside FP8 with a scale for each token")
-    return _moe(batch, activation_format=None)
+    return batch.moe(activation_format=None)
 
 
 def _candidate(make_call: Callable[[Batch], _Call], batch: Batch) -> Candidate:
@@ -59,7 +51,7 @@ def _candidate(make_call: Callable[[Batch], _Call], batch: Batch) -> Candidate:
     return Candidate(make_call(batch), lambda result: result[:, :h], tolerance)
 
 
-_PEERS = {
+_PEERS: dict[str, Callable[[Batch], _Call]] = {
     "vLLM/Triton": vllm_layer.triton,
     "vLLM/Triton with H200 tiles": vllm_layer.triton_with_h200_tiles,
     "vLLM/Marlin": vllm_layer.marlin,
@@ -70,7 +62,7 @@ _PEERS = {
 }
 _MAKERS: Makers[Batch] = {
     name: functools.partial(_candidate, make_call)
-    for name, make_call in {OURS: _moe, **_PEERS}.items()
+    for name, make_call in {OURS: Batch.moe, **_PEERS}.items()
 }
 
 
@@ -100,7 +92,7 @@ def _summary(rows: Sequence[Row], conditions: Conditions) -> dict[str, float]:
     if conditions.device.type == "cuda":
         ids = TokensProblem(SMALL, BLOCK_FP8, 1).routings()[0]
         batch = Batch(Experts(SMALL, BLOCK_FP8, conditions.device), ids)
-        summary[HOST_TIME] = host_microseconds(_moe(batch))
+        summary[HOST_TIME] = host_microseconds(batch.moe())
     return summary
 
 

@@ -179,15 +179,12 @@ class QuantizedExperts(ragtile.nn.Experts):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
         inputs = hidden_states, top_k_index, top_k_weights
         if self.is_fused:
-            return (
-                super()
-                .forward(
-                    *inputs,
-                    gate_up_adapter=factors_of(adapters_of(self, self._first_name)),
-                    down_adapter=factors_of(adapters_of(self, "down_proj")),
-                )
-                .to(hidden_states.dtype)
+            result = super().forward(
+                *inputs,
+                gate_up_adapter=factors_of(adapters_of(self, self._first_name)),
+                down_adapter=factors_of(adapters_of(self, "down_proj")),
             )
+            return result.to(hidden_states.dtype)
         first = self._projection(self._first_name, self._first)
         down = self._projection("down_proj", ["down_proj"])
         normalize = self._normalize if self.has_post_expert_norm else None
