@@ -65,7 +65,7 @@ class Checkpoint:
             if ".experts." in name:
                 parameter.data = parameter.data.roll(steps, 0)
 
-    def assert_matches(self, tokens, logprobs, tolerance=0.05):
+    def assert_matches(self, tokens, logprobs, tolerance=0.05, least_control=0.3):
         """`logprobs` are those of the last tokens. The control has the wrong experts."""
         gap = self._gap(tokens, logprobs)
         self._rotate_experts(1)
@@ -73,7 +73,7 @@ class Checkpoint:
         self._rotate_experts(-1)
         print(f"{self.folder.name}: mean gap {gap:.3f}, and {control:.3f} with the wrong experts")
         assert gap < tolerance
-        assert control > 0.25
+        assert control > least_control
 
 
 @torch.no_grad()

@@ -62,7 +62,7 @@ def test_fp8_activations_for_4_bits(checkpoints, log, monkeypatch, kind, format)
     monkeypatch.setenv("RAGTILE_FP8_ACTIVATIONS", "1")
     checkpoint = checkpoints(kind, format)
     with engine(checkpoint) as llm, mock.patch("ragtile.moe", wraps=ragtile.moe) as moe:
-        checkpoint.assert_matches(*generate(llm), tolerance=0.07)
+        checkpoint.assert_matches(*generate(llm))
     assert moe.call_args.kwargs["activation_format"] == "fp8_per_token"
     assert log[0].endswith(" weights, FP8 activations)")
 

@@ -103,7 +103,7 @@ def test_an_expert_layer(device, rows_as, format, tokens):
         **layer | {name: values.to(device) for name, (_, values) in stacks.items()}
     )
     errors = (result - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors.max() < (0.01 if rows_as == "bfloat16" else 0.1)
+    assert errors.max() < {"bfloat16": 0.01, "fp8_1x128": 0.08, "fp8_per_token": 0.1}[rows_as]
 
 
 @each_format

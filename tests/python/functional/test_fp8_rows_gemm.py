@@ -317,9 +317,8 @@ def test_weights_that_take_no_fp8_rows_are_refused(device, name, format):
     with pytest.raises(ValueError, match=f"but {name} has format {format}; only .*mxfp4"):
         ragtile.moe(**layer, **FP8_ACTIVATIONS)
     weight = ragtile.quantize(torch.randn(8, 256, device=device), format)
-    with pytest.raises(
-        ValueError, match=r"must be (a plain BF16 tensor|bfloat16 or fp8_per_token)"
-    ):
+    rows = "a plain BF16 tensor" if format == "mxfp8" else "bfloat16 or fp8_per_token"
+    with pytest.raises(ValueError, match=f"must be {rows}"):
         ragtile.gemm(random_rows(4, 256, device=device), weight)
 
 

@@ -232,6 +232,9 @@ def test_the_options_launch_no_kernel_of_their_own():
     assert launches == routed + 2
 
 
+UNLESS = "takes plain rows unless activation_format is"
+
+
 def fp8_tokens(format="fp8_1x128"):
     return ragtile.quantize(torch.randn(4, 128), format)
 
@@ -240,7 +243,8 @@ def fp8_tokens(format="fp8_1x128"):
     ("format", "changes", "error", "message"),
     [
         ("mxfp8", {"hidden": fp8_tokens()}, ValueError, "gate_up in mxfp8 takes plain rows$"),
-        ("mxfp4", {"hidden": fp8_tokens()}, ValueError, "unless activation_format is 'fp8_per_"),
+        ("nvfp4", {"hidden": fp8_tokens()}, ValueError, f"nvfp4 {UNLESS} 'fp8_per_token'$"),
+        ("mxfp4", {"hidden": fp8_tokens()}, ValueError, f"mxfp4 {UNLESS} 'fp8_per_token'$"),
         ("mxfp8", {"hidden": fp8_tokens("mxfp8")}, ValueError, "hidden has format mxfp8"),
         ("mxfp4", {"gated": False}, ValueError, r"down has shape .* I = 128\]"),
         ("mxfp4", {"gated": False, "clamp": 7}, ValueError, "no clamp"),
