@@ -28,10 +28,11 @@ class Multiplier {
     for (first_k_block_ = 0; succeeds && first_k_block_ < k_blocks; first_k_block_ += depth_) {
       depth_ = std::min(k_blocks - first_k_block_, kRowSlots / block_.rows);
       visit_pair(problem_.formats(), [&]<class Rows, class Format>(Rows, Format) {
-        if constexpr (kTakesPairs && (HasFactors<Format> || formats::IsPerToken<Rows>)) {
+        using Weights = Strip<Rows, Format, kLanes>;
+        if constexpr (kTakesPairs && (HasFactors<Format> || Weights::kIsRounded)) {
           succeeds = false;
         } else {
-          succeeds = decode_rows<Rows>() && add_strips<Strip<Rows, Format, kLanes>>();
+          succeeds = decode_rows<Rows>() && add_strips<Weights>();
         }
       });
     }
@@ -89,23 +90,23 @@ class Multiplier {
         if constexpr (kTakesPairs) {
           if (!Simd::takes(strip)) return false;
         }
-        if constexpr (requires { typename Simd::Bytes; } && !Strip::kIsRounded) {
-          if (!strip.loses_bits()) {
-            add_with(typename Simd::template Decoder<Strip>(strip), tiles, prefetcher);
-            continue;
-          }
+        if constexpr (requires { typename Simd::Bytes; }) {
+          add_with_vectors(strip, tiles, prefetcher);
+        } else {
+          for (int piece = 0; piece < strip.pieces; ++piece) prefetcher.fetch(piece);
+          add_portably(strip, tiles);
         }
-        for (int piece = 0; piece < strip.pieces; ++piece) prefetcher.fetch(piece);
-        add_portably(strip, tiles);
       }
     }
     return true;
   }
 
   // One row meets the weights in registers. More rows share them through the cache.
-  void add_with(const auto& decoder, const Tiles<Simd>& tiles, auto& prefetcher) {
+  template <class Strip>
+  void add_with_vectors(const Strip& strip, const Tiles<Simd>& tiles, auto& prefetcher) {
+    const typename Simd::template Decoder<Strip> decoder(strip);
     const int64_t pieces = tiles.pieces;
-    if (tiles.rows == 1) {
+    if (tiles.rows == 1 && !strip.loses_bits()) {
       Sums sums = {};
       const float* row = scratch_.rows[tiles.first_slot];
 #pragma GCC unroll 1
@@ -127,6 +128,7 @@ class Multiplier {
       decoder.decode(piece,
                      [&](int step, int vector, Floats weights) { steps[step][vector] = weights; });
     }
+    round_weights(strip);
     for (int row = 0, piece = 0; row < tiles.rows; row += tiles.kMostRows, ++piece) {
       if (is_tall && piece < pieces) prefetcher.fetch(piece);
       add_tile(tiles, row);
@@ -139,7 +141,16 @@ class Multiplier {
       for (int piece = 0; piece < strip.pieces; ++piece)
         decode_portably(strip, row, piece, first + piece * kPiece * kLanes, kChains * kLanes);
     }
+    round_weights(strip);
     for (int row = 0; row < tiles.rows; row += tiles.kMostRows) add_tile(tiles, row);
+  }
+
+  template <class Strip>
+  void round_weights(const Strip& strip) {
+    if constexpr (Strip::kHasNibbles && !kTakesPairs) {
+      if (strip.loses_bits())
+        round_to_e4m3<typename Strip::Format>(scratch_.weights, strip.pieces * kPiece * kLanes);
+    }
   }
 
   const MGroupedGemm& problem_;

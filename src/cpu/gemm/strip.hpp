@@ -30,8 +30,8 @@ class Strip {  // NOLINT(clang-analyzer-optin.performance.Padding): its arrays s
   using Format = WeightFormat;
   static constexpr bool kIsFolded =
       !std::same_as<Rows, formats::BFloat16> && std::same_as<Format, formats::Mxfp4>;
-  // Its values are always rounded to E4M3, which only the portable decoder does.
-  static constexpr bool kIsRounded = formats::IsPerToken<Rows>;
+  // Whether all its values are rounded to E4M3. MXFP4's seldom need that.
+  static constexpr bool kIsRounded = formats::IsPerToken<Rows> && !kIsFolded;
   static constexpr bool kHasNibbles = formats::elements_in<Format>(1) == 2;
   static constexpr int kBytes = formats::bytes_of<Format>(kBlockK);
   static constexpr int kBlocks = [] {
@@ -74,6 +74,7 @@ class Strip {  // NOLINT(clang-analyzer-optin.performance.Padding): its arrays s
     if constexpr (HasKeys<Format>) std::memcpy(keys, next_keys_, sizeof keys);
     if constexpr (formats::HasZeroPoints<Format>) convert_factors();
     if constexpr (formats::HasZeroPoints<Format> && kIsRounded) fold_factors();
+    if constexpr (Format::kHasGlobalScale && kIsRounded) spoil_negative_scales();
     if constexpr (kIsFolded) fold();
     columns_left_ -= kBlockK;
     if constexpr (HasKeys<Format>) read_ahead();
@@ -169,7 +170,17 @@ class Strip {  // NOLINT(clang-analyzer-optin.performance.Padding): its arrays s
     });
   }
 
+  // As `Fp8PerToken::nvfp4_factor` does.
+  void spoil_negative_scales() {
+    constexpr uint8_t kMinusZero = 0x80;
+    auto* const codes = reinterpret_cast<uint8_t*>(keys);
+#pragma omp simd
+    for (size_t i = 0; i < sizeof keys; ++i)
+      codes[i] = codes[i] > kMinusZero ? formats::E4M3::kNan : codes[i];
+  }
+
   void fold_factors() {
+#pragma omp simd
     for (int row = 0; row < kRows; ++row) {
       uint32_t greatest = 0;
       for (auto& block : factors) {

@@ -70,11 +70,7 @@ void decode_portably(const Strip& strip, int row, int piece, float* steps, int s
   std::memcpy(pairs, strip.codes + row * strip.stride + piece * sizeof pairs, sizeof pairs);
   const auto key = [&](int half) { return HasKeys<Format> ? strip.keys_in(piece)(row, half) : 0; };
   const float zero = zero_of<Format>(key(0));
-  const auto factor_of = [](uint8_t key) {
-    return Strip::kIsRounded && Format::kHasGlobalScale ? formats::Fp8PerToken::nvfp4_factor({key})
-                                                        : scale_of<Format>(key);
-  };
-  float factors[] = {factor_of(key(0)), factor_of(key(1))};
+  float factors[] = {scale_of<Format>(key(0)), scale_of<Format>(key(1))};
   if (formats::HasZeroPoints<Format>)
     factors[0] = factors[1] = strip.factors[piece * Strip::kBlocks / kPieces][row];
   float elements[2][kPairs];
@@ -88,12 +84,30 @@ void decode_portably(const Strip& strip, int row, int piece, float* steps, int s
 #pragma omp simd
     for (int chain = 0; chain < kChains; ++chain) {
       const int k = element_at(step, chain);
-      float value = elements[k % 2][k / 2] * factors[step / 4];
-      if (Strip::kIsRounded && formats::HasZeroPoints<Format>)
-        value = formats::Float16::from(value).value();
-      steps[step * stride + chain] =
-          strip.loses_bits() ? formats::E4M3::from(value).value() : value;
+      steps[step * stride + chain] = elements[k % 2][k / 2] * factors[step / 4];
     }
+  }
+}
+
+// The nearest value of a small float type, for an `x` in its range. A NaN stays.
+template <int kMantissaBits, int kBias>
+float nearest(formats::Minifloat<kMantissaBits, kBias> type, float x) {
+  const uint32_t binade = max(bits_of(x) & kFloatInfinity, bits_of(power_of_two(1 - kBias)));
+  // The sum's ulp is the spacing of that binade, whichever sign `x` has.
+  const float rounder = float_of(binade) * (1.5F * power_of_two(type.kDroppedBits));
+  return (x + rounder) - rounder;
+}
+
+// Makes a strip's decoded weights those that the FP8 tensor cores would get.
+template <class Format>
+void round_to_e4m3(float* weights, int count) {
+#pragma omp simd
+  for (int i = 0; i < count; ++i) {
+    float weight = weights[i];
+    if constexpr (Format::kHasGlobalScale) weight /= formats::Fp8PerToken::kNvfp4ShrunkBy;
+    if constexpr (formats::HasZeroPoints<Format>)
+      weight = nearest(formats::Float16::Magnitude{}, weight);
+    weights[i] = nearest(formats::E4M3::Magnitude{}, weight);
   }
 }
 
