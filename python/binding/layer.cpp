@@ -1,5 +1,4 @@
 // The expert layer, and the row operations that expert parallelism runs around it.
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
 #include "api/internal.hpp"
@@ -12,11 +11,6 @@ using namespace nb::literals;
 
 namespace ragtile::binding {
 namespace {
-
-// The result and the workspace, which come from PyTorch's allocator because it knows about streams
-// and graphs.
-using Buffers = std::pair<TorchTensor, TorchTensor>;
-using Allocate = nb::typed<nb::callable, Buffers(size_t)>;
 
 Tensor as_tensor(const OptionalTensor& tensor, const char* name) { return to_tensor(tensor, name); }
 
@@ -37,7 +31,7 @@ void add_saved(const Saved& saved, MoeOptions& options) {
 // Its two weights, and what multiplies its result.
 using Shared = std::tuple<Operand, Operand, OptionalTensor>;
 
-TorchTensor run_moe(const Allocate& allocate, const Operand& hidden, const Operand& gate_up,
+TorchTensor run_moe(const AllocateBuffers& allocate, const Operand& hidden, const Operand& gate_up,
                     const Operand& down, const LayerOptions& common, const TorchTensor& topk_ids,
                     const TorchTensor& topk_weights, const OptionalTensor& expert_map,
                     const std::optional<Shared>& shared, const std::optional<Saved>& saved,
@@ -77,11 +71,11 @@ MoeGradients to_gradients(const Gradients& gradients) {
   return result;
 }
 
-void run_moe_backward(const nb::typed<nb::callable, TorchTensor(size_t)>& allocate,
-                      const Gradients& wanted, const TorchTensor& dy_tensor,
-                      const std::optional<Operand>& hidden, const std::optional<Operand>& gate_up,
-                      const std::optional<Operand>& down, const LayerOptions& common,
-                      const TorchTensor& topk_weights, const Saved& saved) {
+void run_moe_backward(const AllocateWorkspace& allocate, const Gradients& wanted,
+                      const TorchTensor& dy_tensor, const std::optional<Operand>& hidden,
+                      const std::optional<Operand>& gate_up, const std::optional<Operand>& down,
+                      const LayerOptions& common, const TorchTensor& topk_weights,
+                      const Saved& saved) {
   const auto convert = [](const std::optional<Operand>& operand, const char* name) {
     return operand ? to_quantized(*operand, name) : Quantized{};
   };
@@ -100,8 +94,8 @@ void run_moe_backward(const nb::typed<nb::callable, TorchTensor(size_t)>& alloca
        to_tensor(workspace, "workspace").data, bytes, options);
 }
 
-TorchTensor run_masked_moe(const Allocate& allocate, const Operand& hidden, const Operand& gate_up,
-                           const Operand& down, const LayerOptions& common,
+TorchTensor run_masked_moe(const AllocateBuffers& allocate, const Operand& hidden,
+                           const Operand& gate_up, const Operand& down, const LayerOptions& common,
                            const TorchTensor& counts, bool zero_tail) {
   const Quantized rows = to_quantized(hidden, "rows");
   const Quantized first = to_quantized(gate_up, "gate_up");

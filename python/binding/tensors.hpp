@@ -4,6 +4,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <ragtile/ragtile.hpp>
 
 #include <optional>
@@ -25,6 +26,11 @@ class TorchDtype : public nanobind::object {
 // NOLINTEND(readability-redundant-member-init)
 
 using OptionalTensor = std::optional<TorchTensor>;
+
+// Memory comes from PyTorch's allocator, because that knows about streams and graphs.
+using Buffers = std::pair<TorchTensor, TorchTensor>;  // the result and the workspace
+using AllocateBuffers = nanobind::typed<nanobind::callable, Buffers(size_t)>;
+using AllocateWorkspace = nanobind::typed<nanobind::callable, TorchTensor(size_t)>;
 
 // Whether these nested tuples hold only scalars, and tensors that C++ can read as they are.
 bool are_plain(const nanobind::tuple& arguments, bool wants_gradients);

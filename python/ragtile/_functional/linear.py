@@ -13,8 +13,8 @@ from ragtile._functional.norm import as_matrix, checked_norm, sum_of
 from ragtile._functional.weights import Kept
 from ragtile._ops import dense as operators
 from ragtile._ops.dense import Norm
-from ragtile._ops.operand import ROWS_AS, Operand, from_frozen, from_plain
-from ragtile._ops.registry import exported
+from ragtile._ops.operand import ROWS_AS, Operand, from_frozen, from_plain, from_quantized
+from ragtile._ops.registry import can_skip_dispatcher, exported
 from ragtile._tensor.checks import (
     FLOATS,
     are_concrete,
@@ -124,10 +124,30 @@ def linear(
     return run_checked_layer(x, weight, bias, activation_format)
 
 
+def _direct_call(
+    x: Tensor, weight: Quantized | Tensor, bias: Tensor | None, activation_format: str | None
+) -> Tensor | None:
+    """Eager inference, with the least host time. None if C++ cannot take the call as it stands."""
+    operand = from_quantized(weight) if isinstance(weight, Quantized) else from_plain(weight)
+    if not (
+        can_skip_dispatcher((x, operand, bias))
+        and x.dim() in (2, 3)
+        and x.is_contiguous()
+        and (x.shape[-1], x.device) == (weight.shape[1], weight.device)
+        and x.dtype in FLOATS
+        and (dtype := result_dtype(x)) in FLOATS
+        and (bias is None or bias.dtype in FLOATS)
+    ):
+        return None
+    return operators.run_linear(dtype, x, operand, bias, ROWS_AS[activation_format])
+
+
 def run_checked_layer(
     x: Tensor, weight: Quantized | Tensor, bias: Tensor | None, activation_format: str | None
 ) -> Tensor:
     check_tensor("x", x, _ALL_FLOATS)
+    if (result := _direct_call(x, weight, bias, activation_format)) is not None:
+        return result
     if in_forward_mode():
         check_no_tangent("x", x)
         check_no_tangent("bias", bias)

@@ -1,7 +1,7 @@
 """`linear` and `route` as operators, each with or without the norm before it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,17 +47,20 @@ def _empty_sum(x: Tensor, norm: Norm) -> Tensor:
 
 
 def _empty_product(dtype: torch.dtype, x: Tensor, weight: Operand, **_: object) -> Tensor:
-    return x.new_empty(x.shape[0], weight.data.shape[0], dtype=dtype)
+    return x.new_empty(*x.shape[:-1], weight.data.shape[0], dtype=dtype)
 
 
-def _multiply(out: Tensor, x: Tensor, weight: Operand, *rest: object) -> Tensor:
-    multiply: Callable[..., None] = _native.linear
+def run_linear(dtype: torch.dtype, x: Tensor, weight: Operand, *rest: Any) -> Tensor:
+    """`x` is a matrix, or a contiguous stack of them."""
+
+    def allocate(size: int) -> tuple[Tensor, Tensor]:
+        return _empty_product(dtype, x, weight), x.new_empty(size, dtype=torch.uint8)
+
     weight = for_native(weight)
     try:
-        multiply(_workspace_beside(x), out, x, weight, *rest)
+        return _native.linear(allocate, x, weight, *rest)
     except _native.LayoutError:
-        multiply(_workspace_beside(x), out, x, with_aligned_data(weight), *rest)
-    return out
+        return _native.linear(allocate, x, with_aligned_data(weight), *rest)
 
 
 def _for_each_row(x: Tensor, weight: Operand, **_: object) -> int:
@@ -68,7 +71,7 @@ def _for_each_row(x: Tensor, weight: Operand, **_: object) -> int:
 def linear(
     dtype: torch.dtype, x: Tensor, weight: Operand, bias: Tensor | None, rows_as: int
 ) -> Tensor:
-    return _multiply(_empty_product(dtype, x, weight), x, weight, bias, rows_as)
+    return run_linear(dtype, x, weight, bias, rows_as)
 
 
 @operator(
@@ -79,8 +82,8 @@ def linear(
 def norm_linear(
     x: Tensor, norm: Norm, weight: Operand, bias: Tensor | None, rows_as: int
 ) -> tuple[Tensor, Tensor]:
-    out, total = _empty_product(x.dtype, x, weight), _empty_sum(x, norm)
-    return _multiply(out, x, weight, bias, rows_as, norm, total), total
+    total = _empty_sum(x, norm)
+    return run_linear(x.dtype, x, weight, bias, rows_as, norm, total), total
 
 
 def _empty_choice(x: Tensor, top_k: int, **_: object) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ def as_multiplied(x, format):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float64])
-@pytest.mark.parametrize("leading", [(), (0,), (3,), (2, 5, 7)])
+@pytest.mark.parametrize("leading", [(), (0,), (3,), (2, 0), (2, 5), (2, 5, 7)])
 def test_linear_matches_float64_on_the_values_that_it_multiplies(device, format, dtype, leading):
     x = torch.randn(*leading, 300, dtype=dtype, device=device)
     weight = quantized_weight(torch.randn(136, 300, device=device), format)
@@ -29,6 +29,18 @@ def test_linear_matches_float64_on_the_values_that_it_multiplies(device, format,
     result = ragtile.linear(x, weight, bias)
     assert result.dtype == dtype
     assert_rows_close(result, expected)
+
+
+@pytest.mark.parametrize("layout", WEIGHT_LAYOUTS, ids=str)
+@pytest.mark.parametrize("leading", [(3, 5), (1, 5), (3, 1), (1, 1)])
+def test_sequences_have_the_same_bits_however_they_lie(device, layout, leading):
+    weight = ragtile.quantize(torch.randn(40, 160, device=device), **layout)
+    x = torch.randn(*leading, 160, device=device).bfloat16()
+    expected = ragtile.linear(x.flatten(0, 1), weight)
+    by_position = x.transpose(0, 1).contiguous().transpose(0, 1)
+    for same in (x, by_position, x.repeat(1, 1, 2)[..., :160], x.clone().requires_grad_()):
+        result = ragtile.linear(same, weight)
+        assert (result.shape, raw(result.detach())) == ((*leading, 40), raw(expected))
 
 
 @pytest.mark.parametrize("layout", WEIGHT_LAYOUTS, ids=str)

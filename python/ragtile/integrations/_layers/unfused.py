@@ -26,7 +26,7 @@ class LowRank(NamedTuple):
 
 
 def adapters_of(experts: Any, stack: str) -> Sequence[LowRank]:
-    adapters: Sequence[LowRank] = getattr(experts, f"_{stack}_adapters", ())
+    adapters: Sequence[LowRank] = vars(experts).get(f"_{stack}_adapters", ())
     return adapters
 
 
