@@ -110,7 +110,7 @@ QuantizingConvert check_quantize_per_token(const ragtile_tensor& x_tensor,
   x.require_float();
   const QuantizedArgument out(out_tensors, "out");
   out.data.require_same_device(x);
-  x.require_shape(out.shape(), "the shape of out");
+  x.require_shape(out.shape(), "the shape of out, as rows with one scale each are not padded");
   require(!options.pow2_scales && !options.find_global_scale && !options.zero_extend &&
               options.method == RAGTILE_QUANTIZE_NEAREST &&
               options.importance.dtype == RAGTILE_DTYPE_NONE,

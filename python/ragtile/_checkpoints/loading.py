@@ -24,7 +24,7 @@ from ragtile._checkpoints.storage import Storage, any_quantized
 from ragtile._checkpoints.weights import WeightQuantizer
 from ragtile._functional.machine import runs_on_gpu
 from ragtile._tensor.checks import check_activation_format, check_takes_activations
-from ragtile._tensor.formats import FORMATS, FP8_PER_TOKEN, ROW_FORMATS
+from ragtile._tensor.formats import BFLOAT16, FORMATS, FP8_PER_TOKEN, ROW_FORMATS
 from ragtile._tensor.holder import QuantizedModule
 from ragtile._tensor.quantized import Quantized
 
@@ -96,8 +96,9 @@ class Options:
                 layers[name.rpartition(".")[0]].append(weight)
             if any(map(self.activations_for, layers.values())):
                 return
-        for name, weight in weights.items():
-            check_takes_activations(name, weight.format, self.activation_format)
+        formats = {name: weight.format for name, weight in weights.items()}
+        for name, format in (formats or {"the model": BFLOAT16}).items():
+            check_takes_activations(name, format, self.activation_format)
 
 
 def _choices_of(options: Options) -> Choices | None:

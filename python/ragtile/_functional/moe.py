@@ -24,7 +24,7 @@ from ragtile._functional.shared import Shared, SharedPair, checked_shared
 from ragtile._functional.weights import Weights
 from ragtile._ops import moe as operators
 from ragtile._ops.moe import ExpertOperands, Routing
-from ragtile._ops.operand import from_block_fp8, from_plain, from_quantized
+from ragtile._ops.operand import from_block_fp8, from_plain, from_quantized, scales_by_row
 from ragtile._ops.registry import can_skip_dispatcher, exported
 from ragtile._tensor.checks import FLOATS, check_inference, check_input
 from ragtile._tensor.formats import BFLOAT16, FP8_1X128
@@ -118,7 +118,7 @@ def run_experts(
         )
     operand = from_plain(rows)
     if isinstance(hidden, Quantized):
-        scales = hidden.scales.expand(*hidden.shape[:-1], -1).flatten(0, -2)
+        scales = scales_by_row(hidden.scales, hidden.data).flatten(0, -2)
         operand = from_block_fp8(FP8_1X128, rows, scales)
     of_shared = {} if shared is None else shared.plain_tensors()
     if out is not None or isinstance(hidden, Quantized):

@@ -81,7 +81,10 @@ class Training(NamedTuple):
         rows, scales = (hidden.data, hidden.scales) if needs_hidden else (None, None)
         _, down_bias, *settings, factors = self.operands.options
         ctx.settings = settings
-        down_bias = down_bias if wants_weights else None
+        down_bias, *factors = (
+            None if each is None else saveable(each)
+            for each in (down_bias if wants_weights else None, *factors)
+        )
         saved = Saved(
             rows, scales, down_bias, weights, sorted_slots, preactivations, slot_rows, *factors
         )

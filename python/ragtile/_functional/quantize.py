@@ -109,7 +109,7 @@ def quantize(
 def quantize_into(out: Quantized, x: Tensor) -> None:
     """Quantizes the matrix `x` into the tensors of `out`, with its layout and its global scale.
 
-    `out` may have more rows and columns than `x`, which is then padded with zeros.
+    `x` is padded with zeros to the shape of `out`, unless that is in `fp8_per_token`.
     """
     check_quantized("out", out)
     check_input("x", x, FLOATS)

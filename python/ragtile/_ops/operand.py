@@ -134,11 +134,17 @@ def _has_even_rows(tensor: Tensor) -> bool:
     return tensor.dim() != 3 or tensor.stride(0) == tensor.shape[1] * tensor.stride(1)
 
 
+def scales_by_row(scales: Tensor, data: Tensor) -> Tensor:
+    """Rows may share their scales. A row's one scale is given once, so that a copy keeps it one."""
+    own = scales[..., :1] if scales.stride(-1) == 0 else scales
+    return own.expand(*data.shape[:-1], -1)
+
+
 def as_aligned_matrix(a: Operand) -> Operand:
     """A masked product reads all groups' rows as one matrix, so they must be evenly spaced."""
     data, scales = a.data, a.scales
     data = with_aligned_rows(data) if _has_even_rows(data) else aligned_copy(data, data.device)
     if scales is not None:
-        scales = scales.expand(*data.shape[:-1], -1)  # A matrix's rows may share one scale.
+        scales = scales_by_row(scales, data)
         scales = scales if _has_even_rows(scales) else scales.contiguous()
     return a._replace(data=data, scales=scales)

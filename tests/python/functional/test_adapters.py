@@ -169,3 +169,18 @@ def test_bad_adapters_are_refused(device):
     layer["hidden"] = ragtile.quantize(layer["hidden"], "fp8_1x128")
     with pytest.raises(ValueError, match="hidden is quantized, but gate_up_adapter takes plain"):
         ragtile.moe(**layer, gate_up_adapter=(b.mT, b))
+
+
+def test_factors_and_biases_may_be_from_inference_mode(device):
+    layer = quantized(random_layer(12, 3, 2, 256, 160, device, biases=True), "nvfp4")
+    layer = with_factors(layer, 4)
+    with torch.inference_mode():
+        frozen = {
+            name: layer[name].clone() for name in layer if name.endswith(("_a", "_b", "bias"))
+        }
+
+    def gradients(arguments):
+        inputs = {name: layer[name].clone().requires_grad_() for name in ("hidden", "topk_weights")}
+        return torch.autograd.grad(adapted_moe(**arguments | inputs).sum(), [*inputs.values()])
+
+    assert list(map(raw, gradients(layer | frozen))) == list(map(raw, gradients(layer)))

@@ -165,6 +165,16 @@ def test_a_huge_activation_or_block_stays_finite(device, format, column):
     assert_rows_close(result[:, 5], expected[:, 5])
 
 
+def test_int4_beside_a_huge_group_moves_by_a_64th_of_its_scale(device):
+    w = torch.randn(1, 64, 128) * 0.005
+    w[..., 0] = torch.logspace(-1, 4, 64)
+    b = ragtile.quantize(w.to(device), "int4_g32")
+    found = in_both_kernels(448 * torch.eye(128, device=device), b).T / 448
+    stored = ragtile.dequantize(b, torch.float32)[0].cpu()
+    greatest = b.scales[0].cpu().float().abs().amax(1, keepdim=True)
+    assert ((found - stored).abs() <= torch.maximum(stored.abs() / 16, greatest / 64)).all()
+
+
 @pytest.mark.parametrize("format", ["mxfp4", "int4_g32", "int4_g128"])
 @pytest.mark.parametrize("exponents", [(-100, -100, -100), (100, -100, 90), (-90, 100, -20)])
 def test_k_blocks_may_have_any_size(device, format, exponents):
@@ -201,5 +211,7 @@ def test_other_operands_are_refused(device):
         ragtile.grouped_linear(x, x[None], offsets([4], device), **PER_TOKEN)
     with pytest.raises(ValueError, match="fp8_per_token has no such option"):
         ragtile.quantize(x, "fp8_per_token", pow2_scales=True)
+    with pytest.raises(ValueError, match="rows with one scale each are not padded"):
+        ragtile.quantize_into(quantized_rows(x), x[:3])
     assert ragtile.supports("fp8_per_token", "int4_g64", device)
     assert not ragtile.supports("fp8_per_token", "mxfp8", device)

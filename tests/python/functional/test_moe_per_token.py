@@ -69,6 +69,21 @@ def test_the_masked_layer_gives_the_bits_of_the_routed_one(device, format):
         assert torch.equal(result, expected)
 
 
+@each_format
+def test_a_scale_that_is_expanded_stays_one_in_rows_that_are_sliced(device, format):
+    layer = quantized(random_layer(3 * 6, 3, 1, 384, 160, device), format)
+    stacks, rows = (layer["gate_up"], layer["down"]), layer["hidden"].view(3, 6, -1)
+    whole = quantized_rows(rows)
+    sliced = ragtile.Quantized(
+        whole.data[:, :4], whole.scales[:, :4].expand(-1, -1, 3), "fp8_1x128"
+    )
+    counts = torch.tensor([3, 0, 4], dtype=torch.int32, device=device)
+    slots = [layer[name].view(3, 6, 1)[:, :4] for name in ("topk_ids", "topk_weights")]
+    for call, routing in ((ragtile.masked_moe, [counts]), (ragtile.moe, slots)):
+        found, expected = (call(x, *stacks, *routing, **PER_TOKEN) for x in (sliced, rows[:, :4]))
+        assert raw(found) == raw(expected)
+
+
 @pytest.mark.parametrize("shared_format", ["nvfp4", "mxfp4", "fp8_128x128", "mxfp8"])
 def test_a_shared_expert_follows_if_it_can(device, shared_format):
     layer = quantized(random_layer(100, 12, 2, 384, 128, device), "nvfp4")

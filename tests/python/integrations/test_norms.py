@@ -65,3 +65,24 @@ def test_each_width_is_judged_by_itself(tmp_path, monkeypatch):
     hidden = torch.arange(len(norm.weight)).to(norm.weight)
     assert len(hidden) > head
     assert norm(hidden).equal(head_by_head(norm, hidden))
+
+
+def test_a_fused_norm_can_be_traced(tmp_path):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path)
+    norm = from_pretrained(tmp_path, format="mxfp4", dtype=torch.float32).model.norm
+    hidden = torch.randn(2, len(norm.weight)).to(norm.weight)
+    torch.testing.assert_close(torch.fx.symbolic_trace(norm)(hidden), norm(hidden))
+
+
+@pytest.mark.parametrize("name", ["model.norm", "model.layers.0.mlp.gate"])
+def test_a_norm_or_router_that_cannot_run_on_a_sample_stays(tmp_path, monkeypatch, name):
+    model = tiny_model("qwen3_moe")
+    model.save_pretrained(tmp_path)
+
+    def needs_other_hardware(module, hidden):
+        raise AssertionError("its own code ran")
+
+    monkeypatch.setattr(type(model.get_submodule(name)), "forward", needs_other_hardware)
+    module = from_pretrained(tmp_path, format="mxfp4", dtype=torch.bfloat16).get_submodule(name)
+    with pytest.raises(AssertionError, match="its own code ran"):
+        module(torch.ones(2, model.config.hidden_size).to(module.weight))

@@ -151,3 +151,10 @@ def test_fp8_per_token_is_refused_if_no_whole_layer_has_4_bits(tmp_path):
     mixed = {"format": "fp8_128x128", "formats": {"experts.down_proj": "nvfp4"}}
     with pytest.raises(ValueError, match="has format fp8_128x128; only weights in"):
         from_pretrained(tmp_path, activation_format="fp8_per_token", **mixed)
+
+
+@pytest.mark.parametrize("activation_format", ["fp8_per_token", "fp8_1x128"])
+def test_fp8_activations_are_refused_for_plain_experts_in_a_cache(tmp_path, activation_format):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="the model has format bfloat16; only weights in"):
+        from_pretrained(tmp_path, expert_cache="4MB", activation_format=activation_format)

@@ -22,10 +22,11 @@ def _fused(norm: Any, epsilon: str, hidden: Tensor) -> Tensor:
 
 
 def _forward(original: Method, norm: Any, *args: Any, **kwargs: Any) -> Any:
-    epsilon = getattr(norm, "_fused_epsilon", None)
+    epsilon = getattr(norm, "_fused_epsilon", "")
+    hidden = args[0] if epsilon and len(args) == 1 and not kwargs else None
     # Classes differ in which of two types their result takes.
-    if epsilon is not None and len(args) == 1 and not kwargs and args[0].dtype == norm.weight.dtype:
-        return _fused(norm, epsilon, *args)
+    if isinstance(hidden, Tensor) and hidden.dtype == norm.weight.dtype:
+        return _fused(norm, epsilon, hidden)
     return original(norm, *args, **kwargs)
 
 
@@ -65,8 +66,8 @@ def fuse_norms(model: nn.Module) -> None:
             try:
                 with torch.device("cpu"), torch.no_grad():
                     agrees[settings] = _agrees(norm, epsilon)
-            except (AttributeError, RuntimeError, TypeError, ValueError):
-                agrees[settings] = False  # It takes or returns other things.
+            except Exception:  # Its code may want other arguments, or a GPU.
+                agrees[settings] = False
         if agrees[settings]:
             if not hasattr(kind.forward, "_may_be_fused"):
                 wrap(kind, "forward", _forward)

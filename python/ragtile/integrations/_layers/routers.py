@@ -134,8 +134,8 @@ def use_route(modules: Iterable[nn.Module]) -> None:
             try:
                 with torch.device("cpu"), torch.random.fork_rng(devices=[]), torch.no_grad():
                     found[kind] = _probe(router)
-            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-                found[kind] = None  # It takes or returns other things, or is beyond `route`.
+            except Exception:  # Its code may want other arguments or a GPU, or be beyond `route`.
+                found[kind] = None
         if routing := found[kind]:
             _extend(routing.kind)
             vars(router)["_routing"] = routing
