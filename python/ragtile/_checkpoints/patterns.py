@@ -1,8 +1,9 @@
 """What names and shapes tell about a tensor, where the model's class does not."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
+from fnmatch import translate
 
 from ragtile._checkpoints.files.layout import Json
 from ragtile._checkpoints.readers.common import layer_of
@@ -47,9 +48,14 @@ _FOR_MIXTRAL = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _SET_OF = {member: members for members in _FUSED for member in members}
 
 
+@functools.lru_cache(1024)
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(translate(f"*.{pattern}.*") for pattern in patterns) or "(?!)")
+
+
 def matches(name: str, patterns: Iterable[str]) -> bool:
     """Whether a pattern, which may use `*`, covers whole parts: `gate` misses `gate_proj`."""
-    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+    return _any_of(*patterns).match(f".{name}.") is not None
 
 
 def sensitive_kind(name: str, *, is_linear: bool = False) -> str | None:

@@ -49,7 +49,8 @@ class Route:
         self.recipe, self._halved = recipe, halved
         headers = [weights.headers[name] for name in recipe.sources]
         # Thousands of experts are then planned, and read, as one weight.
-        self._is_stack = len(set(map(layout_of, headers))) == 1
+        distinct = {id(header): header for header in headers}
+        self._is_stack = len(set(map(layout_of, distinct.values()))) == 1
         if self._is_stack:
             self._sources = [in_default_layout(self._turned(headers[0]))] * len(headers)
             source = RowSource([empty_stack(self._sources[0], len(headers), "meta")])

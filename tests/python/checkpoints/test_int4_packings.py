@@ -181,3 +181,15 @@ def test_one_scale_for_a_whole_matrix(tmp_path):
     groups = {"config_groups": {"a": int4_group(-1, True, strategy="tensor")}}
     ours = loaded(tmp_path, marker_of("compressed-tensors") | groups, tensors)["a.weight"]
     assert_decodes_to(ours, "int4_g128", q.values)
+
+
+@pytest.mark.parametrize("writer", ["awq", "autogptq", "gptqmodel", "gptq_v2"])
+@pytest.mark.parametrize("rows", [16, 12])
+def test_layers_that_are_stored_alike_keep_their_own_symmetry(tmp_path, writer, rows):
+    layers = {f"l{i}": random_int4((rows, 64), symmetric=i % 2 == 1) for i in range(6)}
+    layers["l5"].zeros[-1, -1] = 7
+    tensors = {k: t for name, q in layers.items() for k, t in tensors_of(writer, name, q).items()}
+    result = loaded(tmp_path, marker_of(writer), tensors)
+    for name, q in layers.items():
+        assert torch.equal(ragtile.dequantize(result[f"{name}.weight"], torch.float32), q.values)
+        assert (result[f"{name}.weight"].zero_points is None) == (name in ("l1", "l3"))

@@ -132,3 +132,19 @@ def test_two_markers_that_disagree(tmp_path):
         ValueError, match=r"'gptq_v2' in quantization_config, but 'gptq' in .*\.json"
     ):
         ragtile.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("writer", "part", "change", "cause"),
+    [
+        ("gptq_v2", "g_idx", lambda index: index.flip(0), "b.g_idx reorders its columns"),
+        ("gptq_v2", "qzeros", torch.zeros_like, "all of b.qzeros decode to 0"),
+        (COMPRESSED, "weight_shape", lambda shape: shape * 2, "b.weight_packed has shape"),
+    ],
+)
+def test_a_layer_is_checked_though_one_like_it_is_sound(tmp_path, writer, part, change, cause):
+    def add_another(tensors):
+        tensors |= {"b" + name[1:]: tensor.clone() for name, tensor in tensors.items()}
+        tensors[f"b.{part}"] = change(tensors[f"b.{part}"])
+
+    assert cause in refusal(tmp_path, writer, change=add_another, symmetric=True)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -157,21 +157,29 @@ class Checkpoint:
             shape = (*shape[:-1], shape[-1] // 2)
         return torch.empty(shape, dtype=DTYPES[stored.dtype], device="meta")
 
+    def _fill(self, buffers: Iterable[tuple[str, Any]], start: int = 0) -> None:
+        # Pages of a mapped file would count as this process's memory until it is closed.
+        for shard, in_shard in groupby(buffers, lambda pair: self.tensors[pair[0]].shard):
+            with shard.open("rb") as file:
+                for name, buffer in in_shard:
+                    file.seek(self.tensors[name].offset + start)
+                    is_whole = file.readinto(buffer) == len(buffer)
+                    if not is_whole or _version(file.fileno()) != self._versions[shard]:
+                        raise ValueError(f"{shard} changed before {name} could be read")
+
     def _read_into(
         self, tensor: torch.Tensor, names: Sequence[str], start: int = 0
     ) -> torch.Tensor:
         """Each name fills an equal share of it."""
-        # Pages of a mapped file would count as this process's memory until it is closed.
         shares = tensor.view(-1).view(torch.uint8).numpy().reshape(len(names), -1)
-        each = zip(names, shares, strict=True)
-        for shard, in_shard in groupby(each, lambda pair: self.tensors[pair[0]].shard):
-            with shard.open("rb") as file:
-                for name, share in in_shard:
-                    file.seek(self.tensors[name].offset + start)
-                    is_whole = file.readinto(share.data) == share.nbytes
-                    if not is_whole or _version(file.fileno()) != self._versions[shard]:
-                        raise ValueError(f"{shard} changed before {name} could be read")
+        self._fill(zip(names, shares, strict=True), start)
         return tensor
+
+    def read_bytes(self, names: Iterable[str]) -> dict[str, bytearray]:
+        """For small tensors, this takes a fraction of `read`'s time."""
+        buffers = {name: bytearray(self.tensors[name].size) for name in names}
+        self._fill(buffers.items())
+        return buffers
 
     def read(self, name: str) -> torch.Tensor:
         """The tensor as it is stored, on the CPU."""

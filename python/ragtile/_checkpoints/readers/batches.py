@@ -8,6 +8,7 @@ from itertools import groupby
 from torch import Tensor
 
 from ragtile._checkpoints.files.checkpoint import Checkpoint
+from ragtile._checkpoints.readers import int4
 from ragtile._checkpoints.readers.markers import Marker
 from ragtile._checkpoints.readers.parts import IntegerParts, Parts
 from ragtile._tensor.quantized import Quantized
@@ -36,8 +37,11 @@ class Batches:
 
     def describe(self, name: str) -> tuple[Quantized, list[str]]:
         """The weight on the meta device, which others may share, and the tensors that hold it."""
-        # INT4's small parts are checked by their values, which each weight has for itself.
-        key = name if isinstance(self._weights[name], IntegerParts) else self._kinds[name] or name
+        reader, key = self._readers[name], self._kinds[name]
+        if key is None:
+            key = name
+        elif isinstance(reader, int4.Reader):  # It checks the values of the small parts too.
+            key = key, reader.digest()
         if key not in self._described:
             taken = []
 
@@ -45,7 +49,7 @@ class Batches:
                 taken.append(part)
                 return self._checkpoint.header(part)
 
-            self._described[key] = self._readers[name](take), name, taken
+            self._described[key] = reader(take), name, taken
         header, sibling, parts = self._described[key]
         return header, [self._counterpart(name, sibling, part) for part in parts]
 

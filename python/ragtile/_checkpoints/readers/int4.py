@@ -1,5 +1,6 @@
 """Makes a `Quantized` of a weight's packed INT4 tensors, once it has checked that they agree."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -82,6 +83,23 @@ class Reader:
         scales, zeros = _row_major(scales), None if zeros is None else _row_major(zeros)
         data = unpack_int4_codes(words, self.packing)[..., : shape[-2], : ceil_div(shape[-1], 2)]
         return Quantized(data, scales, format, zero_points=zeros, shape=shape)
+
+    def digest(self) -> bytes:
+        """Among matrices that are stored alike, those with one digest have one header."""
+        parts, tensors = self.parts, self.checkpoint.tensors
+        small = (name for name in (parts.g_idx, parts.shape, parts.zero_points) if name in tensors)
+        values = self.checkpoint.read_bytes(small)
+        if (zeros := values.get(parts.zero_points)) and self._has_full_words():
+            # Of zero points that are not all the same, nothing else counts.
+            values[parts.zero_points] = zeros if zeros[4:] == zeros[:-4] else bytearray()
+        return hashlib.sha256(b"".join(values.values())).digest()
+
+    def _has_full_words(self) -> bool:
+        scales, zeros = map(self.checkpoint.tensors.get, (self.parts.scale, self.parts.zero_points))
+        axis = 0 if self.packing == "compressed-tensors" else -1
+        return bool(
+            scales and zeros and zeros.dtype == "I32" and scales.shape[axis] % PER_WORD == 0
+        )
 
     def _values(self, take: Take, part: str) -> Tensor | None:
         """The small parts decide what the weight is, so they are read even for its header."""
