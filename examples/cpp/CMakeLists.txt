@@ -9,12 +9,13 @@ target_link_libraries(quantize PRIVATE ragtile::ragtile)
 add_executable(expert_layer expert_layer.c)
 target_link_libraries(expert_layer PRIVATE ragtile::ragtile)
 
-add_executable(grouped_gemm grouped_gemm.cpp)
-target_link_libraries(grouped_gemm PRIVATE ragtile::ragtile)
-
-# ragtile needs no CUDA toolkit from its callers. This example uses it only to allocate.
+# ragtile needs no CUDA toolkit from its callers. These examples use it only to allocate.
 find_package(CUDAToolkit QUIET)
-if(CUDAToolkit_FOUND)
-  target_compile_definitions(grouped_gemm PRIVATE WITH_CUDA)
-  target_link_libraries(grouped_gemm PRIVATE CUDA::cudart_static)
-endif()
+foreach(example grouped_gemm layer_times)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE ragtile::ragtile)
+  if(CUDAToolkit_FOUND)
+    target_compile_definitions(${example} PRIVATE WITH_CUDA)
+    target_link_libraries(${example} PRIVATE CUDA::cudart_static)
+  endif()
+endforeach()
