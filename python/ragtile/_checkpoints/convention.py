@@ -15,8 +15,8 @@ from ragtile._checkpoints.readers.contents import Headers, Weight
 from ragtile._checkpoints.writers import compressed_tensors, deepseek, gpt_oss
 from ragtile._checkpoints.writers.common import Layers, Tensors, Writer, scheme_of
 from ragtile._tensor.formats import FORMATS, FP8_1X128, FP8_128X128
-from ragtile._tensor.quantized import Quantized, is_per_tensor
-from ragtile._tensor.rearrange import transposed
+from ragtile._tensor.quantized import Quantized
+from ragtile._tensor.rearrange import can_transpose, transposed
 
 
 def general_writer(formats: Iterable[str]) -> Writer:
@@ -108,7 +108,7 @@ class Convention:
         if self._recipes[name].source_is_transposed:
             if isinstance(weight, Tensor):
                 weight = weight.mT
-            elif is_per_tensor(weight):  # The converter has turned any other to quantize it.
+            elif can_transpose(weight):  # The converter has turned any other to quantize it.
                 weight = transposed(weight)
         return split(name, weight)
 

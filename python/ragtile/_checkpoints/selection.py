@@ -58,10 +58,10 @@ class Selection:
         self._spared = self._spare_all_but_experts() if writer is compressed_tensors else {}
         self._included = request.included(self._default_reason)
 
+        by_columns = set(filter(self._is_transposed_stack, source.headers))
+        shapes = {n: (h.mT if n in by_columns else h).shape for n, h in source.headers.items()}
         # Square blocks are the same either way round, so those stacks stay as readers expect them.
-        may_turn = (name for name, format in self._formats.items() if format != FP8_128X128)
-        turned = set(filter(self._is_transposed_stack, may_turn))
-        shapes = {n: (h.mT if n in turned else h).shape for n, h in source.headers.items()}
+        turned = {name for name in by_columns if self._formats[name] != FP8_128X128}
         obstacles = {
             name: obstacle
             for format in set(self._formats.values()) - {BF16}

@@ -70,7 +70,9 @@ class ShardWriter:
     def _write(self, tensors: Mapping[str, torch.Tensor]) -> None:
         for name, tensor in tensors.items():
             self._file.seek(self._offsets[name])
-            self._file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            # `reshape` would leave a lone row or column its stride.
+            flat = tensor.contiguous().as_strided([tensor.numel()], [1])
+            self._file.write(flat.view(torch.uint8).numpy().data)
 
     def write(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """It may raise the error of an earlier call."""
