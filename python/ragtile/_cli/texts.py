@@ -8,6 +8,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
@@ -30,10 +31,13 @@ _CHARACTERS_PER_TOKEN = 16
 _JSON = {".jsonl", ".ndjson", ".json"}
 _DELIMITERS = {".csv": ",;", ".tsv": "\t"}
 _LIKE_JSON = re.compile(r'\s*\[?\s*\{\s*"')
+_LINES_OF_LISTS = re.compile(r"\s*\[.*\][^\S\n]*\n\s*\[")
 _DATASET = re.compile(r"(?P<name>[^:@]+)(:(?P<subset>[^:@]+))?(@(?P<split>[^:@]+))?")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _OF_SAVED_DATASET = ("state.json", "dataset_dict.json")
-_FILE_SUFFIXES = {*_JSON, *_DELIMITERS, ".txt", ".md", ".gz", ".parquet"}
+_PLAIN = {".txt", ".md"}
+_RECORDS = {*_JSON, *_DELIMITERS, ".parquet", ".arrow"}
+_ABOUT_A_FOLDER = ("readme", "license")
 
 
 def _is_conversation(messages: object) -> bool:
@@ -92,10 +96,29 @@ def _table_rows(lines: Iterator[str], delimiters: str, origin: str) -> Iterator[
         raise ValueError(f"{origin}, line {rows.line_num}, is not valid CSV: {error}") from None
 
 
+def _is_zipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _suffix_of(path: Path) -> str:
+    return (path.with_suffix("") if _is_zipped(path) else path).suffix.lower()
+
+
+@contextmanager
+def _opened(path: Path, origin: str) -> Iterator[Any]:
+    try:
+        with gzip.open(path) if _is_zipped(path) else path.open("rb") as file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", "") or error
+        raise OSError(f"{origin} cannot be read: {cause}") from None
+    except UnicodeError as error:
+        raise ValueError(f"{origin} is not UTF-8 text: {error}") from None
+
+
 def _in_file(path: Path, origin: str, characters: int) -> Iterator[Document]:
-    is_zipped = path.suffix.lower() == ".gz"
-    suffix = (path.with_suffix("") if is_zipped else path).suffix.lower()
-    with gzip.open(path) if is_zipped else path.open("rb") as file:
+    suffix = _suffix_of(path)
+    with _opened(path, origin) as file:
         is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         stream = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig")
         if suffix in _DELIMITERS:
@@ -104,11 +127,24 @@ def _in_file(path: Path, origin: str, characters: int) -> Iterator[Document]:
         start = stream.read(characters)
         if not (suffix in _JSON or _LIKE_JSON.match(start)):
             yield origin, start
-        elif start.lstrip().startswith("["):
+        elif start.lstrip().startswith("[") and not _LINES_OF_LISTS.match(start):
             for number, record in enumerate(_parsed(start + stream.read(), origin, 1), 1):
                 yield _document(record, f"{origin}, record {number},")
         else:
             yield from _json_lines(chain(io.StringIO(start + stream.readline()), stream), origin)
+
+
+def _plain_texts_in(folder: Path, origin: str) -> list[Path]:
+    """As a data set, each of their lines would be a record, and their names would be splits."""
+    relative = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    files = sorted(path for path in relative if not any(part[0] == "." for part in path.parts))
+    plain = [f for f in files if _suffix_of(f) in _PLAIN and f.stem.lower() not in _ABOUT_A_FOLDER]
+    if plain and (records := [file for file in files if _suffix_of(file) in _RECORDS]):
+        raise ValueError(
+            f"{origin} has both plain text, such as {plain[0]}, and records, such as {records[0]}; "
+            "name a file, or a folder that has one kind"
+        )
+    return plain
 
 
 def _in_dataset(name: str, origin: str) -> Iterator[Document]:
@@ -143,7 +179,7 @@ def _is_dataset(name: str) -> bool:
         return path.suffix.lower() == ".parquet"
     if asked is None or Path(asked["name"]).is_dir():
         return asked is not None
-    is_like_file = path.suffix.lower() in _FILE_SUFFIXES or path.parent.is_dir()
+    is_like_file = path.suffix.lower() in {*_PLAIN, *_RECORDS, ".gz"} or path.parent.is_dir()
     return bool(_HUB_NAME.fullmatch(asked["name"])) and not is_like_file
 
 
@@ -151,24 +187,21 @@ def read_text(option: str, name: str, tokens: int) -> Text:
     """Enough of a file or a data set to give that many tokens. The rest is not read."""
     origin, wanted = f"{option} {name}", tokens * _CHARACTERS_PER_TOKEN
     found: Iterable[Document]
-    if _is_dataset(name):
+    if Path(name).is_dir() and (files := _plain_texts_in(Path(name), origin)):
+        found = chain(
+            *(_in_file(Path(name, f), f"{option} {Path(name, f)}", wanted) for f in files)
+        )
+    elif _is_dataset(name):
         found = (_document(record, place) for place, record in _in_dataset(name, origin))
     else:
         found = _in_file(Path(name), origin, wanted)
     documents: list[Document] = []
-    try:
-        for place, content in found:
-            if content := content.strip() if isinstance(content, str) else content:
-                documents.append((place, content))
-                wanted -= len(str(content))
-            if wanted <= 0:
-                break
-    except (OSError, EOFError, zlib.error) as error:
-        raise OSError(
-            f"{origin} cannot be read: {getattr(error, 'strerror', '') or error}"
-        ) from None
-    except UnicodeError as error:
-        raise ValueError(f"{origin} is not UTF-8 text: {error}") from None
+    for place, content in found:
+        if content := content.strip() if isinstance(content, str) else content:
+            documents.append((place, content))
+            wanted -= len(str(content))
+        if wanted <= 0:
+            break
     if not documents:
         raise ValueError(f"{origin} is empty")
     return Text(origin, documents, tokens)

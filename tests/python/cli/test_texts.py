@@ -77,16 +77,33 @@ def test_a_table_is_its_text_column(calibrated, name, delimiter):
     assert calibrated(name, table) == calibrated("a.json", records)
 
 
+def test_a_folder_of_texts_is_each_of_them_whole(source, calibrated, tmp_path):
+    texts = {"a/book.txt": "\n".join(PARTS[:3]), "dev-notes.md": PARTS[3], "training.txt": PARTS[4]}
+    others = dict.fromkeys(("README.md", ".cache/a.txt", "cover.png"), PARTS[5])
+    for name, text in (texts | others).items():
+        (file := tmp_path / "corpus" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    convert(source, tmp_path / "out", options := f"nvfp4 --calibration {tmp_path / 'corpus'}")
+    records = json.dumps([{"text": text} for text in texts.values()])
+    assert contents(tmp_path / "out") == calibrated("a.json", records.encode())
+
+    (tmp_path / "corpus/dev-notes.md").write_bytes(b"caf\xe9")
+    assert "dev-notes.md is not UTF-8" in run(source, tmp_path / "bad", options).stderr
+    (tmp_path / "corpus/more.jsonl").write_text(CLEAN)
+    assert "and records, such as more.jsonl" in run(source, tmp_path / "bad", options).stderr
+
+
 @pytest.mark.parametrize(
     ("name", "data", "problem"),
     [
+        ("a.jsonl", b'[{"role": "user"}]\r\n[{"role": "user"}]', ", line 1, is not a JSON object"),
         ("a.csv", b"question,answer\na,b", ', line 2, has neither "text" nor "messages"'),
         ("a.csv", b"text\na\nb, c", ", line 3, has 2 fields, but line 1 has 1"),
         ("a.csv", b'text\n"a', ", line 2, is not valid CSV"),
         ("a.csv", b"", " is empty"),
         ("a.txt.gz", gzip.compress(b"", mtime=0)[:10] + b"\xff" * 20, " cannot be read"),
     ],
-    ids=["columns", "fields", "quote", "empty", "gzip"],
+    ids=["lists", "columns", "fields", "quote", "empty", "gzip"],
 )
 def test_a_bad_file_gets_its_cause(source, tmp_path, name, data, problem):
     (file := tmp_path / name).write_bytes(data)
