@@ -107,6 +107,7 @@ class Conversion:
         header, format = self.source.headers[name], self.selection.chosen.get(name)
         if format and is_integer(format) and not self._choices.symmetric:
             format += WITH_ZERO_POINTS
+        is_copied = name in self.quantizer.copied
         return Row(
             name,
             tuple(header.shape),
@@ -114,7 +115,8 @@ class Conversion:
             sum(entry.size for entry in self._entries[name].values()),
             format or str(header.dtype).removeprefix("torch."),
             self.selection.kept.get(name),
-            is_decoded=name in self.source.encoded and name not in self.quantizer.copied,
+            is_decoded=name in self.source.encoded and not is_copied,
+            is_copied=is_copied,
         )
 
     def _plan(self, device: torch.device) -> Report:
@@ -179,6 +181,7 @@ class Conversion:
         if self._is_shard:
             entries |= refusal("one shard as the whole model")
         write_file = partial(self._write_file, advance)
-        section = card.section(self.report, self._choices, checkpoint) if self._is_model else None
+        contents = self.source.contents
+        section = card.section(self.report, self._choices, contents) if self._is_model else None
         self.report.left_out = destination.write(path, checkpoint, entries, write_file, section)
         self.report.warnings[:0] = advice.on_files(checkpoint, path)

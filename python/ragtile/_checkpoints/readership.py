@@ -12,6 +12,7 @@ from ragtile._tensor.quantized import Quantized
 
 _SERVERS = ("vLLM", "SGLang")
 _REFUSED_BY = {FP8_1X128: _SERVERS, "mxfp8": ("SGLang",)}
+_BUILT_UNQUANTIZED = ("router", "embedding", "servers build it unquantized")
 
 # Some servers, and what they do wrong.
 Obstacles = Iterator[tuple[tuple[str, ...], str]]
@@ -33,6 +34,9 @@ def _obstacles(name: str, weight: Quantized, convention: Convention) -> Obstacle
     format, writer = weight.format, convention.writer
     if servers := _REFUSED_BY.get(format):
         yield servers, f"will refuse weights in {format}"
+    kind = patterns.sensitive_kind(name)
+    if kind in _BUILT_UNQUANTIZED or (kind == "output head" and writer is deepseek):
+        yield _SERVERS, f"build most models with {name} unquantized, and will refuse or misread it"
     is_partial = weight.shape[-2] % FORMATS[format].block_rows
     if format == FP8_128X128 and is_partial and name in patterns.fused_with(name)[:-1]:
         yield _SERVERS, f"will refuse partial FP8 blocks in {name}"

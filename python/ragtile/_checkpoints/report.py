@@ -26,10 +26,13 @@ class Row(NamedTuple):
     format: str
     why_kept: str | None
     is_decoded: bool
+    is_copied: bool
 
     def cells(self, error: float | None) -> tuple[str, ...]:
         outcome = "" if error is None else f"{error:.2%}"
-        if self.why_kept:
+        if self.is_copied:
+            outcome = "copied"
+        elif self.why_kept:
             outcome = "decoded" if self.is_decoded else f"kept: {self.why_kept}"
         sizes = decimal(self.source_size), decimal(self.size)
         return printable(self.name), str(list(self.shape)), *sizes, self.format, outcome
@@ -99,8 +102,13 @@ class Report:
         for path in self.left_out:
             yield f"Not copied: {printable(str(path))}"
         quantized = [row for row in self.rows.values() if not row.why_kept]
-        counts = Counter(row.format for row in quantized)
-        yield self._outcome(counts, is_dry)
+        counts = Counter(row.format for row in quantized if not row.is_copied)
+        copied = sum(row.is_copied for row in quantized)
+        if counts or not copied:
+            yield self._outcome(counts, is_dry)
+        if copied:
+            verb = "Would copy" if is_dry else "Copied"
+            yield f"{verb} {copied} tensors that the source already has in their format."
         if self.calibration:
             yield self.calibration
         yield f"Size: {decimal(self.source_size)} to {decimal(self.size)}."
@@ -112,7 +120,7 @@ class Report:
             yield f"warning: {printable(warning)}"
         if again := sum(row.is_decoded for row in quantized):
             yield f"Errors are against the source's values, and it had quantized {again} of these."
-        if counts:
-            share = sum(share for format, share in self.shares().items() if format in counts)
+        if formats := {row.format for row in quantized}:
+            share = sum(share for format, share in self.shares().items() if format in formats)
             yield f"{share:.1%} of the weights are quantized."
         yield from map(printable, self.loading)

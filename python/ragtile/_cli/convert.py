@@ -84,9 +84,17 @@ def _headers_of(source: str) -> Iterator[Checkpoint]:
         return
     with tempfile.TemporaryDirectory() as folder:
         sketch(source, Path(folder))
-        checkpoint = Checkpoint(folder)
-        checkpoint.hub_name = source
-        yield checkpoint
+        try:
+            checkpoint = Checkpoint(folder)
+            checkpoint.hub_name = source
+            yield checkpoint
+        except ValueError as error:  # The user knows it by its name.
+            raise ValueError(str(error).replace(folder, source)) from None
+
+
+def _searched(conversion: Conversion) -> list[str]:
+    chosen, copied = conversion.selection.chosen, conversion.quantizer.copied
+    return [name for name in chosen if chosen[name] in SEARCHED_FORMATS and name not in copied]
 
 
 def _calibrate(
@@ -100,11 +108,10 @@ def _calibrate(
     from ragtile.integrations.transformers._calibration import calibrate
     from ragtile.integrations.transformers._windows import tokenizer_in, windows_of
 
-    model, source, chosen = conversion.model, conversion.source, conversion.selection.chosen
+    model, source = conversion.model, conversion.source
     tokenizer = tokenizer_in(source.checkpoint.folder)
     windows = windows_of(*text, tokenizer, model.model.config)
-    searched = [name for name, format in chosen.items() if format in SEARCHED_FORMATS]
-    found = calibrate(model, source.read, searched, windows, device, progress)
+    found = calibrate(model, source.read, _searched(conversion), windows, device, progress)
     conversion.quantizer.importance, conversion.report.calibration = found
 
 
@@ -181,7 +188,13 @@ def quantize(
             is_file = target == "comfyui" or libraries.is_for_diffusers(checkpoint)
             path = destination or Path("DESTINATION" + ".safetensors" * is_file)
             writer = _writer(checkpoint, choices, target, path)
-            return Conversion(checkpoint, libraries.describe, choices, writer, path, device)
+            conversion = Conversion(checkpoint, libraries.describe, choices, writer, path, device)
+            if text and not _searched(conversion):
+                raise ValueError(
+                    f"--calibration would change nothing, since {source} has no weight that is "
+                    "still to be given 4 bits; calibrate the unquantized model"
+                )
+            return conversion
 
         if dry_run:
             with _headers_of(source) as checkpoint:

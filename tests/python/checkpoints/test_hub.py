@@ -98,6 +98,12 @@ def test_a_dry_run_downloads_no_weights(hub, tmp_path, first):
     assert_opens_as(folder)  # The cache holds nothing that passes for the weights.
 
 
+def test_a_dry_runs_error_has_the_models_name(hub, tmp_path):
+    write_model(hub.root / "model/main", {"norm.weight": weight(4, 32)})
+    result = run(NAME, tmp_path / "out", "mxfp8 --dry-run")
+    assert f"error: {NAME} has nothing to quantize" in result.stderr
+
+
 def test_a_pipelines_other_models_are_downloaded_only_for_a_folder(hub, tmp_path):
     needed = write_pipeline(hub.root / "model/main")
     add_files(hub.root / "model/main", f"vae_1_0/{DIFFUSERS_WEIGHTS}")

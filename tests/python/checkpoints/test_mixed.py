@@ -78,6 +78,33 @@ def test_it_says_that_servers_need_one_format_for_what_they_join(tmp_path, optio
     assert "vLLM and SGLang will refuse layers that they join" in report
 
 
+@pytest.mark.parametrize("options", ["nvfp4 --set gate=mxfp8", f"{FP8} --include lm_head"])
+def test_it_says_that_servers_leave_routers_and_some_heads_unquantized(tmp_path, options):
+    report = convert(layers(tmp_path / "in"), tmp_path / "out", options)
+    assert "Read by: ragtile.\n" in report
+    assert re.search(r"vLLM and SGLang build most models with \S*(gate|lm_head)", report)
+
+
+@pytest.mark.parametrize(("inner", "format"), [(128, FP8), (256, FP8), (384, FP8), (192, None)])
+def test_llama_4s_experts_in_block_fp8_beside_another_format(tmp_path, inner, format):
+    original = tiny_model("llama4_text", hidden_size=256, intermediate_size=inner)
+    original.save_pretrained(source := tmp_path / "in")
+    convert(source, tmp_path / "out", f"mxfp8 --set layers.0={FP8}")
+    from_pretrained(source, format="mxfp8", formats={"layers.0": FP8}).save_pretrained(
+        tmp_path / "saved"
+    )
+    for folder in ("out", "saved"):
+        found, exact = (
+            model.model.layers[0].feed_forward.experts
+            for model in (from_pretrained(tmp_path / folder), original)
+        )
+        for name in ("gate_up_proj", "down_proj"):
+            stack, expected = getattr(found, name), getattr(exact, name)
+            assert getattr(stack, "format", None) == format
+            stack = values(stack).mT if format else stack
+            assert (stack.cpu() - expected).norm() < 0.04 * expected.norm()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -5,6 +5,7 @@ from unittest import mock
 
 import huggingface_hub
 import pytest
+from calibration import model_with_tokenizer, random_text
 from checkpoints import contents, convert, run, weight, write_model
 from manual import readers_by_the_manual
 from ragtile._cli import app
@@ -88,3 +89,27 @@ def test_the_card_gets_one_section_after_its_metadata(tmp_path, card):
     assert str(tmp_path).encode() not in section
     if card.startswith(b"---"):
         assert huggingface_hub.ModelCard(written.decode()).data.license == "mit"
+
+
+def test_the_card_keeps_every_format_that_the_weights_were_rounded_to(tmp_path):
+    folder = write_model(tmp_path / "in", {"a.weight": weight(4, 32)})
+    for format in ("nvfp4", "bf16", "mxfp8", "int4_g32"):
+        convert(folder, folder := tmp_path / format, format)
+    assert "rounded" not in (tmp_path / "nvfp4/README.md").read_text()
+    assert "already been rounded to nvfp4.\n" in (tmp_path / "bf16/README.md").read_text()
+    assert "already been rounded to mxfp8, nvfp4.\n" in (folder / "README.md").read_text()
+
+
+def test_weights_that_are_copied_count_as_neither_searched_nor_calibrated(tmp_path):
+    model_with_tokenizer(tmp_path / "in", "llama", num_hidden_layers=1)
+    (text := tmp_path / "a.txt").write_text(random_text(200))
+    convert(tmp_path / "in", part := tmp_path / "part", "mxfp4 --exclude o_proj")
+    report = convert(part, whole := tmp_path / "whole", f"mxfp4 --calibration {text}")
+    assert re.search(r"(?m)q_proj.weight .* copied$", report)
+    assert re.search(
+        "Quantized 1 of .* with the search.*\nCopied 6 tensors.*\n.* 0 of 1 layers", report
+    )
+
+    assert "Quantized" not in convert(whole, tmp_path / "again", "mxfp4 --method search")
+    result = run(whole, tmp_path / "out", f"mxfp4 --calibration {text}")
+    assert "--calibration would change nothing" in result.stderr

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 
 import pytest
 import torch
@@ -96,12 +97,14 @@ def test_the_activations_format(evaluate, tmp_path):
         ("in --text missing/text.txt", "--text missing/text.txt cannot be read: No such file"),
         ("in --reference wider", "so they cannot be compared"),
         ("in --activation-format fp8_1x128", "but in has no quantized weights"),
+        ("bare", "bare: it has no tokenizer's files"),
         ("tensors", "tensors has no config.json with a model_type"),
     ],
 )
 def test_bad_input_is_named(evaluate, tmp_path, words, message):
     model_with_tokenizer(tmp_path / "in", "llama")
     model_with_tokenizer(tmp_path / "wider", "llama", vocab_size=128)
+    shutil.copytree(tmp_path / "in", tmp_path / "bare", ignore=shutil.ignore_patterns("token*"))
     write_model(tmp_path / "tensors", {"a.weight": torch.ones(4, 32)}, config={"size": 1})
     result = evaluate(words)
     assert (result.exit_code, result.stdout) == (1, "")

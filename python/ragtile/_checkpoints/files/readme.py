@@ -12,6 +12,13 @@ _METADATA = re.compile(
 )
 
 
+def section_in(folder: Path) -> str:
+    """That of an earlier conversion, if there is one."""
+    path = folder / _NAME
+    found = _EARLIER.search(path.read_bytes()) if path.is_file() else None
+    return found[0].decode(errors="replace") if found else ""
+
+
 def add_section(folder: Path, section: str) -> None:
     """It comes first, and replaces that of an earlier conversion."""
     path = folder / _NAME

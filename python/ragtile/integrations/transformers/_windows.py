@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ragtile.integrations.transformers._errors import explaining
 
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.spm", "tekken.json")
 _WINDOW = 512
 # With this many normal samples, a mean square is still uncertain by 18%.
 LEAST_TOKENS = 64
@@ -22,6 +23,8 @@ Document = tuple[str, str | dict[str, Any]]
 
 def tokenizer_in(folder: Path) -> Any:
     with explaining(f"could not use the tokenizer in {folder}"):
+        if not any(chain(*map(folder.glob, _TOKENIZER_FILES))):
+            raise FileNotFoundError("it has no tokenizer's files; copy those of the original model")
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # Without its files, transformers makes a tokenizer that has no vocabulary.
         names = sorted({"tokenizer.json", *tokenizer.vocab_files_names.values()})
