@@ -13,6 +13,7 @@ from torch import Tensor
 from ragtile import _native
 from ragtile._functional.gating import Gating, checked_gating
 from ragtile._functional.grouped_linear import check_accumulator, result_dtype
+from ragtile._functional.norm import as_matrix
 from ragtile._functional.weights import Weights, operands_of, uncached
 from ragtile._ops.moe import NO_FACTORS, ExpertOperands, Factors, LayerOptions, Routing
 from ragtile._ops.operand import ROWS_AS, from_frozen, from_plain
@@ -240,13 +241,13 @@ def checked_call(
         check_tensor("expert_map", expert_map, (torch.int32,))
     slots = {"topk_ids": ids, "topk_weights": weights}
     can_check = _check_kinds(experts, hidden=rows, **slots, expert_map=expert_map, out=out)
-    if rows.dim() > 2:
+    if rows.dim() > 2 or rows.dim() == ids.dim() == 1:
         leading = {f"T{axis or ''}": size for axis, size in enumerate(rows.shape[:-1])}
         for name, tensor in slots.items():
             check_sizes(name, tensor.shape, {**leading, "k": None})
         if can_check:  # Flattening may copy.
             _native.check_limits("hidden", rows.shape)
-        rows, ids, weights = rows.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)
+        rows, ids, weights = map(as_matrix, (rows, ids, weights))
     routing = Routing(ids, weights, expert_map)
     if can_check:
         _native.check_moe(rows, *_description(experts), *routing)

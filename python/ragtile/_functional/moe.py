@@ -20,6 +20,7 @@ from ragtile._functional.experts import (
 )
 from ragtile._functional.gradients import unflattened
 from ragtile._functional.moe_autograd import differentiable_moe
+from ragtile._functional.norm import as_matrix
 from ragtile._functional.shared import Shared, SharedPair, checked_shared
 from ragtile._functional.weights import Weights
 from ragtile._ops import moe as operators
@@ -118,7 +119,7 @@ def run_experts(
         )
     operand = from_plain(rows)
     if isinstance(hidden, Quantized):
-        scales = scales_by_row(hidden.scales, hidden.data).flatten(0, -2)
+        scales = as_matrix(scales_by_row(hidden.scales, hidden.data))
         operand = from_block_fp8(FP8_1X128, rows, scales)
     of_shared = {} if shared is None else shared.plain_tensors()
     if out is not None or isinstance(hidden, Quantized):
@@ -130,7 +131,7 @@ def run_experts(
     else:
         operands = operand, experts.operands(), routing, shared and shared.operands()
         if out is not None:
-            operators.moe_into(out.flatten(0, -2), *operands)
+            operators.moe_into(as_matrix(out), *operands)
             return out
         tokens = operators.moe(dtype_for(hidden), *operands)
     return exported(unflattened(tokens, hidden.shape), *inputs)

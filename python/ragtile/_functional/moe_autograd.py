@@ -81,12 +81,12 @@ class Training(NamedTuple):
         rows, scales = (hidden.data, hidden.scales) if needs_hidden else (None, None)
         _, down_bias, *settings, factors = self.operands.options
         ctx.settings = settings
-        down_bias, *factors = (
+        bias, *adapters = (
             None if each is None else saveable(each)
             for each in (down_bias if wants_weights else None, *factors)
         )
         saved = Saved(
-            rows, scales, down_bias, weights, sorted_slots, preactivations, slot_rows, *factors
+            rows, scales, bias, weights, sorted_slots, preactivations, slot_rows, *adapters
         )
         ctx.save_for_backward(*saved, *self.kept[0].tensors(), *self.kept[1].tensors())
         ctx.encoding, ctx.kept = hidden.encoding, [kept.settings() for kept in self.kept]

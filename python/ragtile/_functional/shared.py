@@ -59,7 +59,14 @@ class Shared(NamedTuple):
         if not isinstance(self.down, Quantized):
             return BFLOAT16 if self.is_bfloat16 else None
         wanted = routed.settings.activation_format
-        return wanted if wanted in ROW_FORMATS[self.down.format] else None
+        formats = [each.format for each in self[:2] if isinstance(each, Quantized)]
+        takes = {wanted in ROW_FORMATS[format] for format in formats}
+        if len(takes) > 1:
+            raise ValueError(
+                f"shared is in {' and '.join(formats)}, and only one of those takes {wanted} "
+                "activations; for gradients, give both one format"
+            )
+        return wanted if all(takes) else None
 
 
 def _as_stack(weight: Quantized | Tensor) -> Quantized | Tensor:

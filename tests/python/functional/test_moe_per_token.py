@@ -126,3 +126,22 @@ def test_a_token_with_a_huge_activation_stays_finite_and_alone(device, format, t
     result = ragtile.moe(**layer, **PER_TOKEN)
     assert_rows_close(result[:1], exact_moe(**layer)[:1], 0.15)
     assert raw(result[1:]) == raw(before[1:])
+
+
+def test_a_shared_expert_that_follows_only_in_part_has_no_gradients(device):
+    layer = quantized(random_layer(4, 3, 2, 128, 128, device), "nvfp4")
+    layer["hidden"].requires_grad_()
+    other = ragtile.quantize(torch.randn(128, 128, device=device), "fp8_128x128")
+    with pytest.raises(ValueError, match="shared is in nvfp4 and fp8_128x128"):
+        ragtile.moe(**layer, **PER_TOKEN, shared=(layer["gate_up"][0], other))
+
+
+def test_one_token_needs_no_leading_dimension(device):
+    layer = quantized(random_layer(1, 3, 2, 256, 128, device), "nvfp4")
+    options = PER_TOKEN | {"shared": (layer["gate_up"][0], layer["down"][0])}
+    expected, lone = ragtile.moe(**layer, **options)[0], only_tokens(layer, 0)
+    hidden, out = lone["hidden"], torch.empty_like(expected)
+    for change in ({}, {"hidden": quantized_rows(hidden)}, {"out": out}):
+        assert ragtile.moe(**lone | change, **options).equal(expected)
+    ragtile.moe(**lone | {"hidden": hidden.requires_grad_()}, **options).sum().backward()
+    assert hidden.grad.shape == hidden.shape

@@ -100,6 +100,8 @@ def _check_runner(runner: Any) -> None:
         or runner.routed_output_transform
     ):
         raise CannotServeError("its model runs the router and the shared experts in its own way")
+    if layer.apply_router_weight_on_input:
+        raise CannotServeError("its routing weights multiply the experts' input")
     if not layer.quant_method.is_local(layer) or runner.enable_dbo or config.pcp_size > 1:
         raise CannotServeError("its router and shared experts work with a dispatcher")
     if config.in_dtype != torch.bfloat16 or config.hidden_dim != config.hidden_dim_unpadded:
