@@ -68,7 +68,9 @@ class CachedStack:
     def copy_(self, weights: Stack) -> "CachedStack":
         """Loads new values of the same format and shape. Captured graphs stay valid."""
         source = _compact("weights", weights)
-        self._cache.update(_operand("self", self._view), _operand("weights", source))
+        own = _operand("self", self._view)
+        self._cache.update(own, _operand("weights", source))
+        torch.autograd.graph.increment_version(own.data)  # A waiting backward pass then raises.
         return self
 
     def __reduce__(self) -> NoReturn:

@@ -27,7 +27,7 @@ def parse_size(size: int | str) -> int:
         number, prefix, is_binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         nbytes = int(Fraction(number) * (1024 if is_binary else 1000) ** power)
-    elif isinstance(size, Integral) and not isinstance(size, bool):
+    elif isinstance(size, Integral | float) and not isinstance(size, bool) and size % 1 == 0:
         nbytes = int(size)
     else:
         raise TypeError(f"the size is {size!r}; it must be a whole number of bytes, or '24GiB'")

@@ -59,24 +59,37 @@ def check_host_memory(option: str, layers: Sequence[LayerShape], ranks: int = 1)
         ) from None
 
 
+def size_of_all(layers: Sequence[LayerShape]) -> int:
+    return _size_for(layers, sum(layer.experts for layer in layers))
+
+
+def _least_size(layers: Sequence[LayerShape]) -> tuple[int, int]:
+    """Also how many experts it is for."""
+    top_k = max(min(layer.top_k, layer.experts) for layer in layers)
+    return _size_for(layers, top_k), top_k
+
+
+def check_size(option: str, nbytes: int, layers: Sequence[LayerShape]) -> None:
+    least, top_k = _least_size(layers)
+    if nbytes < least:
+        raise ValueError(
+            f"{option} is {nbytes:,} bytes, too few for the {top_k} experts that a token takes in "
+            f"a layer; give it {size_text(least, round_up=True)} or more"
+        )
+
+
 def make_cache(
     option: str, nbytes: int, layers: Sequence[LayerShape], device: torch.device, room: int | None
 ) -> ExpertCache:
-    """The pool is no larger than all the experts. `room` is what the rest of the model leaves."""
-    top_k = max(min(layer.top_k, layer.experts) for layer in layers)
-    least = _size_for(layers, top_k)
+    """`room` is what the rest of the model leaves."""
+    least, top_k = _least_size(layers)
     enough = size_text(least, round_up=True)
     if room is not None and room < least:
         raise MemoryError(
             f"{option} needs {enough} for the {top_k} experts that a token takes in a layer, but "
             f"the rest of the model leaves {size_text(max(room, 0))} on {device}"
         )
-    if nbytes < least:
-        raise ValueError(
-            f"{option} is {nbytes:,} bytes, too few for the {top_k} experts that a token takes in "
-            f"a layer; give it {enough} or more"
-        )
-    nbytes = min(nbytes, _size_for(layers, sum(layer.experts for layer in layers)))
+    check_size(option, nbytes, layers)
     if room is not None and nbytes > room:
         suggested = int(room * _SUGGESTED_SHARE)
         raise MemoryError(
@@ -85,3 +98,13 @@ def make_cache(
             f"try {size_text(suggested) if suggested > 1.1 * least else enough}"
         )
     return ExpertCache(nbytes, device)
+
+
+def share_in_words(cache: ExpertCache, layers: Sequence[LayerShape]) -> str:
+    experts, host_bytes = sum(each.experts for each in layers), sum(each.nbytes for each in layers)
+    held = min(cache.slots, experts)
+    return (
+        f"ragtile's expert cache of {size_text(cache.nbytes, round_up=True)} holds {held:,} of "
+        f"{experts:,} experts ({held / experts:.0%}), which take "
+        f"{size_text(host_bytes, round_up=True)} of host memory"
+    )

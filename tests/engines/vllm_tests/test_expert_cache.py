@@ -56,6 +56,9 @@ def test_it_gives_the_bits_of_resident_experts(checkpoints, log, use_cache, kind
         assert generate(llm) == expected
         (counts,) = llm.collective_rpc("expert_cache_stats")
         assert llm.apply_model(expert_bytes) == [0]
+        if format != "per_tensor_fp8":  # vLLM cannot reload its input scales a layer at a time.
+            llm.collective_rpc("reload_weights")
+            assert generate(llm) == expected
     assert counts["misses"] > 0
     assert re.search(r"expert cache of \S+iB holds \d+ of \d+ experts \(\d\d%\)", "\n".join(log))
 
@@ -91,6 +94,51 @@ def test_a_reload_reaches_the_cache(checkpoints, use_cache, kind, format):
             llm.apply_model(torch.nn.Module.state_dict)
 
 
+@pytest.mark.parametrize("format", ["bf16", "nvfp4", "awq"])
+def test_a_partial_reload_raises_and_loses_nothing(checkpoints, use_cache, format):
+    checkpoint = checkpoints("qwen3_moe", format)
+    stored = load_file(checkpoint.folder / "model.safetensors")
+    use_cache("1G")
+    with engine(checkpoint) as llm:
+        expected = generate(llm)
+        for pattern, lack in [
+            (r"layers\.0\.mlp\.experts\.1\.", "w1 of its expert 0; 1 such"),
+            (r"experts.*down_proj", "w13_"),
+            (r"^(?!.*experts\.2\.up_proj)", "w3 of its expert 2; 2 such"),
+        ]:
+            part = [item for item in stored.items() if re.search(pattern, item[0])]
+            with pytest.raises(RuntimeError, match=f"lacks {lack}"):
+                llm.collective_rpc("reload_weights", kwargs={"weights_iterator": part})
+            assert generate(llm) == expected
+        llm.collective_rpc("reload_weights")
+        assert generate(llm) == expected
+
+
+def test_a_draft_with_larger_experts_shares_the_pool(checkpoints, log, use_cache):
+    checkpoint, draft = (checkpoints("qwen3_moe", format) for format in ("nvfp4", "bf16"))
+    options = {"method": "draft_model", "model": str(draft.folder), "num_speculative_tokens": 2}
+    use_cache("10MB")
+    with engine(checkpoint, speculative_config=options):
+        assert "holds 16 of 16 experts" in "\n".join(log)
+    use_cache()
+    try:
+        too_few = pytest.raises(ValueError, match="too few for the 2 experts")
+        with too_few, engine(checkpoint, speculative_config=options):
+            pass
+    finally:
+        cleanup_dist_env_and_memory()
+
+
+def test_each_engine_of_a_process_has_its_own_counts(checkpoints, use_cache):
+    use_cache()
+    with engine(checkpoints("qwen3_moe", "nvfp4")) as first:
+        generate(first)
+        counts = first.collective_rpc("expert_cache_stats")
+        with engine(checkpoints("qwen3_moe", "nvfp4")) as second:
+            assert first.collective_rpc("expert_cache_stats") == counts
+            assert second.collective_rpc("expert_cache_stats") != counts
+
+
 def test_dummy_weights(checkpoints, use_cache):
     checkpoint = checkpoints("qwen3_moe", "fp8_128x128")
     with engine(checkpoint, load_format="dummy") as llm:
@@ -104,6 +152,7 @@ def test_each_expert_parallel_rank_has_a_pool(checkpoints, use_cache):
     checkpoint = checkpoints("qwen3_moe", "nvfp4")
     use_cache()
     with engine(checkpoint, tensor_parallel_size=2, enable_expert_parallel=True) as llm:
+        llm.collective_rpc("reload_weights")
         checkpoint.assert_matches(*generate(llm))
         first, second = llm.collective_rpc("expert_cache_stats")
     assert min(*first.values(), *second.values()) > 0

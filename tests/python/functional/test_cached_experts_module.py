@@ -66,3 +66,12 @@ def test_it_cannot_leave_its_cache(device):
     with pytest.raises(TypeError, match=r"new values by down\.copy_"):
         cached.down = resident.down
     assert raw(cached.to(device).float()(*call)) == raw(resident.float()(*call))
+
+
+def test_a_backward_pass_refuses_weights_that_were_loaded_since(device):
+    *both, (hidden, *routing) = modules("nvfp4", device)
+    for module in both:
+        result = module(hidden.clone().requires_grad_(), *routing)
+        module.load_state_dict(module.state_dict())
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()

@@ -1,5 +1,6 @@
 """`from_pretrained` with an expert cache."""
 
+import logging
 import re
 import runpy
 from unittest import mock
@@ -192,3 +193,13 @@ def test_the_example_replays_a_routing_no_worse_than_an_lru():
         lru = example["lru_hit_rate"](routing, slots)
         assert example["cache_hit_rate"](routing, 16, slots) >= lru - 0.005
     assert lru > 0.8
+
+
+def test_the_log_has_the_pools_share(source, caplog):
+    logger = logging.getLogger("transformers.ragtile")
+    with (
+        caplog.at_level("INFO", logger.name),
+        mock.patch.object(logger, "handlers", [caplog.handler]),
+    ):
+        from_pretrained(source, format="nvfp4", expert_cache=24e9)
+    assert "holds 8 of 8 experts (100%)" in caplog.text

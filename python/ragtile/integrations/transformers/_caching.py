@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import logging
 from transformers.integrations.accelerate import check_and_set_device_map
 
 import ragtile
@@ -16,10 +17,18 @@ from ragtile.integrations._layers.quantized import (
     experts_class,
     fused_options,
 )
-from ragtile.integrations._pool import LayerShape, check_host_memory, free_bytes, make_cache
+from ragtile.integrations._pool import (
+    LayerShape,
+    check_host_memory,
+    free_bytes,
+    make_cache,
+    share_in_words,
+    size_of_all,
+)
 from ragtile.integrations._wrapping import Method
 
 OPTION = "expert_cache"
+_LOG = logging.get_logger("transformers.ragtile")
 _UNFUSED = "its experts run as separate products, for their gating, their norm or their formats"
 
 
@@ -56,7 +65,8 @@ def _from_plain(name: str, experts: Any) -> QuantizedExperts:
 def _top_k(model: Any, name: str) -> int:
     block = model.get_submodule(name.rpartition(".")[0])
     found = [getattr(module, "top_k", None) for module in (block, *block.children())]
-    found.append(getattr(model.config.get_text_config(), "num_experts_per_tok", None))
+    config = model.config.get_text_config()
+    found += [getattr(config, key, None) for key in ("num_experts_per_tok", "top_k_experts")]
     return next((count for count in found if isinstance(count, int)), 1)
 
 
@@ -85,7 +95,7 @@ class Caching:
     def __init__(self, loading: Loading, nbytes: int, device: torch.device) -> None:
         self._loading, model = loading, loading.model.model
         self._layers, before = _expert_layers(model), set(model.state_dict())
-        shapes = [
+        self._shapes = shapes = [
             LayerShape(*layer.drop_stacks(), _top_k(model, name))
             for name, layer in self._layers.items()
         ]
@@ -93,7 +103,7 @@ class Caching:
         check_host_memory(OPTION, shapes)
         rest = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
         room = None if (free := free_bytes(device)) is None else free - rest
-        self._cache = make_cache(OPTION, nbytes, shapes, device, room)
+        self._cache = make_cache(OPTION, min(nbytes, size_of_all(shapes)), shapes, device, room)
 
     def fill(self, model: Any, release: Callable[[], object]) -> None:
         """`release` gives the memory of each layer's first copy back to the system."""
@@ -102,6 +112,7 @@ class Caching:
             layer.keep_cached(*self._cache.add(*(stack.to("cpu") for stack in stacks)))
             release()
         model.expert_cache = self._cache
+        _LOG.info("%s", share_in_words(self._cache, self._shapes))
 
 
 def check_move(

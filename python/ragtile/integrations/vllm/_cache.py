@@ -3,18 +3,27 @@
 import functools
 import time
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import base_loader, dummy_loader, reload, weight_utils
+from vllm.model_executor.model_loader.reload import layerwise
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ragtile import ExpertCache
 from ragtile.integrations._engines import EXPERT_CACHE, expert_cache_bytes
-from ragtile.integrations._pool import check_host_memory, free_bytes, make_cache, size_text
+from ragtile.integrations._pool import (
+    LayerShape,
+    check_host_memory,
+    check_size,
+    free_bytes,
+    make_cache,
+    share_in_words,
+    size_of_all,
+)
 from ragtile.integrations._wrapping import Method, wrap
 from ragtile.integrations.vllm._cached_layer import CachedMethod
 from ragtile.integrations.vllm._method import LOG
@@ -23,12 +32,12 @@ from ragtile.integrations.vllm._method import LOG
 class _Worker:
     """What a worker has loaded. A draft model shares the pool of the model before it."""
 
-    def __init__(self) -> None:
-        self.start()
+    loading: ClassVar["_Worker"]  # the latest, since a process may start several engines in turn
 
-    def start(self) -> None:
+    def __init__(self) -> None:
         self._cache: weakref.ref[ExpertCache] | None = None  # The layers keep it alive.
-        self.has_model, self.experts, self.host_bytes = False, 0, 0
+        self.has_model = False
+        self.layers: list[LayerShape] = []
         self._reported, self._report_time = (0, 0), 0.0
 
     @property
@@ -53,7 +62,7 @@ class _Worker:
             )
 
 
-_WORKER = _Worker()
+_Worker.loading = _Worker()
 
 
 def _cached_layers(model: torch.nn.Module) -> list[Any]:
@@ -97,7 +106,8 @@ def _build_model(original: Method, vllm_config: Any, **options: Any) -> Any:
         return original(vllm_config, **options)
     _check_options(vllm_config)
     model, parallel = original(vllm_config, **options), vllm_config.parallel_config
-    is_draft, _WORKER.has_model = _WORKER.has_model, True
+    worker = _Worker.loading
+    is_draft, worker.has_model = worker.has_model, True
     if not (layers := _cached_layers(model)):
         if is_draft or parallel.pipeline_parallel_size > 1:
             return model
@@ -106,13 +116,16 @@ def _build_model(original: Method, vllm_config: Any, **options: Any) -> Any:
         )
     shapes = [layer.quant_method.shape_of(layer) for layer in layers]
     check_host_memory(EXPERT_CACHE, shapes, _ranks_on_host(parallel))
-    if (cache := _WORKER.cache) is None:
+    worker.layers += shapes
+    if (cache := worker.cache) is None:
+        if vllm_config.speculative_config is None:  # Otherwise more experts may be to come.
+            nbytes = min(nbytes, size_of_all(shapes))
         device = torch.empty(0, device=layers[0].moe_config.device).device
         room = _room(vllm_config, device)
-        cache = _WORKER.cache = make_cache(EXPERT_CACHE, nbytes, shapes, device, room)
+        cache = worker.cache = make_cache(EXPERT_CACHE, nbytes, shapes, device, room)
+    else:
+        check_size(EXPERT_CACHE, cache.nbytes, worker.layers)
     model.ragtile_expert_cache = cache
-    _WORKER.experts += sum(shape.experts for shape in shapes)
-    _WORKER.host_bytes += sum(shape.nbytes for shape in shapes)
     return model
 
 
@@ -121,18 +134,13 @@ def _process_weights(original: Method, model: Any, *args: Any, **kwargs: Any) ->
     if (cache := getattr(model, "ragtile_expert_cache", None)) is not None:
         for layer in _cached_layers(model):
             layer.quant_method.move_to_cache(layer, cache)
-        held = min(cache.slots, _WORKER.experts)
-        LOG.info(
-            f"ragtile's expert cache of {size_text(cache.nbytes, round_up=True)} holds {held:,} of "
-            f"{_WORKER.experts:,} experts ({held / _WORKER.experts:.0%}), which take "
-            f"{size_text(_WORKER.host_bytes, round_up=True)} of host memory"
-        )
+        LOG.info(share_in_words(cache, _Worker.loading.layers))
     original(model, *args, **kwargs)
 
 
 def _fill_dummy(original: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
     """The CPU would take many minutes to draw a large model's values."""
-    cache = _WORKER.cache
+    cache = _Worker.loading.cache
     is_drawn = tensor.is_floating_point() or "name" in kwargs  # vLLM 0.26 draws no integers
     if cache is None or not (tensor.is_cpu and tensor.dim() == 3 and is_drawn):
         original(tensor, *args, **kwargs)
@@ -148,19 +156,36 @@ def _refuse_direct_reload(original: Method, config: Any) -> Any:
     return original(config) if expert_cache_bytes() is None else EXPERT_CACHE
 
 
+def _finish_reload(original: Method, model: Any, *args: Any, **kwargs: Any) -> None:
+    """vLLM would fill up a layer that got only some of its tensors with zeros, or with anything."""
+    lacks = {}
+    for layer in _cached_layers(model):
+        progress = layerwise.get_layerwise_info(layer)
+        if progress.load_numel and (
+            lack := layer.quant_method.lack(layer, progress.loaded_weights)
+        ):
+            lacks[layer.layer_name], progress.load_numel = lack, 0  # vLLM then leaves it as it was.
+    original(model, *args, **kwargs)
+    for name, lack in lacks.items():
+        raise RuntimeError(
+            f"with {EXPERT_CACHE}, a reload must have all of a layer's experts, but {name} lacks "
+            f"{lack}; {len(lacks)} such layers keep their old weights"
+        )
+
+
 def _start_worker(original: Method, worker: Any) -> Any:
-    _WORKER.start()
+    worker.ragtile_worker = _Worker.loading = _Worker()
     return original(worker)
 
 
-def _execute_model(original: Method, *args: Any, **kwargs: Any) -> Any:
-    _WORKER.report_if_due()
-    return original(*args, **kwargs)
+def _execute_model(original: Method, worker: Any, *args: Any, **kwargs: Any) -> Any:
+    worker.ragtile_worker.report_if_due()
+    return original(worker, *args, **kwargs)
 
 
-def _stats(_: Any) -> dict[str, int] | None:
+def _stats(worker: Any) -> dict[str, int] | None:
     """None on a rank that has no experts."""
-    cache = _WORKER.cache
+    cache = worker.ragtile_worker.cache
     return None if cache is None else dict(cache.stats()._asdict())
 
 
@@ -172,6 +197,8 @@ def install_cache() -> None:
         wrap(module, "initialize_single_dummy_weight", _fill_dummy)
     if direct := getattr(reload, "direct", None):  # vLLM 0.26 has no such mode
         wrap(direct, "direct_reload_refusal", _refuse_direct_reload)
+    wrap(layerwise, "finalize_layerwise_processing", _finish_reload)
     wrap(WorkerWrapperBase, "init_device", _start_worker)
     wrap(WorkerWrapperBase, "execute_model", _execute_model)
+    WorkerWrapperBase.ragtile_worker = _Worker()  # for an engine that has already started
     WorkerWrapperBase.expert_cache_stats = _stats  # for `collective_rpc`

@@ -2,7 +2,10 @@
 
 import contextlib
 import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass
+from inspect import BoundArguments
+from itertools import chain, product
 from types import SimpleNamespace
 from typing import Any
 
@@ -99,6 +102,25 @@ class CachedMethod(RagtileMethod):
     def move_to_cache(self, layer: Any, cache: ExpertCache) -> None:
         layer.ragtile_stacks = cache.add(*self._take_stacks(layer))
         layer.register_state_dict_pre_hook(_refuse_state)
+
+    def lack(self, layer: Any, calls: Sequence[tuple[str, BoundArguments]]) -> str | None:
+        """What these calls of its parameters' loaders leave out, if anything."""
+        layout, experts = self.plan.layout, range(layer.local_num_experts)
+        if absent := _parts(layer, layout).keys() - {name for name, _ in calls}:
+            return min(absent)
+        shards = {"w13": ("w1", "w3") if self.moe.is_act_and_mul else ("w1",), "w2": ("w2",)}
+        missing = set(product(experts, chain(*shards.values())))
+        for stack, own in shards.items():
+            for call in (c.arguments for name, c in calls if name == f"{stack}_{layout.data}"):
+                shard, expert = call.get("shard_id"), call.get("expert_id")
+                is_whole = expert is None or call["loaded_weight"].dim() > 2
+                given = (
+                    experts
+                    if is_whole
+                    else [layer._map_global_expert_id_to_local_expert_id(expert)]
+                )
+                missing.difference_update(product(given, [shard] if shard in own else own))
+        return "{1} of its expert {0}".format(*min(missing)) if missing else None
 
     def prepare_weights(self, layer: Any) -> None:
         if not hasattr(layer, "ragtile_stacks"):
