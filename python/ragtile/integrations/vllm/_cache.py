@@ -158,18 +158,18 @@ def _refuse_direct_reload(original: Method, config: Any) -> Any:
 
 def _finish_reload(original: Method, model: Any, *args: Any, **kwargs: Any) -> None:
     """vLLM would fill up a layer that got only some of its tensors with zeros, or with anything."""
-    lacks = {}
+    incomplete = []
     for layer in _cached_layers(model):
         progress = layerwise.get_layerwise_info(layer)
-        if progress.load_numel and (
-            lack := layer.quant_method.lack(layer, progress.loaded_weights)
-        ):
-            lacks[layer.layer_name], progress.load_numel = lack, 0  # vLLM then leaves it as it was.
+        missing = layer.quant_method.missing_from(layer, progress.loaded_weights)
+        if progress.load_numel and missing:
+            incomplete.append(f"{layer.layer_name} lacks {missing}")
+            progress.load_numel = 0  # vLLM then leaves it as it was.
     original(model, *args, **kwargs)
-    for name, lack in lacks.items():
+    if incomplete:
         raise RuntimeError(
-            f"with {EXPERT_CACHE}, a reload must have all of a layer's experts, but {name} lacks "
-            f"{lack}; {len(lacks)} such layers keep their old weights"
+            f"with {EXPERT_CACHE}, a reload must have all of a layer's experts, but "
+            f"{incomplete[0]}; {len(incomplete)} such layers keep their old weights"
         )
 
 

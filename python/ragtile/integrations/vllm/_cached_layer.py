@@ -103,7 +103,7 @@ class CachedMethod(RagtileMethod):
         layer.ragtile_stacks = cache.add(*self._take_stacks(layer))
         layer.register_state_dict_pre_hook(_refuse_state)
 
-    def lack(self, layer: Any, calls: Sequence[tuple[str, BoundArguments]]) -> str | None:
+    def missing_from(self, layer: Any, calls: Sequence[tuple[str, BoundArguments]]) -> str | None:
         """What these calls of its parameters' loaders leave out, if anything."""
         layout, experts = self.plan.layout, range(layer.local_num_experts)
         if absent := _parts(layer, layout).keys() - {name for name, _ in calls}:
