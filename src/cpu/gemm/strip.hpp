@@ -175,7 +175,7 @@ class Strip {  // NOLINT(clang-analyzer-optin.performance.Padding): its arrays s
     constexpr uint8_t kMinusZero = 0x80;
     auto* const codes = reinterpret_cast<uint8_t*>(keys);
 #pragma omp simd
-    for (size_t i = 0; i < sizeof keys; ++i)
+    for (int i = 0; i < kBlocks * kRows; ++i)
       codes[i] = codes[i] > kMinusZero ? formats::E4M3::kNan : codes[i];
   }
 
