@@ -19,12 +19,11 @@ struct Geometry {
   }
 };
 
-// A block's time is that of bringing its rows and its columns to the SM, so these are in order of
-// that sum.
+// A block's time grows with its rows and its columns, so these are in order of that sum.
 using Geometries =
     std::tuple<Geometry<64, 16>, Geometry<64, 32>, Geometry<64, 48>, Geometry<64, 64>,
-               Geometry<64, 96>, Geometry<128, 64>, Geometry<64, 128>, Geometry<128, 80>,
-               Geometry<128, 96>, Geometry<128, 112>, Geometry<128, 128>>;
+               Geometry<64, 96>, Geometry<64, 128>, Geometry<128, 80>, Geometry<128, 96>,
+               Geometry<128, 112>, Geometry<128, 128>>;
 
 // Calls `launch` with the first geometry whose tiles can all run at once, if there is one.
 template <class Launch>

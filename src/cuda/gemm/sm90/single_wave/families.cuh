@@ -22,6 +22,7 @@ __device__ __forceinline__ StagedOperands operands_of(const auto& storage, int w
 template <class Geometry>
 struct Plain {
   static constexpr int kBlockK = kSharedRowBytes / sizeof(formats::BFloat16);
+  static constexpr int kRunKBlocks = 1;
   using Shared = Storage<Geometry, 1>;
 
   static __device__ void load_scales(const Parameters&, Shared&) {}
@@ -45,14 +46,17 @@ class BlockFp8 {
 
  public:
   static constexpr int kBlockK = ragtile::kBlockK;
+  // The k blocks that are multiplied without a pause. ptxas lets no wgmma stay in flight from one
+  // turn of a loop to the next, and narrow tiles would gain less than longer code costs.
+  static constexpr int kRunKBlocks = kKBlocks == 2 && Geometry::kColumns >= 64 ? 4 : kKBlocks;
   using Shared = Storage<Geometry, kKBlocks>;
 
   // Each lane has one k block of a round, so that a copy reads whole sectors.
   static __device__ __forceinline__ void load_scales(const Parameters& parameters,
                                                      Shared& storage) {
-    constexpr int kRowsAtOnce = kWarpThreads / kRoundKBlocks;
+    constexpr int kRowsAtOnce = kScaleThreads / kRoundKBlocks;
     const GemmProblem& problem = parameters.problem;
-    const int own_row = ptx::lane() / kRoundKBlocks;
+    const int own_row = static_cast<int>(threadIdx.x % kScaleThreads) / kRoundKBlocks;
     const int rows = min(problem.out.rows - first_row<Geometry>(), Geometry::kRows);
     const int scale_row =
         min(first_column<Geometry>() / kScaleRows + own_row, problem.b_scales.rows - 1);
@@ -84,31 +88,13 @@ class BlockFp8 {
     for (int left = parameters.k_blocks; left > 0; left -= kRoundKBlocks, rounds.advance()) {
       rounds.wait_until_full();
 #pragma unroll 1
-      for (int first = 0; first < min(left, kRoundKBlocks); first += kKBlocks, pipeline.advance()) {
-        Fragment products[kKBlocks];
-        pipeline.wait_until_full();
-        ptx::wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < kKBlocks; ++i) {
-          operands_of(storage, warp, i)
-              .for_each_wgmma(pipeline.stage_index(), [&](uint64_t a, uint64_t b, bool adds) {
-                ptx::wgmma(products[i], a, b, adds);
-              });
-          ptx::wgmma_commit_group();
-        }
-        Factors factors[kKBlocks];
-#pragma unroll
-        for (int i = 0; i < kKBlocks; ++i)
-          factors[i] =
-              factors_of(parameters, storage.scales[rounds.stage_index()][first + i], warp);
-        if constexpr (kKBlocks == 2) {
-          ptx::wgmma_wait_group<1>();
-          promote(sums, products[0], factors[0]);
-        }
-        ptx::wgmma_wait_group();
-        release(pipeline.empty());
-        if (kKBlocks == 1 || first + 1 < left)
-          promote(sums, products[kKBlocks - 1], factors[kKBlocks - 1]);
+      for (int first = 0; first < min(left, kRoundKBlocks); first += kRunKBlocks) {
+        multiply_run(storage, warp, pipeline, sums, [&](int i) {
+          const auto& scales = storage.scales[rounds.stage_index()][first + i];
+          const Factors factors = factors_of(parameters, scales, warp);
+          // Past the last k block, the product is zero, and this keeps even the sign of a sum.
+          return i == 0 || first + i < left ? factors : Factors{{-0.0F, -0.0F}, {-0.0F, -0.0F}};
+        });
       }
       release(rounds.empty());
     }
@@ -130,6 +116,38 @@ class BlockFp8 {
       return {own[0] * weight_scale, own[8] * weight_scale};
     };
     return {times(scales.weights[0]), times(scales.weights[1])};
+  }
+
+  // Each k block is promoted while the next one is multiplied.
+  static __device__ __forceinline__ void multiply_run(Shared& storage, int warp, auto& pipeline,
+                                                      Fragment& sums, auto factors_at) {
+    Fragment products[kKBlocks];
+    auto ahead = pipeline;
+    const auto issue = [&](int i) {
+      if (i % kKBlocks == 0) ahead.wait_until_full();
+      ptx::wgmma_fence();
+      operands_of(storage, warp, i % kKBlocks)
+          .for_each_wgmma(ahead.stage_index(), [&](uint64_t a, uint64_t b, bool adds) {
+            ptx::wgmma(products[i % kKBlocks], a, b, adds);
+          });
+      ptx::wgmma_commit_group();
+      if ((i + 1) % kKBlocks == 0) ahead.advance();
+    };
+#pragma unroll
+    for (int i = 0; i < kKBlocks; ++i) issue(i);
+    Factors factors[kRunKBlocks];
+#pragma unroll
+    for (int i = 0; i < kRunKBlocks; ++i) factors[i] = factors_at(i);
+#pragma unroll
+    for (int i = 0; i < kRunKBlocks; ++i) {
+      i + 1 < kRunKBlocks ? ptx::wgmma_wait_group<1>() : ptx::wgmma_wait_group();
+      if ((i + 1) % kKBlocks == 0) {
+        release(pipeline.empty());
+        pipeline.advance();
+      }
+      promote(sums, products[i % kKBlocks], factors[i]);
+      if (i + kKBlocks < kRunKBlocks) issue(i + kKBlocks);
+    }
   }
 
   static __device__ __forceinline__ void promote(Fragment& sums, Fragment& product,

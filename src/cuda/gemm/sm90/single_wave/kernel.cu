@@ -1,16 +1,16 @@
 // The single-wave kernel, for dense products in block FP8 or BF16 that would leave the grouped
 // kernel's SMs idle. A block has one tile, whose size the host chooses so that all run at once.
 //
-//   Warps         Role        Does
-//   0-3 or 0-7    consumers   wgmma, with 64 rows in each warpgroup, and the epilogue
-//   the next two  TMA warps   load the weights and the rows, one or two k blocks to a stage
-//   the last      scale warp  in FP8, copies the scales, several k blocks to a round
+//   Warps         Role         Does
+//   0-3 or 0-7    consumers    wgmma, with 64 rows in each warpgroup, and the epilogue
+//   the next two  TMA warps    load the weights and the rows, one or two k blocks to a stage
+//   the last two  scale warps  in FP8, copy the scales, several k blocks to a round
 //
 //   Barrier        Arrivals                      Waited for by
 //   operand full   each TMA warp, and its bytes  the consumers
 //   operand empty  each consumer warp            the TMA warps
 //   round full     each lane's cp.async copies   the consumers
-//   round empty    each consumer warp            the scale warp
+//   round empty    each consumer warp            the scale warps
 #include "cuda/gemm/dispatch.hpp"
 #include "cuda/gemm/sm90/single_wave/epilogue.cuh"
 #include "cuda/gemm/sm90/single_wave/families.cuh"
@@ -21,7 +21,7 @@ namespace single_wave {
 namespace {
 
 template <class Geometry>
-constexpr int kThreads = (kConsumerWarpsOf<Geometry> + 3) * kWarpThreads;
+constexpr int kThreads = (kConsumerWarpsOf<Geometry> + 2) * kWarpThreads + kScaleThreads;
 
 // Asks the L2 for the start of the tile's weights, while the previous kernel still runs. Blocks
 // that have the same weights share the work, and a row's lines go in pairs.
@@ -74,15 +74,16 @@ __global__ void __launch_bounds__(kThreads<Geometry>, 1)
   // If the caller keeps SMs free, our next kernel must not launch early and wait on them.
   ptx::griddepcontrol_wait(parameters.problem.max_sms == 0);
 
+  const int k_blocks = round_up(parameters.k_blocks, Family::kRunKBlocks);
   if (warp == kWeightWarp) {
-    load_boxes(storage, parameters.k_blocks, Geometry::kColumns,
+    load_boxes(storage, k_blocks, Geometry::kColumns,
                [&](auto& stage, int place, int k_block, ptx::Mbarrier& full) {
                  ptx::tma_load(&stage.b[place], parameters.b,
                                {k_block * kSharedRowBytes, first_column<Geometry>()}, full,
                                parameters.weight_policy);
                });
   } else if (warp == kRowWarp) {
-    load_boxes(storage, parameters.k_blocks, parameters.box_rows,
+    load_boxes(storage, k_blocks, parameters.box_rows,
                [&](auto& stage, int place, int k_block, ptx::Mbarrier& full) {
                  ptx::tma_load(&stage.a[place], parameters.a,
                                {k_block * Family::kBlockK, first_row<Geometry>()}, full);

@@ -43,6 +43,9 @@ __device__ __forceinline__ int32_t first_column() {
 
 constexpr int kRoundKBlocks = 8;  // a sector of row-major scales
 
+// The consumers wait for the first round, which one warp would take longer to ask for.
+constexpr int kScaleThreads = 2 * kWarpThreads;
+
 template <class Geometry, int kStageKBlocks>
 struct Storage {
   static constexpr int kKBlocks = kStageKBlocks;
@@ -67,7 +70,7 @@ struct Storage {
   __device__ __forceinline__ void init() {
     constexpr int kConsumerArrivals = kConsumerWarpsOf<Geometry> * kWarpArrivals;
     operand_barriers.init(2, kConsumerArrivals);
-    round_barriers.init(kWarpThreads, kConsumerArrivals);
+    round_barriers.init(kScaleThreads, kConsumerArrivals);
     ptx::fence_mbarrier_init();
   }
 
