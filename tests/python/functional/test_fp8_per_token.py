@@ -133,6 +133,20 @@ def test_a_long_sum_stays_accurate(device, format):
 
 
 @each_format
+@pytest.mark.parametrize(
+    ("k", "weight_mean", "bound"), [(14336, 0, 0.005), (2048, 1, 0.02), (14336, 1, 0.08)]
+)
+def test_the_error_where_operands_have_a_mean(device, format, k, weight_mean, bound):
+    """Hopper truncates its sums, which shows where most terms have one sign."""
+    b = ragtile.quantize((torch.randn(1, 64, k) + weight_mean) / 50, format).to(device)
+    x = (torch.randn(20, k) + 1).to(device)
+    expected = exact(x, b, [20])
+    worst = ((in_both_kernels(x, b) - expected).norm(dim=1) / expected.norm(dim=1)).max()
+    print(f"The worst row is {worst:.2%} off.")
+    assert worst < bound
+
+
+@each_format
 def test_a_row_has_the_same_bits_in_every_dense_batch(device, format):
     b = random_weights(72, 672, device=device, format=format)
     x = random_rows(300, 672, device=device)

@@ -13,11 +13,14 @@ template <formats::HasZeroPoints WeightFormat>
 class Decoder<formats::Fp8PerToken, WeightFormat> {
   static constexpr int kLackingBinades = 9;
   static constexpr uint32_t kToSize = 0x6800'7800;  // 2^15 for a low nibble, 2^11 for a high one
+  static constexpr bool kHasOneGroup = WeightFormat::kBlockColumns == kBlockK;  // in a k block
 
  public:
   using Format = WeightFormat;
   using Tables = NoTables;
-  using Staged = uint32_t;  // two scales in BF16, or two zero points in FP16
+  // Two scales in BF16, or two zero points in FP16. A k block's only scale is staged as its factor
+  // and the k block's scale, which spares the consumers an eighth of their instructions.
+  using Staged = uint32_t;
 
   static constexpr int kStagedK = min(2 * Format::kBlockColumns, kBlockK);
   static constexpr float kShrunkBy = 1;
@@ -26,7 +29,10 @@ class Decoder<formats::Fp8PerToken, WeightFormat> {
 
   static __device__ __forceinline__ Staged stage(const QuantizedView& weights, uint32_t records,
                                                  int byte) {
-    return ScalePair<formats::Int4Grid>::stage(weights, records, byte);
+    const uint32_t pair = ScalePair<formats::Int4Grid>::stage(weights, records, byte);
+    if constexpr (!kHasOneGroup) return pair;
+    const float block_scale = formats::Fp8PerToken::int4_scale(float_of(pair << 16));
+    return ptx::prmt(factors_of(pair, inverse_of(block_scale)), bits_of(block_scale), 0x7610);
   }
 
   static __device__ __forceinline__ Staged stage_zero_points(uint32_t records, int byte) {
@@ -36,9 +42,9 @@ class Decoder<formats::Fp8PerToken, WeightFormat> {
   static __device__ __forceinline__ float scale(const auto& scales) {
     using formats::BFloat16;
     uint32_t pair = scales.each[0];
+    if constexpr (kHasOneGroup) return float_of(pair & 0xFFFF'0000);
     if constexpr (kStagedK < kBlockK) pair = ptx::max_abs<BFloat16>(pair, scales.each[1]);
-    pair = Format::kBlockColumns < kStagedK ? ptx::max_abs<BFloat16>(pair, pair << 16) : pair << 16;
-    return formats::Fp8PerToken::int4_scale(float_of(pair));
+    return formats::Fp8PerToken::int4_scale(float_of(ptx::max_abs<BFloat16>(pair, pair << 16)));
   }
 
   __device__ __forceinline__ void decode(auto, auto codes_at, const auto* scales,
@@ -46,12 +52,11 @@ class Decoder<formats::Fp8PerToken, WeightFormat> {
     uint32_t factors[2][kBlockK / kStagedK];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float inverse = float_of(bits_of(1.0F) + bits_of(power_of_two(kLackingBinades)) -
-                                     bits_of(scale(scales[half])));
+      const float inverse = inverse_of(scale(scales[half]));
 #pragma unroll
       for (int i = 0; i < kBlockK / kStagedK; ++i) {
-        const float2 pair = ptx::unpack_halves<formats::BFloat16>(scales[half].each[i]);
-        factors[half][i] = ptx::pack_halves<formats::Float16>(pair.x * inverse, pair.y * inverse);
+        const uint32_t staged = scales[half].each[i];
+        factors[half][i] = kHasOneGroup ? staged : factors_of(staged, inverse);
       }
     }
     const auto decode_four = [&](uint32_t codes, int half, int k) {
@@ -70,6 +75,17 @@ class Decoder<formats::Fp8PerToken, WeightFormat> {
   }
 
  private:
+  // It also makes up the lacking binades.
+  static __device__ __forceinline__ float inverse_of(float block_scale) {
+    return float_of(bits_of(1.0F) + bits_of(power_of_two(kLackingBinades)) - bits_of(block_scale));
+  }
+
+  // What two groups' differences are multiplied by, in FP16.
+  static __device__ __forceinline__ uint32_t factors_of(uint32_t scales, float inverse) {
+    const float2 pair = ptx::unpack_halves<formats::BFloat16>(scales);
+    return ptx::pack_halves<formats::Float16>(pair.x * inverse, pair.y * inverse);
+  }
+
   bool high_first_;
   uint32_t both_halves_ = ptx::opaque(0x0001'0001);  // a permute would take the busier pipe
 };
