@@ -115,13 +115,13 @@ class Model:
         return torch.randint(words, (count, length), generator=generator).tolist()
 
 
-# Some have fewer layers than the published models, so that four engines start at once on an H100.
+# Some have fewer layers than the published models, so that several engines fit on an H100.
 _SHORT_QWEN = QWEN | {"num_hidden_layers": 10}
 _GPU_MODELS = (
     Model("qwen30b", QWEN | _BLOCK_FP8, 31.2e9),
     Model("gpt-oss-20b", _GPT_OSS, 14.5e9),
     Model("glm-air", _GLM_AIR | _BLOCK_FP8, 14.2e9),
-    Model("qwen30b-bf16", _SHORT_QWEN, 13.7e9),
+    Model("qwen30b-bf16", QWEN | {"num_hidden_layers": 20}, 26.2e9),
     Model("qwen30b-bf16-invariant", _SHORT_QWEN, 13.7e9, batch_invariant=True),
 )
 # Only their prefill is timed. Later releases of vLLM choose Humming for NVFP4 by themselves.
