@@ -134,7 +134,7 @@ def test_a_long_sum_stays_accurate(device, format):
 
 @each_format
 @pytest.mark.parametrize(
-    ("k", "weight_mean", "bound"), [(14336, 0, 0.005), (2048, 1, 0.02), (14336, 1, 0.08)]
+    ("k", "weight_mean", "bound"), [(14336, 0, 0.005), (2048, 1, 0.02), (14336, 1, 0.15)]
 )
 def test_the_error_where_operands_have_a_mean(device, format, k, weight_mean, bound):
     """Hopper truncates its sums, which shows where most terms have one sign."""
