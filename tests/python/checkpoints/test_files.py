@@ -62,17 +62,6 @@ def test_threads_read_at_once(tmp_path):
             assert torch.equal(actual, tensors[name])
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_large_tensors_are_read_whole_by_any_number_of_threads(tmp_path, monkeypatch, threads):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    tensors = {name: weight(3001, 1111) for name in "abc"}
-    checkpoint = Checkpoint(write_model(tmp_path / "in", tensors))
-    assert torch.equal(checkpoint.read_stack("cab"), torch.stack([tensors[n] for n in "cab"]))
-    pieces = checkpoint.read_pieces("b", 1000, torch.device("cpu"))
-    assert torch.equal(torch.cat(list(pieces)), tensors["b"])
-    assert torch.equal(checkpoint.read("c"), tensors["c"])
-
-
 def test_a_file_replaced_while_open_is_not_misread(source):
     checkpoint = Checkpoint(source)
     save_file({"other.weight": weight(8, 32)}, source / "model.safetensors")

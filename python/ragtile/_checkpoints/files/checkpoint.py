@@ -1,10 +1,8 @@
 """Opens a model's safetensors files and reads from them."""
 
 import json
-import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, groupby
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -30,9 +28,6 @@ DTYPES = FLOAT_DTYPES | {
 }
 _CPU = torch.device("cpu")
 _MOST_PINNED_BYTES = 1 << 26  # PyTorch never frees a pinned buffer.
-# One thread copies from the page cache at a tenth of the rate of a GPU's link.
-_MOST_READERS = 8
-_SPAN_BYTES = 1 << 21
 # By their first bytes.
 _OTHER_FILES = {
     b"GGUF": "a GGUF file, and ragtile reads only safetensors",
@@ -66,12 +61,6 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     offset: int
     size: int
-
-
-class _Span(NamedTuple):
-    name: str
-    buffer: Any
-    start: int = 0  # in the tensor's bytes
 
 
 class Checkpoint:
@@ -168,11 +157,11 @@ class Checkpoint:
             shape = (*shape[:-1], shape[-1] // 2)
         return torch.empty(shape, dtype=DTYPES[stored.dtype], device="meta")
 
-    def _fill(self, spans: Iterable[_Span]) -> None:
+    def _fill(self, buffers: Iterable[tuple[str, Any]], start: int = 0) -> None:
         # Pages of a mapped file would count as this process's memory until it is closed.
-        for shard, in_shard in groupby(spans, lambda span: self.tensors[span.name].shard):
+        for shard, in_shard in groupby(buffers, lambda pair: self.tensors[pair[0]].shard):
             with shard.open("rb") as file:
-                for name, buffer, start in in_shard:
+                for name, buffer in in_shard:
                     file.seek(self.tensors[name].offset + start)
                     is_whole = file.readinto(buffer) == len(buffer)
                     if not is_whole or _version(file.fileno()) != self._versions[shard]:
@@ -183,24 +172,13 @@ class Checkpoint:
     ) -> torch.Tensor:
         """Each name fills an equal share of it."""
         shares = tensor.view(-1).view(torch.uint8).numpy().reshape(len(names), -1)
-        spans = [
-            _Span(name, share[first : first + _SPAN_BYTES], start + first)
-            for name, share in zip(names, shares, strict=True)
-            for first in range(0, len(share), _SPAN_BYTES)
-        ]
-        readers = min(tensor.nbytes // _SPAN_BYTES, torch.get_num_threads(), _MOST_READERS)
-        if readers < 2:
-            self._fill(spans)
-            return tensor
-        each = math.ceil(len(spans) / readers)
-        with ThreadPoolExecutor(readers) as threads:
-            list(threads.map(self._fill, (spans[i : i + each] for i in range(0, len(spans), each))))
+        self._fill(zip(names, shares, strict=True), start)
         return tensor
 
     def read_bytes(self, names: Iterable[str]) -> dict[str, bytearray]:
         """For small tensors, this takes a fraction of `read`'s time."""
         buffers = {name: bytearray(self.tensors[name].size) for name in names}
-        self._fill(_Span(*each) for each in buffers.items())
+        self._fill(buffers.items())
         return buffers
 
     def read(self, name: str) -> torch.Tensor:
