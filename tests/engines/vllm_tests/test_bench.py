@@ -7,7 +7,7 @@ import pytest
 import torch
 from ragtile._bench.harness.runner import run_suite
 from ragtile._bench.harness.suite import Conditions
-from ragtile._bench.problems.serving import Offload, offloaded_workloads, workloads
+from ragtile._bench.problems.serving import Offload, Workload, offloaded_workloads, workloads
 from ragtile._bench.suites.serving import SUITE
 from ragtile._cli import app
 from typer.testing import CliRunner
@@ -38,3 +38,14 @@ def test_an_offloaded_model_follows_the_forced_routing():
     assert local["ragtile hit rate"] == pytest.approx(0.81, abs=0.06)
     assert uniform["ragtile hit rate"] == pytest.approx(0.25, abs=0.08)
     assert prefill["ragtile (tokens/s)"] > 0
+
+
+def test_an_nvfp4_model_prefills_with_fp8_activations():
+    device = torch.device("cpu")
+    (full,) = (each for each in workloads(torch.device("cuda")) if each.model.name == "w4a8-qwen")
+    sizes = {"vocab_size": 128, "num_hidden_layers": 2, "hidden_size": 256, "num_experts": 8}
+    config = full.model.config | sizes | {"num_attention_heads": 4, "moe_intermediate_size": 128}
+    small = Workload(dataclasses.replace(full.model, config=config), "prefill", 2, 16)
+    report = run_suite("serving", SUITE, [small], Conditions(device, (), sustained=False))
+    assert not report.failures
+    assert report.rows[-1].figures["ragtile (tokens/s)"] > 0

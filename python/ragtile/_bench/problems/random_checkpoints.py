@@ -29,10 +29,10 @@ def _linears(config: dict[str, Any], names: list[str], stack: Tensor) -> Checkpo
         parts = {"weight": q.data, "weight_scale_inv": q.scales}
     elif method == "modelopt" and "experts" in names[0]:
         # vLLM gives an expert's gate and up one global scale, so it must not depend on the values.
-        scales = torch.full((len(names),), stack.shape[-1] ** -0.5 / 448)
+        scales = torch.full((len(names),), stack.shape[-1] ** -0.5 / 448, dtype=torch.float32)
         q = ragtile.quantize(stack, "nvfp4", global_scale=scales)
         parts = {"weight": q.data, "weight_scale": q.scales, "weight_scale_2": scales}
-        parts["input_scale"] = torch.ones(len(names))
+        parts["input_scale"] = torch.ones_like(scales)
     for part, tensors in parts.items():
         yield from zip((f"{name}.{part}" for name in names), tensors, strict=True)
 
