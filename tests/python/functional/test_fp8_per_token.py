@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from operands import FP8, assert_rows_close, assert_rows_equal, offsets
 from per_token import FORMATS, LAYOUTS, PER_TOKEN, quantized_rows, rounded_rows, rounded_weights
+from ragtile._bench.harness.candidate import row_errors
 from reference import FLOATS, raw
 
 each_format = pytest.mark.parametrize("format", FORMATS)
@@ -140,8 +141,7 @@ def test_the_error_where_operands_have_a_mean(device, format, k, weight_mean, bo
     """Hopper truncates its sums, which shows where most terms have one sign."""
     b = ragtile.quantize((torch.randn(1, 64, k) + weight_mean) / 50, format).to(device)
     x = (torch.randn(20, k) + 1).to(device)
-    expected = exact(x, b, [20])
-    worst = ((in_both_kernels(x, b) - expected).norm(dim=1) / expected.norm(dim=1)).max()
+    worst = row_errors(in_both_kernels(x, b), exact(x, b, [20])).max()
     print(f"The worst row is {worst:.2%} off.")
     assert worst < bound
 
